@@ -1,0 +1,1 @@
+"""turnlog: however a turn ends, the session is whole and true."""

@@ -1,0 +1,100 @@
+"""Every error that turnlog raises on purpose."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Literal
+
+ModelErrorKind = Literal[
+    "auth", "rate", "quota", "overflow", "filtered", "unavailable", "bad_request"
+]
+
+
+class TurnlogError(Exception):
+    """The base of turnlog's errors."""
+
+
+class InvalidInput(TurnlogError, ValueError):
+    """An argument cannot be used. Nothing was stored."""
+
+
+class InvalidAnswer(TurnlogError):
+    """An answer fits no waiting call, or contradicts an earlier one. Nothing was stored."""
+
+
+class UnknownSession(TurnlogError, LookupError):
+    """This user has no such session."""
+
+
+class SessionBusy(TurnlogError):
+    """Another caller held the session for as long as this one would wait."""
+
+
+class PendingCalls(TurnlogError):
+    """A message arrived while calls wait for an answer. They are in `pending`."""
+
+    def __init__(self, message: str, pending: Sequence[Any] = ()) -> None:
+        super().__init__(message)
+        self.pending = list(pending)
+
+
+class NoOutput(TurnlogError):
+    """`Result.output` was read, but no terminal tool gave one."""
+
+
+class IllegalEntry(TurnlogError):
+    """An entry does not follow from the log before it."""
+
+
+class StoreError(TurnlogError):
+    """The store failed, or this writer may no longer write to it."""
+
+
+class Conflict(StoreError):
+    """An append was refused: the log, or the holder of its lease, is not the expected one."""
+
+
+class ModelError(TurnlogError):
+    """A request to a model failed.
+
+    Attributes:
+        kind: What went wrong, in terms that are the same for every provider.
+        status: The HTTP status, if there was one.
+        retryable: Whether the same request may succeed later.
+        retry_after: The provider's hint, in seconds.
+        session: The session whose turn failed; `run(session=...)` tries it again.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        kind: ModelErrorKind = "unavailable",
+        *,
+        status: int | None = None,
+        retryable: bool | None = None,
+        retry_after: float | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.message = message
+        self.kind = kind
+        self.status = status
+        self.retryable = kind in ("rate", "unavailable") if retryable is None else retryable
+        self.retry_after = retry_after
+        self.session: str | None = None
+
+    def __str__(self) -> str:
+        return self.message + ("" if self.session is None else f" (session {self.session!r})")
+
+
+class MissingExtra(TurnlogError, ImportError):
+    """A feature needs an optional dependency that is not installed."""
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Wrap the imports of an optional dependency, so that a failure names the remedy."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise MissingExtra(
+            f'{error.name} is not installed. Run: pip install "turnlog[{extra}]"'
+        ) from error

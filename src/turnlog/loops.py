@@ -1,0 +1,98 @@
+"""Event loops: the shared background ones, and resources that belong to a single loop."""
+
+import asyncio
+import atexit
+import os
+import threading
+from collections.abc import AsyncGenerator, Callable
+from contextlib import AbstractAsyncContextManager, suppress
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+_loops: dict[str, asyncio.AbstractEventLoop] = {}
+_inherited: list[object] = []
+
+
+def background_loop(name: str) -> asyncio.AbstractEventLoop:
+    """The loop called `name`, on a daemon thread that starts at first use in each process."""
+    if name not in _loops:
+        loop = asyncio.new_event_loop()
+        if _loops.setdefault(name, loop) is loop:
+            threading.Thread(target=loop.run_forever, name=f"turnlog-{name}", daemon=True).start()
+        else:
+            loop.close()
+    return _loops[name]
+
+
+def _forget_loops() -> None:
+    # Collecting a parent's loop would unregister its sockets from the selector that both share.
+    _inherited.extend(_loops.values())
+    _loops.clear()
+
+
+@atexit.register
+def _close_resources() -> None:
+    for loop in list(_loops.values()):
+        with suppress(TimeoutError):
+            asyncio.run_coroutine_threadsafe(loop.shutdown_asyncgens(), loop).result(2)
+
+
+def after_fork(reset: Callable[[], object]) -> None:
+    """Call `reset` in every forked child, on systems that fork."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=reset)
+
+
+after_fork(_forget_loops)
+
+
+class PerLoop(Generic[T]):
+    """A resource, such as a connection pool, opened once for each event loop that asks for it.
+
+    It is closed by `aclose`, or else when its loop shuts down. A forked child has new loops, so
+    it never shares a connection with its parent.
+    """
+
+    def __init__(self, connect: Callable[[], AbstractAsyncContextManager[T]]) -> None:
+        self._connect = connect
+        self._pid = os.getpid()
+        self._open: dict[asyncio.AbstractEventLoop, tuple[T, AsyncGenerator[T, None]]] = {}
+
+    async def get(self) -> T:
+        """This loop's resource. A failure to open it is not remembered."""
+        loop = asyncio.get_running_loop()
+        if loop not in self._open:
+            self._disown_parents()
+            holder = self._hold(loop)
+            resource = await anext(holder)
+            if self._open.setdefault(loop, (resource, holder))[1] is not holder:
+                await holder.aclose()
+        return self._open[loop][0]
+
+    async def aclose(self) -> None:
+        """Close the resource on every loop that still runs. The next `get` opens it again."""
+        self._disown_parents()
+        for loop, (_, holder) in list(self._open.items()):
+            if loop is asyncio.get_running_loop():
+                await holder.aclose()
+            elif loop in _loops.values():
+                await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(_close(holder), loop))
+
+    def _disown_parents(self) -> None:
+        if self._pid != os.getpid():
+            _inherited.append(self._open)
+            self._pid, self._open = os.getpid(), {}
+
+    async def _hold(self, loop: asyncio.AbstractEventLoop) -> AsyncGenerator[T, None]:
+        # A generator, because a loop that shuts down closes its generators.
+        async with self._connect() as resource:
+            try:
+                yield resource
+            finally:
+                if loop in self._open and self._open[loop][0] is resource:
+                    del self._open[loop]
+
+
+async def _close(holder: AsyncGenerator[T, None]) -> None:
+    await holder.aclose()

@@ -1,0 +1,169 @@
+"""What the engine asks of a model, and what it gets back."""
+
+import asyncio
+import random
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, Literal
+
+import msgspec
+
+from turnlog.errors import ModelError
+from turnlog.session.messages import Block, Message, Record, Text, ToolCall, Usage, new_id
+
+Finish = Literal["stop", "length", "pause"]
+
+
+class ToolSpec(Record, frozen=True, eq=False):
+    """A tool as a model sees it. Specs compare by identity, so they make cheap cache keys."""
+
+    name: str
+    description: str
+    parameters: dict[str, Any]
+
+
+class Settings(Record, frozen=True, kw_only=True):
+    """Settings that every protocol understands. `None` leaves the choice to the provider.
+
+    Attributes:
+        max_tokens: The limit on one reply's length.
+        tool_choice: `"auto"`, `"none"`, `"required"` or the name of a tool.
+        thinking: How much the model should reason.
+        extra: Any other fields, merged into the body of the request.
+    """
+
+    temperature: float | None = None
+    max_tokens: int | None = None
+    tool_choice: str | None = None
+    thinking: Literal["off", "low", "medium", "high"] | None = None
+    extra: dict[str, Any] = {}
+
+    def __or__(self, other: "Settings") -> "Settings":
+        """These settings, overridden by those that `other` sets."""
+        given = {k: v for k, v in msgspec.structs.asdict(other).items() if v is not None}
+        return self.replace(**given | {"extra": self.extra | other.extra})
+
+
+class Request(Record, frozen=True):
+    """One request to a model. Change it with `replace`.
+
+    Attributes:
+        messages: Fully paired, with the roles `user`, `assistant` and `tool` only.
+        purpose: `"step"` for a step of the turn, or the name of a side request, as `"summary"`.
+        memo: Scratch space that lasts while the session is cached, where a model can keep what it
+            has already encoded.
+    """
+
+    model: "Model"
+    system: str
+    messages: list[Message]
+    tools: Sequence[ToolSpec] = ()
+    settings: Settings = Settings()
+    purpose: str = "step"
+    memo: dict[Any, Any] = {}
+
+
+class Reply(Record, frozen=True):
+    """A model's whole reply.
+
+    Attributes:
+        finish: `"length"` if it hit the output limit; `"pause"` if it wants to be called again.
+        model: The `Model.id` of its author.
+    """
+
+    content: tuple[Block, ...]
+    usage: Usage = Usage()
+    finish: Finish = "stop"
+    model: str | None = None
+
+    @classmethod
+    def of(cls, text: str) -> "Reply":
+        """A reply of plain text, for middleware that answers in the model's place."""
+        return cls((Text(text),))
+
+    @property
+    def text(self) -> str:
+        """The visible text."""
+        return Message("assistant", self.content).text
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        """The tool calls, in order."""
+        return Message("assistant", self.content).calls
+
+
+class Deltas:
+    """Where a model reports its reply as it arrives. This one discards what it is told.
+
+    A piece may end in half of a surrogate pair; the receiver joins them.
+    """
+
+    def text(self, piece: str) -> None:
+        """More visible text."""
+
+    def thinking(self, piece: str) -> None:
+        """More reasoning."""
+
+    def call(self, name: str) -> str:
+        """A tool call begins. Returns the id that its `ToolCall` must carry."""
+        return new_id("call")
+
+    def args(self, call_id: str, piece: str) -> None:
+        """More of a call's arguments."""
+
+
+class Retry(Record, frozen=True):
+    """How a failed request is retried: after `delay` seconds, doubled each time, with jitter.
+
+    A provider's own hint comes first, but one longer than `max_hint` ends the retries.
+    """
+
+    attempts: int = 3
+    delay: float = 0.5
+    max_delay: float = 8.0
+    max_hint: float = 120.0
+
+    def pause(self, error: ModelError, attempt: int) -> float | None:
+        """Seconds to wait after the failure of attempt number `attempt`, or `None` to give up."""
+        if not error.retryable or attempt >= self.attempts:
+            return None
+        if error.retry_after is not None:
+            return error.retry_after if error.retry_after <= self.max_hint else None
+        return min(self.delay * 2.0 ** (attempt - 1), self.max_delay) * random.uniform(0.75, 1)
+
+
+Send = Callable[[Request], Awaitable[Reply]]
+
+
+class Model(ABC):
+    """A language model. To add a protocol, implement `generate`.
+
+    Attributes:
+        id: `"provider:name"`. Opaque data goes back only to a model with the same id.
+    """
+
+    id: str
+    retry: Retry = Retry()
+
+    @abstractmethod
+    async def generate(self, request: Request, deltas: Deltas) -> Reply:
+        """Make one request, with no retry. Anything short of a whole reply is a `ModelError`."""
+
+    async def answer(self, request: Request, send: Send) -> Reply:
+        """Get a reply by this model's retry policy. Each attempt goes through `send`."""
+        attempt = 1
+        while True:
+            try:
+                return await send(request)
+            except ModelError as error:
+                pause = self.retry.pause(error, attempt)
+                if pause is None:
+                    raise
+            await asyncio.sleep(pause)
+            attempt += 1
+
+    def check(self, messages: Sequence[Message]) -> None:  # noqa: B027
+        """Raise `InvalidInput` if new messages hold something that this model cannot be sent."""
+
+    async def aclose(self) -> None:  # noqa: B027
+        """Close connections. The model may be used again afterwards."""

@@ -1,0 +1,186 @@
+"""Messages, and the blocks that they are made of."""
+
+import json
+import os
+from typing import Any, Literal, Self
+
+import msgspec
+
+from turnlog.session.text import valid
+
+Role = Literal["user", "assistant", "tool", "system"]
+Status = Literal["ok", "error", "denied", "skipped", "cancelled", "expired", "unknown"]
+
+MAX_ARGUMENT_DEPTH = 100
+
+
+def new_id(prefix: str) -> str:
+    """A random id, such as `call_3f9a0c1d5e7b2a48`."""
+    return f"{prefix}_{os.urandom(8).hex()}"
+
+
+class Record(msgspec.Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
+    """An immutable value that can be stored."""
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed."""
+        return msgspec.structs.replace(self, **changes)
+
+
+class Usage(Record, frozen=True):
+    """Tokens spent. Cached tokens are part of the input, and reasoning part of the output."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cached_tokens: int = 0
+    cache_write_tokens: int = 0
+    reasoning_tokens: int = 0
+    requests: int = 0
+
+    @property
+    def total_tokens(self) -> int:
+        """Input and output together."""
+        return self.input_tokens + self.output_tokens
+
+    def __add__(self, other: "Usage") -> "Usage":
+        fields = msgspec.structs.astuple
+        return Usage(*map(int.__add__, fields(self), fields(other)))
+
+
+class Text(Record, frozen=True, tag="text"):
+    """Visible text. On any block, `opaque` is data for the model that made it, and no other."""
+
+    text: str
+    opaque: dict[str, Any] | None = None
+
+
+class Thinking(Record, frozen=True, tag="thinking"):
+    """A model's reasoning. Its signature or encrypted form is in `opaque`."""
+
+    text: str
+    opaque: dict[str, Any] | None = None
+
+
+class Opaque(Record, frozen=True, tag="opaque"):
+    """A block that only its provider understands, such as a search that the provider ran."""
+
+    opaque: dict[str, Any]
+
+
+class Media(Record, frozen=True, tag="media"):
+    """An image, audio, video or document: its bytes, or a URL that only the provider fetches."""
+
+    mime_type: str
+    data: bytes | None = None
+    url: str | None = None
+    name: str | None = None
+
+
+class ToolCall(Record, frozen=True, tag="tool_call"):
+    """A model's request to run a tool.
+
+    Attributes:
+        id: Minted by turnlog, and unique.
+        arguments: The JSON text as the model wrote it, even if it is broken.
+        wire_id: The provider's own id for the call.
+    """
+
+    id: str
+    name: str
+    arguments: str = ""
+    wire_id: str | None = None
+    opaque: dict[str, Any] | None = None
+
+    @property
+    def args(self) -> dict[str, Any] | None:
+        """The arguments as a new dict, or `None` if they are not a whole JSON object."""
+        text = self.arguments.strip() or "{}"
+        try:
+            try:
+                args = msgspec.json.decode(text)
+            except msgspec.DecodeError:  # it refuses half an emoji, which JSON allows
+                args = valid(json.loads(text, parse_constant=int))
+        except (ValueError, RecursionError):
+            return None
+        brackets = text.count("{") + text.count("[")
+        if brackets > MAX_ARGUMENT_DEPTH and _deeper_than(args, MAX_ARGUMENT_DEPTH):
+            return None
+        return args if isinstance(args, dict) else None
+
+
+def _deeper_than(value: object, depth: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return depth == 0 or any(_deeper_than(item, depth - 1) for item in items)
+
+
+class ToolResult(Record, frozen=True, tag="tool_result"):
+    """How a call was settled.
+
+    Attributes:
+        output: What the tool returned, as JSON, or the text of its error. Only `ok` and `error`
+            have one.
+        reason: Why the call was denied, skipped, cancelled or cut off.
+        media: Images, audio or documents that the tool returned.
+        withheld: The tool ran, but its output was not kept.
+        edited_args: The arguments that an approver put in place of the model's.
+        answer: What a terminal tool said to the user.
+    """
+
+    id: str
+    name: str
+    status: Status
+    output: Any = None
+    reason: str | None = None
+    media: tuple[Media, ...] = ()
+    withheld: bool = False
+    edited_args: dict[str, Any] | None = None
+    answer: str | None = None
+
+
+Block = Text | Thinking | Opaque | Media | ToolCall | ToolResult
+
+
+class Message(Record, frozen=True):
+    """One message. A `tool` message holds the results of one step, in the order of the calls.
+
+    Attributes:
+        model: The `Model.id` of the model that wrote it.
+        by: The person who wrote it, where that is not the session's user.
+    """
+
+    role: Role
+    content: tuple[Block, ...]
+    id: str = ""
+    model: str | None = None
+    by: str | None = None
+
+    @classmethod
+    def user(cls, *parts: str | Media, id: str = "") -> Self:
+        """A message from the user."""
+        return cls("user", _blocks(parts), id)
+
+    @classmethod
+    def assistant(cls, *parts: str | Media, id: str = "", by: str | None = None) -> Self:
+        """A reply that no model wrote, such as an operator's."""
+        return cls("assistant", _blocks(parts), id, by=by)
+
+    @property
+    def text(self) -> str:
+        """The visible text."""
+        return "".join([block.text for block in self.content if type(block) is Text])
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        """The tool calls, in order."""
+        return [block for block in self.content if type(block) is ToolCall]
+
+    @property
+    def results(self) -> list[ToolResult]:
+        """The tool results, in order."""
+        return [block for block in self.content if type(block) is ToolResult]
+
+
+def _blocks(parts: tuple[str | Media, ...]) -> tuple[Block, ...]:
+    return tuple([Text(part) if isinstance(part, str) else part for part in parts])

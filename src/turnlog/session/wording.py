@@ -1,0 +1,55 @@
+"""The runtime's own words to a model. They are made for a prompt and never stored."""
+
+from collections.abc import Iterable
+
+from turnlog.session.messages import Message, ToolResult
+from turnlog.session.text import to_json
+
+_STATUS = {
+    "denied": "This call was denied and did not run.",
+    "skipped": "This call was skipped and did not run.",
+    "cancelled": "This call was cancelled and did not run.",
+    "expired": "This call expired: no answer came before its deadline.",
+    "unknown": (
+        "The outcome of this call is unknown: it started and was cut off. It may have happened, "
+        "or may still happen. Do not repeat it or claim a result; check first, or tell the user."
+    ),
+}
+
+CONTINUE = Message.user("[Continue.]")
+REMINDER = Message.user("[The user cannot see plain text. Finish by calling the tool for that.]")
+REFUSED = Message.user("[A message here was left out, because the provider refused it.]")
+
+
+def result_text(result: ToolResult) -> str:
+    """What a model reads as the result of a call."""
+    if result.status in _STATUS:
+        text = _STATUS[result.status] + (f" Reason: {result.reason}" if result.reason else "")
+    elif result.withheld:
+        text = f"This call ran and ended with the status {result.status}. Its output is withheld."
+    else:
+        output = result.output
+        if not isinstance(output, str):
+            output = "" if output is None and result.media else to_json(output).decode()
+        text = f"Error: {output}" if result.status == "error" else output
+    if result.edited_args is not None:
+        return f"[The approver set the arguments to {to_json(result.edited_args).decode()}]\n{text}"
+    return text
+
+
+def summary_note(summary: str) -> Message:
+    """Stands for the messages that a compaction replaced."""
+    return Message.user(f"[Summary of the conversation so far]\n{summary}")
+
+
+def system_note(message: Message) -> Message:
+    """A system message in mid-conversation, which several providers refuse under that role."""
+    return Message.user(f"[System message]\n{message.text}", id=message.id)
+
+
+def rewind_note(calls: Iterable[str]) -> Message:
+    """Tells the model of effects that a rewind took out of sight, but could not undo."""
+    return Message.user(
+        "[The conversation was rewound to here. These calls had already been made, and their "
+        "effects stand:]\n" + "\n".join(calls)
+    )

@@ -1,0 +1,188 @@
+"""What the engine asks of a store: named logs of opaque entries, and one lease per session."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import ClassVar, Literal, NamedTuple
+
+from turnlog.session.messages import Record
+
+SessionStatus = Literal["running", "waiting", "idle"]
+
+INBOX = "inbox"
+
+
+class Key(NamedTuple):
+    """Names a log. `user` and `session` are any Unicode text, U+0000 included.
+
+    A session's own log has no `part`. Its inbox, its snapshots and the logs of its sub-agents
+    are further parts, with ASCII names. All of them share the session's lease.
+    """
+
+    user: str
+    session: str
+    part: str = ""
+
+    def sibling(self, part: str) -> "Key":
+        """Another log of the same session."""
+        return Key(self.user, self.session, part)
+
+
+class SessionInfo(Record, frozen=True):
+    """A line in the list of sessions. Times are Unix seconds.
+
+    Attributes:
+        agent: The name of the agent that ran the latest turn.
+        title: The start of the first message.
+        reason: How the latest turn ended.
+        due: When recovery should look at the session: 0 while a turn runs, or else the earliest
+            deadline of its waits.
+    """
+
+    user: str
+    session: str
+    status: SessionStatus
+    created_at: float
+    updated_at: float
+    agent: str = ""
+    title: str = ""
+    turns: int = 0
+    reason: str | None = None
+    due: float | None = None
+
+
+class Query(Record, frozen=True):
+    """Which sessions to list. They come by `updated_at`, latest first; ties in any fixed order.
+
+    Attributes:
+        due: Only sessions that are due at this time.
+        updated_before: Only sessions last written before this time.
+        after: The last session of the page before, as it was listed then.
+    """
+
+    user: str | None = None
+    status: SessionStatus | None = None
+    due: float | None = None
+    updated_before: float | None = None
+    after: SessionInfo | None = None
+    limit: int = 100
+
+    def select(self, sessions: Sequence[SessionInfo]) -> list[SessionInfo]:
+        """Answer the query from all sessions, for a store that has no index."""
+        return sorted(filter(self._matches, sessions), key=_rank, reverse=True)[: self.limit]
+
+    def _matches(self, info: SessionInfo) -> bool:
+        return (
+            self.user in (None, info.user)
+            and self.status in (None, info.status)
+            and (self.due is None or (info.due is not None and info.due <= self.due))
+            and (self.updated_before is None or info.updated_at < self.updated_before)
+            and (self.after is None or _rank(info) < _rank(self.after))
+        )
+
+
+def _rank(info: SessionInfo) -> tuple[float, str, str]:
+    return info.updated_at, info.user, info.session
+
+
+class Page(Record, frozen=True):
+    """Part of a log. A log that does not exist reads as `Page()`.
+
+    Attributes:
+        version: The number of entries in the whole log.
+        mail: The version of the session's inbox. Optional: it saves the engine a round trip.
+    """
+
+    log_id: str = ""
+    version: int = 0
+    entries: Sequence[bytes] = ()
+    mail: int | None = None
+
+
+class Batch(Record, frozen=True):
+    """One atomic write, of at least one entry.
+
+    Attributes:
+        log_id: The log's id. When `expected` is 0, the log is created with it.
+        expected: The version that the log must have.
+        owner: Who must hold the session's lease; one that ran out counts until another takes it.
+            `None` for an inbox, which anyone may write to.
+        info: The session's new line in the list. Only its own log has one.
+        release: Give up the lease in the same write.
+    """
+
+    log_id: str
+    expected: int
+    entries: Sequence[bytes]
+    owner: str | None = None
+    info: SessionInfo | None = None
+    release: bool = False
+
+
+class Store(ABC):
+    """Where sessions live. Six methods are required; `turnlog.testing.StoreSuite` checks them.
+
+    Every method fails with `StoreError`, in bounded time. Nothing connects before first use.
+
+    Attributes:
+        any_loop: Whether the store works from any thread's event loop. If so, leases are renewed
+            from a thread of their own, and code that blocks the caller's loop cannot lose one.
+    """
+
+    any_loop: ClassVar[bool] = False
+    poll_seconds: float = 0.1
+
+    @abstractmethod
+    async def read(self, key: Key, after: int, limit: int) -> Page:
+        """Up to `limit` entries (it may be 0) that follow the first `after`, in one reading."""
+
+    @abstractmethod
+    async def append(self, key: Key, batch: Batch) -> int | None:
+        """Write the batch whole and durably, or raise `Conflict` and write none of it.
+
+        It may return the version of the session's inbox, which saves the engine a round trip.
+        """
+
+    @abstractmethod
+    async def lease(self, key: Key, owner: str, seconds: float) -> bool:
+        """Take the session's lease, if it is free, has run out or is already this owner's."""
+
+    @abstractmethod
+    async def renew(self, key: Key, owner: str, seconds: float) -> bool:
+        """Extend the lease if `owner` is still the last who took it. 0 seconds gives it up."""
+
+    @abstractmethod
+    async def delete(self, key: Key) -> None:
+        """Remove one part, or for a key with no part the whole session: logs, line and lease."""
+
+    @abstractmethod
+    async def sessions(self, query: Query) -> list[SessionInfo]:
+        """List sessions without reading their entries."""
+
+    async def acquire(
+        self, key: Key, owner: str, seconds: float, after: int, limit: int
+    ) -> Page | None:
+        """`lease`, then `read`; `None` if the lease is taken. Override it to save a round trip."""
+        if await self.lease(key, owner, seconds):
+            return await self.read(key, after, limit)
+        return None
+
+    def watch(self, key: Key, wake: Callable[[], object]) -> Callable[[], object]:
+        """Call `wake` on this loop whenever the log may have changed. Returns a way to stop.
+
+        The release of the lease counts as a change to the session's own log, and so does its
+        deletion. A needless call is harmless. No change after `watch` returns may be missed, so a
+        store that subscribes calls `wake` once the subscription stands, and again after losing it.
+        """
+        loop = asyncio.get_running_loop()
+
+        def poll() -> None:
+            nonlocal timer
+            timer = loop.call_later(self.poll_seconds, poll)
+            wake()
+
+        timer = loop.call_later(self.poll_seconds, poll)
+        return lambda: timer.cancel()
+
+    async def aclose(self) -> None:  # noqa: B027
+        """Close connections. The store may be used again afterwards."""

@@ -1,0 +1,29 @@
+"""Rules for the whole suite: no test touches the developer's store, and in CI none may skip."""
+
+import os
+
+import pytest
+
+pytest_plugins = ["tests.servers"]
+
+
+@pytest.fixture(autouse=True)
+def private_default_store(tmp_path, monkeypatch):
+    monkeypatch.setenv("TURNLOG_STORE", f"sqlite:///{tmp_path}/default.db")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return fail_skips_in_ci((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return fail_skips_in_ci((yield))
+
+
+def fail_skips_in_ci(report):
+    if report.skipped and os.environ.get("CI"):
+        report.outcome = "failed"
+        report.longrepr = f"A skip is a failure in CI: {report.longrepr}"
+    return report
