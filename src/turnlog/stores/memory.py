@@ -1,0 +1,106 @@
+"""A store in this process's memory."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from turnlog.stores.fencing import refusal
+from turnlog.stores.forks import fork_safe_lock
+from turnlog.stores.protocol import INBOX, Batch, Key, Page, Query, SessionInfo, Store
+from turnlog.stores.watchers import Watchers
+
+_lock = fork_safe_lock()
+
+
+@dataclass(slots=True)
+class _Session:
+    logs: dict[str, tuple[str, list[bytes]]] = field(default_factory=dict)
+    info: SessionInfo | None = None
+    owner: str | None = None
+    expires: float = 0.0
+
+    @property
+    def mail(self) -> int:
+        return len(self.logs[INBOX][1]) if INBOX in self.logs else 0
+
+
+class MemoryStore(Store):
+    """Keeps sessions until the process ends. For tests, and for turns that need not last."""
+
+    any_loop = True
+
+    def __init__(self) -> None:
+        self._sessions: dict[tuple[str, str], _Session] = {}
+        self._watchers = Watchers()
+
+    def __repr__(self) -> str:
+        return "MemoryStore()"
+
+    async def read(self, key: Key, after: int, limit: int) -> Page:
+        with _lock:
+            session = self._find(key)
+            log_id, entries = session.logs.get(key.part) or ("", [])
+            return Page(log_id, len(entries), entries[after : after + limit], session.mail)
+
+    async def append(self, key: Key, batch: Batch) -> int:
+        with _lock:
+            session = self._find(key)
+            log_id, entries = session.logs.get(key.part) or (batch.log_id, [])
+            if conflict := refusal(batch, session.owner, log_id, len(entries)):
+                raise conflict
+            entries.extend(batch.entries)
+            session.logs[key.part] = log_id, entries
+            session.info = batch.info or session.info
+            self._sessions[key[:2]] = session
+            self._watchers.wake([key])
+            if batch.release:
+                self._release(key, session)
+            return session.mail
+
+    async def lease(self, key: Key, owner: str, seconds: float) -> bool:
+        with _lock:
+            session, now = self._find(key), time.monotonic()
+            if session.owner not in (None, owner) and session.expires > now:
+                return False
+            session.owner, session.expires = owner, now + seconds
+            self._sessions[key[:2]] = session
+            return True
+
+    async def renew(self, key: Key, owner: str, seconds: float) -> bool:
+        with _lock:
+            session = self._find(key)
+            if session.owner != owner:
+                return False
+            if seconds:
+                session.expires = time.monotonic() + seconds
+            else:
+                self._release(key, session)
+            return True
+
+    async def delete(self, key: Key) -> None:
+        with _lock:
+            session = self._find(key)
+            if key.part:
+                session.logs.pop(key.part, None)
+                self._watchers.wake([key])
+            else:
+                self._sessions.pop(key[:2], None)
+                self._watchers.wake(map(key.sibling, {"", *session.logs}))
+
+    async def sessions(self, query: Query) -> list[SessionInfo]:
+        with _lock:
+            lines = [session.info for session in self._sessions.values() if session.info]
+        return query.select(lines)
+
+    def watch(self, key: Key, wake: Callable[[], object]) -> Callable[[], object]:
+        return self._watchers.add(key, wake)
+
+    def _find(self, key: Key) -> _Session:
+        return self._sessions.get(key[:2]) or _Session()
+
+    def _release(self, key: Key, session: _Session) -> None:
+        session.owner = None
+        if not session.logs:
+            del self._sessions[key[:2]]
+        if self._watchers:
+            self._watchers.wake([key.sibling("")])

@@ -1,0 +1,20 @@
+"""Short, fixed names for users and sessions, so that no text of theirs reaches a key or index."""
+
+from hashlib import blake2b
+
+from turnlog.stores.protocol import Key, SessionInfo
+
+
+def user_id(user: str) -> str:
+    """32 hex digits that stand for a user."""
+    return blake2b(user.encode(), digest_size=16).hexdigest()
+
+
+def session_id(of: Key | SessionInfo) -> str:
+    """32 hex digits that stand for a user's session."""
+    return blake2b(f"{len(of.user)}:{of.user}{of.session}".encode(), digest_size=16).hexdigest()
+
+
+def topic(key: Key) -> str:
+    """The name under which changes to a log are announced: its session's id, then its part."""
+    return session_id(key) + key.part

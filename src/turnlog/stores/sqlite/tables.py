@@ -1,0 +1,132 @@
+"""The store's operations in SQL. Each runs inside a transaction that the worker opens."""
+
+import time
+from sqlite3 import Connection
+
+from turnlog.stores import listing
+from turnlog.stores.fencing import refusal
+from turnlog.stores.protocol import INBOX, Batch, Page, SessionInfo
+
+_SPAN = 1 << 32
+_CHANGES_KEPT = 4096
+
+
+def _version(log: str) -> str:
+    return f"""coalesce((
+        SELECT max(place) % {_SPAN} FROM turnlog_entries
+        WHERE place BETWEEN {log}.number * {_SPAN} AND {log}.number * {_SPAN} + {_SPAN - 1}
+    ), 0)"""
+
+
+_STATE = f"""
+SELECT lease.owner, log.number, coalesce(log.id, ''), {_version("log")}, {_version("inbox")}
+FROM (SELECT 1)
+LEFT JOIN turnlog_leases AS lease ON lease.session = ?1
+LEFT JOIN turnlog_logs AS log ON log.session = ?1 AND log.part = ?2
+LEFT JOIN turnlog_logs AS inbox ON inbox.session = ?1 AND inbox.part = '{INBOX}'
+"""
+_LIST = """
+INSERT INTO turnlog_sessions VALUES (?1, ?2, ?3, ?4, ?5, ?6)
+ON CONFLICT (id) DO UPDATE SET status = ?3, updated_at = ?4, due = ?5, info = ?6
+"""
+_LEASE = """
+INSERT INTO turnlog_leases VALUES (?1, ?2, ?3 + ?4)
+ON CONFLICT (session) DO UPDATE SET owner = ?2, expires = ?3 + ?4 WHERE owner = ?2 OR expires <= ?3
+"""
+
+
+def read(db: Connection, session: str, part: str, after: int, limit: int) -> Page:
+    [(_, number, log_id, version, mail)] = db.execute(_STATE, (session, part))
+    last = min(version, after + limit)
+    if last <= after:
+        return Page(log_id, version, (), mail)
+    rows = db.execute(
+        "SELECT body FROM turnlog_entries WHERE place > ? AND place <= ? ORDER BY place",
+        (number * _SPAN + after, number * _SPAN + last),
+    )
+    return Page(log_id, version, [body for (body,) in rows], mail)
+
+
+def append(db: Connection, session: str, part: str, batch: Batch) -> int:
+    [(holder, number, log_id, version, mail)] = db.execute(_STATE, (session, part))
+    if conflict := refusal(batch, holder, log_id, version):
+        raise conflict
+    if number is None:
+        number = db.execute(
+            "INSERT INTO turnlog_logs VALUES (NULL, ?, ?, ?)", (session, part, batch.log_id)
+        ).lastrowid
+    db.executemany(
+        "INSERT INTO turnlog_entries VALUES (?, ?)",
+        enumerate(batch.entries, number * _SPAN + version + 1),
+    )
+    if batch.info:
+        db.execute(_LIST, (session, *listing.row(batch.info)))
+    if batch.release:
+        _release(db, session)
+    if part or not batch.release:
+        _announce(db, session + part)
+    return version + len(batch.entries) if part == INBOX else mail  # type: ignore[no-any-return]
+
+
+def lease(db: Connection, session: str, owner: str, seconds: float) -> bool:
+    return db.execute(_LEASE, (session, owner, time.time(), seconds)).rowcount == 1
+
+
+def acquire(
+    db: Connection, session: str, part: str, owner: str, seconds: float, after: int, limit: int
+) -> Page | None:
+    return read(db, session, part, after, limit) if lease(db, session, owner, seconds) else None
+
+
+def renew(db: Connection, session: str, owner: str, seconds: float) -> bool:
+    held = db.execute(
+        "UPDATE turnlog_leases SET expires = ? WHERE session = ? AND owner = ?",
+        (time.time() + seconds, session, owner),
+    ).rowcount
+    if held and not seconds:
+        _release(db, session)
+    return held == 1
+
+
+def delete(db: Connection, session: str, part: str) -> None:
+    logs = db.execute(
+        "SELECT number, part FROM turnlog_logs WHERE session = ? AND ? IN ('', part)",
+        (session, part),
+    )
+    for number, name in logs.fetchall():
+        db.execute("DELETE FROM turnlog_logs WHERE number = ?", (number,))
+        db.execute(
+            "DELETE FROM turnlog_entries WHERE place > ? AND place < ?",
+            (number * _SPAN, (number + 1) * _SPAN),
+        )
+        _announce(db, session + name)
+    if not part:
+        db.execute("DELETE FROM turnlog_sessions WHERE id = ?", (session,))
+        _release(db, session)
+
+
+def sessions(db: Connection, statement: str, values: list[object]) -> list[SessionInfo]:
+    return [listing.decode_info(info) for (info,) in db.execute(statement, values)]
+
+
+def changes(db: Connection, seen: int | None) -> tuple[int, set[str] | None]:
+    """The number of the latest change, and the topics since `seen`: `None` if they are unknown."""
+    if seen is None:
+        [(latest,)] = db.execute("SELECT coalesce(max(number), 0) FROM turnlog_changes")
+        return latest, None
+    rows = db.execute(
+        "SELECT number, topic FROM turnlog_changes WHERE number > ? ORDER BY number", (seen,)
+    ).fetchall()
+    latest = rows[-1][0] if rows else seen
+    return latest, {topic for _, topic in rows} if len(rows) == latest - seen else None
+
+
+def _release(db: Connection, session: str) -> None:
+    db.execute("DELETE FROM turnlog_leases WHERE session = ?", (session,))
+    _announce(db, session)
+
+
+def _announce(db: Connection, topic: str) -> None:
+    number = db.execute("INSERT INTO turnlog_changes VALUES (NULL, ?)", (topic,)).lastrowid or 0
+    if number % 256 == 0:
+        db.execute("DELETE FROM turnlog_changes WHERE number <= ?", (number - _CHANGES_KEPT,))

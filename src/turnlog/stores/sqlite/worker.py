@@ -1,0 +1,257 @@
+"""The thread that owns a store's SQLite connection. Jobs that arrive together commit together."""
+
+import asyncio
+import sqlite3
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import Enum
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from typing import Any, TypeVar
+from weakref import WeakSet
+
+from turnlog.errors import Conflict, StoreError
+from turnlog.stores.forks import around_fork
+from turnlog.stores.sqlite import file, tables
+from turnlog.stores.watchers import Watchers, call_on
+
+T = TypeVar("T")
+
+_POLL_SECONDS = 0.05
+_BUSY_SECONDS = 0.008
+_IDLE_SECONDS = 15
+
+
+class Access(Enum):
+    """What a job needs."""
+
+    READ = "a consistent view"
+    LEASE = "a commit, unsynced: a power cut that loses a lease also ends its holder"
+    WRITE = "a commit that is on the disk"
+    CLOSE = "the connection closed, after the jobs before it"
+
+
+@dataclass(slots=True, eq=False)
+class _Job:
+    access: Access
+    call: Callable[..., object]
+    arguments: tuple[object, ...]
+    future: asyncio.Future[Any]
+    deadline: float
+    result: object = None
+    error: Exception | None = None
+
+
+class Worker:
+    """Runs jobs for any loop. Its thread starts on demand, and ends when it has long been idle."""
+
+    def __init__(self, path: Path, hide: bool, timeout: float) -> None:
+        self._path, self._hide, self._timeout = path, hide, timeout
+        self._watchers = Watchers()
+        self._reset()
+        with _starting:
+            _workers.add(self)
+
+    def _reset(self) -> None:
+        self._queue: SimpleQueue[_Job | None] = SimpleQueue()
+        self._running = False
+        self._in_use = threading.Lock()
+        self._db: sqlite3.Connection | None = None
+        self._synced = True
+        self._seen: int | None = None
+        self._next_poll = 0.0
+
+    def run(self, access: Access, call: Callable[..., T], *arguments: object) -> asyncio.Future[T]:
+        """The result of `call(connection, *arguments)`, once its transaction has committed."""
+        future = asyncio.get_running_loop().create_future()
+        self._send(_Job(access, call, arguments, future, time.monotonic() + self._timeout))
+        return future
+
+    def watch(self, topic: str, wake: Callable[[], object]) -> Callable[[], None]:
+        """Call `wake` at once for this store's changes, and within one poll for any other's."""
+        stop = self._watchers.add(topic, wake)
+        self._send(None)
+        return stop
+
+    async def aclose(self) -> None:
+        """Finish the jobs sent so far, and close the connection."""
+        if self._running:
+            await self.run(Access.CLOSE, lambda: None)
+
+    def _send(self, job: _Job | None) -> None:
+        self._queue.put(job)
+        if not self._running:
+            with _starting:
+                if not self._running:
+                    threading.Thread(target=self._work, name="turnlog-sqlite", daemon=True).start()
+                    self._running = True
+
+    def _work(self) -> None:
+        jobs: list[_Job] = []
+        while True:
+            patience = 0.001 if jobs else _POLL_SECONDS if self._watchers else _IDLE_SECONDS
+            idle = not self._receive(jobs, patience) and patience == _IDLE_SECONDS
+            closing = bool(jobs) and all(job.access is Access.CLOSE for job in jobs)
+            with self._in_use:
+                if idle or closing:
+                    self._disconnect()
+                    _finish(jobs)
+                    jobs = []
+                else:
+                    jobs = self._serve(jobs)
+                    self._poll()
+            if (idle or closing) and self._retire():
+                return
+
+    def _receive(self, jobs: list[_Job], patience: float) -> bool:
+        """Add all that is queued to `jobs`. Says whether anything came in time."""
+        try:
+            sent = [self._queue.get(timeout=patience)]
+        except Empty:
+            return False
+        while not self._queue.empty():
+            sent.append(self._queue.get())
+        jobs += filter(None, sent)
+        return True
+
+    def _retire(self) -> bool:
+        with _starting:
+            self._running = False  # First, so that a sender who misses the test below sees it.
+            if self._watchers or not self._queue.empty():
+                self._running = True
+            return not self._running
+
+    def _serve(self, jobs: list[_Job]) -> list[_Job]:
+        """Run the jobs. Returns those that have to wait."""
+        reads = [job for job in jobs if job.access is Access.READ]
+        writes = [job for job in jobs if job.access in (Access.LEASE, Access.WRITE)]
+        waiting = [job for job in jobs if job.access is Access.CLOSE]
+        if writes:
+            waiting += self._attempt(writes)
+            self._next_poll = 0
+        if reads:
+            waiting += self._attempt(reads)
+        _finish([job for job in jobs if job not in waiting] if waiting else jobs)
+        return waiting
+
+    def _attempt(self, jobs: list[_Job]) -> list[_Job]:
+        """Run jobs as one transaction. Returns those that wait for another process."""
+        try:
+            self._transact(jobs)
+        except Exception as error:
+            busy = getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY
+            if not busy:
+                self._disconnect()
+                if len(jobs) > 1:  # One job's fault must not fail the others.
+                    return [late for job in jobs for late in self._attempt([job])]
+            now = time.monotonic()
+            for job in jobs:
+                job.error = self._explain(error, busy)
+            return [job for job in jobs if busy and job.deadline > now]
+        return []
+
+    def _transact(self, jobs: list[_Job]) -> None:
+        db = self._connection()
+        if jobs[0].access is Access.READ:
+            db.execute("BEGIN")
+        else:
+            synced = any(job.access is Access.WRITE for job in jobs)
+            if synced != self._synced:
+                db.execute(f"PRAGMA synchronous = {'FULL' if synced else 'NORMAL'}")
+                self._synced = synced
+            db.execute("BEGIN IMMEDIATE")
+        try:
+            for job in jobs:
+                try:
+                    job.result, job.error = job.call(db, *job.arguments), None
+                except Conflict as conflict:
+                    job.error = conflict
+            db.execute("COMMIT")
+        finally:
+            if db.in_transaction:
+                db.execute("ROLLBACK")
+
+    def _explain(self, error: Exception, busy: bool) -> Exception:
+        if busy:
+            return StoreError(
+                f"Another process has held {self._path} for {self._timeout:g} s. "
+                "If it is frozen, resume it or end it."
+            )
+        if isinstance(error, sqlite3.Error | OSError):
+            return StoreError(f"SQLite cannot use {self._path}: {error}")
+        return error
+
+    def _poll(self) -> None:
+        if not self._watchers:
+            self._seen = None
+        elif time.monotonic() >= self._next_poll:
+            self._next_poll = time.monotonic() + _POLL_SECONDS
+            try:
+                self._seen, topics = tables.changes(self._connection(), self._seen)
+            except (sqlite3.Error, OSError, StoreError):
+                topics = None  # Their own reads will tell the watchers what is wrong.
+            if topics is None:
+                self._watchers.wake_all()
+            else:
+                self._watchers.wake(topics)
+
+    def _connection(self) -> sqlite3.Connection:
+        if self._db is None:
+            self._db, self._synced = file.connect(self._path, self._hide, _BUSY_SECONDS), True
+        return self._db
+
+    def _disconnect(self) -> None:
+        if self._db is not None:
+            with suppress(sqlite3.Error):
+                self._db.close()
+            self._db = None
+
+
+def _finish(jobs: list[_Job]) -> None:
+    by_loop = defaultdict(list)
+    for job in jobs:
+        by_loop[job.future.get_loop()].append(job)
+    for loop, finished in by_loop.items():
+        call_on(loop, _resolve, finished)
+
+
+def _resolve(jobs: list[_Job]) -> None:
+    for job in jobs:
+        if job.future.cancelled():
+            continue
+        if job.error is None:
+            job.future.set_result(job.result)
+        else:
+            job.future.set_exception(job.error)
+
+
+_starting = threading.RLock()
+_workers: WeakSet[Worker] = WeakSet()
+_paused: list[Worker] = []
+
+
+def _pause() -> None:
+    # SQLite remembers for the whole process which locks it holds on a file, and a child inherits
+    # that memory without the locks. Its writes could then be lost, so no connection crosses a fork.
+    _starting.acquire()
+    _paused.extend(_workers)
+    for worker in _paused:
+        worker._in_use.acquire()
+        worker._disconnect()
+
+
+def _resume(step: Callable[[Worker], object]) -> None:
+    while _paused:
+        step(_paused.pop())
+    _starting.release()
+
+
+around_fork(
+    _pause,
+    parent=lambda: _resume(lambda worker: worker._in_use.release()),
+    child=lambda: _resume(Worker._reset),
+)
