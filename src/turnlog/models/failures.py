@@ -1,0 +1,140 @@
+"""Providers' many ways to report an error, sorted into the kinds of `ModelError`."""
+
+import json
+import math
+import re
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from turnlog.errors import ModelError, ModelErrorKind
+
+# The first row that matches wins. Codes are compared in lower case, with letters and digits only.
+_CODES: tuple[tuple[ModelErrorKind, str], ...] = (
+    ("overflow", "contextlengthexceeded|exceedcontextsize|requesttoolarge|stringabovemaxlength"),
+    ("filtered", "contentfilter|contentpolicy|datainspectionfailed|invalidprompt|cyberpolicy"),
+    (
+        "quota",
+        "insufficient(quota|balance)|creditbalance|billing|spendlimit|usagelimit|arrearage"
+        "|exceededcurrentquota",
+    ),
+    ("auth", "invalidapikey|apikeyinvalid|authentication|unauthenticated|permission"),
+    ("rate", "ratelimit|throttling|toomanyrequests|resourceexhausted|limitrequests"),
+    ("unavailable", "toolusefailed|overloaded"),  # a malformed call may come out right next time
+)
+_PHRASES: tuple[tuple[ModelErrorKind, str], ...] = (
+    (
+        "overflow",
+        r"maximum context length|reduce the length of the messages|max context length"
+        r"|range of input length|prompt is too long|input token count|number of tokens allowed"
+        r"|exceeds? (the )?(available )?context (window|size|limit)|maximum model length",
+    ),
+    ("quota", r"credit balance is too low|reached your specified.*usage limits"),
+    ("auth", r"api key not valid"),
+)
+_STATUSES: dict[int, ModelErrorKind] = {
+    401: "auth",
+    402: "quota",
+    403: "auth",
+    408: "unavailable",
+    409: "unavailable",
+    413: "overflow",
+    429: "rate",
+}
+_BAD_REQUEST = "invalidrequest|invalidargument|invalidparameter|notfound|badrequest"
+
+
+def failure(body: object, status: int | None = None, provider: str = "") -> ModelError:
+    """The error that a response body, or an error in a stream, reports."""
+    error = _error_object(body)
+    message = str(error.get("message") or error.get("detail") or error or "(no message)")
+    details = [item for item in _listed(error.get("details")) if isinstance(item, dict)]
+    names = [error.get(key) for key in ("code", "type", "status")]
+    names += [detail.get(key) for detail in details for key in ("reason", "error_code")]
+    labels = [name for name in dict.fromkeys(n for n in names if isinstance(n, str)) if name]
+    codes = re.sub(r"[^a-z0-9 ]", "", " ".join(labels).lower())
+    kind = _kind(codes, message, status or _inner_status(error))
+    if provider.startswith("dashscope") and "insufficientquota" in codes:
+        # There, this is also the name of a passing limit on tokens a minute.
+        kind = "quota" if "free" in message.lower() else "rate"
+    if re.search("PerDay|Daily", str([detail.get("violations") for detail in details])):
+        kind = "quota"
+    delays = (_seconds(str(detail.get("retryDelay")).removesuffix("s")) for detail in details)
+    return ModelError(
+        f"{message} [{', '.join(labels)}]" if labels else message,
+        kind,
+        status=status,
+        retry_after=next((delay for delay in delays if delay is not None), None),
+    )
+
+
+def http_failure(status: int, headers: Mapping[str, str], body: bytes, provider: str) -> ModelError:
+    """The error that a response other than 200 stands for."""
+    if 300 <= status < 400:
+        message = f"a redirect to {headers.get('location')} was not followed. Check the base URL."
+        return ModelError(message, status=status, retryable=False)
+    error = failure(body, status, provider)
+    if (hint := _retry_after(headers)) is not None:
+        error.retry_after = hint
+    error.retryable = {"true": True, "false": False}.get(
+        headers.get("x-should-retry", ""), error.retryable
+    )
+    return error
+
+
+def _error_object(body: object) -> dict[str, Any]:
+    if isinstance(body, bytes):
+        body = body.decode(errors="replace").strip()
+        with suppress(ValueError, RecursionError):
+            body = json.loads(body)
+    if isinstance(body, list) and body:
+        body = body[0]
+    if not isinstance(body, dict):
+        return {"message": body} if body else {}
+    inner = body.get("error")
+    if isinstance(inner, dict):
+        return inner
+    return {"message": inner} | body if inner else body
+
+
+def _listed(value: object) -> list[object]:
+    return value if isinstance(value, list) else [value]
+
+
+def _inner_status(error: dict[str, Any]) -> int | None:
+    numbers = (str(error.get(key)) for key in ("code", "status_code", "status"))
+    return next((int(n) for n in numbers if re.fullmatch("[45][0-9][0-9]", n)), None)
+
+
+def _kind(codes: str, message: str, status: int | None) -> ModelErrorKind:
+    for kind, pattern in _CODES:
+        if re.search(pattern, codes):
+            return kind
+    if status != 429:  # advice on a rate limit can sound like an overflow
+        for kind, pattern in _PHRASES:
+            if re.search(pattern, message[:2000], re.IGNORECASE):
+                return kind
+    if status is None:
+        return "bad_request" if re.search(_BAD_REQUEST, codes) else "unavailable"
+    return _STATUSES.get(status, "bad_request" if status < 500 else "unavailable")
+
+
+def _retry_after(headers: Mapping[str, str]) -> float | None:
+    from email.utils import mktime_tz, parsedate_tz  # slow to import
+
+    if (milliseconds := _seconds(headers.get("retry-after-ms", ""))) is not None:
+        return milliseconds / 1000
+    value = headers.get("retry-after", "")
+    with suppress(ValueError, OverflowError):
+        if date := parsedate_tz(value):
+            return max(mktime_tz(date) - time.time(), 0)
+    return _seconds(value)
+
+
+def _seconds(text: str) -> float | None:
+    try:
+        seconds = float(text)
+    except ValueError:
+        return None
+    return seconds if 0 <= seconds < math.inf else None

@@ -1,0 +1,249 @@
+"""Google's Gemini protocol."""
+
+import re
+from typing import Any
+from urllib.parse import quote
+
+import msgspec
+
+from turnlog.errors import ModelError
+from turnlog.models.hosts import THINKING_BUDGETS
+from turnlog.models.protocol import Deltas, Request, ToolSpec
+from turnlog.models.reader import Kind, Part, Reader, Wire
+from turnlog.models.remote import RemoteModel, encoded_once
+from turnlog.models.schemas import fit, wire_name
+from turnlog.models.transcript import PDF, Item, Transcript, absent
+from turnlog.session.messages import Media, Message, Opaque, Text, Thinking, ToolCall, Usage
+from turnlog.session.text import to_json
+from turnlog.session.wording import result_text
+
+_SIGNATURE = "thoughtSignature"
+_UNSIGNED = "skip_thought_signature_validator"
+_MEDIA = re.compile(rf"image/(png|jpeg|webp|heic|heif)|(audio|video)/.+|{PDF}")
+_FILTERS = re.compile("SAFETY|RECITATION|BLOCKLIST|PROHIBITED|SPII|LANGUAGE")
+_MODES = {"auto": "AUTO", "none": "NONE", "required": "ANY"}
+
+
+class _Transcript(Transcript):
+    parts_key = "parts"
+
+    def role(self, speaker: str) -> str:
+        return "model" if speaker == "assistant" else speaker
+
+    def user(self, message: Message) -> list[Item]:
+        return self.parts(message.content)
+
+    def assistant(self, message: Message, own: bool) -> list[Item]:
+        parts: list[Item] = []
+        shows = called = False
+        for block in message.content:
+            if type(block) is Text:
+                shows = shows or bool(block.text)
+                if own and block.opaque:
+                    parts.append({"text": block.text} | block.opaque)
+                elif block.text:
+                    parts.append({"text": block.text})
+            elif type(block) is ToolCall:
+                parts.append(self._call(block, own, first=not called))
+                shows = called = True
+            elif type(block) is Thinking and own and block.opaque:
+                parts.append({"text": block.text, "thought": True} | block.opaque)
+            elif type(block) is Opaque and own:
+                parts.append(block.opaque)
+                shows = True
+            elif type(block) is Media and not own:  # its own is in the `Opaque` beside it
+                parts.append(self.text(absent(block)))
+                shows = True
+        return parts if shows else []
+
+    def results(self, message: Message) -> list[Item]:
+        responses, attached = [], []
+        for result in message.results:
+            name, key = wire_name(result.name), "output" if result.status == "ok" else "error"
+            response = {"name": name, "response": {key: result_text(result)}}
+            if call_id := self.result_id(result.id):
+                response["id"] = call_id
+            responses.append({"functionResponse": response})
+            if result.media:  # only the newest models take media inside a response
+                attached += self.parts((Text(f"[Returned by {name}:]"), *result.media))
+        return responses + attached
+
+    def text(self, text: str) -> Item:
+        return {"text": text}
+
+    def media(self, media: Media) -> Item | None:
+        if media.data is None:
+            return {"fileData": {"mimeType": media.mime_type, "fileUri": media.url}}
+        if _MEDIA.fullmatch(media.mime_type):
+            return {"inlineData": {"mimeType": media.mime_type, "data": media.data}}
+        return None
+
+    def _call(self, block: ToolCall, own: bool, first: bool) -> Item:
+        call = {"name": wire_name(block.name), "args": block.args or {}}
+        if block.wire_id or not own:
+            call["id"] = self.call_id(block, own)
+        if own and block.opaque:
+            return {"functionCall": call} | block.opaque
+        return {"functionCall": call, _SIGNATURE: _UNSIGNED} if first else {"functionCall": call}
+
+
+class _Camel(Wire, rename="camel"):
+    pass
+
+
+class _Content(_Camel):
+    parts: list[Item] | None = None
+
+
+class _Candidate(_Camel):
+    index: int | None = None
+    content: _Content | None = None
+    finish_reason: str | None = None
+    finish_message: str | None = None
+
+
+class _Usage(_Camel):
+    prompt_token_count: int = 0
+    tool_use_prompt_token_count: int = 0
+    cached_content_token_count: int = 0
+    candidates_token_count: int = 0
+    thoughts_token_count: int = 0
+
+
+class _Feedback(_Camel):
+    block_reason: str | None = None
+
+
+class _Chunk(_Camel):
+    candidates: tuple[_Candidate, ...] | None = None
+    usage_metadata: _Usage | None = None
+    prompt_feedback: _Feedback | None = None
+    error: Any = None
+
+
+class _Blob(_Camel):
+    mime_type: str
+    data: bytes
+
+
+class _Reader(Reader[_Chunk]):
+    decoder = msgspec.json.Decoder(_Chunk)
+
+    def __init__(self, model_id: str, request: Request, deltas: Deltas) -> None:
+        super().__init__(model_id, request.tools, deltas)
+        self._usage = _Usage()
+
+    def read(self, events: list[_Chunk]) -> None:
+        for chunk in events:
+            if chunk.error:
+                raise self.failure(chunk.error)
+            if chunk.prompt_feedback and (reason := chunk.prompt_feedback.block_reason):
+                raise ModelError(f"the prompt was blocked, with the reason {reason}", "filtered")
+            self._usage = chunk.usage_metadata or self._usage
+            for candidate in chunk.candidates or ():
+                if candidate.index:
+                    continue
+                for part in (candidate.content and candidate.content.parts) or ():
+                    if len(part) == 1 and isinstance(text := part.get("text"), str):
+                        self.extend("text", text)
+                    else:
+                        self._part(part)
+                if candidate.finish_reason:
+                    self._stop(candidate.finish_reason, candidate.finish_message or "")
+
+    def usage(self) -> Usage:
+        usage = self._usage
+        return Usage(
+            input_tokens=usage.prompt_token_count + usage.tool_use_prompt_token_count,
+            output_tokens=usage.candidates_token_count + usage.thoughts_token_count,
+            cached_tokens=usage.cached_content_token_count,
+            reasoning_tokens=usage.thoughts_token_count,
+            requests=1,
+        )
+
+    def _part(self, part: Item) -> None:
+        signed = {_SIGNATURE: part[_SIGNATURE]} if part.get(_SIGNATURE) else None
+        kind: Kind = "thinking" if part.get("thought") else "text"
+        if isinstance(call := part.get("functionCall"), dict):
+            name, wire_id = str(call.get("name") or ""), str(call.get("id") or "")
+            opened = self.open(Part("call", signed, name, wire_id))
+            self.add(opened, to_json(call.get("args") or {}).decode())
+        elif not part.keys() <= {"text", "thought", _SIGNATURE} and "text" not in part:
+            self.open(Part("opaque", part))
+            if kind == "text" and "inlineData" in part:
+                self._show(part["inlineData"])
+        elif signed:
+            # A signature goes back on the part that it came on, so nothing is merged with that.
+            self.add(self.open(Part(kind, signed)), str(part.get("text") or ""))
+            self.open(Part("opaque"))
+        else:
+            self.extend(kind, str(part.get("text") or ""))
+
+    def _show(self, inline: object) -> None:
+        try:
+            blob = msgspec.convert(inline, _Blob)
+        except ValueError as error:
+            raise ModelError(f"media in the reply cannot be read ({error})") from None
+        self.open(Part("opaque", media=Media(blob.mime_type, blob.data)))
+
+    def _stop(self, reason: str, detail: str) -> None:
+        if reason in ("STOP", "MAX_TOKENS"):
+            self.finish = "stop" if reason == "STOP" else "length"
+        elif reason != "FINISH_REASON_UNSPECIFIED":
+            message = f"the reply was stopped, with the reason {reason}. {detail}".strip()
+            if reason == "MISSING_THOUGHT_SIGNATURE":
+                raise ModelError(message, "bad_request")
+            raise ModelError(message, "filtered" if _FILTERS.search(reason) else "unavailable")
+
+
+@encoded_once
+def _declare(tool: ToolSpec) -> Item:
+    return {
+        "name": wire_name(tool.name),
+        "description": tool.description,
+        "parametersJsonSchema": fit(tool.parameters, narrow=True),
+    }
+
+
+class Gemini(RemoteModel[_Transcript]):
+    """A model of the Gemini API. `base_url` has no version: `/v1beta` is added to it."""
+
+    _protocol = "Gemini"
+    _messages_key = "contents"
+    _transcript_type = _Transcript
+
+    def _path(self) -> str:
+        name = self.name
+        resource = name if name.startswith(("models/", "tunedModels/")) else f"models/{name}"
+        return f"/v1beta/{quote(resource)}:streamGenerateContent?alt=sse"
+
+    def _reader(self, request: Request, transcript: _Transcript, deltas: Deltas) -> _Reader:
+        return _Reader(self.id, request, deltas)
+
+    def _fields(self, request: Request, transcript: _Transcript) -> Item:
+        settings = request.settings
+        config = {
+            "temperature": settings.temperature,
+            "maxOutputTokens": settings.max_tokens,
+            "thinkingConfig": settings.thinking and self._thinking(settings.thinking),
+        }
+        fields: Item = {"generationConfig": {k: v for k, v in config.items() if v is not None}}
+        if request.system:
+            fields["systemInstruction"] = {"parts": [{"text": request.system}]}
+        if request.tools:
+            fields["tools"] = [{"functionDeclarations": list(map(_declare, request.tools))}]
+            if choice := settings.tool_choice:
+                named = {"mode": "ANY", "allowedFunctionNames": [wire_name(choice)]}
+                calling = {"mode": _MODES[choice]} if choice in _MODES else named
+                fields["toolConfig"] = {"functionCallingConfig": calling}
+        return fields
+
+    def _thinking(self, effort: str) -> Item:
+        """Version 2 takes a budget and later ones a level. Few can stop thinking altogether."""
+        budgeted = "gemini-2" in self.name
+        if effort == "off":
+            least = 128 if "pro" in self.name else 0
+            return {"thinkingBudget": least} if budgeted else {"thinkingLevel": "LOW"}
+        if budgeted:
+            return {"includeThoughts": True, "thinkingBudget": THINKING_BUDGETS[effort]}
+        return {"includeThoughts": True, "thinkingLevel": effort.upper()}

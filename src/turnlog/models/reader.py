@@ -1,0 +1,156 @@
+"""A reply put together from a stream. Each protocol's reader says what its events mean."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, Literal, TypeVar
+
+import msgspec
+
+from turnlog.errors import ModelError
+from turnlog.models.failures import failure
+from turnlog.models.protocol import Deltas, Finish, Reply, ToolSpec
+from turnlog.models.schemas import wire_name
+from turnlog.session.messages import Block, Media, Opaque, Text, Thinking, ToolCall, Usage
+
+E = TypeVar("E")
+Kind = Literal["text", "thinking", "call", "opaque"]
+
+
+class Wire(msgspec.Struct, gc=False):
+    """Part of an event. It names only the fields that are used, and the rest is skipped."""
+
+
+@dataclass(slots=True, eq=False)
+class Part:
+    """A block that is still arriving."""
+
+    kind: Kind
+    opaque: dict[str, Any] | None = None
+    name: str = ""
+    wire_id: str | None = None
+    id: str = ""
+    media: Media | None = None
+    pieces: list[str] = field(default_factory=list)
+
+
+class Reader(ABC, Generic[E]):
+    """Collects the parts of a reply, and passes on one delta for each run of pieces in a chunk.
+
+    Attributes:
+        finish: Why the model stopped, once it has said so.
+        done: The protocol's last event has arrived.
+    """
+
+    decoder: msgspec.json.Decoder[E]
+
+    def __init__(self, model_id: str, tools: Sequence[ToolSpec], deltas: Deltas) -> None:
+        self.parts: list[Part] = []
+        self.finish: Finish | None = None
+        self.done = False
+        self._model_id = model_id
+        self._tools = tools
+        self._deltas = deltas
+        self._names: dict[str, str] = {}
+        self._current = Part("opaque")
+        self._run: list[str] = []
+
+    @abstractmethod
+    def read(self, events: list[E]) -> None:
+        """Take in some events. Raise `ModelError` for one that reports a failure."""
+
+    @abstractmethod
+    def usage(self) -> Usage:
+        """The tokens that the stream reported."""
+
+    def complete(self) -> None:
+        """Finish the parts that were waiting for the end of the stream."""
+
+    def feed(self, events: list[E]) -> None:
+        """Read the events of one network chunk."""
+        try:
+            self.read(events)
+        finally:
+            self.flush()
+
+    def open(self, part: Part) -> Part:
+        """Begin the next part."""
+        self.flush()
+        if self.parts:
+            self._announce(self.parts[-1])
+        self.parts.append(part)
+        return part
+
+    def add(self, part: Part, piece: str) -> None:
+        """Add to a part's text or arguments."""
+        if part is not self._current:
+            self.flush()
+            self._current = part
+        self._run.append(piece)
+
+    def extend(self, kind: Kind, piece: str) -> Part:
+        """Add to the last part if it is of this kind, and otherwise to a new one."""
+        part = self._current
+        if part.kind != kind or part is not self.parts[-1]:
+            part = self._current = self.open(Part(kind))
+        self._run.append(piece)
+        return part
+
+    def flush(self) -> None:
+        """Pass on what has been added since the last time."""
+        part, piece = self._current, "".join(self._run)
+        self._run.clear()
+        if not piece:
+            return
+        part.pieces.append(piece)
+        if part.kind == "text":
+            self._deltas.text(piece)
+        elif part.kind == "thinking":
+            self._deltas.thinking(piece)
+        elif part.id:
+            self._deltas.args(part.id, piece)
+        else:
+            self._announce(part)
+
+    def text_of(self, part: Part) -> str:
+        """All of a part's text or arguments so far."""
+        self.flush()
+        return "".join(part.pieces)
+
+    def failure(self, error: object) -> ModelError:
+        """The error for an event that reports one."""
+        return failure(error, provider=self._model_id)
+
+    def reply(self) -> Reply:
+        """The whole reply."""
+        self.complete()
+        parts = self.parts
+        if self.finish == "length" and parts and parts[-1].kind == "call" and not parts[-1].pieces:
+            parts.pop()  # cut off before its arguments, it would pass for a call that has none
+        blocks = tuple(filter(None, map(self._block, parts)))
+        return Reply(blocks, self.usage(), self.finish or "stop", self._model_id)
+
+    def _announce(self, part: Part) -> None:
+        """A call is announced when its name is surely whole: something has come after it."""
+        if part.kind != "call" or part.id or not part.name:
+            return
+        self._names = self._names or {wire_name(tool.name): tool.name for tool in self._tools}
+        part.name = self._names.get(part.name, part.name)
+        part.id = self._deltas.call(part.name)
+        if part.pieces:
+            self._deltas.args(part.id, "".join(part.pieces))
+
+    def _block(self, part: Part) -> Block | None:
+        text = "".join(part.pieces)
+        match part.kind:
+            case "call" if part.name or text:
+                part.name = part.name or "unnamed"
+                self._announce(part)
+                return ToolCall(part.id, part.name, text, part.wire_id or None, part.opaque)
+            case "text" if text or part.opaque:
+                return Text(text, part.opaque)
+            case "thinking" if text or part.opaque:
+                return Thinking(text, part.opaque)
+            case "opaque" if part.opaque:
+                return Opaque(part.opaque)
+        return part.media

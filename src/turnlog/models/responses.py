@@ -1,0 +1,297 @@
+"""OpenAI's Responses protocol, used without state on the server."""
+
+import re
+from typing import Any
+
+import msgspec
+
+from turnlog.errors import ModelError
+from turnlog.models.hosts import OPENAI_REASONER
+from turnlog.models.protocol import Deltas, Request, ToolSpec
+from turnlog.models.reader import Kind, Part, Reader, Wire
+from turnlog.models.remote import RemoteModel, encoded_once
+from turnlog.models.schemas import fit, wire_name
+from turnlog.models.transcript import (
+    IMAGE_TYPES,
+    PDF,
+    Item,
+    Transcript,
+    arguments_text,
+    media_url,
+    spoken,
+)
+from turnlog.session.messages import Media, Message, Opaque, Text, Thinking, ToolCall, Usage
+from turnlog.session.wording import result_text
+
+_NEVER_REASONS = re.compile(r"(ft:)?(chat)?gpt-[34]")
+_ITEM_KINDS: dict[str, Kind] = {"message": "text", "reasoning": "thinking", "function_call": "call"}
+_DELTA_KINDS: dict[str, Kind] = {
+    "response.output_text.delta": "text",
+    "response.refusal.delta": "text",
+    "response.reasoning_summary_text.delta": "thinking",
+    "response.reasoning_text.delta": "thinking",
+    "response.function_call_arguments.delta": "call",
+}
+
+
+class _Transcript(Transcript):
+    def user(self, message: Message) -> list[Item]:
+        parts = self.parts(message.content)
+        plain = len(parts) == 1 and "text" in parts[0]
+        return [{"role": "user", "content": parts[0]["text"] if plain else parts}]
+
+    def assistant(self, message: Message, own: bool) -> list[Item]:
+        if not own:
+            text, calls = spoken(message), [self._call(call, own) for call in message.calls]
+            return [_said(text), *calls] if text else calls
+        items: list[Item] = []
+        # Reasoning and the items after it are tied by their ids: both go back, or neither.
+        tied = False
+        for block in message.content:
+            match block:
+                case Thinking(_, item):
+                    tied = bool(item and (item.get("encrypted_content") or item.get("content")))
+                    items += [item] if item and tied else []
+                case Text(text, opaque) if text:
+                    items.append(_said(text, opaque, tied))
+                case ToolCall(opaque=opaque):
+                    items.append(self._call(block, own) | (opaque if opaque and tied else {}))
+                case Opaque(item):
+                    items.append(item)
+        while items and items[-1].get("type") == "reasoning":
+            items.pop()
+        return items
+
+    def results(self, message: Message) -> list[Item]:
+        items = []
+        for result in message.results:
+            text, call_id = result_text(result), self.result_id(result.id)
+            output = self.parts((Text(text), *result.media)) if result.media else text
+            items.append({"type": "function_call_output", "call_id": call_id, "output": output})
+        return items
+
+    def text(self, text: str) -> Item:
+        return {"type": "input_text", "text": text}
+
+    def media(self, media: Media) -> Item | None:
+        if media.mime_type in IMAGE_TYPES:
+            return {"type": "input_image", "image_url": media_url(media), "detail": "auto"}
+        if media.mime_type != PDF:
+            return None
+        if media.data is None:
+            return {"type": "input_file", "file_url": media.url}
+        name = media.name or "document.pdf"
+        return {"type": "input_file", "filename": name, "file_data": media_url(media)}
+
+    def _call(self, call: ToolCall, own: bool) -> Item:
+        return {
+            "type": "function_call",
+            "call_id": self.call_id(call, own),
+            "name": wire_name(call.name),
+            "arguments": arguments_text(call),
+        }
+
+
+def _said(text: str, opaque: Item | None = None, tied: bool = False) -> Item:
+    item: Item = {"type": "message", "role": "assistant", "content": text}
+    if not opaque:
+        return item
+    if tied and "id" in opaque:
+        content = [{"type": "output_text", "text": text, "annotations": []}]
+        return item | opaque | {"status": "completed", "content": content}
+    return item | {"phase": opaque["phase"]} if "phase" in opaque else item
+
+
+class _Details(Wire):
+    cached_tokens: int | None = None
+    cache_write_tokens: int | None = None
+    reasoning_tokens: int | None = None
+    reason: str | None = None
+
+
+class _Usage(Wire):
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    input_tokens_details: _Details | None = None
+    output_tokens_details: _Details | None = None
+
+
+class _Response(Wire):
+    status: str | None = None
+    output: list[Item] | None = None
+    usage: _Usage | None = None
+    incomplete_details: _Details | None = None
+    error: Any = None
+
+
+class _Event(Wire):
+    type: str = ""
+    delta: Any = None
+    output_index: int | None = None
+    item_id: str | None = None
+    summary_index: int | None = None
+    item: Item | None = None
+    response: _Response | None = None
+    error: Any = None
+    code: Any = None
+    message: Any = None
+
+
+class _Reader(Reader[_Event]):
+    decoder = msgspec.json.Decoder(_Event)
+
+    def __init__(self, model_id: str, request: Request, deltas: Deltas) -> None:
+        super().__init__(model_id, request.tools, deltas)
+        self._usage = _Usage()
+        self._known: dict[object, Part] = {}
+
+    def read(self, events: list[_Event]) -> None:
+        for event in events:
+            kind = _DELTA_KINDS.get(event.type)
+            if kind and isinstance(event.delta, str):
+                part = self._known.get(event.output_index) or self._part(kind, event, {})
+                self.add(part, event.delta)
+            else:
+                self._other(event)
+
+    def usage(self) -> Usage:
+        usage = self._usage
+        inputs = usage.input_tokens_details or _Details()
+        return Usage(
+            input_tokens=usage.input_tokens or 0,
+            output_tokens=usage.output_tokens or 0,
+            cached_tokens=inputs.cached_tokens or 0,
+            cache_write_tokens=inputs.cache_write_tokens or 0,
+            reasoning_tokens=(usage.output_tokens_details or _Details()).reasoning_tokens or 0,
+            requests=1,
+        )
+
+    def _other(self, event: _Event) -> None:
+        match event.type:
+            case "response.output_item.added" | "response.output_item.done" if event.item:
+                self._item(event, event.item, whole=event.type.endswith("done"))
+            case "response.reasoning_summary_part.added" if event.summary_index:
+                self.add(self._part("thinking", event, {}), "\n\n")
+            case "response.completed" | "response.incomplete" | "response.failed":
+                self._end(event.type, event.response or _Response())
+            case kind if kind == "error" or event.error:
+                raise self.failure(event.error or {"code": event.code, "message": event.message})
+
+    def _part(self, kind: Kind, event: _Event, item: Item) -> Part:
+        """The part that an event is about. Not every host numbers its items."""
+        names = [event.item_id, item.get("id"), item.get("call_id")]
+        keys: list[object] = [name for name in names if isinstance(name, str)]
+        if event.output_index is not None:
+            part = self._known.get(event.output_index)
+            keys.append(event.output_index)
+        else:
+            part = next((self._known[key] for key in keys if key in self._known), None)
+            if part is None and not item and self.parts:
+                part = self.parts[-1]
+        if part is None or part.kind != kind:
+            part = self.open(Part(kind))
+        self._known |= dict.fromkeys(keys, part)
+        return part
+
+    def _item(self, event: _Event, item: Item, whole: bool) -> None:
+        part = self._part(_ITEM_KINDS.get(str(item.get("type")), "opaque"), event, item)
+        if part.kind == "call":
+            part.name = part.name or str(item.get("name") or "")
+            part.wire_id = part.wire_id or str(item.get("call_id") or "")
+        if not whole:
+            return
+        match part.kind:
+            case "text":
+                part.opaque = _picked(item, "id", "phase")
+                self._settle(part, "".join(_texts(item.get("content"))))
+            case "call":
+                part.opaque = _picked(item, "id")
+                self._settle(part, str(item.get("arguments") or ""))
+            case "thinking":
+                kept = _picked(item, "type", "id", "summary", "content", "encrypted_content")
+                part.opaque = {"summary": []} | (kept or {})
+                if not self.text_of(part):
+                    self.add(part, "\n\n".join(_texts(item.get("summary") or item.get("content"))))
+            case "opaque" if "call_id" not in item or item.get("execution") == "server":
+                part.opaque = item  # any other call would go back without its output
+
+    def _settle(self, part: Part, final: str) -> None:
+        """The finished item has the last word, and may hold more than was streamed."""
+        streamed = self.text_of(part)
+        if final.startswith(streamed):
+            self.add(part, final[len(streamed) :])
+        elif final:
+            part.pieces = [final]
+
+    def _end(self, kind: str, response: _Response) -> None:
+        if response.error or kind == "response.failed" or response.status == "failed":
+            raise self.failure(response.error or "the response failed")
+        reason = (response.incomplete_details or _Details()).reason
+        cut = kind == "response.incomplete" or response.status == "incomplete"
+        if reason == "content_filter":
+            raise ModelError("the reply was stopped by a content filter", "filtered")
+        if cut and reason not in ("max_output_tokens", "max_tokens"):
+            raise ModelError(f"the reply is incomplete, with the reason {reason!r}")
+        if not self.parts:
+            for index, item in enumerate(response.output or ()):
+                self._item(_Event(output_index=index), item, whole=True)
+        self._usage = response.usage or self._usage
+        self.finish, self.done = "length" if cut else "stop", True
+
+
+def _picked(item: Item, *keys: str) -> Item | None:
+    return {key: item[key] for key in keys if item.get(key)} or None
+
+
+def _texts(parts: object) -> list[str]:
+    found = [p for p in parts if isinstance(p, dict)] if isinstance(parts, list) else []
+    return [str(part.get("text") or part.get("refusal") or "") for part in found]
+
+
+@encoded_once
+def _declare(tool: ToolSpec) -> Item:
+    return {
+        "type": "function",
+        "name": wire_name(tool.name),
+        "description": tool.description,
+        "parameters": fit(tool.parameters),
+        "strict": False,
+    }
+
+
+class OpenAIResponses(RemoteModel[_Transcript]):
+    """A model with a `/responses` under its `base_url`. The provider is asked to store nothing."""
+
+    _protocol = "OpenAIResponses"
+    _messages_key = "input"
+    _transcript_type = _Transcript
+
+    def _path(self) -> str:
+        return "/responses"
+
+    def _reader(self, request: Request, transcript: _Transcript, deltas: Deltas) -> _Reader:
+        return _Reader(self.id, request, deltas)
+
+    def _fields(self, request: Request, transcript: _Transcript) -> Item:
+        settings = request.settings
+        fields: Item = {
+            "model": self.name,
+            "stream": True,
+            "store": False,
+            "instructions": request.system or None,
+            "max_output_tokens": settings.max_tokens,
+        }
+        if not OPENAI_REASONER.match(self.name) or settings.thinking == "off":
+            fields["temperature"] = settings.temperature
+        if not _NEVER_REASONS.match(self.name):
+            fields["include"] = ["reasoning.encrypted_content"]
+            if settings.thinking == "off":
+                fields["reasoning"] = {"effort": "none"}
+            elif settings.thinking:
+                fields["reasoning"] = {"effort": settings.thinking, "summary": "auto"}
+        if request.tools:
+            fields["tools"] = list(map(_declare, request.tools))
+            fields["tool_choice"] = choice = settings.tool_choice
+            if choice and choice not in ("auto", "none", "required"):
+                fields["tool_choice"] = {"type": "function", "name": wire_name(choice)}
+        return fields

@@ -1,0 +1,97 @@
+"""Server-sent events that hold JSON, decoded a network chunk at a time."""
+
+import json
+import re
+from typing import Generic, TypeVar
+
+import msgspec
+
+from turnlog.errors import ModelError
+
+E = TypeVar("E")
+
+MAX_EVENT_BYTES = 256 * 1024 * 1024
+
+_BOM = b"\xef\xbb\xbf"
+_ERROR_EVENT = re.compile(rb"^event: ?error$", re.MULTILINE)
+_SPACE = re.compile(r"\s*")
+
+
+class EventStream(Generic[E]):
+    """Turns bytes, cut anywhere, into typed events.
+
+    Attributes:
+        done: The `[DONE]` marker has arrived. Nothing after it is read.
+        error: The data of an event named `error`. Nothing after it is read.
+    """
+
+    def __init__(self, decoder: msgspec.json.Decoder[E]) -> None:
+        self._decoder = decoder
+        self._held = bytearray()
+        self._after_cr = False
+        self.done = False
+        self.error: bytes | None = None
+
+    def feed(self, chunk: bytes) -> list[E]:
+        """The events that `chunk` completes."""
+        if self.done:
+            return []
+        if self._after_cr or b"\r" in chunk:
+            chunk = self._unify_newlines(chunk)
+        held = self._held
+        if not held and chunk.endswith(b"\n\n"):
+            return self._parse(chunk)
+        searched = max(len(held) - 1, 0)
+        held += chunk
+        end = held.rfind(b"\n\n", searched)
+        if end < 0:
+            if len(held) > MAX_EVENT_BYTES:
+                raise ModelError(f"an event is over {MAX_EVENT_BYTES} bytes long", retryable=False)
+            return []
+        whole = bytes(held[:end])
+        del held[: end + 2]
+        return self._parse(whole)
+
+    def close(self) -> list[E]:
+        """The last event, if the stream ended without a blank line."""
+        return self.feed(b"\n\n\n") if self._held else []
+
+    def _unify_newlines(self, chunk: bytes) -> bytes:
+        rest = chunk.removeprefix(b"\n") if self._after_cr else chunk
+        self._after_cr = chunk.endswith(b"\r")
+        return rest.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+
+    def _parse(self, text: bytes) -> list[E]:
+        text = text.removeprefix(_BOM)
+        lines = text.split(b"\n")
+        if b"event: error" in lines or b"event:error" in lines:
+            events = text.split(b"\n\n")
+            at = next(i for i, event in enumerate(events) if _ERROR_EVENT.search(event))
+            self.error = b"\n".join(_data(events[at].split(b"\n")))
+            lines = b"\n".join(events[:at]).split(b"\n")
+        data = _data(lines)
+        for marker in (b" [DONE]", b"[DONE]"):
+            if marker in data:
+                self.done = True
+                del data[data.index(marker) :]
+        values = b"\n".join(data)
+        try:
+            return self._decoder.decode_lines(values)
+        except (ValueError, RecursionError):
+            return self._decode_leniently(values.decode(errors="replace"))
+
+    def _decode_leniently(self, text: str) -> list[E]:
+        """msgspec refuses half of a surrogate pair, which is how a split emoji arrives."""
+        events, at, decoder = [], 0, json.JSONDecoder(strict=False)
+        while (space := _SPACE.match(text, at)) and (start := space.end()) < len(text):
+            try:
+                value, at = decoder.raw_decode(text, start)
+                events.append(msgspec.convert(value, self._decoder.type, strict=False))
+            except (ValueError, RecursionError) as error:
+                event = text[start:].partition("\n")[0]
+                raise ModelError(f"an event cannot be read ({error}): {event}") from None
+        return events
+
+
+def _data(lines: list[bytes]) -> list[bytes]:
+    return [line[5:] for line in lines if line and line.startswith(b"data:")]

@@ -1,0 +1,178 @@
+"""Streaming POST requests to one endpoint: its pool, its limits and its time-outs."""
+
+import asyncio
+import io
+import time
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
+
+import aiohttp
+from yarl import URL
+
+from turnlog.errors import ModelError
+from turnlog.loops import PerLoop
+from turnlog.models.endpoint import Endpoint
+from turnlog.models.failures import failure, http_failure
+from turnlog.models.reader import Reader
+from turnlog.models.sse import EventStream
+from turnlog.session.text import valid_text
+
+CONNECT_SECONDS = 10.0
+LINGER_SECONDS = 0.5
+MAX_ERROR_BYTES = 64 * 1024
+MAX_MESSAGE_CHARACTERS = 2000
+
+_LARGE_BODY_BYTES = 1024 * 1024
+_HEADERS = {
+    "Content-Type": "application/json",
+    "Accept": "text/event-stream",
+    "User-Agent": "turnlog",
+}
+
+
+class _Pool:
+    """The connections of one event loop."""
+
+    # Held here, the pool of a model that was dropped is closed by its loop, and not collected.
+    _open: ClassVar[set["_Pool"]] = set()
+
+    def __init__(self, endpoint: Endpoint, max_concurrency: int) -> None:
+        self.endpoint = endpoint
+        self.url = URL(endpoint.url)
+        self.slots = asyncio.Semaphore(max_concurrency)
+        self.session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            headers=_HEADERS,
+            cookie_jar=aiohttp.DummyCookieJar(),
+            timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS),
+        )
+
+    async def __aenter__(self) -> Self:
+        self._open.add(self)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._open.discard(self)
+        await self.session.close()
+
+
+class Transport:
+    """Sends a model's requests. Every failure leaves it as a `ModelError` with no secret in it."""
+
+    def __init__(
+        self,
+        model_id: str,
+        locate: Callable[[], Endpoint],
+        *,
+        timeout: float,
+        max_concurrency: int,
+        max_hint: float,
+    ) -> None:
+        self._model_id = model_id
+        self._timeout = timeout
+        self._max_hint = max_hint
+        self._paused_until = 0.0
+        self._pools = PerLoop(lambda: _Pool(locate(), max_concurrency))
+
+    async def stream(self, body: bytes, reader: Reader[Any]) -> None:
+        """Send `body`, and give `reader` the events of a whole reply."""
+        pool = await self._pools.get()
+        async with pool.slots:
+            while (pause := self._paused_until - time.monotonic()) > 0:
+                await asyncio.sleep(pause)
+            error = await self._attempt(pool, body, reader)
+        if error is None:
+            return
+        if error.retryable and error.retry_after and error.retry_after <= self._max_hint:
+            self._paused_until = max(self._paused_until, time.monotonic() + error.retry_after)
+        raise self._public(error, pool.endpoint)
+
+    async def aclose(self) -> None:
+        """Close the connections."""
+        await self._pools.aclose()
+
+    async def _attempt(self, pool: _Pool, body: bytes, reader: Reader[Any]) -> ModelError | None:
+        """Errors are returned, not chained: aiohttp's own hold the headers, and so the key."""
+        if pool.session.closed:
+            return ModelError("the model was closed while this request waited", retryable=False)
+        try:
+            async with (
+                asyncio.timeout(self._timeout) as deadline,
+                pool.session.post(
+                    pool.url,
+                    data=body if len(body) < _LARGE_BODY_BYTES else io.BytesIO(body),
+                    headers=pool.endpoint.headers,
+                    proxy=pool.endpoint.proxy,
+                    allow_redirects=False,
+                ) as response,
+            ):
+                if response.status != 200:
+                    text = await _error_body(response)
+                    return http_failure(response.status, response.headers, text, self._model_id)
+                await self._read(response, reader, deadline)
+        except ModelError as error:
+            return error
+        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, TimeoutError) as error:
+            if reader.done:
+                return None
+            if deadline.expired():
+                return ModelError(f"nothing arrived for {self._timeout:g} seconds")
+            lasting = isinstance(error, aiohttp.ClientConnectorCertificateError)
+            return ModelError(f"{type(error).__name__}: {error}", retryable=not lasting)
+        return None
+
+    async def _read(
+        self, response: aiohttp.ClientResponse, reader: Reader[Any], deadline: asyncio.Timeout
+    ) -> None:
+        """Read to the end, even past the last event: only then can the connection be reused."""
+        stream, content = EventStream(reader.decoder), response.content
+        now, slack, moved = asyncio.get_running_loop().time, self._timeout / 16, 0.0
+        preamble: bytes | None = b""
+        while True:
+            chunk = await content.readany()
+            if events := stream.feed(chunk) if chunk else stream.close():
+                preamble = None
+                reader.feed(events)
+            elif preamble is not None and len(preamble) < MAX_ERROR_BYTES:
+                preamble += chunk
+            if stream.error is not None:
+                raise failure(stream.error, provider=self._model_id)
+            if stream.done and preamble is None:
+                reader.done = True
+            if not chunk:
+                break
+            if content.is_eof():
+                continue
+            if reader.done:
+                deadline.reschedule(min(now() + LINGER_SECONDS, deadline.when() or 0))
+            elif events and now() - moved > slack:  # a new timer for each token is too dear
+                moved = now()
+                deadline.reschedule(moved + slack + self._timeout)
+        if preamble is not None:
+            error = failure(preamble, provider=self._model_id)
+            error.message = f"the response holds no events: {error.message}"
+            raise error
+        if not (reader.done or reader.finish):
+            raise ModelError("the stream ended before the reply did")
+
+    def _public(self, error: ModelError, endpoint: Endpoint) -> ModelError:
+        said = valid_text(endpoint.redact(error.message))[:MAX_MESSAGE_CHARACTERS]
+        said = "".join(c if c.isprintable() else " " for c in said)
+        status = f", HTTP {error.status}" if error.status else ""
+        advice = f" {endpoint.key_advice}" if error.kind == "auth" else ""
+        return ModelError(
+            f"{self._model_id} failed ({error.kind}{status}) at {endpoint.address}: {said}{advice}",
+            error.kind,
+            status=error.status,
+            retryable=error.retryable,
+            retry_after=error.retry_after,
+        )
+
+
+async def _error_body(response: aiohttp.ClientResponse) -> bytes:
+    try:
+        return await response.content.readexactly(MAX_ERROR_BYTES)
+    except asyncio.IncompleteReadError as short:
+        return short.partial
+    except aiohttp.ClientError:  # the status still says what kind of error it is
+        return b""
