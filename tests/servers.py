@@ -9,7 +9,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import pytest
@@ -139,6 +139,11 @@ class RedisServer(Server):
             connection.sendall(b"PING\r\n")
             return connection.recv(100).startswith((b"+PONG", b"-NOAUTH"))
 
+    def cli(self, *command):
+        """Run a command, and return what it printed."""
+        client = [program("redis-cli"), "-h", "127.0.0.1", "-p", str(self.port)]
+        return subprocess.check_output([*client, *map(str, command)], text=True).strip()
+
     def empty_store(self):
         """The URL of a store that nothing has used."""
         return f"{self.url}?prefix=store{next(self._numbers)}"
@@ -175,6 +180,15 @@ class PostgresServer(Server):
 
     def empty_store(self):
         """The URL of a store that nothing has used."""
+        role = f"store{next(self._numbers)}"
+        self.sql(
+            f"CREATE ROLE {role} LOGIN PASSWORD '{self.PASSWORD}';"
+            f"CREATE SCHEMA AUTHORIZATION {role}"
+        )
+        return f"{self.url.replace('//turnlog', f'//{role}')}/postgres"
+
+    def empty_database(self):
+        """Like `empty_store`, but slower, and for the user `turnlog`."""
         database = f"store{next(self._numbers)}"
         self.sql(f"CREATE DATABASE {database}")
         return f"{self.url}/{database}"
@@ -190,6 +204,58 @@ class PostgresServer(Server):
         if done.returncode:
             raise RuntimeError(f"{name} failed: {done.stderr}")
         return done.stdout.strip()
+
+
+class PgBouncer(Server):
+    """A pooler in transaction mode, with fewer backends than a store has connections."""
+
+    refuses_root = True
+
+    def __init__(self, postgres):
+        super().__init__()
+        self.postgres = postgres
+
+    def prepare(self):
+        (self.folder / "users").write_text(f'"turnlog" "{self.postgres.PASSWORD}"\n')
+        (self.folder / "pgbouncer.ini").write_text(
+            f"[databases]\n* = host=127.0.0.1 port={self.postgres.port}\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {self.port}\nunix_socket_dir =\n"
+            "auth_type = plain\nauth_file = users\npool_mode = transaction\n"
+            "default_pool_size = 3\nserver_round_robin = 1\nserver_idle_timeout = 1\n"
+        )
+
+    def command(self):
+        return [program("pgbouncer"), "pgbouncer.ini"]
+
+    def empty_store(self):
+        return self.postgres.empty_database().replace(f":{self.postgres.port}/", f":{self.port}/")
+
+
+class RedisCluster:
+    """Three primaries, each with a third of the slots."""
+
+    def __init__(self):
+        self.nodes = [
+            RedisServer(cluster_enabled="yes", cluster_port=free_port()) for _ in range(3)
+        ]
+        self.empty_store = self.nodes[0].empty_store
+
+    def __enter__(self):
+        with ExitStack() as stack:
+            for number, node in enumerate(self.nodes):
+                stack.enter_context(node)
+                first, end = number * 16384 // 3, (number + 1) * 16384 // 3
+                node.cli("CLUSTER", "ADDSLOTSRANGE", first, end - 1)
+                node.cli("CLUSTER", "SET-CONFIG-EPOCH", number + 1)
+            for node, other in itertools.combinations(self.nodes, 2):
+                node.cli("CLUSTER", "MEET", "127.0.0.1", other.port, other.settings["cluster_port"])
+            while not all("cluster_state:ok" in node.cli("CLUSTER", "INFO") for node in self.nodes):
+                time.sleep(0.1)
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_):
+        self._stack.close()
 
 
 def serve(server):

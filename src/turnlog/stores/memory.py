@@ -31,7 +31,7 @@ class MemoryStore(Store):
 
     def __init__(self) -> None:
         self._sessions: dict[tuple[str, str], _Session] = {}
-        self._watchers = Watchers()
+        self._watchers = Watchers[Key]()
 
     def __repr__(self) -> str:
         return "MemoryStore()"

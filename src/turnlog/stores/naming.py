@@ -2,7 +2,7 @@
 
 from hashlib import blake2b
 
-from turnlog.stores.protocol import Key, SessionInfo
+from turnlog.stores.protocol import INBOX, Key, SessionInfo
 
 
 def user_id(user: str) -> str:
@@ -18,3 +18,11 @@ def session_id(of: Key | SessionInfo) -> str:
 def topic(key: Key) -> str:
     """The name under which changes to a log are announced: its session's id, then its part."""
     return session_id(key) + key.part
+
+
+def channel(topic: str) -> str:
+    """The server channel for a topic.
+
+    Every long turn watches its inbox and few get mail, so all inboxes share one subscription.
+    """
+    return INBOX if topic[32:] == INBOX else topic[:32]

@@ -2,15 +2,18 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from typing import Any, Generic, TypeVar
 from weakref import WeakSet
 
 from turnlog.loops import after_fork
 from turnlog.stores.forks import fork_safe_lock
 
+Topic = TypeVar("Topic")
+
 _lock = fork_safe_lock()
-_all: WeakSet["Watchers"] = WeakSet()
+_all: WeakSet["Watchers[Any]"] = WeakSet()
 
 
 class _Watcher:
@@ -20,21 +23,22 @@ class _Watcher:
         self.stopped = False
 
 
-class Watchers:
+class Watchers(Generic[Topic]):
     """Callbacks by topic. Any thread may wake them; each runs on the loop that added it."""
 
     def __init__(self) -> None:
-        self._topics: dict[Hashable, set[_Watcher]] = {}
+        self._topics: dict[Topic, set[_Watcher]] = {}
         with _lock:
             _all.add(self)
 
     def __bool__(self) -> bool:
         return bool(self._topics)
 
-    def __contains__(self, topic: Hashable) -> bool:
-        return topic in self._topics
+    def topics(self) -> list[Topic]:
+        """The topics that someone watches."""
+        return list(self._topics)
 
-    def add(self, topic: Hashable, wake: Callable[[], object]) -> Callable[[], None]:
+    def add(self, topic: Topic, wake: Callable[[], object]) -> Callable[[], None]:
         """Call `wake` for each change to `topic`, until the returned function is called."""
         watcher = _Watcher(wake)
         with _lock:
@@ -50,7 +54,7 @@ class Watchers:
 
         return stop
 
-    def wake(self, topics: Iterable[Hashable]) -> None:
+    def wake(self, topics: Iterable[Topic]) -> None:
         """Wake the watchers of these topics, with one call to each loop."""
         if not self._topics:
             return
@@ -64,7 +68,7 @@ class Watchers:
 
     def wake_all(self) -> None:
         """Wake everyone, because changes may have been missed."""
-        self.wake(list(self._topics))
+        self.wake(self.topics())
 
 
 def call_on(loop: asyncio.AbstractEventLoop, call: Callable[..., object], *args: object) -> None:

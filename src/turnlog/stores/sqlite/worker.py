@@ -51,7 +51,7 @@ class Worker:
 
     def __init__(self, path: Path, hide: bool, timeout: float) -> None:
         self._path, self._hide, self._timeout = path, hide, timeout
-        self._watchers = Watchers()
+        self._watchers = Watchers[str]()
         self._reset()
         with _starting:
             _workers.add(self)

@@ -1,0 +1,96 @@
+"""A server's URL: our options in it, and failures told in bounded time and without its password."""
+
+import asyncio
+import math
+from collections.abc import Awaitable
+from typing import TypeVar
+from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
+
+from turnlog.errors import InvalidInput, StoreError
+
+T = TypeVar("T")
+
+
+class Endpoint:
+    """Where a server is. A store takes its own options out, and gives `url` to its driver.
+
+    Attributes:
+        name: The URL with no credentials and no options.
+        timeout: The seconds that one operation may take.
+    """
+
+    def __init__(self, url: str, product: str, failures: tuple[type[Exception], ...]) -> None:
+        self._product = product
+        self._failures: tuple[type[Exception], ...] = (OSError, *failures)
+        try:
+            self._parts = parts = urlsplit(url)
+            ports = [urlsplit(f"//{host}").port for host in self._hosts().split(",")]
+        except ValueError:
+            ports = []
+        if not ports or "@" in parts.path + parts.query + parts.fragment:
+            raise InvalidInput(
+                f"The {product} URL cannot be read. Check its port, and percent-encode any "
+                "@ / ? # [ ] in its password and options."
+            )
+        self._options = dict(parse_qsl(parts.query, keep_blank_values=True))
+        passwords = [value for name, value in self._options.items() if "password" in name]
+        self._secrets = [parts.password or "", unquote(parts.password or ""), *passwords]
+        self.name = f"{parts.scheme}://{self._hosts()}{parts.path}"
+        self.timeout = self.take_number("timeout") or 10
+
+    def _hosts(self) -> str:
+        return self._parts.netloc.rpartition("@")[2]
+
+    @property
+    def url(self) -> str:
+        """The URL without the options that were taken."""
+        scheme, netloc, path, *_ = self._parts
+        query = urlencode(self._options, quote_via=quote)
+        return f"{scheme}://{netloc}{path}?{query}".removesuffix("?")
+
+    def take(self, name: str, default: str) -> str:
+        """Remove an option from the URL, and return its value."""
+        return self._options.pop(name, default)
+
+    def take_number(self, name: str) -> float | None:
+        """`take` for a positive number."""
+        if name not in self._options:
+            return None
+        text = self._options.pop(name)
+        try:
+            if 0 < float(text) < 1e10:
+                return float(text)
+        except ValueError:
+            pass
+        raise InvalidInput(f"{name}={text!r} in {self.name} must be a positive number.")
+
+    def take_pool_size(self) -> int:
+        """`take` for the most connections that one event loop opens to one server."""
+        return math.ceil(self.take_number("connections") or 10)
+
+    async def bounded(self, operation: Awaitable[T]) -> T:
+        """The operation's result, or `StoreError` if the driver fails or the time is up."""
+        loop = asyncio.get_running_loop()
+        limit = asyncio.timeout(None)
+        # In two stages, so that a loop that was itself blocked gets time to read the answer.
+        half = self.timeout / 2
+        timer = loop.call_later(half, lambda: limit.reschedule(loop.time() + half))
+        try:
+            async with limit:
+                return await operation
+        except self._failures as error:
+            late = f"no answer in {self.timeout:g} s"
+            raise self.failure(late if limit.expired() else self.describe(error)) from None
+        finally:
+            timer.cancel()
+
+    def failure(self, problem: str) -> StoreError:
+        """An error that names the server."""
+        return StoreError(f"{self._product} at {self.name}: {problem}")
+
+    def describe(self, error: Exception) -> str:
+        """What a driver's error says, with any password blotted out."""
+        text = str(error) or type(error).__name__
+        for secret in filter(None, self._secrets):
+            text = text.replace(secret, "***")
+        return text

@@ -1,0 +1,164 @@
+-- The store's operations. Redis runs each as one atomic step. ARGV[1] names the operation.
+--
+-- A session is one hash, so that it expires and is deleted whole. Its fields:
+--   owner, expires          the lease
+--   info, stem              its line in the list, and where that is indexed
+--   id:PART, version:PART   a log
+--   N:PART                  a log's Nth entry
+--
+-- Sessions are spread over buckets. A bucket's keys share a Cluster slot, and it has three sorted
+-- sets of its own, so that a session's log and its place in the list change together.
+--   index    members in text order: a group, then a rank (the time of the last write, and the id)
+--   due      stems, by when recovery should look at them
+--   expiry   stems, by when Redis removes their sessions
+-- A stem is a user's id (32 digits), the first letter of a status, and a rank (16 + 32 digits).
+
+local session, index, due, expiry = KEYS[1], KEYS[2], KEYS[3], KEYS[4]
+local call = redis.call
+local clock = call('TIME')
+local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
+local op = {}
+
+local function members(stem)
+  local user, status, rank = stem:sub(1, 32), stem:sub(33, 33), ':' .. stem:sub(34)
+  return rank, user .. rank, status .. rank, user .. status .. rank
+end
+
+local function unlist(stem)
+  if not stem then return end
+  call('ZREM', index, members(stem))
+  call('ZREM', due, stem)
+  call('ZREM', expiry, stem)
+end
+
+local function unlist_expired(limit)
+  for _, stem in ipairs(call('ZRANGEBYSCORE', expiry, 0, now - 1, 'LIMIT', 0, limit)) do
+    unlist(stem)
+  end
+end
+
+local function expire_at(time, stem)
+  call('PEXPIREAT', session, time)
+  call('ZADD', expiry, time, stem)
+end
+
+local function hold(owner, span)
+  call('HSET', session, 'owner', owner, 'expires', now + span)
+  local left = call('PTTL', session)
+  if left >= 0 and left < tonumber(span) then
+    expire_at(now + span, call('HGET', session, 'stem'))
+  end
+end
+
+local function announce(prefix, id, part)
+  call('PUBLISH', prefix .. (part == 'inbox' and part or id), id .. part)
+end
+
+local function state(part)
+  local log = call('HMGET', session, 'id:' .. part, 'version:' .. part, 'version:inbox')
+  return log[1] or '', tonumber(log[2]) or 0, tonumber(log[3]) or 0
+end
+
+function op.read(part, after, limit)
+  local log_id, version, mail = state(part)
+  local page = {log_id, version, mail}
+  for number = after + 1, math.min(version, after + limit) do
+    page[#page + 1] = call('HGET', session, number .. ':' .. part)
+  end
+  return page
+end
+
+function op.acquire(part, after, limit, owner, span)
+  local holder, expires = unpack(call('HMGET', session, 'owner', 'expires'))
+  if holder and holder ~= owner and tonumber(expires) > now then return false end
+  hold(owner, span)
+  return op.read(part, after, limit)
+end
+
+function op.renew(prefix, id, owner, span)
+  if call('HGET', session, 'owner') ~= owner then return 0 end
+  if span == '0' then
+    call('HDEL', session, 'owner', 'expires')
+    announce(prefix, id, '')
+  else
+    hold(owner, span)
+  end
+  return 1
+end
+
+local function list(info, stem, due_at, lifetime)
+  unlist(call('HGET', session, 'stem'))
+  call('HSET', session, 'info', info, 'stem', stem)
+  local all, by_user, by_status, by_both = members(stem)
+  call('ZADD', index, 0, all, 0, by_user, 0, by_status, 0, by_both)
+  if due_at ~= '' then call('ZADD', due, due_at, stem) end
+  if lifetime == '0' then
+    call('PERSIST', session)
+  else
+    expire_at(math.max(now + lifetime, tonumber(call('HGET', session, 'expires')) or 0), stem)
+    unlist_expired(8)
+  end
+end
+
+-- The entries follow the named arguments. Returns the inbox's version, or what refused the write.
+function op.append(prefix, id, part, log_id, expected, owner, release, info, stem, due_at, lifetime)
+  local holder = call('HGET', session, 'owner')
+  local found, version, mail = state(part)
+  if (owner ~= '' and owner ~= holder) or version ~= tonumber(expected)
+    or (version > 0 and found ~= log_id) then
+    return {holder or '', found, version}
+  end
+  for argument = 13, #ARGV do
+    version = version + 1
+    call('HSET', session, version .. ':' .. part, ARGV[argument])
+  end
+  call('HSET', session, 'id:' .. part, log_id, 'version:' .. part, version)
+  if release == '1' then call('HDEL', session, 'owner', 'expires') end
+  if info ~= '' then list(info, stem, due_at, lifetime) end
+  announce(prefix, id, part)
+  if release == '1' and part ~= '' then announce(prefix, id, '') end
+  return part == 'inbox' and version or mail
+end
+
+function op.delete(prefix, id, part)
+  if part == '' then
+    unlist(call('HGET', session, 'stem'))
+    call('UNLINK', session)
+    call('PUBLISH', prefix .. id, id .. '*')
+    announce(prefix, id, 'inbox')
+  else
+    local _, version = state(part)
+    for number = 1, version do call('HDEL', session, number .. ':' .. part) end
+    call('HDEL', session, 'id:' .. part, 'version:' .. part)
+    announce(prefix, id, part)
+  end
+end
+
+-- For the two listings, `session` is the start of the name of each session in the bucket.
+-- Both return lines of text: a rank, then the session's line.
+local function add_line(lines, rank)
+  local stem, info = unpack(call('HMGET', session .. rank:sub(17), 'stem', 'info'))
+  if stem and stem:sub(34) == rank then lines[#lines + 1] = rank .. info end
+end
+
+function op.sessions(group, below, limit)
+  unlist_expired(1000)
+  local lines, top = {}, group .. ':' .. below
+  repeat
+    local found = call(
+      'ZREVRANGEBYLEX', index, '(' .. top, '(' .. group .. ':', 'LIMIT', 0, limit - #lines)
+    for _, member in ipairs(found) do add_line(lines, member:sub(-48)) end
+    top = found[#found]
+  until not top
+  return table.concat(lines, '\n')
+end
+
+function op.due(time)
+  local lines = {}
+  for _, stem in ipairs(call('ZRANGEBYSCORE', due, '-inf', time)) do
+    add_line(lines, stem:sub(34))
+  end
+  return table.concat(lines, '\n')
+end
+
+return op[ARGV[1]](unpack(ARGV, 2, math.min(#ARGV, 12)))

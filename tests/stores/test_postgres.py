@@ -1,0 +1,57 @@
+"""What is particular to Postgres."""
+
+import re
+
+import pytest
+
+from tests.stores.logs import KEY, entries, write
+from turnlog.errors import StoreError
+from turnlog.stores import Key
+
+
+@pytest.fixture
+def schema(postgres_url):
+    """The schema of the store's tables, which is also the name of its role."""
+    return re.search(r"//(\w+)", postgres_url)[1]
+
+
+async def test_a_newer_schema_is_refused(postgres_server, postgres_url, schema, connect):
+    await write(connect(postgres_url))
+    postgres_server.sql(f"UPDATE {schema}.turnlog_schema SET version = 2")
+    with pytest.raises(StoreError, match=r"schema version 2.*Upgrade turnlog"):
+        await entries(connect(postgres_url))
+
+
+async def test_no_row_outlives_its_session(postgres_server, postgres_url, schema, connect):
+    store = connect(postgres_url)
+    await write(store)
+    await store.lease(KEY, "writer", 600)
+    await store.delete(KEY)
+    await store.lease(Key("ada", "never written"), "writer", 600)
+    await store.renew(Key("ada", "never written"), "writer", 0)
+    for table in "logs", "entries", "leases", "sessions":
+        assert postgres_server.sql(f"SELECT count(*) FROM {schema}.turnlog_{table}") == "0"
+
+
+async def test_writes_are_synced_and_ordered_whatever_the_defaults(
+    postgres_server, postgres_url, schema, connect
+):
+    postgres_server.sql(
+        f"ALTER ROLE {schema} SET synchronous_commit = off;"
+        f"ALTER ROLE {schema} SET default_transaction_isolation = serializable"
+    )
+    store = connect(postgres_url)
+    await entries(store)
+    postgres_server.sql(
+        f"ALTER TABLE {schema}.turnlog_entries ADD settings text DEFAULT "
+        "current_setting('synchronous_commit') || ', ' || current_setting('transaction_isolation')"
+    )
+    await write(store)
+    settings = postgres_server.sql(f"SELECT settings FROM {schema}.turnlog_entries")
+    assert settings == "on, read committed"
+
+
+async def test_the_url_can_choose_a_schema(postgres_server, connect):
+    postgres_server.sql("CREATE SCHEMA chosen")
+    await write(connect(f"{postgres_server.url}/postgres?search_path=chosen&connections=1"))
+    assert postgres_server.sql("SELECT count(*) FROM chosen.turnlog_entries") == "1"

@@ -1,0 +1,90 @@
+"""What is particular to a file."""
+
+import asyncio
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from tests.stores.logs import KEY, entries, grown, write
+from turnlog.errors import Conflict, StoreError
+from turnlog.stores import Batch, Key, SQLiteStore
+
+
+@pytest.fixture
+async def store(tmp_path, connect):
+    store = connect(SQLiteStore(tmp_path / "new" / "sessions.db"))
+    await write(store)
+    return store
+
+
+@pytest.fixture
+def outsider(store):
+    with closing(sqlite3.connect(store.path, isolation_level=None)) as db:
+        yield db
+
+
+async def test_a_held_file_fails_writes_in_time_and_still_serves_reads(store, outsider, connect):
+    outsider.execute("BEGIN IMMEDIATE")
+    patient = asyncio.create_task(store.append(KEY, Batch("log", 1, [b"patient"])))
+    with pytest.raises(StoreError, match=r"Another process has held .*sessions.db for 0.1 s"):
+        await write(connect(SQLiteStore(store.path, timeout=0.1)))
+    assert await entries(store) == [b"entry"]
+    assert not patient.done()
+    outsider.execute("COMMIT")
+    await patient
+    assert await entries(store) == [b"entry", b"patient"]
+
+
+async def test_a_failure_in_a_shared_commit_stays_with_its_own_append(store, outsider):
+    outsider.execute(
+        "CREATE TRIGGER fault BEFORE INSERT ON turnlog_entries WHEN new.body = x'00' "
+        "BEGIN SELECT raise(ABORT, 'a fault'); END"
+    )
+    batches = [(0, [b"a"]), (0, [b"half", b"\0"]), (7, [b"stale"]), (0, [b"b"])]
+    keys = [Key("bob", str(number)) for number in range(4)]
+    outsider.execute("BEGIN IMMEDIATE")
+    appends = [store.append(key, Batch("log", *b)) for key, b in zip(keys, batches, strict=True)]
+    outcomes = asyncio.gather(*appends, return_exceptions=True)
+    await asyncio.sleep(0)
+    outsider.execute("COMMIT")
+    assert [type(outcome) for outcome in await outcomes] == [int, StoreError, Conflict, int]
+    assert [await entries(store, key) for key in keys] == [[b"a"], [], [], [b"b"]]
+
+
+async def test_a_watcher_wakes_even_if_the_record_of_its_change_is_gone(store, outsider):
+    woken = asyncio.Event()
+    stop = store.watch(KEY, woken.set)
+    await woken.wait()
+    woken.clear()
+    outsider.execute("INSERT INTO turnlog_changes VALUES (100000, 'another log')")
+    await woken.wait()
+    stop()
+
+
+async def test_the_record_of_changes_is_bounded(store, outsider):
+    keys = [Key("bob", str(number)) for number in range(6000)]
+    appends = (store.append(key, Batch("log", 0, [b"a"])) for key in keys)
+    await asyncio.gather(grown(store, keys[0], 1), *appends)
+    [(kept, leases)] = outsider.execute(
+        "SELECT count(*), (SELECT count(*) FROM turnlog_leases) FROM turnlog_changes"
+    )
+    assert (kept < 5000, leases) == (True, 0)
+
+
+async def test_a_newer_schema_is_refused(store, outsider):
+    outsider.execute("UPDATE turnlog_schema SET version = 2")
+    await store.aclose()
+    with pytest.raises(StoreError, match=r"schema version 2.*Upgrade turnlog"):
+        await entries(store)
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("notes.txt", "not a database"), ("notes.txt/a.db", "exists"), (".", "open")],
+)
+async def test_a_path_that_cannot_be_used_is_named(tmp_path, connect, name, cause):
+    (tmp_path / "notes.txt").write_text("Not a database. " * 20)
+    with pytest.raises(StoreError, match=f"{tmp_path.name}.*{cause}"):
+        await write(connect(SQLiteStore(tmp_path / name)))
+    assert (tmp_path / "notes.txt").read_text() == "Not a database. " * 20

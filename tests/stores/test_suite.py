@@ -1,0 +1,64 @@
+"""One suite on every store and deployment, and on the manual's example."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.servers import STORES
+from turnlog.stores import open_store
+from turnlog.testing.store_suite import StoreSuite
+
+
+def manuals_store():
+    manual = (Path(__file__).parents[2] / "docs" / "stores.md").read_text("utf-8")
+    blocks = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
+    namespace = {}
+    exec(next(block for block in blocks if "class DictStore" in block), namespace)
+    return namespace["DictStore"]
+
+
+DictStore = manuals_store()
+
+
+class TestBuiltIn(StoreSuite):
+    @pytest.fixture(params=[*STORES, "cluster", "pgbouncer"])
+    def store(self, request):
+        return open_store(request.getfixturevalue(f"{request.param}_url"))
+
+
+class TestOnlyTheRequiredMethods(StoreSuite):
+    @pytest.fixture
+    def store(self):
+        return DictStore()
+
+
+class IgnoresOwners(DictStore):
+    async def append(self, key, batch):
+        await super().append(key, batch.replace(owner=None))
+
+
+class JoinsNames(DictStore):
+    async def read(self, key, after, limit):
+        first = next((other for other in self.logs if "".join(other) == "".join(key)), key)
+        return await super().read(first, after, limit)
+
+
+class KeepsParts(DictStore):
+    async def delete(self, key):
+        parts = {other: log for other, log in self.logs.items() if other.part}
+        await super().delete(key)
+        self.logs |= parts
+
+
+@pytest.mark.parametrize(
+    ("faulty", "check"),
+    [
+        (IgnoresOwners, StoreSuite.test_a_takeover_fences_the_old_writer_for_good),
+        (JoinsNames, StoreSuite.test_names_are_any_text_and_never_collide),
+        (KeepsParts, StoreSuite.test_deleting_a_session_removes_all_of_it_and_no_more),
+    ],
+)
+def test_the_suite_fails_a_faulty_store(faulty, check):
+    with pytest.raises(AssertionError, match="The store"):
+        check(StoreSuite(), faulty())
