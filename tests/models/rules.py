@@ -83,7 +83,8 @@ def _responses(request):
     for item, following in zip(items, [*items[1:], {}], strict=True):
         match item.get("type"):
             case "reasoning":
-                need(item.get("encrypted_content"), "nothing is stored under a reasoning id")
+                kept = item.get("encrypted_content") or item.get("content")
+                need(kept, "nothing is stored under a reasoning id")
                 need(following.get("id"), "reasoning without the item that followed it")
                 reasoned = True
             case "function_call":

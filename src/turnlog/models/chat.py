@@ -265,25 +265,27 @@ class _Reader(Reader[_Chunk]):
         part = self._calls.get(delta.index)
         if delta.index is None and delta.id:
             part = self._calls.get(delta.id, part)
-        if part is None or (name and self._is_another(part, delta.id, piece)):
+        if part is None or (name and self._is_another(part, delta.id, name, piece)):
             part = self._calls[None] = self._calls[delta.index] = self.open(Part("call"))
         if delta.id and not part.wire_id:
             part.wire_id = delta.id
             self._calls[delta.id] = part
-        if name and name != part.name and not part.id:
+        if name and name != part.name:
             part.name += name
         if delta.extra_content:
             part.opaque = {"extra_content": delta.extra_content}
         if piece:
             self.add(part, piece)
 
-    def _is_another(self, part: Part, wire_id: str | None, piece: str) -> bool:
+    def _is_another(self, part: Part, wire_id: str | None, name: str, piece: str) -> bool:
         """Some hosts give every call the same index, or none; some repeat a name in each piece."""
         if wire_id and part.wire_id and wire_id != part.wire_id:
             return True
-        if not piece.startswith("{"):
+        if name == part.name and not piece.startswith("{"):
             return False
         self.flush()
+        if part.id and name != part.name:
+            return True
         closed = bool(part.pieces) and part.pieces[-1].rstrip().endswith("}")
         return closed and ToolCall("", "", self.text_of(part)).args is not None
 

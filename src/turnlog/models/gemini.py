@@ -187,6 +187,7 @@ class _Reader(Reader[_Chunk]):
         self.open(Part("opaque", media=Media(blob.mime_type, blob.data)))
 
     def _stop(self, reason: str, detail: str) -> None:
+        """A reason does not make the stream `done`: some hosts put one in every chunk."""
         if reason in ("STOP", "MAX_TOKENS"):
             self.finish = "stop" if reason == "STOP" else "length"
         elif reason != "FINISH_REASON_UNSPECIFIED":

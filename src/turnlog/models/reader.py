@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Generic, Literal, TypeVar
 
 import msgspec
@@ -51,7 +52,6 @@ class Reader(ABC, Generic[E]):
         self._model_id = model_id
         self._tools = tools
         self._deltas = deltas
-        self._names: dict[str, str] = {}
         self._current = Part("opaque")
         self._run: list[str] = []
 
@@ -130,13 +130,15 @@ class Reader(ABC, Generic[E]):
         blocks = tuple(filter(None, map(self._block, parts)))
         return Reply(blocks, self.usage(), self.finish or "stop", self._model_id)
 
+    @cached_property
+    def _names(self) -> dict[str, str]:
+        return {wire_name(tool.name): tool.name for tool in self._tools}
+
     def _announce(self, part: Part) -> None:
         """A call is announced when its name is surely whole: something has come after it."""
         if part.kind != "call" or part.id or not part.name:
             return
-        self._names = self._names or {wire_name(tool.name): tool.name for tool in self._tools}
-        part.name = self._names.get(part.name, part.name)
-        part.id = self._deltas.call(part.name)
+        part.id = self._deltas.call(self._names.get(part.name, part.name))
         if part.pieces:
             self._deltas.args(part.id, "".join(part.pieces))
 
@@ -146,7 +148,8 @@ class Reader(ABC, Generic[E]):
             case "call" if part.name or text:
                 part.name = part.name or "unnamed"
                 self._announce(part)
-                return ToolCall(part.id, part.name, text, part.wire_id or None, part.opaque)
+                name = self._names.get(part.name, part.name)
+                return ToolCall(part.id, name, text, part.wire_id or None, part.opaque)
             case "text" if text or part.opaque:
                 return Text(text, part.opaque)
             case "thinking" if text or part.opaque:

@@ -1,0 +1,196 @@
+"""Connections, limits, keys and proxies."""
+
+import asyncio
+import base64
+import subprocess
+import sys
+import threading
+import traceback
+
+import pytest
+
+from tests.models.conversation import Heard, answer, ask, error_of
+from tests.models.mock import Fail, MockProvider, Raw
+from tests.models.streams import chunk, sse
+from turnlog.models import Deltas, OpenAIChat, resolve
+
+KEY = "sk-a-secret-key"
+
+
+async def test_one_connection_serves_request_after_request(provider, model):
+    provider.script("One.", Fail(500), "Two.")
+    assert [(await answer(model)).text for _ in range(2)] == ["One.", "Two."]
+    assert len({request.port for request in provider.requests}) == 1
+
+
+async def test_a_closed_model_can_be_used_again(provider, model):
+    provider.script("One.", "Two.")
+    await ask(model)
+    await model.aclose()
+    assert (await ask(model)).text == "Two."
+
+
+@pytest.mark.parametrize("protocol", ["chat", "responses", "anthropic"])  # with a last event
+@pytest.mark.parametrize("end", ["stall", "drop"])
+async def test_a_whole_reply_stands_though_its_stream_never_closes(provider, model, end):
+    provider.script(lambda request: Raw(request.frames("Whole."), end))
+    assert (await asyncio.wait_for(ask(model), 30)).text == "Whole."
+
+
+async def test_text_is_passed_on_before_the_reply_ends(provider):
+    seen = threading.Event()
+
+    class Watcher(Deltas):
+        def text(self, piece):
+            seen.set()
+
+    provider.script(Raw([*sse(chunk(content="a")), seen, *sse(chunk("stop"))]))
+    assert (await asyncio.wait_for(ask(provider.model(), deltas=Watcher()), 30)).text == "a"
+
+
+async def test_a_slow_stream_may_outlast_the_timeout_but_comments_are_silence(provider):
+    def paced(frame):
+        for _ in range(50):
+            yield frame
+            provider.stopping.wait(0.03)
+        yield from sse(chunk("stop"))
+
+    provider.script(Raw(paced(sse(chunk(content="a"))[0])), Raw(paced(b": waiting\n\n")))
+
+    assert (await ask(provider.model(timeout=1.2))).text == "a" * 50
+    assert "nothing arrived" in str(await error_of(ask(provider.model(timeout=0.2))))
+
+
+async def test_more_than_a_hundred_requests_run_at_once(provider):
+    everyone = threading.Barrier(120, timeout=60)
+    provider.default = lambda request: f"Number {everyone.wait()}"
+    model = provider.model()
+    replies = await asyncio.gather(*[ask(model) for _ in range(120)])
+    assert len({reply.text for reply in replies}) == 120
+
+
+async def test_requests_past_the_limit_wait_their_turn(provider):
+    provider.default = "Fine."
+    model = provider.model(max_concurrency=3)
+    await asyncio.gather(*[ask(model) for _ in range(20)])
+    assert len({request.port for request in provider.requests}) == 3
+
+
+async def test_a_cancelled_request_frees_its_place(provider):
+    provider.script(Raw(sse(chunk(content="a")), "stall"), "Next.")
+    model, heard = provider.model(max_concurrency=1), Heard()
+    first = asyncio.create_task(ask(model, deltas=heard))
+    while not heard.said:
+        await asyncio.sleep(0.005)
+    first.cancel()
+    assert (await ask(model)).text == "Next."
+
+
+async def test_one_hint_slows_every_request(provider):
+    provider.script(Fail(429, headers={"Retry-After": "0.3"}), "Fine.")
+    model = provider.model()
+
+    await error_of(ask(model))
+    await ask(model)
+
+    assert provider.requests[1].time - provider.requests[0].time >= 0.3
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        Fail(401, {"error": {"message": f"Incorrect key: {KEY}", "code": KEY}}),
+        Fail(500, b"x" * 1990 + KEY.encode()),
+        Fail(200, KEY.encode()),
+        Fail(307, headers={"Location": f"/elsewhere?key={KEY}"}),
+        Fail(200, headers={"Bad header": KEY}),
+        Raw(sse({"type": "error", "error": {"message": KEY}})),
+        Raw(sse(KEY)),
+    ],
+)
+async def test_an_echoed_key_is_in_no_error(provider, protocol, reply, caplog):
+    caplog.set_level("DEBUG")
+    provider.script(reply)
+    model = provider.model(protocol, api_key=f" {KEY}\n")
+
+    error = await error_of(ask(model))
+
+    shown = [*traceback.format_exception(error), repr(error), repr(vars(model)), caplog.text]
+    assert KEY[:8] not in "".join(shown)
+    assert error.__context__ is None
+    assert any(value.endswith(KEY) for value in provider.requests[0].headers.values())
+
+
+async def test_a_key_that_cannot_be_a_header_is_not_shown(provider):
+    error = await error_of(ask(provider.model(api_key=f"{KEY}\nX-Other: 1")))
+    assert (error.kind, KEY in str(error), provider.requests) == ("auth", False, [])
+
+
+async def test_a_redirect_is_not_followed(provider, model):
+    with MockProvider() as elsewhere:
+        provider.script(Fail(307, headers={"Location": f"{elsewhere.url}/v1/chat/completions"}))
+        assert "redirect" in str(await error_of(answer(model)))
+        assert elsewhere.requests == []
+
+
+async def test_the_environments_key_is_not_sent_to_another_host(pointed, protocol):
+    with MockProvider(Fail(401)) as other:
+        error = await error_of(ask(other.model(protocol)))
+    assert "mock-api-key" not in str(other.requests[0].headers)
+    assert "Pass api_key=" in str(error)
+
+
+async def test_headers_replace_the_usual_ones(pointed):
+    pointed.script("Fine.")
+    await ask(OpenAIChat("any", headers={"authorization": "Basic abc", "X-Team": "blue"}))
+    headers = pointed.requests[0].headers
+    assert (headers["authorization"], headers["x-team"]) == ("Basic abc", "blue")
+
+
+@pytest.mark.parametrize("variable", ["HTTP_PROXY", "http_proxy", "ALL_PROXY"])
+async def test_a_proxy_is_used_unless_the_host_is_exempt(provider, monkeypatch, variable):
+    provider.script("Direct.")
+    with MockProvider("Proxied.") as proxy:
+        monkeypatch.setenv(variable, proxy.url.replace("//", "//me:secret@"))
+        assert (await ask(provider.model())).text == "Proxied."
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        assert (await ask(provider.model())).text == "Direct."
+
+    (request,) = proxy.requests
+    assert request.path == f"{provider.url}/v1/chat/completions"
+    assert request.headers["proxy-authorization"][6:] == base64.b64encode(b"me:secret").decode()
+
+
+async def test_a_socks_proxy_is_refused_and_not_skipped(pointed, monkeypatch):
+    monkeypatch.delenv("NO_PROXY")
+    monkeypatch.setenv("ALL_PROXY", pointed.url.replace("http", "socks5"))
+    assert "socks5 proxy is not supported" in str(await error_of(answer(resolve("openai:any"))))
+
+
+def test_nothing_heavy_is_imported_before_first_use():
+    program = """
+import sys, turnlog, turnlog.models
+assert "turnlog.models.chat" not in sys.modules
+turnlog.models.resolve("openai:any")
+assert not {"aiohttp", "turnlog.models.gemini"} & sys.modules.keys()
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_models_that_are_never_closed_leave_quietly(provider):
+    provider.default = "Fine."
+    program = f"""
+import asyncio, gc
+from turnlog.models import Deltas, OpenAIChat, Request
+async def ask(model):
+    await model.generate(Request(model, "", []), Deltas())
+async def main():
+    await ask(OpenAIChat("dropped", "{provider.url}"))
+    gc.collect()
+    await ask(kept)
+kept = OpenAIChat("kept", "{provider.url}")
+asyncio.run(main())
+asyncio.run(main())
+"""
+    ran = subprocess.run([sys.executable, "-Wdefault", "-c", program], capture_output=True)
+    assert (ran.returncode, ran.stderr, len(provider.requests)) == (0, b"", 4)
