@@ -1,10 +1,11 @@
 """What is particular to Postgres."""
 
+import asyncio
 import re
 
 import pytest
 
-from tests.stores.logs import KEY, entries, write
+from tests.stores.logs import KEY, entries, until, write
 from turnlog.errors import StoreError
 from turnlog.stores import Key
 
@@ -55,3 +56,23 @@ async def test_the_url_can_choose_a_schema(postgres_server, connect):
     postgres_server.sql("CREATE SCHEMA chosen")
     await write(connect(f"{postgres_server.url}/postgres?search_path=chosen&connections=1"))
     assert postgres_server.sql("SELECT count(*) FROM chosen.turnlog_entries") == "1"
+
+
+async def test_a_watcher_renews_its_request_for_notifications(
+    postgres_server, postgres_url, schema, connect
+):
+    writer, woken = connect(postgres_url), asyncio.Event()
+    await write(writer)
+    stop = connect(postgres_url + "?timeout=0.3").watch(KEY, woken.set)
+
+    async def asked():
+        return postgres_server.sql(f"SELECT count(*) FROM {schema}.turnlog_watched") == "1"
+
+    await until(asked)
+    postgres_server.sql(f"DELETE FROM {schema}.turnlog_watched")
+    await until(asked)
+    await asyncio.sleep(0)
+    woken.clear()
+    await write(writer)
+    await woken.wait()
+    stop()

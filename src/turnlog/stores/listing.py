@@ -1,4 +1,4 @@
-"""The list of sessions as a SQL table: its rows, and the query for one page of it."""
+"""The list of sessions: how a line is stored, where a page starts, and the SQL that reads one."""
 
 import msgspec
 
@@ -16,6 +16,14 @@ def row(info: SessionInfo) -> Row:
     return user_id(info.user), info.status, info.updated_at, info.due, encode_info(info)
 
 
+def bound(query: Query) -> tuple[float, str] | None:
+    """The time and session id that everything on the page is below."""
+    bounds = [] if query.updated_before is None else [(query.updated_before, "")]
+    if query.after:
+        bounds.append((query.after.updated_at, session_id(query.after)))
+    return min(bounds, default=None)
+
+
 def select(query: Query, marker: str) -> tuple[str, list[object]]:
     """The statement and its parameters, which are numbered after `marker`: `?1` or `$1`."""
     values: list[object] = []
@@ -24,21 +32,21 @@ def select(query: Query, marker: str) -> tuple[str, list[object]]:
         values.append(value)
         return f"{marker}{len(values)}"
 
+    # Few sessions are due, so such a query must use that index. Expressions rule out the others.
+    time, user = "updated_at", "user_id"
+    if query.due is not None:
+        time, user = "updated_at + 0", "user_id || ''"
     tests = ["TRUE"]
     if query.user is not None:
-        tests.append(f"user_id = {bind(user_id(query.user))}")
+        tests.append(f"{user} = {bind(user_id(query.user))}")
     if query.status is not None:
         tests.append(f"status = {bind(query.status)}")
     if query.status in ("running", "waiting"):
         tests.append("status <> 'idle'")  # The condition of the partial index.
     if query.due is not None:
         tests.append(f"due <= {bind(query.due)}")
-    if query.updated_before is not None:
-        tests.append(f"updated_at < {bind(query.updated_before)}")
-    if last := query.after:
-        tests.append(f"(updated_at, id) < ({bind(last.updated_at)}, {bind(session_id(last))})")
-    # Few sessions are due, so it is cheaper to sort them than to walk an index of all by time.
-    time = "updated_at" if query.due is None else "updated_at + 0"
+    if below := bound(query):
+        tests.append(f"({time}, id) < ({bind(below[0])}, {bind(below[1])})")
     return (
         f"SELECT info FROM turnlog_sessions WHERE {' AND '.join(tests)} "
         f"ORDER BY {time} DESC, id DESC LIMIT {bind(query.limit)}",

@@ -1,12 +1,13 @@
 """Connections to Postgres: for statements, and for notifications or the poll that replaces them."""
 
 import asyncio
+import time
 from importlib.resources import files
 from typing import Any, NoReturn
 
 from turnlog.errors import needs_extra
 from turnlog.stores.endpoint import Endpoint
-from turnlog.stores.protocol import Store
+from turnlog.stores.protocol import INBOX, Store
 from turnlog.stores.watchers import Watchers
 
 with needs_extra("postgres"):
@@ -82,8 +83,11 @@ async def dial(endpoint: Endpoint) -> Link:
 class Listener:
     """Wakes watchers on the server's notifications."""
 
-    def __init__(self, link: Link, watchers: Watchers[str]) -> None:
-        self._connection, self._watchers = link.connection, watchers
+    def __init__(self, link: Link, watchers: Watchers[str], endpoint: Endpoint) -> None:
+        self._link, self._connection, self._watchers = link, link.connection, watchers
+        self._span = endpoint.timeout * 6
+        self._channels: set[str] = set()
+        self._renewed = time.monotonic()
         self.abort = link.abort
 
     async def deliver(self) -> NoReturn:
@@ -97,8 +101,19 @@ class Listener:
             await self._connection.add_listener(f"turnlog_{name}", self._notified)
         for name in drop:
             await self._connection.remove_listener(f"turnlog_{name}", self._notified)
-        if not add and not drop:
-            await self._connection.execute("SELECT")
+        self._channels = (self._channels | add) - drop
+        await self._ask_for(add)
+        await self._link.call("SELECT turnlog_await_writers($1)", list(add))
+        now, renewed = time.monotonic(), self._renewed
+        if now > renewed + self._span / 3:
+            await self._ask_for(self._channels)
+            self._renewed = now
+            if time.monotonic() > renewed + self._span:
+                raise ConnectionError("this process was paused, and the server stopped notifying")
+
+    async def _ask_for(self, channels: set[str]) -> None:
+        if sessions := list(channels - {INBOX}):
+            await self._link.call("SELECT turnlog_watch($1, $2)", sessions, self._span)
 
     def _notified(self, _connection: object, _pid: int, _channel: str, topic: object, /) -> None:
         self._watchers.wake([str(topic)])
@@ -129,4 +144,4 @@ class Poller:
 async def subscribe(endpoint: Endpoint, watchers: Watchers[str]) -> Listener | Poller:
     """A new connection that wakes `watchers`."""
     link = await dial(endpoint)
-    return Listener(link, watchers) if link.direct else Poller(link, watchers, endpoint)
+    return (Listener if link.direct else Poller)(link, watchers, endpoint)

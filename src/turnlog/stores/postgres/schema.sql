@@ -26,6 +26,8 @@ CREATE TABLE turnlog_leases (
     session text COLLATE "C" PRIMARY KEY, owner text NOT NULL, expires timestamptz NOT NULL
 );
 
+CREATE UNLOGGED TABLE turnlog_watched (session text COLLATE "C" PRIMARY KEY, until timestamptz NOT NULL);
+
 CREATE TABLE turnlog_sessions (
     id text COLLATE "C" PRIMARY KEY,
     user_id text COLLATE "C" NOT NULL,
@@ -49,9 +51,32 @@ CREATE FUNCTION turnlog_lock(_session text) RETURNS void LANGUAGE plpgsql AS $$ 
     IF current_setting('synchronous_commit') = 'off' THEN SET LOCAL synchronous_commit = on; END IF;
 END $$;
 
+-- Transactions that notify commit one at a time, each with its own sync. So apart from mail, which
+-- is rare, a change is announced only if a listener has asked for that session.
 CREATE FUNCTION turnlog_announce(_session text, _part text) RETURNS void LANGUAGE plpgsql AS $$ BEGIN
-    PERFORM pg_notify(
-        'turnlog_' || CASE _part WHEN 'inbox' THEN _part ELSE _session END, _session || _part);
+    IF _part = 'inbox' THEN
+        PERFORM pg_notify('turnlog_inbox', _session || _part);
+    ELSIF EXISTS (SELECT FROM turnlog_watched WHERE session = _session AND until > now()) THEN
+        PERFORM pg_notify('turnlog_' || _session, _session || _part);
+    END IF;
+END $$;
+
+CREATE FUNCTION turnlog_watch(_sessions text[], _seconds float8) RETURNS void LANGUAGE plpgsql AS $$ BEGIN
+    INSERT INTO turnlog_watched AS watched
+    SELECT session, clock_timestamp() + make_interval(secs => _seconds)
+    FROM unnest(_sessions) AS session ORDER BY session
+    ON CONFLICT (session) DO UPDATE SET until = greatest(watched.until, excluded.until);
+    DELETE FROM turnlog_watched
+    WHERE session IN (SELECT session FROM turnlog_watched WHERE until < now() FOR UPDATE SKIP LOCKED);
+END $$;
+
+-- Waits for the writes under way, which may have found their session unwatched.
+CREATE FUNCTION turnlog_await_writers(_sessions text[])
+RETURNS void LANGUAGE plpgsql AS $$ DECLARE _session text; BEGIN
+    FOREACH _session IN ARRAY _sessions LOOP
+        PERFORM pg_advisory_lock(hashtextextended(_session, 0));
+        PERFORM pg_advisory_unlock(hashtextextended(_session, 0));
+    END LOOP;
 END $$;
 
 CREATE FUNCTION turnlog_release(_session text) RETURNS void LANGUAGE plpgsql AS $$ BEGIN

@@ -13,7 +13,7 @@ from turnlog.loops import PerLoop
 from turnlog.stores.endpoint import Endpoint
 from turnlog.stores.feed import Feed
 from turnlog.stores.fencing import refusal
-from turnlog.stores.listing import decode_info, encode_info
+from turnlog.stores.listing import bound, decode_info, encode_info
 from turnlog.stores.naming import session_id, topic, user_id
 from turnlog.stores.protocol import Batch, Key, Page, Query, SessionInfo, Store
 from turnlog.stores.redis.connection import FAILURES, Argument, Dialer
@@ -94,12 +94,8 @@ class RedisStore(Store):
             lines = await self._lines("due", query.due)
             return query.select([decode_info(line[_RANK_DIGITS:]) for line in lines])
         group = ("" if query.user is None else user_id(query.user)) + (query.status or "")[:1]
-        below = ["~"]
-        if query.updated_before is not None:
-            below.append(_sortable(query.updated_before))
-        if query.after:
-            below.append(_sortable(query.after.updated_at) + session_id(query.after))
-        lines = await self._lines("sessions", group, min(below), query.limit)
+        time, session = bound(query) or (math.inf, "")
+        lines = await self._lines("sessions", group, _sortable(time) + session, query.limit)
         return [decode_info(line[_RANK_DIGITS:]) for line in nlargest(query.limit, lines)]
 
     def watch(self, key: Key, wake: Callable[[], object]) -> Callable[[], object]:
