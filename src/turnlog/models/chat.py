@@ -281,7 +281,7 @@ class _Reader(Reader[_Chunk]):
         """Some hosts give every call the same index, or none; some repeat a name in each piece."""
         if wire_id and part.wire_id and wire_id != part.wire_id:
             return True
-        if name == part.name and not piece.startswith("{"):
+        if not part.name or (name == part.name and not piece.startswith("{")):
             return False
         self.flush()
         if part.id and name != part.name:
