@@ -1,0 +1,1 @@
+"""Benchmarks of turnlog beside its peers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,59 @@
+"""Run the benchmarks. A part that is run whole is written into docs/performance.md."""
+
+import argparse
+from collections.abc import Iterable
+
+from benchmarks import behaviour, chart, compare, page
+from benchmarks.contenders import CONTENDERS, FLOOR, PEERS, Contender
+
+
+def _contenders(options: argparse.Namespace) -> list[Contender]:
+    return [each for each in CONTENDERS if not options.runtimes or each.name in options.runtimes]
+
+
+def _chosen(options: argparse.Namespace, names: Iterable[str]) -> list[str]:
+    known = list(names)
+    if unknown := set(options.only or ()) - set(known):
+        raise SystemExit(f"Unknown: {', '.join(sorted(unknown))}. Choose from {', '.join(known)}.")
+    return [name for name in known if not options.only or name in options.only]
+
+
+def _speed(options: argparse.Namespace, whole: bool) -> str:
+    names, contenders = _chosen(options, compare.WORKLOADS), _contenders(options)
+    standings, profiles = compare.measure(names, contenders, options.repeats, options.profile)
+    if whole:
+        page.CHART.write_text(chart.draw(standings), encoding="utf-8")
+    versions = ", ".join(f"{peer.title} {peer.version}" for peer in PEERS if peer in contenders)
+    return (
+        f"{compare.tables(standings, contenders)} {page.machine()} Peers: {versions or 'none'}."
+        f"{page.profiles(profiles)}"
+    )
+
+
+def _behaviour(options: argparse.Namespace, whole: bool) -> str:
+    return behaviour.tables([each for each in _contenders(options) if each != FLOOR])
+
+
+PARTS = {"speed": _speed, "behaviour": _behaviour}
+
+
+def main() -> None:
+    """Run the parts that the command line names, and print their tables."""
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("part", nargs="?", choices=PARTS, help="default: speed, then behaviour")
+    parser.add_argument("--only", nargs="+", metavar="NAME", help="workloads of speed or wide")
+    parser.add_argument("--runtimes", nargs="+", choices=[each.name for each in CONTENDERS])
+    parser.add_argument("--repeats", type=int, default=3, choices=range(1, 100), metavar="N")
+    parser.add_argument("--profile", action="store_true", help="show turnlog's profiles too")
+    options = parser.parse_args()
+    whole = not (options.only or options.runtimes or options.profile)
+    default = ["speed"] if options.only else ["speed", "behaviour"]
+    for part in [options.part] if options.part else default:
+        text = PARTS[part](options, whole)
+        print(text, end="\n\n", flush=True)
+        if whole:
+            page.write(part, text)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,53 @@
+"""Who is measured, and at which versions."""
+
+from typing import NamedTuple
+
+OPENAI = "openai[aiohttp]==3.77.0"
+
+
+class Contender(NamedTuple):
+    """A runtime, driven by the module of its name in `benchmarks.runtimes`.
+
+    A peer has `pins`, its own first. The others run in the environment of the benchmark itself.
+    """
+
+    name: str
+    title: str
+    pins: tuple[str, ...] = ()
+
+    @property
+    def version(self) -> str:
+        """A peer's pinned version."""
+        return self.pins[0].partition("==")[2]
+
+
+TURNLOG = Contender("turnlog", "turnlog")
+FLOOR = Contender("floor", "Floor")
+PEERS = (
+    Contender(
+        "agentscope",
+        "AgentScope",
+        ("agentscope[service,storage-sql]==2.0.11", "aiosqlite==0.22.1", OPENAI),
+    ),
+    Contender(
+        "pydantic_ai",
+        "Pydantic AI",
+        # The harness holds its SQLite store, and requires exactly this version of the core.
+        ("pydantic-ai-slim[openai]==2.81.0", "pydantic-ai-harness==0.81.0", OPENAI),
+    ),
+    Contender("openai_agents", "OpenAI Agents", ("openai-agents==0.30.0", OPENAI)),
+    Contender(
+        "langgraph",
+        "LangGraph",
+        (
+            "langgraph==1.3.6",
+            "langchain==1.7.1",
+            "langchain-openai==1.8.11",
+            "langgraph-checkpoint-sqlite==3.2.0",
+            "deepagents==0.7.32",  # only for its middleware that closes cut-off calls
+            OPENAI,
+        ),
+    ),
+    Contender("agno", "Agno", ("agno[openai,sqlite]==3.1.10", OPENAI)),
+)
+CONTENDERS = (TURNLOG, FLOOR, *PEERS)
