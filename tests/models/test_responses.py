@@ -53,3 +53,8 @@ async def test_items_that_arrive_whole_are_streamed_once(provider, model, stream
 
     assert reply.text == heard.said == "Hi."
     assert list(heard.calls.values()) == [["read", "{}"]]
+
+
+async def test_a_reply_that_used_the_whole_limit_was_cut_whatever_the_host_says(provider, model):
+    provider.default = "Twenty tokens."
+    assert [(await ask(model, max_tokens=n)).finish for n in (20, 21)] == ["length", "stop"]

@@ -23,6 +23,17 @@ async def test_one_connection_serves_request_after_request(provider, model):
     assert len({request.port for request in provider.requests}) == 1
 
 
+async def test_a_kept_connection_that_the_server_closes_costs_no_attempt(provider):
+    def hang_up(request):
+        raise ConnectionError
+
+    provider.script("One.", hang_up, "Two.", hang_up, hang_up)
+    model = provider.model()
+
+    assert [(await ask(model)).text for _ in range(2)] == ["One.", "Two."]
+    assert (await error_of(ask(model))).kind == "unavailable"
+
+
 async def test_a_closed_model_can_be_used_again(provider, model):
     provider.script("One.", "Two.")
     await ask(model)

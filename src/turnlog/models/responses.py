@@ -143,6 +143,7 @@ class _Reader(Reader[_Event]):
     def __init__(self, model_id: str, request: Request, deltas: Deltas) -> None:
         super().__init__(model_id, request.tools, deltas)
         self._usage = _Usage()
+        self._limit = request.settings.max_tokens
         self._known: dict[object, Part] = {}
 
     def read(self, events: list[_Event]) -> None:
@@ -236,6 +237,8 @@ class _Reader(Reader[_Event]):
             for index, item in enumerate(response.output or ()):
                 self._item(_Event(output_index=index), item, whole=True)
         self._usage = response.usage or self._usage
+        if self._limit and self._usage.output_tokens == self._limit:
+            cut = True  # llama.cpp calls such a reply complete
         self.finish, self.done = "length" if cut else "stop", True
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import io
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, ClassVar, Self
 
 import aiohttp
@@ -31,7 +31,7 @@ _HEADERS = {
 
 
 class _Pool:
-    """The connections of one event loop."""
+    """The connections of one event loop. `kept` counts those that were left open for reuse."""
 
     # Held here, the pool of a model that was dropped is closed by its loop, and not collected.
     _open: ClassVar[set["_Pool"]] = set()
@@ -39,12 +39,33 @@ class _Pool:
     def __init__(self, endpoint: Endpoint, max_concurrency: int) -> None:
         self.endpoint = endpoint
         self.url = URL(endpoint.url)
+        self.kept = 0
         self.slots = asyncio.Semaphore(max_concurrency)
         self.session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
             headers=_HEADERS,
             cookie_jar=aiohttp.DummyCookieJar(),
             timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS),
+        )
+
+    async def post(self, body: bytes) -> aiohttp.ClientResponse:
+        """A server may close a kept connection just as it is used, as llama.cpp always does."""
+        if self.kept:
+            self.kept -= 1
+            try:
+                return await self._post(body)
+            except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError) as error:
+                if isinstance(error, aiohttp.ClientConnectorError):
+                    raise
+        return await self._post(body)
+
+    def _post(self, body: bytes) -> Awaitable[aiohttp.ClientResponse]:
+        return self.session.post(
+            self.url,
+            data=body if len(body) < _LARGE_BODY_BYTES else io.BytesIO(body),
+            headers=self.endpoint.headers,
+            proxy=self.endpoint.proxy,
+            allow_redirects=False,
         )
 
     async def __aenter__(self) -> Self:
@@ -98,18 +119,13 @@ class Transport:
         try:
             async with (
                 asyncio.timeout(self._timeout) as deadline,
-                pool.session.post(
-                    pool.url,
-                    data=body if len(body) < _LARGE_BODY_BYTES else io.BytesIO(body),
-                    headers=pool.endpoint.headers,
-                    proxy=pool.endpoint.proxy,
-                    allow_redirects=False,
-                ) as response,
+                await pool.post(body) as response,
             ):
                 if response.status != 200:
                     text = await _error_body(response)
                     return http_failure(response.status, response.headers, text, self._model_id)
                 await self._read(response, reader, deadline)
+                pool.kept += 1
         except ModelError as error:
             return error
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, TimeoutError) as error:
