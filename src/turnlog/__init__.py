@@ -1,1 +1,87 @@
 """turnlog: however a turn ends, the session is whole and true."""
+
+from turnlog.agent import Agent, RunOptions
+from turnlog.engine.middleware import Ask, Inputs, Middleware, Next, ToolUse
+from turnlog.engine.observers import Observer
+from turnlog.engine.stream import StartedTurn, Stream
+from turnlog.errors import (
+    Conflict,
+    IllegalEntry,
+    InvalidAnswer,
+    InvalidInput,
+    MissingExtra,
+    ModelError,
+    NoOutput,
+    PendingCalls,
+    SessionBusy,
+    StoreError,
+    TurnlogError,
+    UnknownSession,
+)
+from turnlog.models.protocol import Reply, Request, Settings
+from turnlog.session import events
+from turnlog.session.answers import Answer, Approve, Deny, Pending, Provide
+from turnlog.session.events import Event
+from turnlog.session.messages import Media, Message, Text, Thinking, ToolCall, ToolResult, Usage
+from turnlog.session.result import Result
+from turnlog.session.wording import result_text
+from turnlog.sessions import Sessions
+from turnlog.stores.protocol import SessionInfo, Store
+from turnlog.tools import OutcomeUnknown, Suspend, Tool, ToolError, Toolset, tool
+from turnlog.tools.context import Context
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Agent",
+    "Answer",
+    "Approve",
+    "Ask",
+    "Conflict",
+    "Context",
+    "Deny",
+    "Event",
+    "IllegalEntry",
+    "Inputs",
+    "InvalidAnswer",
+    "InvalidInput",
+    "Media",
+    "Message",
+    "Middleware",
+    "MissingExtra",
+    "ModelError",
+    "Next",
+    "NoOutput",
+    "Observer",
+    "OutcomeUnknown",
+    "Pending",
+    "PendingCalls",
+    "Provide",
+    "Reply",
+    "Request",
+    "Result",
+    "RunOptions",
+    "SessionBusy",
+    "SessionInfo",
+    "Sessions",
+    "Settings",
+    "StartedTurn",
+    "Store",
+    "StoreError",
+    "Stream",
+    "Suspend",
+    "Text",
+    "Thinking",
+    "Tool",
+    "ToolCall",
+    "ToolError",
+    "ToolResult",
+    "ToolUse",
+    "Toolset",
+    "TurnlogError",
+    "UnknownSession",
+    "Usage",
+    "events",
+    "result_text",
+    "tool",
+]

@@ -51,7 +51,8 @@ class PerLoop(Generic[T]):
     """A resource, such as a connection pool, opened once for each event loop that asks for it.
 
     It is closed by `aclose`, or else when its loop shuts down. A forked child has new loops, so
-    it never shares a connection with its parent.
+    it never shares a connection with its parent. `connect` returns a class-based context manager:
+    a loop that shuts down would close a generator-based one a second time.
     """
 
     def __init__(self, connect: Callable[[], AbstractAsyncContextManager[T]]) -> None:

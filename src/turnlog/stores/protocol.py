@@ -175,6 +175,7 @@ class Store(ABC):
         store that subscribes calls `wake` once the subscription stands, and again after losing it.
         """
         loop = asyncio.get_running_loop()
+        timer: asyncio.TimerHandle
 
         def poll() -> None:
             nonlocal timer

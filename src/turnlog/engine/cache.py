@@ -1,0 +1,122 @@
+"""Folded logs, kept between turns so that a turn reads only what is new."""
+
+import threading
+from collections import OrderedDict
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from turnlog.errors import IllegalEntry, StoreError
+from turnlog.loops import after_fork
+from turnlog.session.entries import decode
+from turnlog.session.fold import apply
+from turnlog.session.messages import new_id
+from turnlog.session.state import State
+from turnlog.stores.protocol import Batch, Key, Page, Store
+
+MAX_SESSIONS = 1024
+MAX_BYTES = 64 * 2**20
+PAGE = 2000
+SNAPSHOT_FROM = 64  # a shorter log is quicker to fold than to look up
+
+# Raise it whenever `State` or the fold changes: a snapshot of another shape is then passed over.
+SNAPSHOT_SHAPE = 1
+
+_lock = threading.Lock()
+after_fork(lambda: _lock.release() if _lock.locked() else None)
+
+
+@dataclass(slots=True)
+class Folded:
+    """A log's state, with roughly the bytes that it holds and its models' scratch space."""
+
+    log_id: str
+    state: State = field(default_factory=State)
+    size: int = 0
+    memo: dict[Any, Any] = field(default_factory=dict)
+
+
+class Cache:
+    """The most recently used logs. One is taken out while in use, so it is never shared."""
+
+    def __init__(self) -> None:
+        self._logs: OrderedDict[Key, Folded] = OrderedDict()
+        self._size = 0
+
+    def take(self, key: Key) -> Folded | None:
+        with _lock:
+            log = self._logs.pop(key, None)
+            self._size -= log.size if log else 0
+            return log
+
+    def put(self, key: Key, log: Folded) -> None:
+        with _lock:
+            if not log.state.version:
+                return
+            old = self._logs.pop(key, None)
+            self._logs[key] = log
+            self._size += log.size - (old.size if old else 0)
+            while len(self._logs) > MAX_SESSIONS or (
+                self._size > MAX_BYTES and len(self._logs) > 1
+            ):
+                self._size -= self._logs.popitem(last=False)[1].size
+
+
+def tail_of(log: Folded | None) -> tuple[int, int]:
+    """The `after` and `limit` of the first read. With nothing cached, a snapshot may spare it."""
+    return (log.state.version, PAGE) if log else (0, 0)
+
+
+async def catch_up(store: Store, key: Key, log: Folded | None, page: Page) -> Folded:
+    """The state of the whole log, given what was cached and the page that `tail_of` asked for."""
+    while True:
+        if log is None or log.log_id != page.log_id or log.state.version > page.version:
+            log = await _starting_point(store, key, page)
+        else:
+            _fold(log, page, key)
+        if log.state.version >= page.version:
+            return log
+        page = await store.read(key, *tail_of(log))
+
+
+def _fold(log: Folded, page: Page, key: Key) -> None:
+    state = log.state
+    try:
+        for data in page.entries:
+            apply(state, decode(data))
+    except IllegalEntry as error:
+        raise StoreError(
+            f"The log of session {key.session!r} is damaged at entry {state.version + 1}: {error}"
+        ) from error
+    log.size += sum(map(len, page.entries))
+
+
+class _Snapshot(msgspec.Struct):
+    shape: int
+    log_id: str
+    state: State
+
+
+def _snapshot_key(key: Key) -> Key:
+    return key.sibling(f"{key.part}.snapshot" if key.part else "snapshot")
+
+
+async def _starting_point(store: Store, key: Key, page: Page) -> Folded:
+    if page.version >= SNAPSHOT_FROM:
+        for data in (await store.read(_snapshot_key(key), 0, 1)).entries:
+            with suppress(msgspec.DecodeError):
+                found = msgspec.json.decode(data, type=_Snapshot)
+                same = (found.shape, found.log_id) == (SNAPSHOT_SHAPE, page.log_id)
+                if same and found.state.version <= page.version:
+                    return Folded(page.log_id, found.state, len(data))
+    return Folded(page.log_id if page.version else new_id("log"))
+
+
+async def save_snapshot(store: Store, key: Key, log: Folded, owner: str) -> None:
+    """Store the state, so that a cold load need not read what came before it."""
+    data = msgspec.json.encode(_Snapshot(SNAPSHOT_SHAPE, log.log_id, log.state))
+    log.size = len(data)
+    await store.delete(_snapshot_key(key))
+    await store.append(_snapshot_key(key), Batch(new_id("log"), 0, [data], owner))

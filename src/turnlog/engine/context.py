@@ -1,0 +1,68 @@
+"""The engine's side of `Context`. Its methods that are not async work from a tool's thread too."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from turnlog.engine.logs import read_all
+from turnlog.engine.reasoning import ask
+from turnlog.models.protocol import Reply, Request
+from turnlog.session.entries import Compacted, Stopped
+from turnlog.session.events import ToolProgress
+from turnlog.session.history import history
+from turnlog.session.messages import Message, Usage
+from turnlog.tools.context import Context
+from turnlog.tools.output import split_output
+
+if TYPE_CHECKING:
+    from turnlog.engine.run import Run
+
+
+class RunContext(Context[Any]):
+    """A window on a run."""
+
+    def __init__(
+        self, run: Run, deps: Any, parent: Context[Any] | None, call_id: str | None = None
+    ) -> None:
+        self.run, self.deps, self.parent, self.call_id = run, deps, parent, call_id
+        self.user, self.session, self.agent = run.key.user, run.key.session, run.setup.name
+
+    def for_call(self, call_id: str) -> RunContext:
+        return RunContext(self.run, self.deps, self.parent, call_id)
+
+    @property
+    def state(self) -> dict[str, Any]:
+        return self.run.supervisor.values
+
+    @property
+    def messages(self) -> list[Message]:
+        return self.run.state.messages.copy()
+
+    @property
+    def usage(self) -> Usage:
+        return self.run.state.turn.usage
+
+    @property
+    def context_tokens(self) -> int:
+        return self.run.state.context_tokens
+
+    def stop(self, reason: str | None = None) -> None:
+        supervisor, detail = self.run.supervisor, None if reason is None else str(reason)
+        supervisor.stop = supervisor.stop or Stopped("stopped", detail)
+
+    def progress(self, message: Any, done: float | None = None, total: float | None = None) -> None:
+        run = self.run
+        call = run.state.turn.calls.get(self.call_id or "")
+        if run.narrator and call and not call.result:
+            report = split_output(message)[0]
+            run.emit(ToolProgress(call.id, call.id, call.request.name, report, done, total))
+
+    def compact(self, summary: str, upto: int) -> None:
+        self.run.journal.stage(Compacted(int(upto), str(summary)))
+        self.run.supervisor.wake()
+
+    async def ask(self, request: Request) -> Reply:
+        return await ask(self.run, request)
+
+    async def history(self) -> list[Message]:
+        return history(await read_all(self.run.journal.store, self.run.journal.key))

@@ -1,0 +1,86 @@
+"""What callers hand in, checked and put in the form that a log holds."""
+
+from collections.abc import Iterable
+from typing import TypeVar
+
+import msgspec
+
+from turnlog.errors import InvalidAnswer, InvalidInput
+from turnlog.session.answers import Answer, Approve, Deny, Provide
+from turnlog.session.messages import Media, Message, Role, Text, new_id
+from turnlog.session.text import valid, valid_text
+from turnlog.stores.protocol import Key
+from turnlog.tools.output import as_json, split_output
+
+R = TypeVar("R")
+
+MAX_NAME = 4096
+
+
+def name_of(what: str, value: object) -> str:
+    """A user, a session or an idempotency key: any Unicode text, and nothing else."""
+    if not isinstance(value, str) or valid_text(value) != value:
+        raise InvalidInput(f"`{what}` must be Unicode text, not {value!r:.80}.")
+    if len(value) > MAX_NAME:
+        raise InvalidInput(f"`{what}` has {len(value):,} characters; the limit is {MAX_NAME:,}.")
+    return value
+
+
+def key_of(user: object, session: object, child: str | None = None) -> Key:
+    """The key of a session's log, or of the log of the sub-agent that ran for the call `child`."""
+    if child is not None and not is_call_id(child):
+        raise InvalidInput(f"{child!r:.80} is not the id of a call.")
+    return Key(name_of("user", user), name_of("session", session), child or "")
+
+
+def is_call_id(text: str) -> bool:
+    """Whether the text has the form of the ids that turnlog mints for calls."""
+    return text.startswith("call_") and text.isascii() and text.isidentifier() and len(text) < 64
+
+
+def message_of(item: object, role: Role = "user", by: str | None = None) -> Message:
+    """Text, media or a message, as a message with an id."""
+    if isinstance(item, str):
+        return Message(role, (Text(item),), new_id("msg"), by=by)
+    if isinstance(item, Media):
+        item = Message(role, (item,))
+    if not isinstance(item, Message):
+        raise InvalidInput(f"An input is text, Media, a Message or an answer, not {item!r:.80}.")
+    if item.role == "tool" or not all(isinstance(block, Text | Media) for block in item.content):
+        raise InvalidInput(
+            "A message from outside holds only text and media. To give a call its result, "
+            "answer with Provide."
+        )
+    return _well_formed(item.replace(id=item.id or new_id("msg"), model=None, by=item.by or by))
+
+
+def split_inputs(inputs: Iterable[object], by: str | None) -> tuple[list[Message], list[Answer]]:
+    """The messages and the answers among a run's inputs."""
+    messages, answers = [], []
+    for item in inputs:
+        if isinstance(item, Approve | Deny | Provide):
+            answers.append(_answer(item, by))
+        else:
+            messages.append(message_of(item))
+    return messages, answers
+
+
+def _answer(answer: Answer, by: str | None) -> Answer:
+    answer = answer.replace(by=answer.by or by)
+    try:
+        if isinstance(answer, Provide):
+            output, media = split_output(answer.output)
+            answer = answer.replace(output=output, media=(*answer.media, *media))
+        elif isinstance(answer, Approve):
+            answer = answer.replace(args=as_json(answer.args))
+        return _well_formed(valid(answer))
+    except ValueError as error:
+        raise InvalidAnswer(f"The answer to {answer.id!r:.80} cannot be stored: {error}") from error
+
+
+def _well_formed(record: R) -> R:
+    """Records do not check their fields when made, and a wrong one would not read back."""
+    try:
+        return msgspec.convert(msgspec.to_builtins(record, builtin_types=[bytes]), type(record))
+    except (msgspec.ValidationError, TypeError) as error:
+        raise InvalidInput(f"A {type(record).__name__} has a wrong field: {error}") from error

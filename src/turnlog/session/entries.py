@@ -1,0 +1,201 @@
+"""The entries of a log, and their stored form: one JSON object each."""
+
+import time
+from typing import Any, Literal
+
+import msgspec
+
+from turnlog.errors import InvalidInput, StoreError
+from turnlog.session.answers import Answer, Pending
+from turnlog.session.messages import Message, Record, ToolResult, Usage
+from turnlog.session.result import Result
+from turnlog.session.text import valid
+
+FORMAT = 1
+MAX_ENTRY_BYTES = 64 * 2**20
+
+
+class _Entry(Record, frozen=True, kw_only=True, tag=str.lower):
+    # A factory, because a plain default would be left out of the JSON.
+    v: int = msgspec.field(default_factory=lambda: FORMAT)
+    at: float = msgspec.field(default_factory=time.time)
+
+
+class Began(_Entry, frozen=True):
+    """A turn begins."""
+
+    turn: int
+    agent: str
+
+
+class Resumed(_Entry, frozen=True):
+    """A turn goes on after a wait, a failure or the death of its writer."""
+
+    turn: int
+    cause: Literal["answer", "message", "deadline", "retry", "crash"]
+
+
+class Said(_Entry, frozen=True):
+    """A message from outside. While calls are open it is queued behind them."""
+
+    message: Message
+    key: str | None = None
+
+
+class Replied(_Entry, frozen=True):
+    """The model's reply. `terminal` and `alone` name calls, so that the fold needs no tools."""
+
+    message: Message
+    usage: Usage = Usage()
+    finish: Literal["stop", "length", "pause"] = "stop"
+    started_at: float | None = None
+    terminal: tuple[str, ...] = ()
+    alone: tuple[str, ...] = ()
+
+
+class Reminded(_Entry, frozen=True):
+    """The model answered in plain text where a terminal tool is required."""
+
+
+class Started(_Entry, frozen=True):
+    """A tool's body is about to run: with `args`, if a middleware changed them."""
+
+    id: str
+    idempotent: bool = False
+    child: bool = False
+    args: dict[str, Any] | None = None
+
+
+class Waited(_Entry, frozen=True):
+    """A call waits: for its own answer, or for those of its sub-agent."""
+
+    id: str
+    kind: Literal["approval", "external", "child"]
+    pending: tuple[Pending, ...]
+
+
+class Answered(_Entry, frozen=True):
+    """An answer to the call `id`, or to a call of its sub-agent."""
+
+    id: str
+    answer: Answer
+
+
+class Woken(_Entry, frozen=True):
+    """A call's wait is over, and it may run."""
+
+    id: str
+
+
+class Settled(_Entry, frozen=True):
+    """A call has its one result."""
+
+    result: ToolResult
+    started_at: float | None = None
+
+
+class Stopped(_Entry, frozen=True):
+    """The turn is to end as soon as its running calls have settled."""
+
+    reason: Literal["stopped", "cancelled", "limit", "failed"]
+    detail: str | None = None
+
+
+class Ended(_Entry, frozen=True):
+    """A run is over. `refused` says that the provider turned the request itself down."""
+
+    result: Result[Any]
+    refused: bool = False
+
+
+class Stored(_Entry, frozen=True):
+    """A change to `ctx.state`."""
+
+    values: dict[str, Any] = {}
+    removed: tuple[str, ...] = ()
+
+
+class Spent(_Entry, frozen=True):
+    """Tokens that the turn spent outside its own replies: on summaries, or in sub-agents."""
+
+    usage: Usage
+
+
+class Compacted(_Entry, frozen=True):
+    """From now on the model sees `summary` in place of its first `upto` messages."""
+
+    upto: int
+    summary: str
+
+
+class Withheld(_Entry, frozen=True):
+    """The model no longer sees these messages: with them it is refused, without them it is not."""
+
+    ids: tuple[str, ...]
+
+
+class Rewound(_Entry, frozen=True):
+    """The conversation goes back to before `turn`: the first `keep` messages, then `messages`."""
+
+    turn: int
+    keep: int
+    messages: tuple[Message, ...] = ()
+
+
+class Fetched(_Entry, frozen=True):
+    """The first `count` items in the inbox of the log `log_id` have been dealt with."""
+
+    log_id: str
+    count: int
+
+
+Entry = (
+    Began | Resumed | Said | Replied | Reminded | Started | Waited | Answered | Woken | Settled
+    | Stopped | Ended | Stored | Spent | Compacted | Withheld | Rewound | Fetched
+)  # fmt: skip
+
+
+class _Versioned(msgspec.Struct):
+    v: int
+
+
+_encode = msgspec.json.Encoder().encode
+_decode = msgspec.json.Decoder(Entry).decode
+
+
+def encode(entry: Entry) -> tuple[Entry, bytes]:
+    """The entry with its text made valid, and its stored form."""
+    try:
+        data = _encode(entry)
+    except UnicodeEncodeError:
+        entry = valid(entry)
+        data = _encode(entry)
+    if len(data) > MAX_ENTRY_BYTES:
+        raise InvalidInput(
+            f"A message or result of {len(data):,} bytes is over the limit of {MAX_ENTRY_BYTES:,}."
+        )
+    return entry, data
+
+
+def decode(data: bytes) -> Entry:
+    """Read a stored entry. One that cannot be understood is refused, never skipped."""
+    try:
+        entry: Entry = _decode(data)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        _refuse_newer(data)
+        raise StoreError(f"The log holds an entry that cannot be read: {error}") from error
+    if entry.v > FORMAT:
+        _refuse_newer(data)
+    return entry
+
+
+def _refuse_newer(data: bytes) -> None:
+    try:
+        version = msgspec.json.decode(data, type=_Versioned).v
+    except msgspec.DecodeError:
+        return
+    if version > FORMAT:
+        raise StoreError(
+            f"The log holds an entry of format {version}, and this turnlog reads up to {FORMAT}. "
+            "Upgrade turnlog."
+        )

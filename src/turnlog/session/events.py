@@ -1,0 +1,224 @@
+"""Events. The durable ones are a view of the log; the provisional ones are never stored."""
+
+from typing import Any, Generic, Literal
+
+from turnlog.session import entries as e
+from turnlog.session.answers import Answer, Pending
+from turnlog.session.messages import Media, Message, Record, Role, Status, Usage
+from turnlog.session.result import OutputT, Result
+
+# `seq` is an entry's position times this, plus the event's place among those of the entry, so
+# that a follower finds where to go on without reading what came before.
+SEQ_STRIDE = 10_000
+MAX_CALLS = SEQ_STRIDE - 1
+
+
+class _Event(Record, frozen=True, omit_defaults=False):
+    pass
+
+
+class DurableEvent(_Event, frozen=True):
+    """An event that is in the log. `seq` rises through a session, with gaps; `at` is Unix time."""
+
+    seq: int
+    at: float
+    user: str
+    session: str
+
+
+class TurnStarted(DurableEvent, frozen=True):
+    """A new turn begins."""
+
+    turn: int
+    agent: str
+    type: Literal["turn_started"] = "turn_started"
+
+
+class TurnResumed(DurableEvent, frozen=True):
+    """A turn goes on, for the cause `answer`, `message`, `deadline`, `retry` or `crash`."""
+
+    turn: int
+    cause: str
+    type: Literal["turn_resumed"] = "turn_resumed"
+
+
+class MessageEvent(DurableEvent, frozen=True):
+    """A whole message. A model's also has its `usage`, and the time that its request began."""
+
+    message: Message
+    usage: Usage | None = None
+    started_at: float | None = None
+    type: Literal["message"] = "message"
+
+    @property
+    def role(self) -> Role:
+        """Whose message it is."""
+        return self.message.role
+
+    @property
+    def text(self) -> str:
+        """Its visible text."""
+        return self.message.text
+
+
+class ToolCallEvent(DurableEvent, frozen=True):
+    """The model asked for a tool. `args` is `None` if its arguments are broken."""
+
+    id: str
+    name: str
+    args: dict[str, Any] | None
+    message_id: str
+    terminal: bool
+    type: Literal["tool_call"] = "tool_call"
+
+
+class ToolResultEvent(DurableEvent, frozen=True):
+    """A call was settled; the fields are those of `ToolResult`. A call that waits has none."""
+
+    id: str
+    name: str
+    status: Status
+    output: Any
+    reason: str | None
+    media: tuple[Media, ...]
+    withheld: bool
+    answer: str | None
+    started_at: float | None
+    type: Literal["tool_result"] = "tool_result"
+
+
+class Suspended(DurableEvent, frozen=True):
+    """Calls wait for an approval or an external result."""
+
+    pending: list[Pending]
+    type: Literal["suspended"] = "suspended"
+
+
+class AnswerEvent(DurableEvent, frozen=True):
+    """A wait was answered."""
+
+    answer: Answer
+    type: Literal["answered"] = "answered"
+
+
+class CompactionEvent(DurableEvent, frozen=True):
+    """From now on the model sees a summary in place of older messages."""
+
+    summary: str
+    type: Literal["compacted"] = "compacted"
+
+
+class RewindEvent(DurableEvent, frozen=True):
+    """The turns from `turn` on are no longer part of the conversation."""
+
+    turn: int
+    type: Literal["rewound"] = "rewound"
+
+
+class TurnFinished(DurableEvent, Generic[OutputT], frozen=True):
+    """The last event of every run, a suspended one too."""
+
+    result: Result[OutputT]
+    type: Literal["turn_finished"] = "turn_finished"
+
+
+class TextDelta(_Event, frozen=True):
+    """More text. `attempt` is the id of its message, or of its terminal call."""
+
+    attempt: str
+    text: str
+    type: Literal["text_delta"] = "text_delta"
+
+
+class ThinkingDelta(_Event, frozen=True):
+    """More of the model's reasoning."""
+
+    attempt: str
+    text: str
+    type: Literal["thinking_delta"] = "thinking_delta"
+
+
+class ArgsDelta(_Event, frozen=True):
+    """More of the JSON arguments of the call `id`."""
+
+    attempt: str
+    text: str
+    id: str
+    name: str
+    type: Literal["args_delta"] = "args_delta"
+
+
+class ToolProgress(_Event, frozen=True):
+    """A running tool's report. `attempt` and `id` are both the call's id."""
+
+    attempt: str
+    id: str
+    name: str
+    message: Any
+    done: float | None = None
+    total: float | None = None
+    type: Literal["tool_progress"] = "tool_progress"
+
+
+class Retracted(_Event, frozen=True):
+    """Every delta so far with this `attempt` is taken back."""
+
+    attempt: str
+    type: Literal["retracted"] = "retracted"
+
+
+class SubagentEvent(_Event, frozen=True):
+    """An event of the sub-agent that runs for the call `id`. Its own log has the durable ones."""
+
+    id: str
+    name: str
+    event: "Event"
+    type: Literal["subagent"] = "subagent"
+
+    @property
+    def innermost(self) -> "Event":
+        """The event itself, however deep the sub-agent is."""
+        return self.event.innermost if isinstance(self.event, SubagentEvent) else self.event
+
+
+Durable = (
+    TurnStarted | TurnResumed | MessageEvent | ToolCallEvent | ToolResultEvent | Suspended
+    | AnswerEvent | CompactionEvent | RewindEvent | TurnFinished[Any]
+)  # fmt: skip
+Delta = TextDelta | ThinkingDelta | ArgsDelta
+Event = Durable | Delta | ToolProgress | Retracted | SubagentEvent
+
+
+def events_of(entry: e.Entry, position: int, user: str, session: str) -> list[Durable]:
+    """The events of the entry at this position, counted from 1."""
+    seq = position * SEQ_STRIDE
+    head = (seq, entry.at, user, session)
+    match entry:
+        case e.Said():
+            return [MessageEvent(*head, entry.message)]
+        case e.Replied(message=message, terminal=terminal):
+            return [MessageEvent(*head, message, entry.usage, entry.started_at)] + [
+                ToolCallEvent(
+                    seq + n, *head[1:], c.id, c.name, c.args, message.id, c.id in terminal
+                )
+                for n, c in enumerate(message.calls, 1)
+            ]
+        case e.Settled(result=r):
+            fields = (r.id, r.name, r.status, r.output, r.reason, r.media, r.withheld, r.answer)
+            return [ToolResultEvent(*(*head, *fields, entry.started_at))]
+        case e.Began():
+            return [TurnStarted(*head, entry.turn, entry.agent)]
+        case e.Ended():
+            result = entry.result.located(user, session)
+            finished = TurnFinished(seq + 1, *head[1:], result)
+            return [Suspended(*head, result.pending), finished] if result.pending else [finished]
+        case e.Resumed():
+            return [TurnResumed(*head, entry.turn, entry.cause)]
+        case e.Answered():
+            return [AnswerEvent(*head, entry.answer)]
+        case e.Compacted():
+            return [CompactionEvent(*head, entry.summary)]
+        case e.Rewound():
+            return [RewindEvent(*head, entry.turn)]
+        case _:
+            return []

@@ -1,0 +1,80 @@
+"""The conversation as it happened: whole, whatever the model is shown of it."""
+
+from collections.abc import Iterable, Sequence
+
+from turnlog.errors import InvalidInput
+from turnlog.session import entries as e
+from turnlog.session import wording
+from turnlog.session.fold import fold, results_id
+from turnlog.session.messages import Message, ToolResult
+from turnlog.session.state import State
+
+
+def standing(entries: Iterable[e.Entry]) -> list[e.Entry]:
+    """The entries that no rewind has taken back."""
+    kept: list[e.Entry] = []
+    starts: dict[int, int] = {}
+    for entry in entries:
+        if isinstance(entry, e.Rewound):
+            del kept[starts[entry.turn] :]
+            continue
+        if isinstance(entry, e.Began):
+            starts[entry.turn] = len(kept)
+        kept.append(entry)
+    return kept
+
+
+def history(entries: Iterable[e.Entry]) -> list[Message]:
+    """Every message, each reply followed by the results that its calls have so far."""
+    said: list[tuple[Message, dict[str, ToolResult]]] = []
+    results: dict[str, ToolResult] = {}
+    for entry in standing(entries):
+        match entry:
+            case e.Said():
+                said.append((entry.message, {}))
+            case e.Replied():
+                results = {}
+                said.append((entry.message, results))
+            case e.Settled():
+                results[entry.result.id] = entry.result
+    messages = []
+    for message, settled in said:
+        messages.append(message)
+        if settled:
+            ordered = tuple(settled[call.id] for call in message.calls if call.id in settled)
+            messages.append(Message("tool", ordered, results_id(message)))
+    return messages
+
+
+def start_of(entries: Sequence[e.Entry], turn: int) -> int:
+    """How many entries come before this turn."""
+    for position, entry in enumerate(entries):
+        if isinstance(entry, e.Began) and entry.turn == turn:
+            return position
+    raise InvalidInput(f"The session has no turn {turn!r}.")
+
+
+def rewind(entries: Sequence[e.Entry], state: State, turn: int) -> e.Rewound:
+    """The entry that takes the conversation, now at `state`, back to before `turn`."""
+    start_of(standing(entries), turn)
+    start = start_of(entries, turn)
+    then = fold(entries[:start]).messages
+    if effects := _effects(entries[start:]):
+        then.append(wording.rewind_note(effects))
+    same = (old == new for old, new in zip(then, state.messages, strict=False))
+    keep = [*same, False].index(False)
+    return e.Rewound(turn, keep, tuple(then[keep:]))
+
+
+def _effects(entries: Iterable[e.Entry]) -> list[str]:
+    """The calls that may have changed something, so that the model does not make them again."""
+    calls: dict[str, str] = {}
+    effects = []
+    for entry in entries:
+        match entry:
+            case e.Replied(message=message, terminal=terminal):
+                ordinary = (call for call in message.calls if call.id not in terminal)
+                calls = {call.id: f"{call.name}({call.arguments[:500]})" for call in ordinary}
+            case e.Settled(result=ToolResult(status="ok" | "unknown") as r) if r.id in calls:
+                effects.append(f"{calls[r.id]}: {r.status}")
+    return effects

@@ -1,0 +1,69 @@
+"""How a run ended."""
+
+from collections.abc import Iterable
+from copy import deepcopy
+from typing import Any, Generic, Literal
+
+import msgspec
+from typing_extensions import TypeVar
+
+from turnlog.errors import NoOutput
+from turnlog.session.answers import Pending
+from turnlog.session.messages import Record, Usage
+
+OutputT = TypeVar("OutputT", default=Any)
+
+Reason = Literal[
+    "completed",
+    "terminal_tool",
+    "suspended",
+    "stopped",
+    "cancelled",
+    "max_steps",
+    "limit",
+    "failed",
+]
+
+
+class Result(Record, Generic[OutputT], frozen=True):
+    """How a run ended.
+
+    Attributes:
+        turn: The turn's number in its session, from 1.
+        stop_reason: The reason given to `ctx.stop`, the limit that was hit, or the error.
+        text: The model's final text, or what a terminal tool said. Empty if there is neither.
+        pending: The calls that wait, if the reason is `suspended`.
+        usage: All that the turn has spent, over all of its runs, sub-agents included.
+        tool: The terminal tool that succeeded.
+    """
+
+    reason: Reason
+    turn: int
+    stop_reason: str | None = None
+    text: str = ""
+    pending: list[Pending] = []
+    usage: Usage = Usage()
+    tool: str | None = None
+    value: Any = msgspec.field(default=None, name="output")
+    session: str = ""
+
+    @property
+    def output(self) -> OutputT:
+        """What the terminal tool returned. Raises `NoOutput` if none succeeded."""
+        if self.tool is None:
+            detail = f" ({self.stop_reason})" if self.stop_reason else ""
+            raise NoOutput(
+                f"The turn ended as {self.reason!r}{detail}, and no terminal tool succeeded, "
+                "so there is no output. Check `result.reason` first."
+            )
+        output: OutputT = self.value
+        return output
+
+    def located(self, user: str, session: str) -> "Result[OutputT]":
+        """The result as a caller sees it. A log does not hold its own name, so that it can move."""
+        return self.replace(session=session, pending=located(self.pending, user, session))
+
+
+def located(pending: Iterable[Pending], user: str, session: str) -> list[Pending]:
+    """Waits as a caller sees them: with their session, and arguments that are safe to edit."""
+    return [wait.replace(user=user, session=session, args=deepcopy(wait.args)) for wait in pending]

@@ -1,0 +1,133 @@
+"""What a log adds up to. Only `fold` changes these records."""
+
+from typing import Any, Literal
+
+from msgspec import Struct, field
+
+from turnlog.session.answers import Answer, Approve, Pending
+from turnlog.session.entries import Stopped
+from turnlog.session.messages import Message, ToolCall, ToolResult, Usage
+from turnlog.session.result import Result
+
+Phase = Literal["ready", "approval", "external", "child", "started", "orphaned", "settled"]
+
+
+class Call(Struct):
+    """A call of the latest step.
+
+    Attributes:
+        phase: `orphaned` is `started` by a writer that has since died.
+        starts: How often its body has begun since it last waited.
+        pending: Its unanswered waits: its own one, or its sub-agent's.
+    """
+
+    request: ToolCall
+    terminal: bool = False
+    alone: bool = False
+    phase: Phase = "ready"
+    starts: int = 0
+    started_at: float | None = None
+    idempotent: bool = False
+    child: bool = False
+    pending: tuple[Pending, ...] = ()
+    answers: list[Answer] = []
+    result: ToolResult | None = None
+
+    @property
+    def id(self) -> str:
+        return self.request.id
+
+    @property
+    def approval(self) -> Approve | None:
+        for answer in self.answers:
+            if isinstance(answer, Approve) and answer.id == self.id:
+                return answer
+        return None
+
+    @property
+    def edited_args(self) -> dict[str, Any] | None:
+        approval = self.approval
+        return approval.args if approval else None
+
+    @property
+    def succeeded(self) -> bool:
+        return self.result is not None and self.result.status == "ok" and not self.result.withheld
+
+
+class Turn(Struct):
+    """The latest turn.
+
+    Attributes:
+        reply: The model's latest reply, which `finish` and `calls` belong to.
+        open: How many of those calls have no result.
+        unseen: Whether the model has yet to see something that was said to it.
+        cut_off: Calls that ended `unknown` and may not be repeated, as name and arguments.
+        crashes: How often it was taken over since it last made progress.
+        result: How its latest run ended.
+    """
+
+    number: int = 0
+    agent: str = ""
+    status: Literal["running", "suspended", "over"] = "over"
+    steps: int = 0
+    usage: Usage = Usage()
+    reply: Message | None = None
+    finish: str | None = None
+    calls: dict[str, Call] = {}
+    open: int = 0
+    unseen: bool = False
+    reminders: int = 0
+    cut_off: list[tuple[str, Any]] = []
+    crashes: int = 0
+    stop: Stopped | None = None
+    result: Result[Any] | None = None
+
+    @property
+    def pending(self) -> list[Pending]:
+        return [wait for call in self.calls.values() for wait in call.pending]
+
+    @property
+    def open_calls(self) -> list[Call]:
+        return [call for call in self.calls.values() if call.result is None]
+
+    @property
+    def results(self) -> list[ToolResult]:
+        return [call.result for call in self.calls.values() if call.result is not None]
+
+    @property
+    def terminal_result(self) -> ToolResult | None:
+        for call in self.calls.values():
+            if call.terminal and call.succeeded:
+                return call.result
+        return None
+
+
+class State(Struct):
+    """A session after its first `version` entries.
+
+    Attributes:
+        messages: What the model sees. Fully paired whenever no call is open.
+        queued: Messages that wait behind open calls.
+        unanswered: Whether the last message is a user's that came outside any turn.
+        context_tokens: The size of `messages` at the latest reply, by the provider's count.
+        refused: The ids of the messages that were new in a request that the provider refused.
+        keys: The turn of each idempotency key.
+        answers: The turn of each answer, by the answer's fingerprint.
+        ends: The position of each turn's latest `Ended`.
+        fetched: A log's id, and how much of its inbox has been dealt with.
+    """
+
+    version: int = 0
+    created_at: float = 0.0
+    title: str = ""
+    turn: Turn = field(default_factory=Turn)
+    messages: list[Message] = []
+    queued: list[Message] = []
+    unanswered: bool = False
+    values: dict[str, Any] = {}
+    context_tokens: int = 0
+    refused: tuple[str, ...] = ()
+    keys: dict[str, int] = {}
+    answers: dict[str, int] = {}
+    ends: dict[int, int] = {}
+    fetched: tuple[str, int] = ("", 0)

@@ -1,0 +1,93 @@
+"""A model that says what it is told to, and remembers what it was asked."""
+
+import re
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from turnlog.models.protocol import Deltas, Model, Reply, Request, Retry
+from turnlog.session.messages import Block, Message, Text, Thinking, ToolCall, Usage
+from turnlog.session.text import to_json
+from turnlog.session.wording import result_text
+from turnlog.tools.tool import resolved
+
+Part = str | Block
+Line = Part | Sequence[Part | Exception] | Reply | Exception | Callable[[Request], Any]
+
+CHARACTERS_PER_TOKEN = 4
+
+_PIECES = re.compile(r"\s*\S{1,8}|\s+")
+
+
+def call(name: str, raw: str | None = None, /, **args: Any) -> ToolCall:
+    """A tool call for a script: `call("refund", order="A1")`, or with raw JSON text."""
+    return ToolCall("", name, to_json(args).decode() if raw is None else raw)
+
+
+def check_paired(messages: Sequence[Message]) -> None:
+    """Raise `AssertionError` unless each call is followed by its one result, in order."""
+    owed: list[str] = []
+    for message in (*messages, Message.user()):
+        given = [result.id for result in message.results]
+        if given != owed:
+            raise AssertionError(f"The calls {owed} are followed by the results {given}.")
+        owed = [each.id for each in message.calls]
+
+
+class ScriptedModel(Model):
+    """Gives one line of its script for each request, streamed in pieces. It needs no key.
+
+    A line is text, a `call(...)`, a list of those, a `Reply`, an exception to raise (in a list,
+    after what comes before it), or a function of the request, sync or async, that gives a line.
+    Like a provider, it refuses a request that is not fully paired. Its usage is an estimate.
+
+    Args:
+        then: The line for every request after the script has run out.
+
+    Attributes:
+        requests: Every request so far.
+    """
+
+    id = "scripted:model"
+    retry = Retry(delay=0)
+
+    def __init__(self, *script: Line, then: Line | None = None) -> None:
+        self.script, self.then = deque(script), then
+        self.requests: list[Request] = []
+
+    async def generate(self, request: Request, deltas: Deltas) -> Reply:
+        check_paired(request.messages)
+        self.requests.append(request)
+        line = self.script.popleft() if self.script else self.then
+        if line is None:
+            raise AssertionError(f"The script has no line for request {len(self.requests)}.")
+        if callable(line):
+            line = await resolved(line(request))
+        reply = line if isinstance(line, Reply) else Reply(())
+        parts: Any = line.content if isinstance(line, Reply) else line
+        parts = parts if isinstance(parts, list | tuple) else [parts]
+        content = tuple(_stream(part, deltas) for part in parts)
+        asked = len(request.system) + sum(_size(message.content) for message in request.messages)
+        tokens = (-(-size // CHARACTERS_PER_TOKEN) for size in (asked, _size(content)))
+        usage = reply.usage if reply.usage != Usage() else Usage(*tokens)
+        return Reply(content, usage.replace(requests=1), reply.finish, self.id)
+
+
+def _stream(part: Part | Exception, deltas: Deltas) -> Block:
+    if isinstance(part, Exception):
+        raise part
+    block = Text(part) if isinstance(part, str) else part
+    if isinstance(block, ToolCall):
+        block = block.replace(id=deltas.call(block.name))
+        for piece in _PIECES.findall(block.arguments):
+            deltas.args(block.id, piece)
+    elif isinstance(block, Text | Thinking):
+        for piece in _PIECES.findall(block.text):
+            (deltas.text if isinstance(block, Text) else deltas.thinking)(piece)
+    return block
+
+
+def _size(content: Sequence[Block]) -> int:
+    message = Message("user", tuple(content))
+    results = sum(len(result_text(result)) for result in message.results)
+    return len(message.text) + sum(len(each.arguments) for each in message.calls) + results

@@ -1,0 +1,78 @@
+"""What a tool, a middleware or an instructions function knows of its run, and may ask of it."""
+
+from abc import ABC, abstractmethod
+from typing import Any, Generic
+
+from typing_extensions import TypeVar
+
+from turnlog.models.protocol import Reply, Request
+from turnlog.session.messages import Message, Usage
+
+DepsT = TypeVar("DepsT", default=Any)
+
+
+class Context(ABC, Generic[DepsT]):
+    """The run, as seen from inside. A tool's parameter of this type is injected and hidden.
+
+    Attributes:
+        deps: The application's own objects.
+        agent: The name of the agent that runs.
+        call_id: The id of the call, inside a tool or `on_acting`. It stays the same when a call is
+            run again, so it serves as an idempotency key.
+        parent: In a sub-agent, the context of the call that it runs for.
+    """
+
+    session: str
+    user: str
+    deps: DepsT
+    agent: str
+    call_id: str | None
+    parent: "Context[Any] | None"
+
+    @property
+    def root(self) -> "Context[Any]":
+        """The context of the session's own agent: this one, except in a sub-agent."""
+        return self.parent.root if self.parent else self
+
+    @property
+    @abstractmethod
+    def state(self) -> dict[str, Any]:
+        """Small JSON values that last with the session. A change is saved with the next commit."""
+
+    @property
+    @abstractmethod
+    def messages(self) -> list[Message]:
+        """The conversation as the model sees it now."""
+
+    @property
+    @abstractmethod
+    def usage(self) -> Usage:
+        """What the turn has spent so far."""
+
+    @property
+    @abstractmethod
+    def context_tokens(self) -> int:
+        """The provider's count for the latest request and its reply, or 0 if there is none."""
+
+    @abstractmethod
+    def stop(self, reason: str | None = None) -> None:
+        """End the turn as `stopped`, once the calls that are running have settled."""
+
+    @abstractmethod
+    def progress(self, message: Any, done: float | None = None, total: float | None = None) -> None:
+        """Send the stream a `tool_progress` event. It is not stored."""
+
+    @abstractmethod
+    def compact(self, summary: str, upto: int) -> None:
+        """From `on_reasoning`: show the model `summary` in place of `messages[:upto]` from now on.
+
+        Raises `IllegalEntry` if that would part a call from its result.
+        """
+
+    @abstractmethod
+    async def ask(self, request: Request) -> Reply:
+        """Make a side request. It is retried and counted, but neither shown nor stored."""
+
+    @abstractmethod
+    async def history(self) -> list[Message]:
+        """The whole conversation, with what a compaction has taken out of `messages`."""

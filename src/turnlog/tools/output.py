@@ -1,0 +1,40 @@
+"""What a tool returns, turned into what a log can hold."""
+
+from typing import Any
+
+import msgspec
+
+from turnlog.session.messages import Media
+from turnlog.session.text import valid
+
+
+def split_output(value: Any) -> tuple[Any, tuple[Media, ...]]:
+    """A return value as JSON and as media. Media may come alone, or in a list beside the rest."""
+    if type(value) is str or value is None:
+        return value, ()
+    items = value if isinstance(value, list | tuple) else [value]
+    media = tuple(item for item in items if isinstance(item, Media))
+    if media:
+        rest = [item for item in items if not isinstance(item, Media)]
+        value = rest[0] if len(rest) == 1 else rest or None
+    return as_json(value), media
+
+
+def as_json(value: Any) -> Any:
+    """The value as it will read back from a log. Raises `ValueError` if it has no such form."""
+    import pydantic_core
+
+    try:
+        data = pydantic_core.to_json(
+            value, bytes_mode="base64", inf_nan_mode="null", fallback=_plain
+        )
+    except ValueError:  # half of a surrogate pair, if we are lucky
+        try:
+            data = msgspec.json.encode(valid(pydantic_core.to_jsonable_python(value)))
+        except (RecursionError, TypeError) as error:
+            raise ValueError(str(error)) from error
+    return msgspec.json.decode(data)
+
+
+def _plain(value: object) -> Any:
+    return msgspec.to_builtins(value) if isinstance(value, msgspec.Struct) else str(value)

@@ -1,0 +1,21 @@
+"""What a tool raises to end in some other way than by returning."""
+
+
+class ToolError(Exception):
+    """A failure whose text the model may read. Of any other exception it sees only the type."""
+
+
+class OutcomeUnknown(Exception):
+    """The tool lost touch with its work, which may have happened. The call is settled `unknown`."""
+
+
+class Suspend(BaseException):
+    """Hand the call to someone outside, who answers with `Provide`. The body does not run again.
+
+    Like a cancellation it is not an `Exception`, so that no handler of errors swallows it.
+    """
+
+    def __init__(self, reason: str | None = None, *, expires_in: float | None = None) -> None:
+        super().__init__(reason)
+        self.reason = reason
+        self.expires_in = expires_in

@@ -1,0 +1,72 @@
+"""A session as JSON Lines: a header, the entries of its log, then those of each sub-agent's."""
+
+from codecs import BOM_UTF8
+from collections.abc import Iterable, Iterator
+
+import msgspec
+
+from turnlog.engine.inputs import is_call_id
+from turnlog.engine.logs import read_all
+from turnlog.errors import InvalidInput, TurnlogError
+from turnlog.session.entries import FORMAT, Entry, Started, decode, encode
+from turnlog.stores.protocol import Key, Store
+
+Parts = dict[str, list[Entry]]
+
+
+class Header(msgspec.Struct):
+    """The first line of an export."""
+
+    turnlog: int
+    user: str
+    session: str
+
+
+class _Marker(msgspec.Struct):
+    """The entries that follow are those of the sub-agent that ran for this call."""
+
+    subagent: str | None = None
+
+
+async def with_children(store: Store, key: Key, entries: list[Entry]) -> Parts:
+    """These entries of a log, and the logs of their sub-agents at any depth, by part."""
+    parts = {key.part: entries}
+    for entry in entries:
+        if isinstance(entry, Started) and entry.child and entry.id not in parts:
+            child = key.sibling(entry.id)
+            parts |= await with_children(store, child, await read_all(store, child))
+    return parts
+
+
+def to_lines(key: Key, parts: Parts) -> Iterator[bytes]:
+    """The lines of an export, each with its line break."""
+    yield msgspec.json.encode(Header(FORMAT, key.user, key.session)) + b"\n"
+    for part, entries in parts.items():
+        if part:
+            yield msgspec.json.encode(_Marker(part)) + b"\n"
+        for entry in entries:
+            yield encode(entry)[1] + b"\n"
+
+
+def from_lines(lines: Iterable[bytes]) -> tuple[Header, Parts]:
+    """Read an export. An error names the line."""
+    header, part = None, ""
+    parts: Parts = {"": []}
+    for number, line in enumerate(lines, 1):
+        try:
+            data = line.removeprefix(BOM_UTF8).strip()
+            if not data:
+                continue
+            if header is None:
+                header = msgspec.json.decode(data, type=Header)
+            elif (call_id := msgspec.json.decode(data, type=_Marker).subagent) is None:
+                parts[part].append(decode(data))
+            elif is_call_id(call_id) and call_id not in parts:
+                part, parts[call_id] = call_id, []
+            else:
+                raise InvalidInput(f"{call_id!r:.80} is not the id of a further call.")
+        except (TurnlogError, ValueError, RecursionError, msgspec.DecodeError) as error:
+            raise InvalidInput(f"Line {number} is not part of a turnlog export: {error}") from error
+    if header is None or not parts[""]:
+        raise InvalidInput("The export holds no entries.")
+    return header, parts
