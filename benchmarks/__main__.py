@@ -34,7 +34,14 @@ def _behaviour(options: argparse.Namespace, whole: bool) -> str:
     return behaviour.tables([each for each in _contenders(options) if each != FLOOR])
 
 
-PARTS = {"speed": _speed, "behaviour": _behaviour}
+def _wide(options: argparse.Namespace, whole: bool) -> str:
+    # Only now, since a worker's peak of memory starts from the size of this process.
+    from benchmarks.wide import tables
+
+    return tables.measure(_chosen(options, tables.NAMES), options.profile)
+
+
+PARTS = {"speed": _speed, "behaviour": _behaviour, "wide": _wide}
 
 
 def main() -> None:

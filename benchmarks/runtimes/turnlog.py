@@ -1,6 +1,7 @@
 """turnlog: one `Agent`, with its defaults."""
 
 from contextlib import AsyncExitStack
+from functools import partial
 
 from benchmarks.runtimes import Heard, Runtime, Setup
 from benchmarks.script import INSTRUCTIONS, lookup
@@ -9,21 +10,19 @@ from turnlog.models import OpenAIChat
 
 
 async def connect(setup: Setup, stack: AsyncExitStack) -> Runtime:
-    tools, options = [lookup], {}
+    tools, options = [tool(lookup)], {}
     if desk := setup.desk:
         tools += [tool(terminal=True)(desk.respond), tool(approval=True)(desk.refund), desk.charge]
         options["lease_seconds"] = 2  # only shortens the wait after the kill
-    agent = Agent(
-        OpenAIChat("mock", base_url=setup.url, api_key="none"),
-        instructions=INSTRUCTIONS,
-        tools=tools,
-        store=f"sqlite:///{setup.database}" if setup.database else "memory://",
-        **options,
-    )
-    await stack.enter_async_context(agent)
+    model = OpenAIChat("mock", base_url=setup.url, api_key="none")
+    make = partial(Agent, model, instructions=INSTRUCTIONS, tools=tools, **options)
+    store = f"sqlite:///{setup.database}" if setup.database else "memory://"
+    agent = await stack.enter_async_context(make(store=store))
 
     async def run(session: str, given: str | Approve, heard: Heard) -> None:
-        async for event in agent.stream(given, session=session):
+        # The cache belongs to the agent, so a new one has to read the session from the file.
+        runner = make(store=agent.store) if setup.cached is False else agent
+        async for event in runner.stream(given, session=session):
             if event.type == "text_delta":
                 heard.text.append(event.text)
             elif event.type == "tool_result":

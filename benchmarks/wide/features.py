@@ -1,0 +1,142 @@
+"""The features that are timed through each interface, each at a usual size and at ten times it."""
+
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from benchmarks.script import INSTRUCTIONS, Plan, lookup
+from turnlog import Agent, Media, Message, Middleware, Tool, models, tool
+
+PAGE = 'Line 7: the "quick" brown fox, 你好, and a tab\there.\n'
+
+
+@dataclass(frozen=True)
+class Case:
+    """A turn, and the agent that runs it.
+
+    Attributes:
+        options: Keywords for `Agent`. Its `tools` are in addition to `lookup`.
+        earlier: What the session holds before the turn.
+    """
+
+    plan: Plan = field(default_factory=Plan)
+    protocol: str = "OpenAIChat"
+    options: dict[str, Any] = field(default_factory=dict)
+    earlier: Sequence[Message] = ()
+
+    def agent(self, url: str, store: Any = "memory://") -> Agent:
+        """The agent, which asks the mock at `url`."""
+        model = getattr(models, self.protocol)("mock", base_url=url, api_key="none")
+        options = self.options | {"tools": [lookup, *self.options.get("tools", ())]}
+        return Agent(model, instructions=INSTRUCTIONS, store=store, **options)
+
+
+class Feature(NamedTuple):
+    """`title` has a place for the size. `case` takes the size and the mock's address."""
+
+    title: str
+    size: int
+    case: Callable[[int, str], Case]
+
+
+class Passing(Middleware):
+    """Takes part at all six positions, and changes nothing."""
+
+    async def on_agent(self, ctx, inputs, next):
+        return await next(inputs)
+
+    async def on_system_prompt(self, ctx, prompt):
+        return prompt
+
+    async def on_reasoning(self, ctx, request, next):
+        return await next(request)
+
+    async def on_model_call(self, ctx, request, next):
+        return await next(request)
+
+    async def on_acting(self, ctx, call, next):
+        return await next(call)
+
+    async def after_acting(self, ctx, results):
+        pass
+
+
+def _using(function: Callable[..., Any], plan: Plan) -> Case:
+    return Case(plan, options={"tools": [tool(function, name=plan.tool)]})
+
+
+def _protocol(name: str) -> Feature:
+    return Feature(f"`{name}`, {{}} tokens", 200, lambda n, _: Case(Plan(tokens=n), name))
+
+
+def _sync_tools(count: int, url: str) -> Case:
+    def find(order: str) -> str:
+        return order
+
+    return _using(find, Plan("find", calls=count))
+
+
+def _many_tools(count: int, url: str) -> Case:
+    async def search(
+        query: str, tags: list[str], kind: Literal["order", "invoice"] = "order", limit: int = 10
+    ) -> str:
+        """Search the records of one department, and return the best matches first."""
+        return query
+
+    tools: list[Tool] = [tool(search, name=f"search_{number}") for number in range(count - 1)]
+    return Case(Plan(tools=count), options={"tools": tools})
+
+
+def _arguments(kilobytes: int, url: str) -> Case:
+    async def save(order: str) -> str:
+        if len(order) < kilobytes * 1000:
+            raise SystemError("the argument was cut short")
+        return "The whole of the argument was saved, and nothing was left out of it."
+
+    return _using(save, Plan("save", calls=1, padding=kilobytes * 1000, result=60))
+
+
+def _result(megabytes: int, url: str) -> Case:
+    text = PAGE * (megabytes * 10**6 // len(PAGE.encode()))
+
+    async def fetch(order: str) -> str:
+        return text
+
+    return _using(fetch, Plan("fetch", calls=1, result=len(text)))
+
+
+def _images(count: int, url: str) -> Case:
+    images = [Media("image/png", random.Random(seed).randbytes(200_000)) for seed in range(count)]
+    pairs = [(Message.user("See this.", image), Message.assistant("I see.")) for image in images]
+    return Case(Plan(images=count), earlier=[message for pair in pairs for message in pair])
+
+
+def _approvals(count: int, url: str) -> Case:
+    return _using(tool(lookup, approval=True), Plan("refund", calls=count, result=60))
+
+
+def _middleware(count: int, url: str) -> Case:
+    return Case(options={"middleware": [Passing() for _ in range(count)]})
+
+
+def _subagents(count: int, url: str) -> Case:
+    child = Case(options={"name": "delegate"}).agent(url)
+    return Case(Plan("delegate", calls=count, result=90), options={"tools": [child]})
+
+
+FEATURES = {
+    "calls": Feature("{} calls in a step", 10, lambda n, _: Case(Plan(calls=n))),
+    "sync-tools": Feature("{} calls of a sync tool", 10, _sync_tools),
+    "chat": _protocol("OpenAIChat"),
+    "responses": _protocol("OpenAIResponses"),
+    "anthropic": _protocol("Anthropic"),
+    "gemini": _protocol("Gemini"),
+    "approvals": Feature("Suspend and resume, {} waiting", 3, _approvals),
+    "middleware": Feature("{} middlewares at all six positions", 6, _middleware),
+    "subagents": Feature("{} at once of a sub-agent's turn", 2, _subagents),
+    "tools": Feature("{} tools", 20, _many_tools),
+    "arguments": Feature("{} kB of arguments, in pieces of 16", 100, _arguments),
+    "result": Feature("A result of {} MB", 1, _result),
+    "images": Feature("{} images of 200 kB in the history", 5, _images),
+}
