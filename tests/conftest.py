@@ -4,12 +4,19 @@ import os
 
 import pytest
 
+from tests.kit import Shop
+
 pytest_plugins = ["tests.servers"]
 
 
 @pytest.fixture(autouse=True)
 def private_default_store(tmp_path, monkeypatch):
     monkeypatch.setenv("TURNLOG_STORE", f"sqlite:///{tmp_path}/default.db")
+
+
+@pytest.fixture
+def shop():
+    return Shop()
 
 
 @pytest.hookimpl(wrapper=True)

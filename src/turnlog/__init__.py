@@ -18,7 +18,7 @@ from turnlog.errors import (
     TurnlogError,
     UnknownSession,
 )
-from turnlog.models.protocol import Reply, Request, Settings
+from turnlog.models.protocol import Model, Reply, Request, Settings, ToolSpec
 from turnlog.session import events
 from turnlog.session.answers import Answer, Approve, Deny, Pending, Provide
 from turnlog.session.events import Event
@@ -26,7 +26,7 @@ from turnlog.session.messages import Media, Message, Text, Thinking, ToolCall, T
 from turnlog.session.result import Result
 from turnlog.session.wording import result_text
 from turnlog.sessions import Sessions
-from turnlog.stores.protocol import SessionInfo, Store
+from turnlog.stores.protocol import Batch, Key, SessionInfo, Store
 from turnlog.tools import OutcomeUnknown, Suspend, Tool, ToolError, Toolset, tool
 from turnlog.tools.context import Context
 
@@ -37,6 +37,7 @@ __all__ = [
     "Answer",
     "Approve",
     "Ask",
+    "Batch",
     "Conflict",
     "Context",
     "Deny",
@@ -45,10 +46,12 @@ __all__ = [
     "Inputs",
     "InvalidAnswer",
     "InvalidInput",
+    "Key",
     "Media",
     "Message",
     "Middleware",
     "MissingExtra",
+    "Model",
     "ModelError",
     "Next",
     "NoOutput",
@@ -76,6 +79,7 @@ __all__ = [
     "ToolCall",
     "ToolError",
     "ToolResult",
+    "ToolSpec",
     "ToolUse",
     "Toolset",
     "TurnlogError",

@@ -1,5 +1,6 @@
 """The sessions of a store: reading, controlling and managing them, none of which needs a model."""
 
+import asyncio
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -9,11 +10,11 @@ from turnlog import transfer
 from turnlog.engine import inbox
 from turnlog.engine.cache import PAGE
 from turnlog.engine.inputs import key_of, message_of, name_of
-from turnlog.engine.leases import Lease, next_change, watching
+from turnlog.engine.leases import RETRY_SECONDS, Lease, next_change, watching
 from turnlog.engine.logs import Logs, known, read_all, unknown
 from turnlog.engine.observers import Delivery, Observer
 from turnlog.engine.values import Values
-from turnlog.errors import IllegalEntry, InvalidInput, SessionBusy, UnknownSession
+from turnlog.errors import IllegalEntry, InvalidInput, SessionBusy, StoreError, UnknownSession
 from turnlog.session import history as past
 from turnlog.session.answers import Pending
 from turnlog.session.entries import Entry, Said, Stopped, Stored, decode
@@ -116,16 +117,22 @@ class Sessions:
                 break
         return found[:limit]
 
+    async def head(self, session: str, *, user: str = DEFAULT_USER) -> int:
+        """The `after` from which `events` and `follow` give only what is yet to happen."""
+        key = key_of(user, session)
+        return (known(key, await self.store.read(key, 0, 0)).version + 1) * SEQ_STRIDE - 1
+
     async def follow(
         self, session: str, *, user: str = DEFAULT_USER, after: int = 0, child: str | None = None
     ) -> AsyncGenerator[Durable, None]:
         """The durable events after `after`, then new ones as any process commits them, for ever.
 
-        Raises `UnknownSession` if the session does not exist, or is deleted.
+        Raises `UnknownSession` if the session does not exist or is deleted, and `StoreError` if
+        the store stays away for `busy_seconds`.
         """
         key = key_of(user, session, child)
         with watching(self.store, key) as changed:
-            async for events in self._pages(key, after, 100):
+            async for events in self._pages(key, after, 100, self._logs.busy_seconds):
                 if events is None:
                     await next_change(changed)
                 for event in events or ():
@@ -315,13 +322,15 @@ class Sessions:
             return entries
         raise unknown(key)
 
-    async def _pages(self, key: Key, after: int, size: int) -> AsyncIterator[list[Durable] | None]:
+    async def _pages(
+        self, key: Key, after: int, size: int, patience: float = 0
+    ) -> AsyncIterator[list[Durable] | None]:
         """The events of one log, a page at a time, and `None` whenever there are no more yet."""
         if not isinstance(after, int) or not 0 <= after < 2**53:
             raise InvalidInput(f"`after` is the seq of an event, or 0; not {after!r}.")
         position, log_id = max(after // SEQ_STRIDE - 1, 0), None
         while True:
-            page = known(key, await self.store.read(key, position, size))
+            page = known(key, await self._read(key, position, size, patience if log_id else 0))
             if (log_id := log_id or page.log_id) != page.log_id:
                 raise unknown(key)
             yield [
@@ -333,6 +342,17 @@ class Sessions:
             position += len(page.entries)
             if position >= page.version:
                 yield None
+
+    async def _read(self, key: Key, after: int, limit: int, patience: float) -> Page:
+        """Read, riding out a store that is away for up to `patience` seconds."""
+        deadline = time.monotonic() + patience
+        while True:
+            try:
+                return await self.store.read(key, after, limit)
+            except StoreError:
+                if time.monotonic() >= deadline:
+                    raise
+            await asyncio.sleep(RETRY_SECONDS)
 
     async def _post(self, key: Key, item: inbox.Cancel | inbox.Steer) -> None:
         await inbox.post(self.store, key, item)

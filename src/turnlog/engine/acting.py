@@ -43,7 +43,7 @@ class Acting:
 
     async def run(self) -> None:
         try:
-            await self._through(self._run.acting_hooks, self._use())
+            await self._through(self._run.hooks.acting, self._use())
         except Suspend:
             pass
         except Exception as error:
@@ -95,7 +95,7 @@ class Acting:
 
     async def _invoke(self, use: ToolUse) -> None:
         run, tool = self._run, self._tool
-        changed = bool(run.acting_hooks) and use.args != self._validated
+        changed = bool(run.hooks.acting) and use.args != self._validated
         if changed:
             self._json = as_json(use.args)
             self._validated = tool.validate(self._json)

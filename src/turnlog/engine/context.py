@@ -26,6 +26,7 @@ class RunContext(Context[Any]):
     ) -> None:
         self.run, self.deps, self.parent, self.call_id = run, deps, parent, call_id
         self.user, self.session, self.agent = run.key.user, run.key.session, run.setup.name
+        self.store = run.logs.store
 
     def for_call(self, call_id: str) -> RunContext:
         return RunContext(self.run, self.deps, self.parent, call_id)
@@ -65,4 +66,4 @@ class RunContext(Context[Any]):
         return await ask(self.run, request)
 
     async def history(self) -> list[Message]:
-        return history(await read_all(self.run.journal.store, self.run.journal.key))
+        return history(await read_all(self.store, self.run.key))

@@ -71,6 +71,7 @@ class Journal:
         release = last and own and not self._deserted and not self._snapshot_due
         entries, info = [data for _, data in staged], self._info() if own else None
         batch = Batch(self.log.log_id, self._committed, entries, self.lease.owner, info, release)
+        self.lease.releasing |= release
         try:
             self.mail = await self._append(batch)
         except StoreError as error:

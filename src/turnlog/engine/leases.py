@@ -25,13 +25,14 @@ class Lease:
     """The right to write to one session, its sub-agents' logs included.
 
     Attributes:
+        releasing: An append that gives it up is under way, so a renewal may find it gone.
         failure: Why its holder may write no more, once that is so.
     """
 
     def __init__(self, store: Store, key: Key, seconds: float) -> None:
         self.store, self.key, self.seconds = store, key, seconds
         self.owner = new_id("writer")
-        self.held = False
+        self.held = self.releasing = False
         self.failure: StoreError | None = None
         self.on_failure: Callable[[], object] | None = None
         self._loop = asyncio.get_running_loop()
@@ -94,13 +95,16 @@ class Lease:
 
     async def _renew(self) -> None:
         try:
-            if await self.store.renew(self.key, self.owner, self.seconds) or not self.held:
+            if await self.store.renew(self.key, self.owner, self.seconds):
                 return
         except StoreError as error:  # the lease stays ours until another writer takes it
             logger.warning("Could not renew the lease of session %r: %s", self.key.session, error)
             return
-        lost = StoreError(f"Another writer has taken over session {self.key.session!r}.")
-        self._loop.call_soon_threadsafe(self.fail, lost)
+        self._loop.call_soon_threadsafe(self._lost)
+
+    def _lost(self) -> None:
+        if self.held and not self.releasing:
+            self.fail(StoreError(f"Another writer has taken over session {self.key.session!r}."))
 
 
 def _keep(seconds: float) -> None:

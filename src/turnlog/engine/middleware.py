@@ -1,11 +1,12 @@
 """Middleware: six positions at which to watch, change or stop a turn."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from functools import partial
 from typing import Any, ClassVar, Generic, TypeVar
 
 from turnlog.models.protocol import Reply, Request
 from turnlog.session.answers import Answer, Approve, Deny
+from turnlog.session.events import Durable
 from turnlog.session.messages import Message, Record, ToolResult
 from turnlog.session.result import Result
 from turnlog.tools.context import Context, DepsT
@@ -55,11 +56,12 @@ class Middleware(Generic[DepsT]):
 
     Attributes:
         tools: Tools that come with this middleware.
-        covers_subagents: Whether `on_acting` also wraps the calls of sub-agents.
+        in_subagents: The methods that also run in sub-agents, at any depth, with the sub-agent's
+            context. They run once where a sub-agent lists an equal middleware itself.
     """
 
     tools: Sequence[Callable[..., Any] | Toolset] = ()
-    covers_subagents: ClassVar[bool] = True
+    in_subagents: ClassVar[Collection[str]] = ("on_acting",)
 
     async def on_agent(
         self, ctx: Context[DepsT], inputs: Inputs, next: Next[Inputs, Result]
@@ -95,6 +97,9 @@ class Middleware(Generic[DepsT]):
     async def after_acting(self, ctx: Context[DepsT], results: list[ToolResult]) -> None:
         """Runs once all of a step's results are committed, and again after a crash."""
 
+    def on_event(self, ctx: Context[DepsT], event: Durable) -> None:
+        """Told of each durable event of the run, right after its commit. It must not block."""
+
     async def aclose(self) -> None:
         """Called when the agent closes."""
 
@@ -102,19 +107,28 @@ class Middleware(Generic[DepsT]):
 class Hooks:
     """The positions that a list of middleware overrides, so that the others cost nothing."""
 
-    def __init__(self, middleware: Sequence[Middleware[Any]]) -> None:
-        def at(position: str, among: Sequence[Middleware[Any]] = middleware) -> list[Hook]:
-            hooks = [getattr(each, position) for each in among]
+    def __init__(
+        self, own: Sequence[Middleware[Any]], inherited: Sequence[Middleware[Any]] = ()
+    ) -> None:
+        def at(position: str) -> list[Hook]:
+            passed_down = [each for each in inherited if position in each.in_subagents]
+            hooks = [getattr(each, position) for each in (*passed_down, *own)]
             default = getattr(Middleware, position)
             return [hook for hook in hooks if getattr(hook, "__func__", None) is not default]
 
+        self._own, self._inherited = own, inherited
         self.agent = at("on_agent")
         self.system_prompt = at("on_system_prompt")
         self.reasoning = at("on_reasoning")
         self.model_call = at("on_model_call")
         self.acting = at("on_acting")
-        self.inherited = at("on_acting", [each for each in middleware if each.covers_subagents])
         self.after_acting = at("after_acting")
+        self.event = at("on_event")
+
+    def under(self, parent: "Hooks") -> "Hooks":
+        """These hooks in a sub-agent, inside those that its parents pass down."""
+        above = (*parent._inherited, *parent._own)
+        return Hooks(self._own, [each for each in above if each not in self._own])
 
 
 def chain(hooks: Sequence[Hook], ctx: Context[Any], innermost: Next[T, U]) -> Next[T, U]:

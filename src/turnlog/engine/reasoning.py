@@ -36,7 +36,7 @@ async def ask(run: Run, request: Request) -> Reply:
         run.spend(reply.usage)
         return reply
 
-    send = chain(run.setup.hooks.model_call, run.ctx, generate)
+    send = chain(run.hooks.model_call, run.ctx, generate)
     return await request.model.answer(request, send)
 
 
@@ -58,7 +58,7 @@ class Reasoning:
         messages, memo = run.state.messages.copy(), run.journal.log.memo
         request = Request(run.model, system, messages, self._offered, run.settings, memo=memo)
         try:
-            reply = await chain(run.setup.hooks.reasoning, run.ctx, self._answer)(request)
+            reply = await chain(run.hooks.reasoning, run.ctx, self._answer)(request)
             if isinstance(reply, Reply):
                 self._stage(reply)
             elif reply is not None or not run.supervisor.stop:
@@ -73,16 +73,15 @@ class Reasoning:
             raise
 
     async def _system_prompt(self) -> str:
-        ctx, setup = self._run.ctx, self._run.setup
-        prompt = setup.instructions
+        ctx, prompt = self._run.ctx, self._run.setup.instructions
         text: str = prompt if isinstance(prompt, str) else await resolved(prompt(ctx))
-        for hook in setup.hooks.system_prompt:
+        for hook in self._run.hooks.system_prompt:
             text = await resolved(hook(ctx, text))
         return valid_text(text or "")
 
     async def _answer(self, request: Request) -> Reply:
         run = self._run
-        send: Next[Request, Reply] = chain(run.setup.hooks.model_call, run.ctx, self._generate)
+        send: Next[Request, Reply] = chain(run.hooks.model_call, run.ctx, self._generate)
         try:
             return await request.model.answer(request, send)
         except ModelError as error:

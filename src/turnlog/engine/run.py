@@ -14,7 +14,7 @@ from turnlog.engine.context import RunContext
 from turnlog.engine.inputs import split_inputs
 from turnlog.engine.journal import Journal
 from turnlog.engine.logs import Logs, unknown
-from turnlog.engine.middleware import Hook, Inputs, chain
+from turnlog.engine.middleware import Hooks, Inputs, chain
 from turnlog.engine.narration import Narrator
 from turnlog.engine.reasoning import Reasoning, is_refusal
 from turnlog.engine.setup import Order, Setup
@@ -60,10 +60,7 @@ class Run:
         self.setup, self.logs, self.key, self.order = setup, logs, key, order
         self.parent: Run | None = caller.run if caller else None
         self.depth: int = self.parent.depth + 1 if self.parent else 0
-        self._inherited: list[Hook] = []
-        if self.parent:
-            self._inherited = self.parent._inherited + self.parent.setup.hooks.inherited
-        self.acting_hooks = self._inherited + setup.hooks.acting
+        self.hooks: Hooks = setup.hooks.under(self.parent.hooks) if self.parent else setup.hooks
         self.model = order.model or setup.model
         self.settings = setup.settings | order.settings if order.settings else setup.settings
         self.toolbox = setup.toolbox
@@ -112,6 +109,8 @@ class Run:
             if inbox.may_have_mail(journal):
                 await inbox.deliver(journal)
             self.ctx = RunContext(self, await self._deps(caller), caller)
+            if self.hooks.event:
+                journal.listeners.append(self._notify)
             return await self._through_middleware()
         finally:
             self._closing = True
@@ -122,7 +121,7 @@ class Run:
 
     async def _through_middleware(self) -> Result:
         try:
-            given = await chain(self.setup.hooks.agent, self.ctx, self._turn)(self.order.inputs)
+            given = await chain(self.hooks.agent, self.ctx, self._turn)(self.order.inputs)
             if self.admitted and self.supervisor.stop_is_new:
                 await self._drive()
         except Exception as error:
@@ -146,7 +145,7 @@ class Run:
         if self._repeat:
             return self._presented(self._repeat.result)
         finish = await self._drive()
-        if self.setup.hooks.agent:
+        if self.hooks.agent:
             await self.supervisor.commit()
         return self._presented(steps.outcome(self.state.turn, finish))
 
@@ -185,7 +184,7 @@ class Run:
         supervisor, turn, reviewed = self.supervisor, self.state.turn, -1
         while True:
             supervisor.stage_requests()
-            seen = not self.setup.hooks.after_acting or reviewed == turn.steps
+            seen = not self.hooks.after_acting or reviewed == turn.steps
             match step := steps.next_step(turn, self.setup.rules, reviewed=seen):
                 case steps.Write():
                     self.journal.stage_all(step.entries)
@@ -196,7 +195,7 @@ class Run:
                         await supervisor.supervise([Reasoning(self).run()])
                 case steps.RunCalls():
                     # With no middleware in between, a reply and its starts share one append.
-                    if not self.acting_hooks or await supervisor.commit():
+                    if not self.hooks.acting or await supervisor.commit():
                         await supervisor.supervise(Acting(self, call).run() for call in step.calls)
                 case steps.Review():
                     if await supervisor.commit():
@@ -209,7 +208,7 @@ class Run:
                     assert_never(step)
 
     async def _review(self, results: list[ToolResult]) -> None:
-        for hook in self.setup.hooks.after_acting:
+        for hook in self.hooks.after_acting:
             await resolved(hook(self.ctx, results))
 
     async def _end(self, ending: steps.Finish | Exception, given: Result | None) -> Result:
@@ -255,6 +254,13 @@ class Run:
             if isinstance(event, ev.TurnFinished):
                 event = event.replace(result=self._presented(event.result))
             self.narrator.committed(event)
+
+    def _notify(self, event: ev.Durable) -> None:
+        for hook in self.hooks.event:
+            try:
+                hook(self.ctx, event)
+            except Exception:
+                logger.exception("on_event failed")
 
     def _presented(self, result: Result) -> Result:
         """The result with its output as the tool's own type, where the log has only JSON."""

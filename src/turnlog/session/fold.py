@@ -88,6 +88,8 @@ def _show(state: State, message: Message) -> None:
 
 def _began(state: State, entry: e.Began) -> None:
     _require(entry.turn == state.turn.number + 1, "Turns are numbered in order.")
+    if not state.turn.repeatable:
+        state.ends.pop(state.turn.number, None)
     state.turn = Turn(entry.turn, entry.agent, "running")
     state.unanswered = False
 
@@ -118,7 +120,7 @@ def _said(state: State, entry: e.Said) -> None:
     if turn.status == "over":
         state.unanswered = message.role == "user"
     if entry.key is not None:
-        state.keys[entry.key] = turn.number
+        state.keys[entry.key], turn.repeatable = turn.number, True
     if not state.title and message.role == "user":
         state.title = message.text[:TITLE_LENGTH]
 
@@ -164,6 +166,7 @@ def _answered(state: State, entry: e.Answered) -> None:
     call.pending = tuple(wait for wait in call.pending if wait.id != entry.answer.id)
     call.answers.append(entry.answer)
     state.answers[fingerprint(entry.answer)] = state.turn.number
+    state.turn.repeatable = True
 
 
 def _woken(state: State, entry: e.Woken) -> None:
@@ -233,7 +236,7 @@ def _withheld(state: State, entry: e.Withheld) -> None:
 
 def _rewound(state: State, entry: e.Rewound) -> None:
     state.messages = [*state.messages[: entry.keep], *entry.messages]
-    state.turn = Turn(state.turn.number, state.turn.agent)
+    state.turn = Turn(state.turn.number, state.turn.agent, repeatable=state.turn.repeatable)
     state.unanswered, state.context_tokens, state.refused = False, 0, ()
 
 

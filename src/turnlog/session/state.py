@@ -63,6 +63,7 @@ class Turn(Struct):
         unseen: Whether the model has yet to see something that was said to it.
         cut_off: Calls that ended `unknown` and may not be repeated, as name and arguments.
         crashes: How often it was taken over since it last made progress.
+        repeatable: Whether a key or an answer names it, so that its result may be asked for again.
         result: How its latest run ended.
     """
 
@@ -80,6 +81,7 @@ class Turn(Struct):
     cut_off: list[tuple[str, Any]] = []
     crashes: int = 0
     stop: Stopped | None = None
+    repeatable: bool = False
     result: Result[Any] | None = None
 
     @property
@@ -113,7 +115,7 @@ class State(Struct):
         refused: The ids of the messages that were new in a request that the provider refused.
         keys: The turn of each idempotency key.
         answers: The turn of each answer, by the answer's fingerprint.
-        ends: The position of each turn's latest `Ended`.
+        ends: The position of the latest `Ended` of the latest turn, and of each repeatable one.
         fetched: A log's id, and how much of its inbox has been dealt with.
     """
 

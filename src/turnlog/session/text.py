@@ -22,7 +22,7 @@ def valid(value: T) -> T:
     elif isinstance(value, dict):
         copy = {valid(name): valid(item) for name, item in value.items()}
     elif isinstance(value, list | tuple):
-        copy = type(value)(map(valid, value))
+        copy = (list if isinstance(value, list) else tuple)(map(valid, value))
     elif isinstance(value, msgspec.Struct):
         copy = type(value)(**valid(msgspec.structs.asdict(value)))
     result: T = copy

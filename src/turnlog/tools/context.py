@@ -7,6 +7,7 @@ from typing_extensions import TypeVar
 
 from turnlog.models.protocol import Reply, Request
 from turnlog.session.messages import Message, Usage
+from turnlog.stores.protocol import Store
 
 DepsT = TypeVar("DepsT", default=Any)
 
@@ -19,6 +20,7 @@ class Context(ABC, Generic[DepsT]):
         agent: The name of the agent that runs.
         call_id: The id of the call, inside a tool or `on_acting`. It stays the same when a call is
             run again, so it serves as an idempotency key.
+        store: Where the session lives.
         parent: In a sub-agent, the context of the call that it runs for.
     """
 
@@ -27,6 +29,7 @@ class Context(ABC, Generic[DepsT]):
     deps: DepsT
     agent: str
     call_id: str | None
+    store: Store
     parent: "Context[Any] | None"
 
     @property

@@ -28,9 +28,9 @@ def as_json(value: Any) -> Any:
         data = pydantic_core.to_json(
             value, bytes_mode="base64", inf_nan_mode="null", fallback=_plain
         )
-    except ValueError:  # half of a surrogate pair, if we are lucky
+    except ValueError:  # perhaps only half of a surrogate pair
         try:
-            data = msgspec.json.encode(valid(pydantic_core.to_jsonable_python(value)))
+            data = msgspec.json.encode(valid(pydantic_core.to_jsonable_python(valid(value))))
         except (RecursionError, TypeError) as error:
             raise ValueError(str(error)) from error
     return msgspec.json.decode(data)

@@ -1,0 +1,48 @@
+# Each target builds the environment that it needs, with plain Python 3.11+ and pip.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+AGUI_CLIENT := tests/server/agui
+
+.PHONY: demo serve test lint test-live chaos bench docs
+
+demo: .venv-demo/installed
+	.venv-demo/bin/turnlog demo
+
+serve: .venv-demo/installed
+	.venv-demo/bin/turnlog serve
+
+test: $(VENV)/installed $(AGUI_CLIENT)/node_modules
+	$(BIN)/pytest -n 2 -rs $(ARGS)
+
+lint: $(VENV)/installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-live: $(VENV)/installed
+	PYTHON=$(abspath $(BIN))/python scripts/live-model.sh
+
+chaos: $(VENV)/installed
+	$(BIN)/python -m chaos $(ARGS)
+
+bench: $(VENV)/installed
+	$(BIN)/python -m benchmarks $(ARGS)
+
+docs: $(VENV)/installed
+	$(BIN)/mkdocs build --strict
+
+.venv-demo/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-demo
+	.venv-demo/bin/pip install --quiet --editable '.[server]'
+	touch $@
+
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+# Without npm, the tests that need the real AG-UI client skip and say so.
+$(AGUI_CLIENT)/node_modules: $(AGUI_CLIENT)/package.json
+	if command -v npm >/dev/null; then cd $(AGUI_CLIENT) && npm install --no-package-lock --no-audit --no-fund && touch node_modules; fi
