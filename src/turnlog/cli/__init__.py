@@ -1,0 +1,88 @@
+"""The `turnlog` command. Each subcommand is imported only when it is run."""
+
+import io
+import logging
+import os
+import sys
+from importlib import import_module
+from typing import Any
+
+import click
+
+import turnlog
+from turnlog.cli.text import LogFormatter, explain, one_line
+
+# For each command: where it is, and its line in the help, which thus imports none of them.
+COMMANDS = {
+    "Run an agent": {
+        "demo": ("demo:demo", "Watch a refund wait for approval and resume in a second process."),
+        "chat": ("chat:chat", "Talk to an agent or a model."),
+        "serve": ("serve:serve", "Serve an agent over HTTP, with a console."),
+        "worker": ("worker:worker", "Run an agent's turns for Temporal."),
+        "recover": ("resuming:recover", "Finish the turns whose process died."),
+    },
+    "Answer and control": {
+        "pending": ("reading:pending", "List the calls that wait for an answer."),
+        "approve": ("resuming:approve", "Let a waiting call run."),
+        "deny": ("resuming:deny", "Refuse a waiting call."),
+        "provide": ("resuming:provide", "Give an external call its result."),
+        "steer": ("managing:steer", "Give the model a message at its next step."),
+        "cancel": ("managing:cancel", "Cancel the turn that runs or waits."),
+    },
+    "Manage sessions": {
+        "sessions": ("reading:sessions", "List sessions, latest first."),
+        "show": ("reading:show", "Print a session."),
+        "fork": ("managing:fork", "Copy a session."),
+        "delete": ("managing:delete", "Delete a session."),
+        "prune": ("managing:prune", "Delete old idle sessions."),
+        "export": ("moving:export", "Write a session as JSON Lines."),
+        "import": ("moving:import_", "Read an export, or a history from another runtime."),
+    },
+}
+INTERRUPTED = 130
+
+_PLACES = {name: place for section in COMMANDS.values() for name, (place, _) in section.items()}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_PLACES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _PLACES:
+            return None
+        module, name = _PLACES[cmd_name].split(":")
+        command: click.Command = getattr(import_module(f"{__name__}.{module}"), name)
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, section in COMMANDS.items():
+            with formatter.section(title):
+                formatter.write_dl([(f"{name:8}", line) for name, (_, line) in section.items()])
+
+    def invoke(self, ctx: click.Context) -> Any:
+        """Run the command, and turn whatever goes wrong into one line."""
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt:
+            ctx.exit(INTERRUPTED)
+        except click.UsageError as error:
+            command = (error.ctx or ctx).command_path
+            message = one_line(f"{error.format_message()} See `{command} --help`.")
+            raise click.UsageError(message) from error
+        except (click.ClickException, click.Abort, click.exceptions.Exit, BrokenPipeError):
+            raise
+        except Exception as error:
+            if os.environ.get("TURNLOG_DEBUG"):
+                raise
+            raise click.ClickException(explain(error)) from error
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(turnlog.__version__, prog_name="turnlog")
+def main() -> None:
+    """Run agents, and look after their sessions."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    if logging.lastResort:
+        logging.lastResort.setFormatter(LogFormatter())

@@ -1,0 +1,111 @@
+"""`turnlog chat`."""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import click
+
+from turnlog import Agent, InvalidInput, Pending, PendingCalls, UnknownSession
+from turnlog.agent import Input
+from turnlog.cli.keyboard import Keyboard
+from turnlog.cli.options import model_option, opened_agent, store_option, user_option
+from turnlog.cli.screen import Screen
+from turnlog.cli.target import load_agent
+from turnlog.cli.text import explain, one_line
+from turnlog.cli.transcript import Transcript
+from turnlog.cli.watching import watch
+from turnlog.session.messages import new_id
+
+
+@click.command()
+@click.argument("target", metavar="[MODULE:AGENT]", required=False)
+@model_option
+@click.option("--session", help="Go on with this session, or begin it. By default a new one.")
+@user_option
+@store_option
+def chat(
+    target: str | None, model: str | None, session: str | None, user: str, store: str | None
+) -> None:
+    """Talk to an agent, or to the model that --model or TURNLOG_MODEL names.
+
+    Ctrl-C cancels the turn and keeps the session. Ctrl-D or /quit leaves; a call that waits goes
+    on waiting. /retry goes on with a turn that failed, or whose process died.
+    """
+    if target is not None:
+        agent = load_agent(target)
+    elif name := model or os.environ.get("TURNLOG_MODEL"):
+        agent, model = Agent(name, store=store), None
+    else:
+        raise InvalidInput(
+            "Name an agent as module:agent, or a model with --model or TURNLOG_MODEL. "
+            "With no key, try: turnlog chat turnlog.demo:agent"
+        )
+    screen = Screen()
+    with opened_agent(agent, store, model, create=True):
+        session = new_id("session") if session is None else session
+        Chat(agent, session, user, screen, Keyboard(screen)).run()
+
+
+@dataclass
+class Chat:
+    """A conversation. A person may go on after an error or Ctrl-C; piped input stops there."""
+
+    agent: Agent[Any, Any]
+    session: str
+    user: str
+    screen: Screen
+    keyboard: Keyboard
+
+    def run(self) -> None:
+        """Talk until the input ends."""
+        click.secho(one_line(f"{self.agent.model.id}, session {self.session}"), dim=True, err=True)
+        Transcript(self.screen).waits(self._pending())
+        with suppress(EOFError):
+            while True:
+                if waits := self._pending():
+                    self._attempt(waits[0])
+                elif (line := self.keyboard.read("user> ")) != "/quit":
+                    self._attempt(line)
+                else:
+                    break
+        if self.keyboard.interactive or self._pending():
+            hint = f"To go on, add: --session {self.session}"
+            click.secho(one_line(hint), dim=True, err=True)
+
+    def _attempt(self, step: Pending | str) -> None:
+        try:
+            if isinstance(step, Pending):
+                self._answer(step)
+            else:
+                self._send(*([] if step == "/retry" else [step]))
+        except EOFError:
+            raise
+        except (Exception, KeyboardInterrupt) as error:
+            if not self.keyboard.interactive:
+                raise
+            if isinstance(error, PendingCalls):  # from another process, while the user typed
+                Transcript(self.screen).waits(error.pending)
+                self.screen.line("Your message was not sent. Answer first.", "red")
+            elif isinstance(error, Exception):
+                self.screen.line(f"Error: {explain(error)}", "red")
+
+    def _answer(self, wait: Pending) -> None:
+        try:
+            answer = self.keyboard.answer(wait)
+        except KeyboardInterrupt:
+            if self.agent.sync.cancel(self.session, user=self.user):
+                self.screen.line("! the turn ended: cancelled", "yellow")
+            raise
+        self._send(answer.replace(by=self.user))
+
+    def _send(self, *inputs: Input) -> None:
+        watch(self.agent, self.screen, *inputs, session=self.session, user=self.user)
+
+    def _pending(self) -> list[Pending]:
+        try:
+            waits: list[Pending] = self.agent.sync.pending(self.session, user=self.user)
+        except UnknownSession:
+            return []
+        return waits

@@ -1,0 +1,84 @@
+"""Standard input, a line at a time: from a person, or from a pipe."""
+
+import io
+import json
+import sys
+from contextlib import suppress
+from importlib import import_module
+from typing import Any
+
+from turnlog import Answer, Approve, Deny, InvalidInput, Pending, Provide
+from turnlog.cli.screen import Screen
+from turnlog.cli.text import json_text, one_line
+
+
+class Keyboard:
+    """Reads messages and answers. At the end of the input it raises `EOFError`."""
+
+    def __init__(self, screen: Screen) -> None:
+        self._screen = screen
+        self._editor: Any = None
+        self.interactive = sys.stdin.isatty()
+        if isinstance(sys.stdin, io.TextIOWrapper):
+            encoding = None if self.interactive else "utf-8-sig"
+            sys.stdin.reconfigure(encoding=encoding, errors="strict")
+        if self.interactive:
+            with suppress(ImportError):  # Windows has none, and edits lines by itself
+                self._editor = import_module("readline")
+
+    def read(self, prompt: str, start: str = "") -> str:
+        """The next line that is not blank. A person finds `start` already typed."""
+        try:
+            while not (line := self._typed(prompt, start) if self.interactive else input()).strip():
+                pass
+        except UnicodeDecodeError as error:
+            raise InvalidInput(f"The input is not {error.encoding} text.") from error
+        if not self.interactive:
+            self._screen.line(prompt + line.strip(), "bold")
+        return line.strip()
+
+    def answer(self, wait: Pending) -> Answer:
+        """Ask what is to become of a waiting call. Raises `InvalidInput` if that is not clear."""
+        name = one_line(wait.name)
+        if wait.kind == "external":
+            line = self.read(f"result of {name} (or /error TEXT, /deny REASON)> ")
+        else:
+            line = self.read(f"approve {name}? (y)es, (n)o [reason], (e)dit> ")
+        word, _, rest = line.partition(" ")
+        match wait.kind, word.lower(), rest.strip():
+            case "approval", "y" | "yes", "":
+                return Approve(wait.id)
+            case ("approval", "n" | "no", reason) | (_, "/deny", reason):
+                return Deny(wait.id, reason or None)
+            case "approval", "e" | "edit", args:
+                args = args or self.read("arguments> ", json_text(wait.args))
+                return Approve(wait.id, arguments(args))
+            case "external", "/error", text:
+                return Provide(wait.id, text, error=True)
+            case "external", _, _:
+                return Provide(wait.id, line)
+        raise InvalidInput(f"{name} waits for approval, and {line!r:.60} is not y, n or e.")
+
+    def _typed(self, prompt: str, start: str) -> str:
+        if self._editor:
+            self._editor.set_startup_hook(lambda: self._editor.insert_text(start))
+        try:
+            return input(prompt)
+        except (EOFError, KeyboardInterrupt):
+            self._screen.line()
+            raise
+
+
+def json_value(text: str) -> Any:
+    """JSON that a person typed."""
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise InvalidInput(f"{text!r:.80} is not JSON: {error}.") from error
+
+
+def arguments(text: str) -> dict[str, Any]:
+    """A call's arguments that a person typed."""
+    if not isinstance(args := json_value(text), dict):
+        raise InvalidInput(f"Arguments are a JSON object, not {text!r:.80}.")
+    return args

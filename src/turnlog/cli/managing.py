@@ -1,0 +1,61 @@
+"""The commands that change sessions and need no agent."""
+
+import click
+
+from turnlog.cli.options import Duration, any_user_option, opened_store, store_option, user_option
+from turnlog.cli.text import one_line
+
+
+@click.command()
+@click.argument("session")
+@user_option
+@store_option
+def cancel(session: str, user: str, store: str | None) -> None:
+    """Cancel the turn that runs or waits in SESSION, in whatever process."""
+    with opened_store(store) as opened:
+        cancelled = opened.sync.cancel(session, user=user)
+    click.echo("Cancelled." if cancelled else "No turn runs or waits.", err=True)
+
+
+@click.command()
+@click.argument("session")
+@click.argument("text")
+@user_option
+@store_option
+def steer(session: str, text: str, user: str, store: str | None) -> None:
+    """Give the model TEXT at its next step. If no turn runs, it is kept for the next one."""
+    with opened_store(store) as opened:
+        opened.sync.steer(text, session=session, user=user)
+
+
+@click.command()
+@click.argument("session")
+@click.option("--turn", type=int, help="Copy only what came before this turn.")
+@click.option("--to", metavar="NAME", help="The copy's name. By default a new one.")
+@user_option
+@store_option
+def fork(session: str, turn: int | None, to: str | None, user: str, store: str | None) -> None:
+    """Copy SESSION, and print the copy's name. Calls that wait are cancelled in the copy."""
+    with opened_store(store) as opened:
+        click.echo(one_line(opened.sync.fork(session, user=user, turn=turn, to=to)))
+
+
+@click.command()
+@click.argument("session")
+@user_option
+@store_option
+def delete(session: str, user: str, store: str | None) -> None:
+    """Delete SESSION and all that belongs to it, once no turn runs in it."""
+    with opened_store(store) as opened:
+        opened.sync.delete(session, user=user)
+
+
+@click.command()
+@click.option("--older-than", type=Duration(), required=True, help="Such as 12h or 30d.")
+@any_user_option
+@store_option
+def prune(older_than: float, user: str | None, store: str | None) -> None:
+    """Delete the idle sessions not written for so long. One that runs or waits is kept."""
+    with opened_store(store) as opened:
+        count = opened.sync.prune(older_than, user=user)
+    click.echo(f"Deleted {count} session{'' if count == 1 else 's'}.")

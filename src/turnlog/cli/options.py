@@ -1,0 +1,71 @@
+"""The options that commands share, and the store or agent that they open."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import click
+
+from turnlog.agent import Agent
+from turnlog.errors import InvalidInput
+from turnlog.sessions import DEFAULT_USER, Sessions
+from turnlog.stores import SQLiteStore
+
+store_option = click.option(
+    "--store",
+    metavar="URL",
+    help="By default the agent's own, else TURNLOG_STORE, else SQLite in .turnlog/.",
+)
+user_option = click.option(
+    "--user", default=DEFAULT_USER, show_default=True, help="Whose session it is."
+)
+any_user_option = click.option("--user", help="Only this user's. By default everyone's.")
+model_option = click.option("--model", metavar="PROVIDER:NAME", help="In place of the agent's.")
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+target_argument = click.argument("target", metavar="MODULE:AGENT")
+
+
+class Duration(click.ParamType[float]):
+    """A length of time with its unit, as `90s` or `30d`. Its value is in seconds."""
+
+    name = "duration"
+    _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+
+    def __init__(self, default_unit: str = "") -> None:
+        self._default_unit = default_unit
+
+    def convert(self, value: Any, param: Any, ctx: click.Context | None) -> float:
+        match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhdw]?)", str(value).strip().lower())
+        if not (match and (unit := match[2] or self._default_unit)):
+            self.fail(f"{value!r} is not a number and a unit, as 90s, 15m, 12h or 30d.", param, ctx)
+        return float(match[1]) * self._SECONDS[unit]
+
+
+@contextmanager
+def opened_store(url: str | None, *, create: bool = False) -> Iterator[Sessions]:
+    """The sessions of a store, which must exist unless `create` is set."""
+    with _opened(sessions := Sessions(url), create):
+        yield sessions
+
+
+@contextmanager
+def opened_agent(
+    agent: Agent[Any, Any], store: str | None, model: str | None, *, create: bool = False
+) -> Iterator[Agent[Any, Any]]:
+    """The agent, with the store and the model that the command line gives it."""
+    with agent.override(store=store, model=model), _opened(agent, create):
+        yield agent
+
+
+@contextmanager
+def _opened(sessions: Sessions, create: bool) -> Iterator[None]:
+    store = sessions.store
+    if isinstance(store, SQLiteStore) and not (create or store.path.exists()):
+        raise InvalidInput(
+            f"There is no store at {store.path}. Name one with --store or TURNLOG_STORE."
+        )
+    try:
+        yield
+    finally:
+        sessions.sync.aclose()

@@ -1,0 +1,98 @@
+"""The commands that make a turn go on, and so need its agent: the three answers, and `recover`."""
+
+import signal
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import click
+
+from turnlog import Answer, Approve, Deny, Provide
+from turnlog.cli.keyboard import arguments, json_value
+from turnlog.cli.options import (
+    Duration,
+    model_option,
+    opened_agent,
+    store_option,
+    target_argument,
+    user_option,
+)
+from turnlog.cli.screen import Screen
+from turnlog.cli.target import load_agent
+from turnlog.cli.text import one_line
+from turnlog.cli.watching import watch
+
+
+def _answering(function: Callable[..., None]) -> click.Command:
+    by = click.option("--by", metavar="NAME", help="Who answers, for the record.")
+    names = [target_argument, click.argument("session"), click.argument("id")]
+    for add in reversed([*names, by, user_option, model_option, store_option]):
+        function = add(function)
+    return click.command()(function)
+
+
+@_answering
+@click.option("--args", metavar="JSON", help="Replaces all of the call's arguments.")
+def approve(id: str, args: str | None, **where: Any) -> None:
+    """Let the waiting call ID run, and go on with its turn. Saying so twice runs it once."""
+    _resume(Approve(id, None if args is None else arguments(args)), **where)
+
+
+@_answering
+@click.option("--reason", help="What the model is told.")
+def deny(id: str, reason: str | None, **where: Any) -> None:
+    """Refuse the waiting call ID, and go on with its turn."""
+    _resume(Deny(id, reason), **where)
+
+
+@_answering
+@click.argument("output")
+@click.option("--json", "is_json", is_flag=True, help="OUTPUT is JSON, not text.")
+@click.option("--error", is_flag=True, help="The call failed, and OUTPUT says how.")
+def provide(id: str, output: str, is_json: bool, error: bool, **where: Any) -> None:
+    """Give the external call ID its result, and go on with its turn."""
+    _resume(Provide(id, json_value(output) if is_json else output, error), **where)
+
+
+def _resume(
+    answer: Answer,
+    target: str,
+    session: str,
+    by: str | None,
+    user: str,
+    model: str | None,
+    store: str | None,
+) -> None:
+    with opened_agent(load_agent(target), store, model) as agent:
+        agent.sync.pending(session, user=user)  # a wrong name is the likelier mistake, so say that
+        watch(agent, Screen(), answer.replace(by=by), session=session, user=user)
+
+
+@click.command()
+@target_argument
+@click.option("--every", type=Duration("s"), help="Keep sweeping this often, such as 30s.")
+@model_option
+@store_option
+def recover(target: str, every: float | None, model: str | None, store: str | None) -> None:
+    """Finish the agent's turns whose process died, or whose wait has passed its deadline.
+
+    Any number of these may run at once. On Ctrl-C or SIGTERM, turns already taken over run to
+    their end; a second signal leaves them for the next sweep.
+    """
+    if every == 0:
+        raise click.UsageError("--every must be above 0.")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with opened_agent(load_agent(target), store, model, create=bool(every)) as agent:
+        if every:
+            with suppress(KeyboardInterrupt):
+                click.echo(f"Sweeping every {every:g} s.", err=True)
+                agent.sync.recover(every=every)
+            return
+        results = agent.sync.recover()
+    for result in results:
+        detail = f" ({result.stop_reason})" if result.stop_reason else ""
+        click.echo(one_line(f"{result.session}: {result.reason}{detail}"))
+    if not results:
+        click.echo("No turn needs recovery.", err=True)
+    if failed := sum(result.reason == "failed" for result in results):
+        raise click.ClickException(f"{failed} of {len(results)} turns failed.")

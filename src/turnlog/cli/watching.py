@@ -1,0 +1,39 @@
+"""Runs a turn where a person can see it."""
+
+from typing import Any
+
+from turnlog import Agent, Result
+from turnlog import events as ev
+from turnlog.agent import Input
+from turnlog.cli.screen import Screen
+from turnlog.cli.transcript import Transcript
+
+
+def watch(
+    agent: Agent[Any, Any], screen: Screen, *inputs: Input, session: str, user: str
+) -> Result[Any]:
+    """Run a turn and print it. Ctrl-C cancels it, and is raised again once its end is shown."""
+    transcript, seen = Transcript(screen, said=False), None
+    drafts: set[str] = set()
+    try:
+        with agent.sync.stream(*inputs, session=session, user=user) as stream:
+            for event in stream:
+                if isinstance(event, ev.DurableEvent):
+                    seen = event.seq
+                if isinstance(event, ev.TextDelta | ev.ThinkingDelta):
+                    drafts.add(event.attempt)
+                elif isinstance(event, ev.MessageEvent):
+                    drafts.discard(event.message.id)
+                elif isinstance(event, ev.ToolResultEvent):
+                    drafts.discard(event.id)
+                transcript.show(event)
+            result: Result[Any] = stream.result()
+            return result
+    except KeyboardInterrupt:  # a closed stream gives no more events, so take them from the log
+        for attempt in drafts:
+            transcript.show(ev.Retracted(attempt))
+        for event in [] if seen is None else agent.sync.events(session, user=user, after=seen):
+            transcript.show(event)
+        raise
+    finally:
+        screen.keep()
