@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from tests.servers import RedisServer, free_port, program, serve
-from tests.stores.logs import KEY, entries, until, write
+from tests.stores.logs import KEY, entries, grown, until, write
 from turnlog.errors import StoreError
 from turnlog.stores import Batch, Key, Query
 
@@ -50,6 +50,13 @@ async def test_a_full_server_refuses_an_append_whole(server, connect):
     assert await entries(store) == [b"entry"]
     await store.delete(KEY)
     assert server.cli("DBSIZE") == "0"
+
+
+async def test_a_user_with_only_the_prefixs_keys_and_no_channels(server, connect):
+    server.cli("ACL", "SETUSER", "app", "on", ">secret", "~turnlog:*", "resetchannels", "+@all")
+    store = connect(server.url.replace("//", "//app:secret@"))
+    await asyncio.gather(grown(store, KEY, 1), write(store))
+    assert len(await store.sessions(Query())) == 1
 
 
 async def test_all_keys_have_the_prefix_and_go_with_their_session(server, connect):

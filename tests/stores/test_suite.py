@@ -1,24 +1,11 @@
 """One suite on every store and deployment, and on the manual's example."""
 
-import re
-from pathlib import Path
-
 import pytest
 
 from tests.servers import STORES
+from tests.stores.manual import DictStore
 from turnlog.stores import open_store
-from turnlog.testing.store_suite import StoreSuite
-
-
-def manuals_store():
-    manual = (Path(__file__).parents[2] / "docs" / "stores.md").read_text("utf-8")
-    blocks = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
-    namespace = {}
-    exec(next(block for block in blocks if "class DictStore" in block), namespace)
-    return namespace["DictStore"]
-
-
-DictStore = manuals_store()
+from turnlog.testing import StoreSuite
 
 
 class TestBuiltIn(StoreSuite):

@@ -72,7 +72,7 @@ class Feed:
                 await self._follow()
             except Exception:
                 _logger.debug("Lost notifications from %s", self._endpoint.name, exc_info=True)
-                self._watchers.wake_all()
+                self._watchers.wake_all()  # Until a subscription stands again, this is a poll.
                 await asyncio.sleep(0.25)
 
     async def _follow(self) -> None:

@@ -50,8 +50,9 @@ local function hold(owner, span)
   end
 end
 
+-- A user whom the ACL gives no channels can still write. Its watchers fall back to polling.
 local function announce(prefix, id, part)
-  call('PUBLISH', prefix .. (part == 'inbox' and part or id), id .. part)
+  redis.pcall('PUBLISH', prefix .. (part == 'inbox' and part or id), id .. part)
 end
 
 local function state(part)
@@ -124,7 +125,7 @@ function op.delete(prefix, id, part)
   if part == '' then
     unlist(call('HGET', session, 'stem'))
     call('UNLINK', session)
-    call('PUBLISH', prefix .. id, id .. '*')
+    announce(prefix, id, '*')
     announce(prefix, id, 'inbox')
   else
     local _, version = state(part)

@@ -1,0 +1,1 @@
+"""Runs real worker processes on a store, injects faults, and checks what is left."""

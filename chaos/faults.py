@@ -1,0 +1,148 @@
+"""The worker processes, the stores that they use, and the faults that both suffer."""
+
+import asyncio
+import multiprocessing
+import os
+import random
+import signal
+import sqlite3
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+
+from chaos.ledger import Ledger
+from chaos.shop import LEASE_SECONDS
+from chaos.worker import work
+from tests.servers import PostgresServer, RedisServer
+from tests.stores.relay import Relay
+
+WORKERS = 4
+SERVERS = {"sqlite": None, "redis": RedisServer, "postgres": PostgresServer}
+
+_processes = multiprocessing.get_context("forkserver")
+
+
+class Worker:
+    """A process that runs `chaos.worker.work`."""
+
+    def __init__(self, *arguments: object) -> None:
+        theirs, self.orders = _processes.Pipe(duplex=False)
+        self._process = _processes.Process(target=work, args=(*arguments, theirs), daemon=True)
+        self._process.start()
+        theirs.close()
+        self.paused = False
+
+    def pause(self, paused: bool) -> None:
+        self.paused = paused
+        if not self.orders.closed:
+            os.kill(self._process.pid, signal.SIGSTOP if paused else signal.SIGCONT)
+
+    def kill(self) -> None:
+        self._process.kill()
+        self._process.join()
+        self.orders.close()
+
+
+class Site(ExitStack):
+    """A store and its workers. Each public coroutine injects one fault.
+
+    Attributes:
+        url: The store's own address. The workers reach a server through a relay.
+    """
+
+    def __init__(self, store: str, folder: Path, ledger: Ledger, seed: int, fenced: bool) -> None:
+        super().__init__()
+        self._store, self._file, self._ledger = store, folder / "sessions.db", ledger
+        self._random, self._fenced = random.Random(seed), fenced
+        self._workers: list[Worker] = []
+        self._server = self._relay = None
+
+    def __enter__(self) -> "Site":
+        _processes.set_forkserver_preload(["chaos.worker", "asyncpg", "redis.asyncio"])
+        with ExitStack() as stack:
+            self.url = f"sqlite:///{self._file}"
+            if server := SERVERS[self._store]:
+                self._server = stack.enter_context(server())
+                self.url = self._server.empty_store()
+                self._relay = stack.enter_context(Relay(self.url))
+            stack.callback(self.stop_workers)
+            self._hire()
+            self.push(stack.pop_all())
+        return self
+
+    def stop_workers(self) -> None:
+        while self._workers:
+            self._workers.pop().kill()
+
+    async def kill(self) -> None:
+        """`kill -9` a worker, paused or not, and start another."""
+        self._workers.pop(self._random.randrange(WORKERS)).kill()
+        self._hire()
+
+    async def pause(self) -> None:
+        """SIGSTOP a worker for two to three leases, while further faults go on."""
+        [worker, *_] = await self._awake(3)
+        worker.pause(True)
+        seconds = LEASE_SECONDS * self._random.uniform(2, 3)
+        asyncio.get_running_loop().call_later(seconds, worker.pause, False)
+
+    async def race_approvals(self) -> None:
+        """Two workers send the same keyed message, and both answer the approval that it needs."""
+        name = f"{self._random.getrandbits(48):x}"
+        await self._tell(f"race{name}", self._random.choice(["refund", "delegate"]), f"job{name}")
+
+    async def race_messages(self) -> None:
+        """Two workers each send a message of their own to a new session."""
+        await self._tell(f"race{self._random.getrandbits(48):x}")
+
+    async def cut(self) -> None:
+        """Break all connections for a moment. A file has none, so it is locked instead."""
+        seconds = self._random.choice([0.01, 0.01, 0.1, LEASE_SECONDS * 1.5])
+        if self._relay:
+            self._relay.refusing = True
+            self._relay.cut()
+            await asyncio.sleep(seconds)
+            self._relay.refusing = False
+        else:
+            with closing(sqlite3.connect(self._file, timeout=0)) as db:
+                await _until(lambda: _locks(db))
+                await asyncio.sleep(seconds * 3)
+
+    async def lose_reply(self) -> None:
+        """Let an append reach the server, and cut its connection before the reply."""
+        self._relay.lose_reply_to = b'"v":'
+        await _until(lambda: self._relay.lose_reply_to is None)
+
+    async def restart(self) -> None:
+        """`kill -9` the server and start it again. For a file, kill all who have it open."""
+        if self._server:
+            await asyncio.to_thread(self._server.restart)
+        else:
+            self.stop_workers()
+            self._hire()
+
+    def _hire(self) -> None:
+        url = self._relay.url if self._relay else self.url
+        while len(self._workers) < WORKERS:
+            seed = self._random.getrandbits(48)
+            self._workers.append(Worker(url, self._fenced, self._ledger, seed))
+
+    async def _awake(self, least: int) -> list[Worker]:
+        await _until(lambda: sum(not worker.paused for worker in self._workers) >= least)
+        awake = [worker for worker in self._workers if not worker.paused]
+        return self._random.sample(awake, len(awake))
+
+    async def _tell(self, *order: str) -> None:
+        for worker in (await self._awake(2))[:2]:
+            worker.orders.send(order)
+
+
+def _locks(db: sqlite3.Connection) -> bool:
+    with suppress(sqlite3.OperationalError):
+        db.execute("BEGIN IMMEDIATE")
+    return db.in_transaction
+
+
+async def _until(condition: Callable[[], bool]) -> None:
+    while not condition():
+        await asyncio.sleep(0.005)

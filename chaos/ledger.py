@@ -1,0 +1,76 @@
+"""What happened outside the store, in a file that outlives every process that writes to it."""
+
+from pathlib import Path
+
+import msgspec
+
+
+class Effect(msgspec.Struct, tag=True):
+    """A tool's body ran."""
+
+    session: str
+    job: str
+    tool: str
+    call: str
+
+
+class Acknowledged(msgspec.Struct, tag=True):
+    """A caller was given a result: for the message `job`, or for an answer to the call `call`."""
+
+    session: str
+    turn: int
+    reason: str
+    text: str
+    job: str | None = None
+    call: str | None = None
+    answer: str | None = None
+
+
+class Steered(msgspec.Struct, tag=True):
+    """A caller was told that this message is kept."""
+
+    session: str
+    text: str
+
+
+class Attempt(msgspec.Struct, tag=True):
+    """A caller was at work on a message for a session, or on an answer to a call."""
+
+    kind: str
+    target: str
+    pid: int
+    began: float
+    ended: float
+
+
+class Refused(msgspec.Struct, tag=True):
+    """A caller got an error that faults and races may cause."""
+
+    error: str
+
+
+class Wrong(msgspec.Struct, tag=True):
+    """A worker saw something that must never happen."""
+
+    rule: str
+    detail: str
+
+
+Line = Effect | Acknowledged | Steered | Attempt | Refused | Wrong
+
+
+class Ledger:
+    """JSON Lines. Each line is one write to a file in append mode, so lines never mix."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        path.touch()
+
+    def note(self, line: Line) -> None:
+        with self.path.open("ab", buffering=0) as file:
+            # The newline comes first, to end any line that a kill cut short.
+            file.write(b"\n" + msgspec.json.encode(line))
+
+    def lines(self) -> list[Line]:
+        decode = msgspec.json.Decoder(Line).decode
+        return [decode(line) for line in self.path.read_bytes().splitlines() if line[-1:] == b"}"]

@@ -1,0 +1,144 @@
+"""One round: inject faults, let the sessions come to rest, and check them."""
+
+import asyncio
+import random
+import tempfile
+import time
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from chaos import checker
+from chaos.faults import Site
+from chaos.ledger import Acknowledged, Effect, Ledger, Wrong
+from chaos.shop import LEASE_SECONDS, shop
+from chaos.stores import connect
+from chaos.worker import Caller
+from turnlog import Agent, UnknownSession
+from turnlog.session.events import Durable
+
+# How many of each fault are in one shuffled deck.
+DECK = {
+    "kill": 7,
+    "pause": 5,
+    "race_approvals": 4,
+    "race_messages": 4,
+    "cut": 2,
+    "lose_reply": 2,
+    "restart": 1,
+}
+PATIENCE = 90
+
+
+@dataclass
+class Report:
+    """What a round did, and what it found."""
+
+    store: str
+    seconds: float
+    faults: Counter[str]
+    evidence: Counter[str]
+    violations: list[Wrong]
+
+    def __str__(self) -> str:
+        def counts(counter: Counter[str]) -> str:
+            return ", ".join(f"{count:,} {name}" for name, count in sorted(counter.items()))
+
+        broken = Counter(wrong.rule for wrong in self.violations)
+        return (
+            f"{self.store}: {self.faults.total():,} faults in {self.seconds:.0f} s\n"
+            f"  faults:     {counts(self.faults)}\n"
+            f"  seen:       {counts(self.evidence)}\n"
+            f"  violations: {counts(broken) or 'none'}"
+        )
+
+    def examples(self) -> str:
+        """The first few violations of each rule."""
+        rules = dict.fromkeys(wrong.rule for wrong in self.violations)
+        firsts = [w for r in rules for w in [w for w in self.violations if w.rule == r][:3]]
+        return "\n".join(f"  {wrong.rule}: {wrong.detail}" for wrong in firsts)
+
+
+async def run_round(store: str, faults: int, seed: int, *, fenced: bool = True) -> Report:
+    """Run a round on a store of its own. The seed fixes the faults, though not their timing.
+
+    Without fencing the only fault is a pause, so that nothing else can be what breaks a rule.
+    """
+    deck = Counter(DECK if fenced else {"pause": 1})
+    if store == "sqlite":
+        del deck["lose_reply"]
+    dice, plan, began = random.Random(seed), [], time.monotonic()
+    while len(plan) < faults:
+        plan += dice.sample(list(deck.elements()), deck.total())
+    with tempfile.TemporaryDirectory(prefix="turnlog-chaos-") as folder:
+        ledger = Ledger(Path(folder, "ledger.jsonl"))
+        with Site(store, Path(folder), ledger, seed, fenced) as site:
+            injected = await _inject(site, plan[:faults], ledger, dice)
+            site.stop_workers()
+            async with shop(connect(site.url, timeout=PATIENCE), ledger, PATIENCE) as agent:
+                logs = await _settle(agent, ledger)
+        lines = ledger.lines()
+    found = list(checker.violations(logs, lines))
+    return Report(store, time.monotonic() - began, injected, checker.evidence(logs, lines), found)
+
+
+async def _inject(site: Site, plan: list[str], ledger: Ledger, dice: random.Random) -> Counter[str]:
+    injected: Counter[str] = Counter()
+    try:
+        for fault in plan:
+            async with asyncio.timeout(PATIENCE):
+                await _a_result(ledger)
+                await asyncio.sleep(dice.uniform(0, 0.06))
+                await getattr(site, fault)()
+            injected[fault] += 1
+        await asyncio.wait_for(_a_result(ledger), PATIENCE)
+    except TimeoutError:
+        ledger.note(Wrong("session stuck", f"No run ended for {PATIENCE} s."))
+    return injected
+
+
+async def _a_result(ledger: Ledger) -> None:
+    """Wait until some caller gets a result, so that faults fall on workers that are at work."""
+    with ledger.path.open("rb") as file:
+        file.seek(0, 2)
+        while b"Acknowledged" not in file.read():
+            await asyncio.sleep(0.005)
+
+
+async def _settle(agent: Agent, ledger: Ledger) -> checker.Logs:
+    """Recover by the list alone, then use every session that anyone has heard of, and read it."""
+    await asyncio.sleep(LEASE_SECONDS * 2)
+    with suppress(TimeoutError):
+        async with asyncio.timeout(PATIENCE):
+            while await agent.recover():
+                pass
+    listed = {info.session: info.status for info in await agent.sessions(limit=10**6)}
+    heard = {line.session for line in ledger.lines() if isinstance(line, Acknowledged | Effect)}
+    caller, logs, slots = Caller(agent, ledger, 0), {}, asyncio.Semaphore(32)
+
+    async def settle(session: str) -> None:
+        async with slots:
+            try:
+                pending = await agent.pending(session)
+                if listed.get(session) != ("waiting" if pending else "idle"):
+                    raise AssertionError(f"it is listed as {listed.get(session)}")
+                await caller.answer(pending)
+                result = await agent.run("Anything else?", session=session)
+                await caller.answer(result.pending)
+                logs[session] = await _events(agent, session)
+            except Exception as error:
+                ledger.note(Wrong("session stuck", f"{session}: {error!r}"))
+                with suppress(Exception):
+                    logs[session] = await _events(agent, session)
+
+    await asyncio.gather(*map(settle, heard | listed.keys()))
+    return logs
+
+
+async def _events(agent: Agent, session: str) -> list[Durable]:
+    events = await agent.events(session)
+    for call in {e.id for e in events if e.type == "tool_call" and e.name == "clerk"}:
+        with suppress(UnknownSession):  # The call was cut off before its sub-agent began.
+            events += await agent.events(session, child=call)
+    return events

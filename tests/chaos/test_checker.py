@@ -1,0 +1,70 @@
+"""Each of the checker's rules fires on a record that was tampered with."""
+
+import pytest
+from msgspec.structs import replace
+
+from chaos.checker import violations
+from chaos.ledger import Effect, Ledger, Steered
+from chaos.shop import Planner, shop
+from chaos.worker import Caller
+from turnlog import Message, Request, ToolCall
+from turnlog.models.protocol import Deltas
+from turnlog.stores import MemoryStore
+
+
+@pytest.fixture
+def ledger(tmp_path):
+    return Ledger(tmp_path / "ledger")
+
+
+@pytest.fixture
+async def record(ledger):
+    """The events and the ledger of an approved refund."""
+    async with shop(MemoryStore(), ledger, busy_seconds=1) as agent:
+        await Caller(agent, ledger, seed=0).order("s1", "refund", "job1")
+        return await agent.events("s1"), ledger.lines()
+
+
+def broken(events, lines):
+    return {wrong.rule for wrong in violations({"s1": events}, lines)}
+
+
+def test_a_true_record_passes(record):
+    assert broken(*record) == set()
+
+
+@pytest.mark.parametrize(
+    ("lost", "rule"),
+    [
+        ("turn_finished", "acknowledged turn lost"),
+        ("message", "acknowledged turn lost"),
+        ("answered", "effect without approval"),
+        ("tool_result", "call without its one result"),
+        ("tool_call", "effect that is in no log"),
+    ],
+)
+def test_a_lost_event_is_found(record, lost, rule):
+    events, lines = record
+    assert rule in broken([event for event in events if event.type != lost], lines)
+
+
+def test_a_ledger_that_disagrees_is_found(record):
+    events, lines = record
+    effect = next(line for line in lines if isinstance(line, Effect))
+    assert broken(events, [*lines, effect]) == {"effect twice"}
+    assert broken(events, [line for line in lines if line != effect]) == {"untrue result"}
+    assert broken(events, [*lines, Steered("s1", "note1")]) == {"acknowledged turn lost"}
+
+
+def test_a_log_that_repeats_or_denies_is_found(record):
+    events, lines = record
+    denied = [replace(e, status="denied") if e.type == "tool_result" else e for e in events]
+    assert broken(denied, lines) == {"untrue result"}
+    assert "message stored twice" in broken(events * 2, lines)
+
+
+async def test_an_unpaired_request_is_noted(ledger):
+    model, orphan = Planner(ledger), Message("assistant", (ToolCall("call_1", "ship"),))
+    with pytest.raises(AssertionError):
+        await model.generate(Request(model, "", [orphan]), Deltas())
+    assert broken([], ledger.lines()) == {"unpaired request"}
