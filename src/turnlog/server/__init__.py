@@ -1,0 +1,11 @@
+"""An agent over HTTP: AG-UI, a session API and a console."""
+
+from turnlog.errors import needs_extra
+
+with needs_extra("server"):
+    from turnlog.server.access import Caller
+    from turnlog.server.app import App, create_app
+    from turnlog.server.limits import Limits
+    from turnlog.server.policy import Policy
+
+__all__ = ["App", "Caller", "Limits", "Policy", "create_app"]

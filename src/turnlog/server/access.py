@@ -1,0 +1,130 @@
+"""Who is calling, and whether a request from there is let in at all."""
+
+import hmac
+import inspect
+import ipaddress
+import re
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request
+
+from turnlog import InvalidInput
+from turnlog.server.refusals import Refusal
+
+_FORWARDING = re.compile(r"forwarded|via|x-forwarded-.*|x-real-ip|(cf-connecting|true-client)-ip")
+_PORT = re.compile(r":\d*$")
+_ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://[^/*\s]+")
+
+
+@dataclass(frozen=True)
+class Caller:
+    """Who sent a request.
+
+    Attributes:
+        user: Whose sessions are theirs.
+        operator: Whether they see everything, in every user's sessions, and answer any wait.
+    """
+
+    user: str
+    operator: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.user, str) or not isinstance(self.operator, bool):
+            raise TypeError(f"A caller's user is text, and operator is a bool; not {self!r:.120}.")
+
+
+Authenticate = Callable[[Request], Awaitable[Caller | None] | Caller | None]
+
+OWNER = Caller("default", operator=True)
+
+
+class Door:
+    """Checks where a request comes from, and names its caller."""
+
+    def __init__(
+        self, token: str | None, authenticate: Authenticate | None, origins: Sequence[str]
+    ) -> None:
+        if token is not None and not re.fullmatch(r"[!-~]+", token):
+            raise InvalidInput("A token is one or more visible ASCII characters, with no spaces.")
+        self._token, self._authenticate = token, authenticate
+        self.origins = [origin.lower().removesuffix("/") for origin in origins]
+        if isinstance(origins, str) or not all(map(_ORIGIN.fullmatch, self.origins)):
+            raise InvalidInput(
+                f"origins is a list such as ['http://localhost:3000'], not {origins!r:.200}."
+            )
+
+    async def admit(self, request: Request, *, mounted: bool) -> Caller:
+        """The caller of a request, or a `Refusal`."""
+        self._check_origin(request)
+        if self._token is None and self._authenticate is None:
+            if doubt := "the app is mounted in another" if mounted else _not_local(request):
+                raise Refusal(
+                    403,
+                    "not_local",
+                    f"This server trusts only direct callers on its own machine, and {doubt}. "
+                    "Give create_app token= or authenticate=, or `turnlog serve` --token.",
+                )
+            return OWNER
+        if self._has_token(request):
+            return OWNER
+        if caller := await self._identified(request):
+            return caller
+        raise Refusal(401, "unauthenticated", "The request's credentials are missing or wrong.")
+
+    def _check_origin(self, request: Request) -> None:
+        headers = request.headers
+        origin = headers.get("origin")
+        if origin is None or origin in self.origins:
+            return
+        # Behind a proxy that rewrites Host, only the browser knows that the page is our own.
+        site = headers.get("sec-fetch-site")
+        if site == "same-origin" if site else origin.partition("://")[2] == headers.get("host"):
+            return
+        raise Refusal(
+            403,
+            "foreign_origin",
+            f"Pages at {origin!r:.100} may not call this server. To allow it, list it in origins=.",
+        )
+
+    def _has_token(self, request: Request) -> bool:
+        scheme, _, given = request.headers.get("authorization", "").partition(" ")
+        if self._token is None or scheme.lower() != "bearer":
+            return False
+        return hmac.compare_digest(given.strip().encode(), self._token.encode())
+
+    async def _identified(self, request: Request) -> Caller | None:
+        if self._authenticate is None:
+            return None
+        if inspect.iscoroutinefunction(self._authenticate):
+            found = self._authenticate(request)
+        else:
+            found = await run_in_threadpool(self._authenticate, request)
+        caller = await found if inspect.isawaitable(found) else found
+        if caller is not None and not isinstance(caller, Caller):
+            raise TypeError(f"authenticate gives a Caller or None, not a {type(caller).__name__}.")
+        return caller
+
+
+@lru_cache(maxsize=64)
+def is_loopback(host: str) -> bool:
+    """Whether a host's name or address always means this machine."""
+    try:
+        address = ipaddress.ip_address(host.removeprefix("[").removesuffix("]"))
+    except ValueError:
+        return host.lower() == "localhost"
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+def _not_local(request: Request) -> str | None:
+    """Why the request may have come from elsewhere, if it may."""
+    ends = request.scope.get("client"), request.scope.get("server")
+    if not all(end and is_loopback(end[0]) for end in ends):
+        return "this connection is not on loopback"
+    if request.scope.get("root_path") or any(map(_FORWARDING.fullmatch, request.headers)):
+        return "this request came through a proxy"
+    if not is_loopback(_PORT.sub("", host := request.headers.get("host", ""))):
+        return f"this request is for the host {host!r:.100}"
+    return None

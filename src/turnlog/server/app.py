@@ -1,0 +1,87 @@
+"""The ASGI application: its routes, and the checks that come before each of them."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import Any
+
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route, Router
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from turnlog import Agent
+from turnlog.server import agui
+from turnlog.server.access import Authenticate, Caller, Door
+from turnlog.server.lifespan import serving
+from turnlog.server.limits import Limits
+from turnlog.server.policy import Policy
+from turnlog.server.refusals import refusal_of
+from turnlog.server.service import Service
+
+Endpoint = Callable[[Request, Service, Caller], Awaitable[Response]]
+
+_MOUNTED = "turnlog.mounted"
+
+
+def create_app(
+    agent: Agent[Any, Any],
+    *,
+    token: str | None = None,
+    authenticate: Authenticate | None = None,
+    origins: Sequence[str] = (),
+    policy: Policy | None = None,
+    limits: Limits | None = None,
+    recover_every: float | None = 10.0,
+    drain_seconds: float = 25.0,
+) -> "App":
+    """An ASGI app that serves an agent: AG-UI at `/agui`, sessions at `/api`, a console at `/`.
+
+    With neither `token` nor `authenticate`, it serves only direct callers on loopback.
+
+    Args:
+        token: A bearer token. Whoever has it is an operator, and the user `"default"`.
+        authenticate: A function of the request, sync or async, that gives a `Caller` or `None`.
+        origins: The origins of other sites whose pages may call it.
+        policy: What end users may see and answer.
+        recover_every: Seconds between recovery sweeps; `None` for no sweep.
+        drain_seconds: How long running turns may go on after SIGTERM.
+    """
+    service = Service(agent, policy or Policy(), limits or Limits())
+    return App(service, Door(token, authenticate, origins), recover_every, drain_seconds)
+
+
+class App:
+    """What `create_app` returns. To mount it, give its `lifespan` to the outer app."""
+
+    def __init__(
+        self, service: Service, door: Door, recover_every: float | None, drain_seconds: float
+    ) -> None:
+        self._service, self._door, self._timing = service, door, (recover_every, drain_seconds)
+        routes = [Route("/agui", self._guarded(agui.endpoint), methods=["POST"])]
+        self._app: ASGIApp = Router(routes, redirect_slashes=False, lifespan=self.lifespan)
+        if door.origins:
+            self._app = CORSMiddleware(self._app, door.origins, ["*"], ["*"], True)
+
+    def lifespan(self, app: object = None) -> AbstractAsyncContextManager[None]:
+        """Runs the recovery sweep, and at the end drains turns and closes the agent."""
+        return serving(self._service, *self._timing)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http":
+            scope = {**scope, _MOUNTED: "app" in scope or "router" in scope}
+        try:
+            await self._app(scope, receive, send)
+        except HTTPException as error:  # the router found no route
+            await refusal_of(error).response()(scope, receive, send)
+
+    def _guarded(self, endpoint: Endpoint) -> Callable[[Request], Awaitable[Response]]:
+        async def handle(request: Request) -> Response:
+            try:
+                caller = await self._door.admit(request, mounted=request.scope[_MOUNTED])
+                return await endpoint(request, self._service, caller)
+            except Exception as error:
+                return refusal_of(error).response()
+
+        return handle

@@ -1,0 +1,74 @@
+"""What a caller is told when a request fails: a status, a code and a sentence, and no more."""
+
+import logging
+from typing import Any
+
+import msgspec
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from turnlog import (
+    InvalidAnswer,
+    InvalidInput,
+    ModelError,
+    PendingCalls,
+    SessionBusy,
+    StoreError,
+    TurnlogError,
+    UnknownSession,
+)
+
+logger = logging.getLogger("turnlog.server")
+
+# The text of these errors is about the request, so it is safe to show.
+_CALLERS_FAULT: dict[type[Exception], tuple[int, str]] = {
+    InvalidInput: (400, "invalid_input"),
+    UnknownSession: (404, "unknown_session"),
+    InvalidAnswer: (409, "invalid_answer"),
+    PendingCalls: (409, "pending_calls"),
+    SessionBusy: (409, "session_busy"),
+}
+_RETRY = {"retry-after": "1"}
+_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: _RETRY, 503: _RETRY}
+
+
+class Json(Response):
+    """A response that holds records or plain values as JSON."""
+
+    media_type = "application/json"
+
+    def render(self, content: Any) -> bytes:
+        return msgspec.json.encode(content)
+
+
+class Refusal(TurnlogError):
+    """A failure in words that the caller may read. Raise it in any endpoint."""
+
+    def __init__(self, status: int, code: str, message: str) -> None:
+        super().__init__(message)
+        self.status, self.code, self.message = status, code, message
+
+    def response(self) -> Response:
+        """The refusal as an HTTP response."""
+        body = {"error": {"code": self.code, "message": self.message}}
+        return Json(body, self.status, _HEADERS.get(self.status))
+
+
+def refusal_of(error: Exception) -> Refusal:
+    """What may be said of any error. One whose text is withheld is logged."""
+    for kind, (status, code) in _CALLERS_FAULT.items():
+        if isinstance(error, kind):
+            return Refusal(status, code, str(error))
+    match error:
+        case Refusal():
+            return error
+        case HTTPException(status_code=status, detail=detail):
+            return Refusal(status, f"http_{status}", str(detail))
+        case ModelError():
+            logger.warning("The model failed: %s", error)
+            return Refusal(502, f"model_{error.kind}", f"The model failed ({error.kind}).")
+        case StoreError():
+            logger.warning("The store failed: %s", error)
+            return Refusal(503, "store_unavailable", "The session store failed. Try again.")
+    logger.error("A request failed", exc_info=error)
+    return Refusal(500, "internal", "The server failed. Its log has the cause.")

@@ -1,0 +1,180 @@
+"""What every endpoint shares: the agent, its limits, and the turns that outlive their requests."""
+
+import asyncio
+from collections import Counter
+from collections.abc import AsyncGenerator, Collection, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar, Unpack
+
+from starlette.requests import Request
+
+from turnlog import (
+    Agent,
+    Answer,
+    Approve,
+    Deny,
+    Event,
+    Key,
+    Message,
+    Provide,
+    RunOptions,
+    Stream,
+    UnknownSession,
+)
+from turnlog.server.access import Caller
+from turnlog.server.drafts import Drafts
+from turnlog.server.limits import Limits, read_body
+from turnlog.server.policy import Policy, View
+from turnlog.server.refusals import Refusal, refusal_of
+from turnlog.server.sse import EventStream
+
+T = TypeVar("T")
+
+OPERATOR = "turnlog.operator"  # in a session's state: who has taken it over
+
+
+class Service:
+    """One agent, as this process serves it.
+
+    Attributes:
+        closing: Set when the server begins to shut down.
+        closed: Set when it has no more time for running turns.
+    """
+
+    def __init__(self, agent: Agent[Any, Any], policy: Policy, limits: Limits) -> None:
+        self.agent, self.policy, self.limits = agent, policy, limits
+        self.drafts = Drafts()
+        self.closing, self.closed = asyncio.Event(), asyncio.Event()
+        self._pumps: set[asyncio.Task[None]] = set()
+        self._held: Counter[str] = Counter()
+
+    def view(self, caller: Caller, declared: Collection[str] = ()) -> View:
+        """What this caller sees and may answer. `declared` names the tools of their client."""
+        return View(self.policy, caller, set(declared) - self.agent.tools.keys())
+
+    async def body(self, request: Request, shape: type[T]) -> T:
+        """The request's JSON, within the limits, as a value of `shape`."""
+        return await read_body(request, shape, self.limits)
+
+    def sse(self, chunks: AsyncGenerator[bytes, None], *, endless: bool = False) -> EventStream:
+        """A response of these frames. An `endless` one is closed as soon as shutdown begins."""
+        return EventStream(chunks, self.limits, self.closing if endless else self.closed)
+
+    async def operator_of(self, session: str, user: str) -> str | None:
+        """The operator who has taken the session over, if one has."""
+        with suppress(UnknownSession):
+            operator: str | None = (await self.agent.state(session, user=user)).get(OPERATOR)
+            return operator
+        return None
+
+    async def run(
+        self, view: View, *inputs: Message | Answer, **options: Unpack[RunOptions[Any]]
+    ) -> AsyncGenerator[list[Event], None]:
+        """`agent.stream` for a caller, in batches of raw events. Leaving it never ends the turn.
+
+        While an operator has the session, messages are stored, and there is no batch.
+        """
+        caller, session = view.caller, options["session"]
+        assert session is not None
+        options = {"user": caller.user, "by": caller.user, **options}
+        key = Key(options["user"], session)
+        answers = [each for each in inputs if isinstance(each, Approve | Deny | Provide)]
+        if answers and not caller.operator:
+            view.check(answers, await self.agent.pending(session, user=key.user))
+        if await self.operator_of(session, key.user) is not None:
+            await self._keep(key, inputs, options.get("key"))
+            return
+        self._check_room(caller)
+        relay = Relay()
+        self._start(caller, key, self.agent.stream(*inputs, **options), relay)
+        try:
+            while batch := await relay.take():
+                yield batch
+        finally:
+            relay.leave()
+
+    async def _keep(self, key: Key, inputs: Sequence[Message | Answer], once: str | None) -> None:
+        messages = [each for each in inputs if isinstance(each, Message)]
+        if len(messages) < len(inputs):
+            raise Refusal(
+                409, "taken_over", "An operator has this session. Answer once it is handed back."
+            )
+        await self.agent.append(*messages, session=key.session, user=key.user, key=once)
+
+    def _check_room(self, caller: Caller) -> None:
+        if self.closing.is_set():
+            raise _shutting_down()
+        limits = self.limits
+        if len(self._pumps) >= limits.runs:
+            full = f"The server runs {limits.runs} turns"
+        elif not caller.operator and self._held[caller.user] >= limits.runs_per_user:
+            full = f"You have {limits.runs_per_user} turns running"
+        else:
+            return
+        raise Refusal(429, "too_many_runs", f"{full}, which is the limit. Try again shortly.")
+
+    def _start(self, caller: Caller, key: Key, stream: Stream[Any], relay: "Relay") -> None:
+        async def pump() -> None:
+            after = 0
+            ending: Refusal | None = _shutting_down()  # all that cancels a run
+            try:
+                async for first in stream:
+                    batch = [first, *stream.ready()]
+                    after = self.drafts.note(key, batch, after)
+                    await relay.give(batch)
+                ending = None
+            except Exception as error:
+                ending = refusal_of(error)
+            finally:
+                self._pumps.discard(task)
+                self._held[caller.user] -= 1
+                if not self._held[caller.user]:
+                    del self._held[caller.user]
+                relay.end(ending)
+
+        task = asyncio.create_task(pump())
+        self._pumps.add(task)
+        self._held[caller.user] += 1
+
+
+class Relay:
+    """Hands batches to a reader one at a time, so that a slow one's deltas merge in the run."""
+
+    def __init__(self) -> None:
+        self._batch: list[Event] = []
+        self._ready, self._taken = asyncio.Event(), asyncio.Event()
+        self._left = self._ended = False
+        self._failure: Refusal | None = None
+
+    async def give(self, batch: list[Event]) -> None:
+        """Pass a batch on, once the one before it was taken."""
+        if self._batch and not self._left:
+            self._taken.clear()
+            await self._taken.wait()
+        self._batch = batch
+        self._ready.set()
+
+    def end(self, failure: Refusal | None) -> None:
+        """There will be no more."""
+        self._ended, self._failure = True, failure
+        self._ready.set()
+
+    async def take(self) -> list[Event]:
+        """The next batch, or an empty one at the end."""
+        if not (self._batch or self._ended):
+            self._ready.clear()
+            await self._ready.wait()
+        batch, self._batch = self._batch, []
+        self._taken.set()
+        if self._failure and not batch:
+            raise self._failure
+        return batch
+
+    def leave(self) -> None:
+        """The reader has gone."""
+        self._left = True
+        self._taken.set()
+
+
+def _shutting_down() -> Refusal:
+    return Refusal(503, "shutting_down", "The server is shutting down. Try again.")
