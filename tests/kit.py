@@ -2,7 +2,7 @@
 
 import asyncio
 
-from turnlog import Agent, Context, Store, StoreError, tool
+from turnlog import Agent, Conflict, Context, Store, StoreError, tool
 from turnlog.stores import MemoryStore
 from turnlog.testing import ScriptedModel
 
@@ -112,6 +112,7 @@ class Process(Store):
         if fault in ("die_before", "die_after"):
             self.dead = True
             await self.shared.renew(key, batch.owner, 0)
+        self._check()
         if fault:
             raise StoreError(fault)
         return mail
@@ -143,7 +144,7 @@ class Process(Store):
 
     def _check(self):
         if self.dead:
-            raise StoreError("this process is dead")
+            raise Conflict("this process is dead")  # the one error that is not retried
 
 
 def on_entry(kind, fault, times=1):

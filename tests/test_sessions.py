@@ -11,6 +11,7 @@ from turnlog import (
     InvalidInput,
     Message,
     Sessions,
+    Settings,
     StoreError,
     ToolResult,
     UnknownSession,
@@ -35,6 +36,14 @@ async def test_inputs_that_are_not_messages_store_nothing(item):
     with pytest.raises(InvalidInput):
         await agent.run("Hi", item, **S)
     assert await agent.sessions() == []
+
+
+def test_settings_are_checked_before_anything_runs():
+    for wrong in ({"thinking": "max"}, {"max_tokens": 0}):
+        with pytest.raises(InvalidInput):
+            Settings(**wrong)
+    with pytest.raises(InvalidInput, match="Settings"):
+        agent_of(settings={"temperature": 0})
 
 
 async def test_a_session_belongs_to_its_user():

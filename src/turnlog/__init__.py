@@ -23,7 +23,7 @@ from turnlog.session import events
 from turnlog.session.answers import Answer, Approve, Deny, Pending, Provide
 from turnlog.session.events import Event
 from turnlog.session.messages import Media, Message, Text, Thinking, ToolCall, ToolResult, Usage
-from turnlog.session.result import Result
+from turnlog.session.result import Result, TurnInfo
 from turnlog.session.wording import result_text
 from turnlog.sessions import Sessions
 from turnlog.stores.protocol import Batch, Key, SessionInfo, Store
@@ -82,6 +82,7 @@ __all__ = [
     "ToolSpec",
     "ToolUse",
     "Toolset",
+    "TurnInfo",
     "TurnlogError",
     "UnknownSession",
     "Usage",

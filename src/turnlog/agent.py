@@ -128,7 +128,7 @@ class Agent(Sessions, Generic[DepsT, OutputT]):
         rules = Rules(max_steps, require_terminal or output is not None, token_budget)
         self._setup = Setup(
             name, resolve(model), instructions or "", toolbox, Hooks(middleware), rules,
-            settings or Settings(), deps, time_budget, expires_in, self.aclose,
+            _checked(settings) or Settings(), deps, time_budget, expires_in, self.aclose,
         )  # fmt: skip
         self._models: dict[str, Model] = {}
         self._runs: set[asyncio.Task[Result[Any]]] = set()
@@ -248,7 +248,7 @@ class Agent(Sessions, Generic[DepsT, OutputT]):
             model = self._models.get(model) or self._models.setdefault(model, resolve(model))
         order = Order(
             inputs, None if key is None else name_of("key", key), if_pending, get("by"),
-            get("deps"), _as_tools(get("tools") or ()), model, get("settings"),
+            get("deps"), _as_tools(get("tools") or ()), model, _checked(get("settings")),
         )  # fmt: skip
         name = new_id("session") if session is None else session
         return key_of(get("user", DEFAULT_USER), name), order
@@ -264,6 +264,12 @@ class Agent(Sessions, Generic[DepsT, OutputT]):
         self._runs.add(run.task)
         run.task.add_done_callback(self._runs.discard)
         return run
+
+
+def _checked(settings: object) -> Settings | None:
+    if settings is None or isinstance(settings, Settings):
+        return settings
+    raise InvalidInput(f"settings is a turnlog.Settings(...), not {settings!r:.80}.")
 
 
 def _as_tools(items: Tools) -> list[Tool | Toolset]:

@@ -21,7 +21,7 @@ from turnlog.session.entries import Entry, Said, Stopped, Stored, decode
 from turnlog.session.events import SEQ_STRIDE, Durable, events_of
 from turnlog.session.fold import fold
 from turnlog.session.messages import Media, Message, new_id
-from turnlog.session.result import located
+from turnlog.session.result import TurnInfo, located
 from turnlog.session.steps import closing
 from turnlog.stores import open_store
 from turnlog.stores.protocol import Key, Page, Query, SessionInfo, SessionStatus, Store
@@ -89,9 +89,17 @@ class Sessions:
 
     async def pending(self, session: str, *, user: str = DEFAULT_USER) -> list[Pending]:
         """The calls that wait for an answer, those of sub-agents included."""
+        turn, now = await self.latest_turn(session, user=user), time.time()
+        return [wait for wait in turn.pending if not wait.expired(now)]
+
+    async def latest_turn(self, session: str, *, user: str = DEFAULT_USER) -> TurnInfo:
+        """Where the latest turn stands. It does not wait for a turn that is running."""
         async with self._logs.reading(key_of(user, session)) as log:
-            now = time.time()
-            return located((w for w in log.state.turn.pending if not w.expired(now)), user, session)
+            turn = log.state.turn
+            ended = turn.result if turn.status != "running" else None
+            result = ended.located(user, session) if ended else None
+            waits = located(turn.pending, user, session)
+            return TurnInfo(turn.number, turn.status, waits, turn.crashes, result)
 
     async def state(self, session: str, *, user: str = DEFAULT_USER) -> dict[str, Any]:
         """A copy of the session's `ctx.state`."""

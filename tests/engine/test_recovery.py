@@ -25,7 +25,7 @@ from turnlog.testing import call
 async def crash(shared, kind, when, *script, inputs=("Go",), **options):
     store = Process(shared, on_entry(kind, when))
     with pytest.raises(StoreError):
-        await agent_of(*script, store=store, store_retry_seconds=0, **options).run(*inputs, **S)
+        await agent_of(*script, store=store, **options).run(*inputs, **S)
 
 
 CHARGE = """
@@ -38,7 +38,8 @@ def charge(ctx: Context):
     print(ctx.call_id, flush=True)
     os.kill(os.getpid(), signal.SIGKILL)
 
-Agent(ScriptedModel(call("charge")), tools=[charge], store=sys.argv[1], lease_seconds=0.5).run_sync("Pay", session="s")
+agent = Agent(ScriptedModel(call("charge")), tools=[charge], store=sys.argv[1], lease_seconds=0.5)
+agent.run_sync("Pay", session="s")
 """
 
 

@@ -28,7 +28,8 @@ async def test_a_waiting_call_has_no_result_anywhere(shop):
     agent = agent_of([call("refund", cents=5), call("pick_date")], tools=shop.tools)
     events = await collect(agent.stream("Go", user="u", **S))
     assert [e.type for e in events if hasattr(e, "seq")] == [
-        "turn_started", "message", "message", "tool_call", "tool_call", "suspended", "turn_finished",
+        "turn_started", "message", "message", "tool_call", "tool_call", "suspended",
+        "turn_finished",
     ]  # fmt: skip
     assert [(w.name, w.args, w.kind, w.reason, w.user, w.session) for w in events[-2].pending] == [
         ("refund", {"cents": 5}, "approval", "Refunds need a manager", "u", "s"),

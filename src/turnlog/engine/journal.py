@@ -68,11 +68,14 @@ class Journal:
         if not staged:
             return
         own = not self.key.part
-        release = last and own and not self._deserted and not self._snapshot_due
+        release = last and own and not self._snapshot_due
         entries, info = [data for _, data in staged], self._info() if own else None
         batch = Batch(self.log.log_id, self._committed, entries, self.lease.owner, info, release)
-        self.lease.releasing |= release
+        deserted, self._deserted = self._deserted, []
         try:
+            for call_id in deserted:
+                await self._close_child(call_id)
+            self.lease.releasing |= release
             self.mail = await self._append(batch)
         except StoreError as error:
             self.lease.fail(error)
@@ -100,26 +103,26 @@ class Journal:
         self.listeners = []
         try:
             if self._committed == self.state.version:
-                await self._tidy()
+                await self._keep_snapshot()
                 self._cache.put(self.key, self.log)
         finally:
             if self.lease.held and not self.key.part:
                 self.mail = None
                 await self.lease.release()
 
-    async def _tidy(self) -> None:
-        """End the turns of sub-agents whose calls were settled without them; keep a snapshot."""
+    async def _close_child(self, call_id: str) -> None:
+        """End the turn of a sub-agent whose call is settled without it. Nothing would later."""
+        child = await self.child(call_id)
+        if child.state.turn.status != "over":
+            child.stage_all(closing(child.state.turn, e.Stopped("cancelled")))
+            await child.commit()
+
+    async def _keep_snapshot(self) -> None:
         try:
-            for call_id in self._deserted:
-                child = await self.child(call_id)
-                if child.state.turn.status != "over":
-                    child.stage_all(closing(child.state.turn, e.Stopped("cancelled")))
-                    await child.commit()
-                await child.close()
             if self._snapshot_due:
                 await save_snapshot(self.store, self.key, self.log, self.lease.owner)
-        except StoreError as error:  # the turn itself is stored, and owes these nothing
-            logger.warning("Could not tidy session %r: %s", self.key.session, error)
+        except StoreError as error:  # it is only a cache
+            logger.warning("Could not save a snapshot of %r: %s", self.key.session, error)
 
     async def _append(self, batch: Batch) -> int | None:
         deadline, pause = time.monotonic() + self._retry_seconds, 0.02

@@ -293,7 +293,10 @@ class Run:
 
         key, opener = self.key.sibling(call_id), partial(self.journal.child, call_id)
         emit = relay if self.narrator or self.logs.listeners else None
-        return Run(setup, self.logs, key, order, emit, opener=opener, caller=caller)
+        child = Run(setup, self.logs, key, order, emit, opener=opener, caller=caller)
+        self.supervisor.children.add(child.task)
+        child.task.add_done_callback(self.supervisor.children.discard)
+        return child
 
     def spend(self, usage: Usage) -> None:
         """Count tokens that belong to none of this turn's replies, here and in every parent."""

@@ -26,11 +26,13 @@ class Supervisor:
     Attributes:
         stop: How the turn was asked to end, if it was. Any thread may set it.
         deserted: The run is going down without ending its turn, as in a crash.
+        children: The tasks of its sub-agents' runs.
     """
 
     def __init__(self, journal: Journal) -> None:
         self.stop: Stopped | None = None
         self.deserted = False
+        self.children: set[asyncio.Task[Any]] = set()
         self._journal, self._loop = journal, asyncio.get_running_loop()
         self._bell = asyncio.Event()
         self._waiters: list[asyncio.Future[None]] = []
@@ -138,6 +140,8 @@ class Supervisor:
                 for task in running:
                     task.cancel()
                 await asyncio.wait(running, timeout=GRACE_SECONDS)
+            if self.children:  # each has a grace of its own, and then its log to close
+                await asyncio.wait(self.children)
             errors = [task.exception() for task in tasks if task.done() and not task.cancelled()]
         if not self._halted:
             if any(errors):

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from turnlog.errors import ModelError
+from turnlog.errors import InvalidInput, ModelError
 from turnlog.session.messages import Block, Message, Record, Text, ToolCall, Usage, new_id
 
 Finish = Literal["stop", "length", "pause"]
@@ -37,6 +37,17 @@ class Settings(Record, frozen=True, kw_only=True):
     tool_choice: str | None = None
     thinking: Literal["off", "low", "medium", "high"] | None = None
     extra: dict[str, Any] = {}
+
+    def __post_init__(self) -> None:
+        if self.thinking not in (None, "off", "low", "medium", "high"):
+            raise InvalidInput(
+                f"thinking is off, low, medium or high, not {self.thinking!r}. "
+                "Put a provider's other levels in extra=."
+            )
+        if self.max_tokens is not None and not (
+            type(self.max_tokens) is int and self.max_tokens > 0
+        ):
+            raise InvalidInput(f"max_tokens is a whole number above 0, not {self.max_tokens!r}.")
 
     def __or__(self, other: "Settings") -> "Settings":
         """These settings, overridden by those that `other` sets."""

@@ -64,6 +64,23 @@ class Result(Record, Generic[OutputT], frozen=True):
         return self.replace(session=session, pending=located(self.pending, user, session))
 
 
+class TurnInfo(Record, frozen=True):
+    """Where a session's latest turn stands.
+
+    Attributes:
+        status: `running` also holds for a turn whose writer has died.
+        pending: Its waits, with those that are past their deadline but not yet settled.
+        crashes: How often it was taken over since it last made progress.
+        result: How its latest run ended, unless it is running.
+    """
+
+    number: int
+    status: Literal["running", "suspended", "over"]
+    pending: list[Pending]
+    crashes: int
+    result: Result[Any] | None
+
+
 def located(pending: Iterable[Pending], user: str, session: str) -> list[Pending]:
     """Waits as a caller sees them: with their session, and arguments that are safe to edit."""
     return [wait.replace(user=user, session=session, args=deepcopy(wait.args)) for wait in pending]
