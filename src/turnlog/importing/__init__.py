@@ -1,0 +1,73 @@
+"""Brings a history in from AgentScope, an OpenAI or Anthropic message list, or an export."""
+
+import asyncio
+import os
+from collections.abc import Collection
+from itertools import chain
+from typing import Any
+
+from turnlog.errors import InvalidInput
+from turnlog.importing import files
+from turnlog.importing.conversation import Conversation
+from turnlog.importing.layouts import read_conversation
+from turnlog.importing.replay import replay
+from turnlog.session.answers import Pending
+from turnlog.session.messages import Record, new_id
+from turnlog.sessions import DEFAULT_USER, Sessions
+
+__all__ = ["Imported", "import_history"]
+
+
+class Imported(Record, frozen=True):
+    """What an import made.
+
+    Attributes:
+        pending: The calls that wait for an answer.
+        notes: What was mended or left out, a line each.
+    """
+
+    session: str
+    user: str
+    pending: list[Pending]
+    notes: list[str]
+
+
+async def import_history(
+    source: str | os.PathLike[str] | bytes | list[Any] | dict[str, Any],
+    into: Sessions,
+    *,
+    session: str | None = None,
+    user: str | None = None,
+    external: Collection[str] = (),
+) -> Imported:
+    """Make a session from a history, whole or not at all. It runs no tool and overwrites nothing.
+
+    Args:
+        source: A file's path, its bytes, or its JSON value.
+        into: An `Agent`, or the `Sessions` of a store.
+        session: By default the file's own, or else a new one.
+        user: By default the file's own, or else `"default"`.
+        external: Tools whose calls in the last step wait for a result, if they have none.
+
+    Raises:
+        InvalidInput: The history cannot be read, or the session exists.
+    """
+    data = await asyncio.to_thread(files.load, source)
+    documents = files.documents(data)
+    first = next(documents)
+    if isinstance(header := first.value, dict) and "turnlog" in header:
+        session = await into.restore(data, session=session, user=user)
+        user, notes = header["user"] if user is None else user, []
+    else:
+        tools = {external} if isinstance(external, str) else set(external)
+        conversation = Conversation()
+        try:
+            await asyncio.to_thread(read_conversation, chain([first], documents), conversation)
+            entries = await asyncio.to_thread(replay, conversation, tools)
+            session = (conversation.session or new_id("session")) if session is None else session
+            user = (conversation.user or DEFAULT_USER) if user is None else user
+            await into.create(entries, session=session, user=user)
+        except RecursionError as error:
+            raise InvalidInput("The history holds a value that is nested too deeply.") from error
+        notes = conversation.notes.lines()
+    return Imported(session, user, await into.pending(session, user=user), notes)

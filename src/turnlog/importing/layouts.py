@@ -1,0 +1,110 @@
+"""Finds the messages in a file: a bare list, one on each line, or inside a saved state."""
+
+from collections.abc import Iterable, Iterator
+
+from turnlog.errors import InvalidInput
+from turnlog.importing.blocks import content_of
+from turnlog.importing.conversation import Conversation
+from turnlog.importing.files import Node
+from turnlog.importing.messages import read_message
+from turnlog.session.messages import Opaque
+
+# AgentScope's state; a chat or Messages request; a Responses request; AgentScope 1's memory.
+_LISTS = ("context", "messages", "input", "content")
+_PROMPTS = ("system", "instructions", "_sys_prompt")
+_SUMMARIES = ("summary", "_compressed_summary")
+_NO_USER = "__anon__"
+_MAX_DEPTH = 3
+
+Path = list[Node]
+
+
+def read_conversation(documents: Iterable[Node], conversation: Conversation) -> None:
+    """Read the one conversation that these JSON values make up."""
+    whole = False
+    for number, document in enumerate(documents):
+        if _is_message(document) and not whole:
+            read_message(document, conversation)
+        elif whole:
+            raise document.error("a second conversation begins. Import each from a file of its own")
+        elif number:
+            raise document.error("expected a message with a role, as on the lines before")
+        elif isinstance(document.value, list):
+            whole = True
+            _read_list(document, None, conversation)
+        else:
+            whole = True
+            _read_state(_only_state(document), conversation)
+    if all(type(block) is Opaque for step in conversation.steps for block in step.blocks):
+        raise InvalidInput("The file holds no messages.")
+
+
+def _is_message(node: Node) -> bool:
+    return node.has("role") or (node.has("type") and not any(map(node.has, _LISTS[:2])))
+
+
+def _only_state(document: Node) -> Path:
+    paths = list(_states([document]))
+    if len(paths) > 1:
+        places = ", ".join(path[-1].place for path in paths)
+        raise document.error(f"it holds several conversations ({places}). Save each on its own")
+    if not paths:
+        raise document.error(
+            "found no messages. Expected a list of messages that each have a role, an object "
+            "with such a list under 'context', 'messages' or 'input', or a turnlog export"
+        )
+    return paths[0]
+
+
+def _states(path: Path) -> Iterator[Path]:
+    """The way to each object that holds a list of messages."""
+    node = path[-1]
+    if any(map(node.has, _LISTS)):
+        yield path
+    elif isinstance(node.value, dict) and len(path) < _MAX_DEPTH:
+        for name in node.value:
+            if any(_states([*path, Node(node.value[name], "")])):
+                yield from _states([*path, node.child(name)])
+
+
+def _read_state(path: Path, conversation: Conversation) -> None:
+    for node in path:
+        conversation.session = _name(node, "session_id") or conversation.session
+        conversation.user = _name(node, "user_id") or conversation.user
+        if (prompt := node.child(*_PROMPTS)).value:
+            read_message(
+                Node({"role": "system", "content": prompt.value}, prompt.place), conversation
+            )
+    if conversation.user == _NO_USER:
+        conversation.user = None
+    state = path[-1]
+    _read_list(state.child(*_LISTS), state.child(*_SUMMARIES), conversation)
+    for node in path:
+        conversation.notes.unread(node)
+
+
+def _name(node: Node, field: str) -> str | None:
+    name = node.child(field)
+    return str(name.value) if type(name.value) is int else node.get(str, field)
+
+
+def _read_list(messages: Node, summary: Node | None, conversation: Conversation) -> None:
+    """AgentScope 1 pairs each message with its marks, and keeps those that its summary replaced."""
+    items, replaced = [], 0
+    for item in messages.items():
+        match item.value:
+            case [dict(), list(marks)]:
+                items.append(next(item.items()))
+                replaced = len(items) if "compressed" in marks else replaced
+            case _:
+                items.append(item)
+    for item in items[:replaced]:
+        read_message(item, conversation)
+    if summary and summary.value:
+        for block in content_of(summary, conversation.notes):
+            conversation.add("summary" if replaced else "user", block)
+        conversation.end_message()
+        if not replaced:
+            conversation.notes.add(summary.place, "the summary becomes a message of the user's")
+    for item in items[replaced:]:
+        read_message(item, conversation)
