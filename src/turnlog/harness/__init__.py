@@ -1,5 +1,22 @@
 """What a long-running agent needs, as middleware: each piece alone, or all of them assembled."""
 
+from turnlog.harness.assembly import assemble
 from turnlog.harness.compaction import Compaction
+from turnlog.harness.files import Files
+from turnlog.harness.notes import Notes
+from turnlog.harness.permissions import Permissions, Rule
+from turnlog.harness.shell import Shell
+from turnlog.harness.skills import Skills
+from turnlog.harness.workspace import Workspace
 
-__all__ = ["Compaction"]
+__all__ = [
+    "Compaction",
+    "Files",
+    "Notes",
+    "Permissions",
+    "Rule",
+    "Shell",
+    "Skills",
+    "Workspace",
+    "assemble",
+]

@@ -1,0 +1,47 @@
+"""The pieces of the harness, put together."""
+
+import os
+from collections.abc import Sequence
+
+from turnlog import Middleware
+from turnlog.harness.compaction import Compaction
+from turnlog.harness.files import Files
+from turnlog.harness.notes import Notes
+from turnlog.harness.permissions import Permissions
+from turnlog.harness.shell import Shell
+from turnlog.harness.skills import Skills
+from turnlog.harness.workspace import Workspace
+
+
+def assemble(
+    workspace: Workspace | str | os.PathLike[str] | None = None,
+    *,
+    max_tokens: int = 100_000,
+    files: bool = True,
+    shell: bool | Shell = True,
+    skills: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
+    notes: bool = True,
+    permissions: Permissions | None = None,
+) -> list[Middleware]:
+    """The whole harness, for an agent's `middleware=`.
+
+    Args:
+        workspace: Where the file and shell tools work. Without one there are neither.
+        max_tokens: The budget of `Compaction`.
+        shell: A `Shell` of your own, or whether to have the usual one.
+        skills: The folders of `Skills`.
+    """
+    pieces: list[Middleware] = [Compaction(max_tokens)]
+    if workspace is not None and files:
+        pieces.append(Files(workspace))
+    if isinstance(shell, Shell):
+        pieces.append(shell)
+    elif workspace is not None and shell:
+        pieces.append(Shell(workspace))
+    if skills:
+        pieces.append(Skills(skills) if isinstance(skills, str | os.PathLike) else Skills(*skills))
+    if notes:
+        pieces.append(Notes())
+    if permissions:
+        pieces.append(permissions)
+    return pieces

@@ -1,0 +1,151 @@
+"""The file tools: read, write, edit, list and search, inside a workspace."""
+
+import io
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from fnmatch import fnmatchcase
+from itertools import islice
+
+from turnlog import Context, Middleware, ToolError, tool
+from turnlog.harness.confined import MAX_ENTRIES, Place, located
+from turnlog.harness.editing import replaced
+from turnlog.harness.workspace import Workspace, as_workspace
+
+MAX_OUTPUT = 50_000  # characters
+MAX_MATCH = 300
+MAX_SEARCHED_BYTES = 256 * 2**20
+
+_MARKS = {stat.S_IFDIR: "/", stat.S_IFLNK: "@"}
+
+
+class Files(Middleware):
+    """Gives the model `read_file`, `write_file`, `edit_file`, `list_files` and `search_files`.
+
+    Args:
+        workspace: A `Workspace`, or the path of one that has a folder for each user.
+        read_only: Leave out the tools that write.
+    """
+
+    def __init__(
+        self, workspace: Workspace | str | os.PathLike[str], *, read_only: bool = False
+    ) -> None:
+        self.workspace = as_workspace(workspace)
+        writers = [] if read_only else [self.write_file, self.edit_file]
+        self.tools = [self.read_file, *writers, self.list_files, self.search_files]
+
+    @tool(idempotent=True)
+    def read_file(self, ctx: Context, path: str, line: int = 1, column: int = 1) -> str:
+        """Read a text file of the workspace, from a line and column that count from 1."""
+        with located(self.workspace.folder_for(ctx), path) as place:
+            text = _text(place.read(), path)
+        start = sum(map(len, islice(io.StringIO(text), min(max(line - 1, 0), len(text)))))
+        start += max(column - 1, 0)
+        if line < 1 or column < 1 or start >= max(len(text), 1):
+            raise ToolError(f"{path!r} has no line {line} with a column {column}.")
+        if len(text) - start <= MAX_OUTPUT:
+            return text[start:]
+        end = text.rfind("\n", start, start + MAX_OUTPUT) + 1 or start + MAX_OUTPUT
+        line, column = text.count("\n", 0, end) + 1, end - text.rfind("\n", 0, end)
+        return f"{text[start:end]}\n[The file goes on at line={line}, column={column}.]"
+
+    @tool(alone=True)
+    def write_file(self, ctx: Context, path: str, content: str) -> str:
+        """Create or overwrite a file in the workspace, with any folders that it needs."""
+        with self._changing(ctx, path, create=True) as place:
+            place.write(data := content.encode())
+        return f"Wrote {len(data)} bytes."
+
+    @tool(alone=True)
+    def edit_file(self, ctx: Context, path: str, old: str, new: str, every: bool = False) -> str:
+        """Replace the exact text `old` in a file. It must occur once, unless `every` is set."""
+        with self._changing(ctx, path) as place:
+            _text(data := place.read(), path)
+            data, count = replaced(data, old, new, every)
+            place.write(data)
+        return f"Replaced {count}."
+
+    @tool(idempotent=True)
+    def list_files(self, ctx: Context, path: str = ".", glob: str | None = None) -> str:
+        """List a folder of the workspace; with a `glob` such as *.py, find names at any depth."""
+        with located(self.workspace.folder_for(ctx), path) as folder:
+            places = folder.children() if glob is None else _found(folder, glob)
+            lines = (p.path + _MARKS.get(stat.S_IFMT(p.mode()), "") for p in places)
+            return _listed(lines) or "Nothing is there."
+
+    @tool(idempotent=True)
+    def search_files(self, ctx: Context, text: str, path: str = ".", glob: str = "*") -> str:
+        """Find the lines that hold `text`, in any letter case. It is not a regular expression."""
+        if not text or "\n" in text:
+            raise ToolError("text is some part of one line.")
+        with located(self.workspace.folder_for(ctx), path) as place:
+            if stat.S_ISDIR(place.mode()):
+                lines = _search(_found(place, glob), text)
+            else:
+                lines = _matches(place.path, _text(place.read(), path), text)
+            return _listed(lines) or "No line holds that text."
+
+    @contextmanager
+    def _changing(self, ctx: Context, path: str, create: bool = False) -> Iterator[Place]:
+        """The place, with its folder locked so that an edit from another session is not lost."""
+        import fcntl
+
+        with located(self.workspace.folder_for(ctx), path, create=create) as place:
+            fcntl.flock(place.folder, fcntl.LOCK_EX)
+            yield place
+
+
+def _text(data: bytes, path: str) -> str:
+    if b"\0" in data:
+        raise ToolError(f"{path!r} is not UTF-8 text: it holds NUL bytes.")
+    return data.decode("utf-8-sig", "replace").replace("\r\n", "\n")
+
+
+def _found(folder: Place, glob: str) -> Iterator[Place]:
+    forms = {glob.removeprefix("./"), glob.replace("**/", "")}
+    for count, place in enumerate(folder.walk()):
+        if count == MAX_ENTRIES:
+            raise ToolError(f"It stopped after {MAX_ENTRIES:,} names. Give a narrower path.")
+        if any(fnmatchcase(f"/{place.path}", f"*/{form}") for form in forms):
+            yield place
+
+
+def _search(places: Iterator[Place], text: str) -> Iterator[str]:
+    searched = unread = 0
+    for place in places:
+        if stat.S_ISREG(place.mode()):
+            try:
+                data = place.read()
+            except (OSError, ToolError):
+                unread += 1
+                continue
+            if (searched := searched + len(data)) > MAX_SEARCHED_BYTES:
+                raise ToolError(f"It stopped at {place.path!r}. Give a narrower path or glob.")
+            with suppress(ToolError):  # it is not text
+                yield from _matches(place.path, _text(data, place.path), text)
+    if unread:
+        yield f"[Files that are too large or unreadable, and were not searched: {unread}]"
+
+
+def _matches(path: str, content: str, text: str) -> Iterator[str]:
+    if (text := text.lower()) in content.lower():
+        for number, line in enumerate(io.StringIO(content), 1):
+            if (at := line.lower().find(text)) >= 0:
+                start = max(at - MAX_MATCH // 2, 0)
+                yield f"{path}:{number}: {line[start : start + MAX_MATCH].rstrip()}"
+
+
+def _listed(lines: Iterator[str]) -> str:
+    """As many lines as fit, and a note if there are more or the search gave up."""
+    taken, size = [], 0
+    try:
+        for line in lines:
+            if (size := size + len(line) + 1) > MAX_OUTPUT:
+                raise ToolError("There is more. Give a narrower path or glob.")
+            taken.append(line)
+    except ToolError as error:
+        if not taken:
+            raise
+        taken.append(f"[{error}]")
+    return "\n".join(taken)

@@ -1,0 +1,162 @@
+"""Permission rules: allow, ask or deny, by tool and by argument."""
+
+import hashlib
+import inspect
+import shlex
+from collections.abc import Sequence
+from enum import Enum
+from fnmatch import fnmatchcase
+from pathlib import PurePath
+from typing import Any, Literal
+
+from turnlog import Approve, Ask, Context, Deny, InvalidInput, Middleware, Next, ToolResult, ToolUse
+from turnlog.harness.patterns import COMMAND_ARGUMENTS, is_computed, possibly, surely
+
+Decision = Literal["allow", "ask", "deny"]
+
+_ALWAYS = "turnlog.always"
+
+
+class Rule:
+    """Names some calls: `Rule("shell", command="git status *")`. Every argument has to match.
+
+    Args:
+        tool: A tool's name, in which `*` stands for any text.
+        arguments: For each, a pattern, any other value that it must equal, a list of those, or a
+            function of the value.
+    """
+
+    def __init__(self, tool: str, /, **arguments: object) -> None:
+        if not isinstance(tool, str) or any(mark in tool for mark in "( "):
+            raise InvalidInput(
+                f"A rule begins with a tool's name, not {tool!r:.80}. "
+                'Write "shell", or Rule("shell", command="git status *").'
+            )
+        self.tool, self.arguments = tool, arguments
+        for name, wanted in arguments.items():
+            if inspect.iscoroutinefunction(wanted):
+                raise InvalidInput(f"The test for {name} in {self} is async. Use a plain function.")
+            try:
+                if name in COMMAND_ARGUMENTS:
+                    shlex.split(" ".join(map(str, _items(wanted))))
+            except ValueError as error:
+                raise InvalidInput(f"The pattern in {self} is not a command: {error}.") from None
+
+    def __repr__(self) -> str:
+        shown = (
+            f"{name}={getattr(wanted, '__name__', None) or repr(wanted)}"
+            for name, wanted in self.arguments.items()
+        )
+        return f"Rule({', '.join([repr(self.tool), *shown])})"
+
+    def matches(self, call: ToolUse, *, strictly: bool) -> bool:
+        """Whether it names the call beyond doubt, or, unless `strictly`, on any reading."""
+        if not fnmatchcase(call.name, self.tool):
+            return False
+        for name, wanted in self.arguments.items():
+            if name not in call.args:
+                self._check_spelling(call, name)
+                return False
+            if not _fits(name, call.args[name], wanted, strictly):
+                return False
+        return True
+
+    def cannot_tell(self, call: ToolUse) -> bool:
+        """Whether it is about the call's command, which is known only once it runs."""
+        return fnmatchcase(call.name, self.tool) and any(
+            is_computed(name, call.args.get(name)) for name in self.arguments
+        )
+
+    def _check_spelling(self, call: ToolUse, name: str) -> None:
+        known = call.tool.spec.parameters.get("properties")
+        if call.name == self.tool and known is not None and name not in known:
+            raise InvalidInput(f"{self} names no argument of the tool. Use: {', '.join(known)}")
+
+
+class Permissions(Middleware):
+    """Decides each call, those of sub-agents and MCP tools too. Deny wins, then ask, then allow.
+
+    Args:
+        allow: Tools' names and `Rule`s, as are `ask` and `deny`.
+        default: For a call that no rule names: `"ask"` if `allow` is given, or else `"allow"`.
+    """
+
+    def __init__(
+        self,
+        *,
+        allow: Sequence[str | Rule] | None = None,
+        ask: Sequence[str | Rule] = (),
+        deny: Sequence[str | Rule] = (),
+        default: Decision | None = None,
+    ) -> None:
+        if default not in (None, "allow", "ask", "deny"):
+            raise InvalidInput(f"default is 'allow', 'ask' or 'deny', not {default!r}.")
+        self.allow, self.ask, self.deny = _rules(allow or ()), _rules(ask), _rules(deny)
+        self.default = default or ("allow" if allow is None else "ask")
+
+    async def on_acting(
+        self, ctx: Context, call: ToolUse, next: Next[ToolUse, ToolResult]
+    ) -> ToolResult | Deny | Ask:
+        if any(rule.matches(call, strictly=False) for rule in self.deny):
+            return call.deny("a permission rule forbids it")
+        asking = [rule for rule in self.ask if rule.matches(call, strictly=False)]
+        unlisted = not asking and not any(rule.matches(call, strictly=True) for rule in self.allow)
+        if unlisted and self.default == "deny":
+            return call.deny("no permission rule allows it")
+        asking += [rule for rule in (*self.deny, *self.ask) if rule.cannot_tell(call)]
+        must_ask = bool(asking) or (unlisted and self.default == "ask")
+        if call.approval:
+            if call.approval.always:
+                ctx.root.state.setdefault(_ALWAYS, {})[_grant(call, asking)] = call.name
+        elif must_ask or call.tool.approval:
+            if _grant(call, asking) not in ctx.root.state.get(_ALWAYS, ()):
+                if must_ask:
+                    return call.ask(await _reason(ctx, call, asking))
+            elif call.tool.approval and not callable(call.tool.approval):
+                call = call.replace(approval=Approve(call.id))
+        return await next(call)
+
+
+def _grant(call: ToolUse, asking: list[Rule]) -> str:
+    """What "always" stands for: the tool, the rules that asked, and a command word for word."""
+    commands = [call.args.get(name) for name in COMMAND_ARGUMENTS]
+    return hashlib.sha256(ascii([call.name, asking, commands]).encode()).hexdigest()[:32]
+
+
+async def _reason(ctx: Context, call: ToolUse, asking: list[Rule]) -> str:
+    """One approval answers the tool's own question too, so its reason must not be hidden."""
+    own: Any = call.tool.approval
+    own = own(ctx, call.args) if callable(own) else own
+    own = await own if inspect.isawaitable(own) else own
+    if own and isinstance(own, str):
+        return own
+    return f"It may fall under {asking[0]}." if asking else "No permission rule allows it."
+
+
+def _fits(name: str, value: object, wanted: object, strictly: bool) -> bool:
+    if callable(wanted):
+        return bool(wanted(value))
+    choices, values = _items(wanted), _items(value)
+    if name in COMMAND_ARGUMENTS and isinstance(value, list):
+        values = [shlex.join(map(str, value))]
+    patterns = [choice for choice in choices if isinstance(choice, str)]
+    test = surely if strictly else possibly
+    found = [test(name, v, patterns) if isinstance(v, str) else v in choices for v in values]
+    return bool(found) and all(found) if strictly else any(found)
+
+
+def _items(value: object) -> list[object]:
+    items = sorted(value, key=repr) if isinstance(value, set | frozenset) else value
+    return [_plain(item) for item in (items if isinstance(items, list | tuple) else [items])]
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, Enum):
+        return value.value
+    is_url = hasattr(value, "scheme") and not isinstance(value, tuple)
+    return str(value) if is_url or isinstance(value, PurePath) else value
+
+
+def _rules(given: Sequence[str | Rule]) -> list[Rule]:
+    items = [given] if isinstance(given, str | Rule) else given
+    return [item if isinstance(item, Rule) else Rule(item) for item in items]

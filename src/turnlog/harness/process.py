@@ -1,0 +1,68 @@
+"""Running a program with a time limit and bounded output, and leaving none of it behind."""
+
+import asyncio
+import os
+import signal
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+DRAIN_SECONDS = 1.0  # for a pipe that a process outside the group still holds
+
+
+class Ending(NamedTuple):
+    """How a program ended. `code` is `None` if it ran out of time."""
+
+    code: int | None
+    output: str
+
+
+class _Capture(asyncio.SubprocessProtocol):
+    """Keeps the start and the end of the output."""
+
+    def __init__(self, limit: int) -> None:
+        self.exited, self.drained = asyncio.Event(), asyncio.Event()
+        self._kept, self._half, self._dropped = bytearray(), limit // 2, 0
+
+    def pipe_data_received(self, fd: int, data: bytes) -> None:
+        self._kept += data
+        if (excess := len(self._kept) - 2 * self._half) > 0:
+            del self._kept[self._half : self._half + excess]
+            self._dropped += excess
+
+    def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
+        self.drained.set()
+
+    def process_exited(self) -> None:
+        self.exited.set()
+
+    def text(self) -> str:
+        gap = f"\n[{self._dropped} bytes are left out here.]\n" if self._dropped else ""
+        data = self._kept[: self._half] + gap.encode() + self._kept[self._half :]
+        return data.decode(errors="replace")
+
+
+async def run(
+    words: list[str], folder: Path, env: dict[str, str], seconds: float, max_bytes: int
+) -> Ending:
+    """Run a program with no input and no terminal. However it ends, its group is killed."""
+    transport, capture = await asyncio.get_running_loop().subprocess_exec(
+        lambda: _Capture(max_bytes), *words, cwd=folder, env=env, start_new_session=True,
+        stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
+    )  # fmt: skip
+    try:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(capture.exited.wait(), seconds)
+        code = transport.get_returncode()
+    finally:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(transport.get_pid(), signal.SIGKILL)
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(DRAIN_SECONDS):
+                    await capture.exited.wait()
+                    await capture.drained.wait()
+        finally:
+            transport.close()
+    return Ending(code, capture.text())

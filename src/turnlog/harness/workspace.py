@@ -1,0 +1,57 @@
+"""A workspace: the folder that a user's file and shell tools are confined to."""
+
+import hashlib
+import os
+import re
+from pathlib import Path
+
+from turnlog import Context, InvalidInput
+
+MOUNT = "/workspace"  # where the sandbox shows it
+PRIVATE = ".turnlog"  # the default store's folder, which no tool may see
+
+
+class Workspace:
+    """Gives each user a folder under `root`. Nothing is created until a tool is used.
+
+    Args:
+        shared: Every user works in `root` itself, as a coding agent does in a repository.
+    """
+
+    def __init__(self, root: str | os.PathLike[str], *, shared: bool = False) -> None:
+        if os.name != "posix":
+            raise InvalidInput("A workspace needs Linux or macOS. On Windows, use WSL.")
+        self.root, self.shared = Path(root).expanduser().resolve(), shared
+        if (shared or self.root.exists()) and not self.root.is_dir():
+            raise InvalidInput(f"The workspace {str(root)!r} is not a folder.")
+
+    def folder(self, user: str = "default") -> Path:
+        """The user's folder, which is created if need be."""
+        if self.shared:
+            return self.root
+        # The digest tells users apart, also where the file system ignores letter case.
+        label = re.sub(r"[^a-z0-9]+", "_", user.lower())[:24]
+        folder = self.root / f"{label}-{hashlib.sha256(user.encode()).hexdigest()[:32]}"
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        return folder
+
+    def folder_for(self, ctx: Context) -> Path:
+        """The folder of a run's user, unless the tools could reach the run's store in it."""
+        folder, store = self.folder(ctx.user), store_folder(ctx)
+        if store and store.is_relative_to(folder) and not store.is_relative_to(folder / PRIVATE):
+            raise InvalidInput(
+                f"The store is inside the workspace {folder}, where tools could read every "
+                f"session. Move it out, or into {folder / PRIVATE}."
+            )
+        return folder
+
+
+def as_workspace(given: Workspace | str | os.PathLike[str]) -> Workspace:
+    """A path stands for a workspace with a folder for each user."""
+    return given if isinstance(given, Workspace) else Workspace(given)
+
+
+def store_folder(ctx: Context) -> Path | None:
+    """Where the run's store keeps its files, if it has any."""
+    path = getattr(ctx.store, "path", None)
+    return path.resolve().parent if isinstance(path, Path) else None
