@@ -1,0 +1,10 @@
+"""The tools of MCP servers, through the official SDK."""
+
+from turnlog.errors import needs_extra
+
+with needs_extra("mcp"):
+    from turnlog.tools.mcp.config import MCPConfig
+    from turnlog.tools.mcp.connection import MCPUnavailable
+    from turnlog.tools.mcp.server import MCPServer, ServerOptions
+
+__all__ = ["MCPConfig", "MCPServer", "MCPUnavailable", "ServerOptions"]

@@ -1,0 +1,183 @@
+"""`MCPServer`: a server's tools, under stable names and with the user's options."""
+
+import difflib
+import os
+import weakref
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+from typing import Any, Self, Unpack
+
+import httpx2
+import mcp_types
+from typing_extensions import TypedDict
+
+from turnlog.errors import InvalidInput
+from turnlog.tools.context import Context
+from turnlog.tools.mcp.address import Address, Command, Url, redacted
+from turnlog.tools.mcp.checking import CheckedTool
+from turnlog.tools.mcp.connection import Connection
+from turnlog.tools.mcp.content import error_text, output_of
+from turnlog.tools.signals import ToolError
+from turnlog.tools.tool import Options, Tool, Toolset
+
+_FLAGS = ("approval", "terminal", "idempotent")
+
+
+class ServerOptions(TypedDict, total=False):
+    """How a server's tools are offered. Tools are named as their server names them.
+
+    Attributes:
+        approval: The tools that wait for approval: their names, `True` for all, or a function of
+            the context and the arguments.
+        terminal: The tools whose success ends the turn.
+        idempotent: The tools that may be sent again when their outcome is unknown.
+        only: Offer no tools but these.
+        exclude: Do not offer these.
+        options: Any keywords of `@tool`, for single tools. They win over the rest.
+        prefix: Begins each tool's name. By default the server's name and two underscores.
+        timeout: Seconds after which a call is settled `unknown`. By default 600.
+        connect_timeout: Seconds for connecting, and for listing the tools. By default 60.
+    """
+
+    approval: bool | Collection[str] | Callable[[Context[Any], dict[str, Any]], Any]
+    terminal: bool | Collection[str]
+    idempotent: bool | Collection[str]
+    only: Collection[str]
+    exclude: Collection[str]
+    options: Mapping[str, Options]
+    prefix: str
+    timeout: float | None
+    connect_timeout: float
+
+
+class MCPServer(Toolset):
+    """The tools of an MCP server. It connects when a run first needs them.
+
+    Args:
+        name: Names the server in errors, and begins the names of its tools.
+        command: The program of a stdio server, with its `args`, `env` and `cwd`.
+        url: The address of an HTTP server, with its `headers` or `auth`.
+        sse: The HTTP server speaks the older SSE transport, not streamable HTTP.
+
+    The remaining keywords are described under `ServerOptions`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        command: str | os.PathLike[str] | None = None,
+        args: Sequence[str] = (),
+        env: Mapping[str, str] | None = None,
+        cwd: str | os.PathLike[str] | None = None,
+        url: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        auth: httpx2.Auth | None = None,
+        sse: bool = False,
+        **options: Unpack[ServerOptions],
+    ) -> None:
+        self._address: Address
+        if command and not (url or headers or auth or sse):
+            folder = None if cwd is None else os.path.expanduser(cwd)
+            self._address = Command(os.path.expanduser(command), args, dict(env or {}), folder)
+        elif url and not (command or args or env or cwd):
+            self._address = Url(url, dict(headers or {}), auth, sse)
+        else:
+            raise InvalidInput(
+                "An MCP server takes either a command (with args, env and cwd) or a url (with "
+                "headers and auth)."
+            )
+        self.name = name
+        self._options = _checked(options)
+        self._connection = Connection(name, self._address, options.get("connect_timeout", 60.0))
+        self._offer: tuple[list[mcp_types.Tool] | None, tuple[Tool, ...]] = (None, ())
+        self._made: dict[str, tuple[mcp_types.Tool, Tool]] = {}
+        weakref.finalize(self, self._connection.drop).atexit = False
+
+    def __repr__(self) -> str:
+        return f"MCPServer({self.name!r})"
+
+    async def tools(self, ctx: Context[Any] | None = None) -> Sequence[Tool]:
+        """The tools as they are now. Raises `MCPUnavailable` if they have never been listed."""
+        listed = await self._connection.tools()
+        if listed is not self._offer[0]:
+            self._check_names([each.name for each in listed])
+            made = {each.name: (each, self._tool(each)) for each in listed if self._offers(each)}
+            self._made, self._offer = made, (listed, tuple(tool for _, tool in made.values()))
+        return self._offer[1]
+
+    async def aclose(self) -> None:
+        """Disconnect, and end a stdio server's process. The next run connects again."""
+        await self._connection.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self.aclose()
+
+    def _check_names(self, known: list[str]) -> None:
+        for option, names in self._options.items():
+            named = isinstance(names, frozenset | dict)
+            for name in sorted(set(names).difference(known), key=str) if named else ():
+                alike = difflib.get_close_matches(str(name), known, 10, 0)
+                raise InvalidInput(
+                    f"{option}= names {name!r}, but the MCP server {self.name!r} has no such tool. "
+                    f"Its closest names: {', '.join(alike) or 'none'}."
+                )
+
+    def _offers(self, listed: mcp_types.Tool) -> bool:
+        name, get = listed.name, self._options.get
+        return name in get("only", [name]) and name not in get("exclude", ())
+
+    def _tool(self, listed: mcp_types.Tool) -> Tool:
+        """Nothing here reads the server's annotations: a hint grants nothing."""
+        name, get = listed.name, self._options.get
+        if name in self._made and self._made[name][0] == listed:
+            return self._made[name][1]
+        options: dict[str, Any] = {
+            "name": get("prefix", f"{self.name}__") + name,
+            "description": listed.description or listed.title,
+            "timeout": get("timeout", 600.0),
+        }
+        for flag in _FLAGS:
+            chosen = get(flag, False)
+            options[flag] = name in chosen if isinstance(chosen, frozenset) else chosen
+        options |= get("options", {}).get(name, {})
+        how = options["idempotent"], options["terminal"]
+        body = partial(_call, self._connection, self._address, name, *how)
+        return CheckedTool(body, schema=listed.input_schema, **options)
+
+
+async def _call(
+    connection: Connection,
+    address: Address,
+    name: str,
+    idempotent: bool,
+    terminal: bool,
+    ctx: Context[Any],
+    args: dict[str, Any],
+) -> Any:
+    result = await connection.call(name, args, ctx, idempotent)
+    if result.is_error:
+        raise ToolError(redacted(error_text(result), address))
+    return output_of(result, structured=terminal)
+
+
+def _checked(given: ServerOptions) -> dict[str, Any]:
+    """The options with each choice of tools as a set. A misspelt keyword must not pass."""
+    options: dict[str, Any] = dict(given)
+    for name in options.keys() - ServerOptions.__optional_keys__:
+        raise TypeError(f"Unexpected keyword argument {name!r}.")
+    for name in options.keys() & {*_FLAGS, "only", "exclude"}:
+        value = options[name]
+        for_all = name in _FLAGS and isinstance(value, bool)
+        if isinstance(value, Collection) and not isinstance(value, Mapping):
+            options[name] = frozenset([value] if isinstance(value, str) else value)
+        elif not (for_all or (name == "approval" and callable(value))):
+            raise InvalidInput(f"{name}= takes a list of tool names, not {value!r:.80}.")
+    options["options"] = dict(options.get("options", {}))
+    for tool, keywords in options["options"].items():
+        for name in keywords.keys() - Options.__optional_keys__:
+            raise InvalidInput(f"The options of {tool!r} have {name!r}, which @tool does not take.")
+    return options
