@@ -3,8 +3,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 AGUI_CLIENT := tests/server/agui
+NPM := npm install --no-package-lock --no-audit --no-fund
 
-.PHONY: demo serve test lint test-live chaos bench docs
+.PHONY: demo serve test lint test-live test-versions chaos bench docs
 
 demo: .venv-demo/installed
 	.venv-demo/bin/turnlog demo
@@ -12,7 +13,7 @@ demo: .venv-demo/installed
 serve: .venv-demo/installed
 	.venv-demo/bin/turnlog serve
 
-test: $(VENV)/installed $(AGUI_CLIENT)/node_modules
+test: $(VENV)/installed $(AGUI_CLIENT)/node_modules .cache/mcp/node_modules
 	$(BIN)/pytest -n 2 -rs $(ARGS)
 
 lint: $(VENV)/installed
@@ -23,6 +24,9 @@ lint: $(VENV)/installed
 
 test-live: $(VENV)/installed
 	PYTHON=$(abspath $(BIN))/python scripts/live-model.sh
+
+test-versions:
+	scripts/test-versions.sh $(ARGS)
 
 chaos: $(VENV)/installed
 	$(BIN)/python -m chaos $(ARGS)
@@ -43,6 +47,9 @@ $(VENV)/installed: pyproject.toml
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@
 
-# Without npm, the tests that need the real AG-UI client skip and say so.
+# Without npm, the tests that need the real AG-UI client or MCP server skip, and say so.
 $(AGUI_CLIENT)/node_modules: $(AGUI_CLIENT)/package.json
-	if command -v npm >/dev/null; then cd $(AGUI_CLIENT) && npm install --no-package-lock --no-audit --no-fund && touch node_modules; fi
+	if command -v npm >/dev/null; then cd $(AGUI_CLIENT) && $(NPM) && touch node_modules; fi
+
+.cache/mcp/node_modules:
+	if command -v npm >/dev/null; then $(NPM) --prefix .cache/mcp @modelcontextprotocol/server-everything@2026.8.31; fi

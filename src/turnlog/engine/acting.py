@@ -185,7 +185,7 @@ class Acting:
     def _wait(
         self, kind: Literal["approval", "external"], reason: object, seconds: float | None = None
     ) -> None:
-        limits = (seconds, self._tool.expires_in, self._run.setup.expires_in)
+        limits = (seconds, self._tool.expires_in, *self._run.wait_limits)
         now, call = time.time(), self._call
         deadline = next((now + limit for limit in limits if limit is not None), None)
         why = None if reason is None else str(reason)

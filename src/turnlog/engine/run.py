@@ -41,6 +41,7 @@ class Run:
     Attributes:
         task: Gives the result. Cancelling it is a crash; `cancel` ends the turn in good order.
         accepted: Set once the inputs are committed, or the run has ended without that.
+        wait_limits: The `expires_in` of its agent, then of each call and agent above it.
         turn: The number of the turn that the inputs belong to, once they are accepted.
         result: How the turn ended, once that is committed, even if the task then raises.
         returned: A terminal call's id, and the very object that its tool returned.
@@ -61,6 +62,7 @@ class Run:
         self.parent: Run | None = caller.run if caller else None
         self.depth: int = self.parent.depth + 1 if self.parent else 0
         self.hooks: Hooks = setup.hooks.under(self.parent.hooks) if self.parent else setup.hooks
+        self.wait_limits: tuple[float | None, ...] = (setup.expires_in, *order.wait_limits)
         self.model = order.model or setup.model
         self.settings = setup.settings | order.settings if order.settings else setup.settings
         self.toolbox = setup.toolbox

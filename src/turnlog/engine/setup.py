@@ -73,3 +73,4 @@ class Order:
     tools: Sequence[Tool | Toolset] = ()
     model: Model | None = None
     settings: Settings | None = None
+    wait_limits: tuple[float | None, ...] = ()

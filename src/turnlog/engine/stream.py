@@ -76,7 +76,7 @@ class Stream(Generic[OutputT]):
     def __aiter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> ev.Event:
+    async def __anext__(self) -> ev.EventOf[OutputT]:
         while backlog := self._backlog:
             if event := backlog.take():
                 return event

@@ -55,6 +55,7 @@ class Subagent(Tool[..., Any]):
             raise ToolError(f"Sub-agents nest {MAX_DEPTH} deep at most. Do this task yourself.")
         answers = [a for a in parent.state.turn.calls[call_id].answers if a.id != call_id]
         order = Order([args["task"], *answers], key="task")
+        order.wait_limits = (self.expires_in, *parent.wait_limits)
         child = parent.child(self.function(), order, caller, call_id)
         try:
             result = await asyncio.shield(child.task)

@@ -181,12 +181,16 @@ class SubagentEvent(_Event, frozen=True):
         return self.event.innermost if isinstance(self.event, SubagentEvent) else self.event
 
 
-Durable = (
+_Progress = (
     TurnStarted | TurnResumed | MessageEvent | ToolCallEvent | ToolResultEvent | Suspended
-    | AnswerEvent | CompactionEvent | RewindEvent | TurnFinished[Any]
+    | AnswerEvent | CompactionEvent | RewindEvent
 )  # fmt: skip
 Delta = TextDelta | ThinkingDelta | ArgsDelta
-Event = Durable | Delta | ToolProgress | Retracted | SubagentEvent
+Provisional = Delta | ToolProgress | Retracted | SubagentEvent
+Durable = _Progress | TurnFinished[Any]
+Event = Durable | Provisional
+EventOf = _Progress | TurnFinished[OutputT] | Provisional
+"""An event of an agent with this type of output."""
 
 
 def events_of(entry: e.Entry, position: int, user: str, session: str) -> list[Durable]:

@@ -75,6 +75,8 @@ def _effects(entries: Iterable[e.Entry]) -> list[str]:
             case e.Replied(message=message, terminal=terminal):
                 ordinary = (call for call in message.calls if call.id not in terminal)
                 calls = {call.id: f"{call.name}({call.arguments[:500]})" for call in ordinary}
-            case e.Settled(result=ToolResult(status="ok" | "unknown") as r) if r.id in calls:
-                effects.append(f"{calls[r.id]}: {r.status}")
+            case e.Settled(result=r) if r.id in calls and entry.started_at is not None:
+                effects.append(f"{calls[r.id]}: {'unfinished' if r.partial else r.status}")
+            case e.Settled(result=r) if r.id in calls and r.status == "ok":  # it was provided
+                effects.append(f"{calls[r.id]}: ok")
     return effects

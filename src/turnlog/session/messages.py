@@ -124,6 +124,8 @@ class ToolResult(Record, frozen=True, tag="tool_result"):
         reason: Why the call was denied, skipped, cancelled or cut off.
         media: Images, audio or documents that the tool returned.
         withheld: The tool ran, but its output was not kept.
+        partial: It did some work, and then waited: by `Suspend`, or as a sub-agent. That wait was
+            denied, skipped, cancelled or expired.
         edited_args: The arguments that an approver put in place of the model's.
         answer: What a terminal tool said to the user.
     """
@@ -137,6 +139,7 @@ class ToolResult(Record, frozen=True, tag="tool_result"):
     withheld: bool = False
     edited_args: dict[str, Any] | None = None
     answer: str | None = None
+    partial: bool = False
 
 
 Block = Text | Thinking | Opaque | Media | ToolCall | ToolResult

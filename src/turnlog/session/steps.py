@@ -127,6 +127,7 @@ def _verdict(turn: Turn, call: Call) -> Settled | None:
 
 def settled(call: Call, status: Status, **fields: Any) -> Settled:
     """The entry that gives a call its result."""
+    fields["partial"] = call.started_at is not None and status not in ("ok", "error", "unknown")
     result = ToolResult(call.id, call.request.name, status, edited_args=call.edited_args, **fields)
     return Settled(result, call.started_at)
 

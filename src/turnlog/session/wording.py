@@ -15,6 +15,7 @@ _STATUS = {
         "or may still happen. Do not repeat it or claim a result; check first, or tell the user."
     ),
 }
+_PARTIAL = "This call began, then waited, and was left unfinished ({}). What it had done stands."
 
 CONTINUE = Message.user("[Continue.]")
 REMINDER = Message.user("[The user cannot see plain text. Finish by calling the tool for that.]")
@@ -24,7 +25,8 @@ REFUSED = Message.user("[A message here was left out, because the provider refus
 def result_text(result: ToolResult) -> str:
     """What a model reads as the result of a call."""
     if result.status in _STATUS:
-        text = _STATUS[result.status] + (f" Reason: {result.reason}" if result.reason else "")
+        text = _PARTIAL.format(result.status) if result.partial else _STATUS[result.status]
+        text += f" Reason: {result.reason}" if result.reason else ""
     elif result.withheld:
         text = f"This call ran and ended with the status {result.status}. Its output is withheld."
     else:

@@ -1,0 +1,53 @@
+site_name: turnlog
+theme: readthedocs
+validation:
+  anchors: warn
+  omitted_files: warn
+markdown_extensions:
+  - tables
+  - toc:
+      permalink: true
+      slugify: !!python/object/apply:pymdownx.slugs.slugify {kwds: {case: lower}}
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            show_root_heading: true
+            show_source: false
+            docstring_options: {warn_unknown_params: false, warn_missing_types: false}
+nav:
+  - Start: index.md
+  - Turns:
+      - ending-a-turn.md
+      - waiting.md
+      - tools.md
+      - mcp.md
+      - middleware.md
+      - events.md
+      - models.md
+      - harness.md
+      - testing.md
+  - Deployment:
+      - sessions.md
+      - stores.md
+      - temporal.md
+      - server.md
+      - ag-ui.md
+      - observers.md
+      - cli.md
+  - Moving in:
+      - importing.md
+      - from-agentscope.md
+  - Reference:
+      - guarantees.md
+      - log-format.md
+      - performance.md
+      - api.md
+  - 中文:
+      - zh/index.md
+      - zh/ending-a-turn.md
+      - zh/waiting.md
+      - zh/events.md
