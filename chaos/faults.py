@@ -6,6 +6,7 @@ import os
 import random
 import signal
 import sqlite3
+import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
@@ -87,9 +88,12 @@ class Site(ExitStack):
         asyncio.get_running_loop().call_later(seconds, worker.pause, False)
 
     async def race_approvals(self) -> None:
-        """Two workers send the same keyed message, and both answer the approval that it needs."""
-        name = f"{self._random.getrandbits(48):x}"
-        await self._tell(f"race{name}", self._random.choice(["refund", "delegate"]), f"job{name}")
+        """Two workers send the same keyed message, and then answer its approval at one moment."""
+        name, kind = (
+            f"{self._random.getrandbits(48):x}",
+            self._random.choice(["refund", "delegate"]),
+        )
+        await self._tell(f"race{name}", kind, f"job{name}", time.monotonic() + 0.3)
 
     async def race_messages(self) -> None:
         """Two workers each send a message of their own to a new session."""
@@ -132,7 +136,7 @@ class Site(ExitStack):
         awake = [worker for worker in self._workers if not worker.paused]
         return self._random.sample(awake, len(awake))
 
-    async def _tell(self, *order: str) -> None:
+    async def _tell(self, *order: object) -> None:
         for worker in (await self._awake(2))[:2]:
             worker.orders.send(order)
 

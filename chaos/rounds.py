@@ -15,7 +15,7 @@ from chaos.ledger import Acknowledged, Effect, Ledger, Wrong
 from chaos.shop import LEASE_SECONDS, shop
 from chaos.stores import connect
 from chaos.worker import Caller
-from turnlog import Agent, UnknownSession
+from turnlog import Agent, InvalidAnswer, UnknownSession
 from turnlog.session.events import Durable
 
 # How many of each fault are in one shuffled deck.
@@ -123,7 +123,11 @@ async def _settle(agent: Agent, ledger: Ledger) -> checker.Logs:
                 pending = await agent.pending(session)
                 if listed.get(session) != ("waiting" if pending else "idle"):
                     raise AssertionError(f"it is listed as {listed.get(session)}")
-                await caller.answer(pending)
+                try:
+                    await caller.answer(pending)
+                except InvalidAnswer:  # Right only if a cancel was still in the inbox.
+                    if (await agent.latest_turn(session)).result.reason != "cancelled":
+                        raise
                 result = await agent.run("Anything else?", session=session)
                 await caller.answer(result.pending)
                 logs[session] = await _events(agent, session)

@@ -45,8 +45,10 @@ class Caller:
                 await self.guarded(self.order(session))
             await asyncio.sleep(self._random.uniform(0, 0.03))
 
-    async def order(self, session: str, kind: str | None = None, job: str | None = None) -> None:
-        """Send a job, and answer whatever waits in its session."""
+    async def order(
+        self, session: str, kind: str | None = None, job: str | None = None, answer_at: float = 0
+    ) -> None:
+        """Send a job, and answer whatever waits in its session, though not before `answer_at`."""
         kind, job = kind or self._random.choice(list(PLANS)), job or self._name("job")
         if_pending = self._random.choices(["raise", "cancel", "queue"], [6, 1, 1])[0]
         try:
@@ -56,6 +58,7 @@ class Caller:
             await self.answer(error.pending)
         else:
             self._acknowledge(result, job=job)
+            await asyncio.sleep(answer_at - time.monotonic())
             await self.answer(result.pending)
 
     async def answer(self, pending: list[Pending]) -> None:

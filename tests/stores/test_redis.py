@@ -7,6 +7,7 @@ import pytest
 
 from tests.servers import RedisServer, free_port, program, serve
 from tests.stores.logs import KEY, entries, grown, until, write
+from tests.stores.relay import Relay
 from turnlog.errors import StoreError
 from turnlog.stores import Batch, Key, Query
 
@@ -138,6 +139,20 @@ async def test_a_cluster_spreads_sessions_over_its_nodes(redis_cluster, cluster_
         await write(store, Key("ada", str(number)))
     pattern = cluster_url.partition("prefix=")[2] + ":*"
     assert all(node.cli("KEYS", pattern) for node in redis_cluster.nodes)
+
+
+async def test_a_cluster_is_used_through_its_other_nodes_once_the_first_is_gone(
+    cluster_url, connect
+):
+    keys = [Key("ada", str(number)) for number in range(40)]
+    with Relay(cluster_url) as first_node:
+        store = connect(first_node.url)
+        for key in keys:
+            await write(store, key)
+    with pytest.raises(StoreError):
+        for key in keys:
+            await entries(store, key)
+    assert [await entries(store, key) for key in keys] == [[b"entry"]] * 40
 
 
 async def test_a_session_follows_its_slot_to_another_node(redis_cluster, cluster_url, connect):

@@ -72,6 +72,13 @@ async def test_the_record_of_changes_is_bounded(store, outsider):
     assert (kept < 5000, leases) == (True, 0)
 
 
+async def test_a_deleted_session_is_gone_from_the_file(store):
+    await write(store, entry=b"confidential" * 2000)
+    await store.delete(KEY)
+    await store.aclose()
+    assert [b"confidential" in path.read_bytes() for path in store.path.parent.iterdir()] == [False]
+
+
 async def test_a_newer_schema_is_refused(store, outsider):
     outsider.execute("UPDATE turnlog_schema SET version = 2")
     await store.aclose()

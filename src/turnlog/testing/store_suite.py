@@ -220,6 +220,7 @@ class StoreSuite:
             await _list(store, line)
         for query in (
             *(Query(), Query(user="u1"), Query(user="nobody"), Query(status="idle")),
+            Query(limit=2**63 - 1),
             *(Query(status="waiting"), Query(user="u2", status="running"), Query(due=0)),
             *(Query(due=70), Query(user="u0", due=60), Query(updated_before=lines[17].updated_at)),
         ):

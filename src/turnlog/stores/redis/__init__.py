@@ -95,8 +95,9 @@ class RedisStore(Store):
             return query.select([decode_info(line[_RANK_DIGITS:]) for line in lines])
         group = ("" if query.user is None else user_id(query.user)) + (query.status or "")[:1]
         time, session = bound(query) or (math.inf, "")
-        lines = await self._lines("sessions", group, _sortable(time) + session, query.limit)
-        return [decode_info(line[_RANK_DIGITS:]) for line in nlargest(query.limit, lines)]
+        limit = min(query.limit, 2**32)  # Lua would pass a huge one on as a float.
+        lines = await self._lines("sessions", group, _sortable(time) + session, limit)
+        return [decode_info(line[_RANK_DIGITS:]) for line in nlargest(limit, lines)]
 
     def watch(self, key: Key, wake: Callable[[], object]) -> Callable[[], object]:
         return self._feed.watch(topic(key), wake)

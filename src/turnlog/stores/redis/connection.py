@@ -18,7 +18,8 @@ Address = tuple[str, int]
 Argument = str | bytes | float
 
 FAILURES = (exceptions.RedisError,)
-LOST = (exceptions.ConnectionError, exceptions.TimeoutError)
+# After a failover the old primary is read-only, and a new connection finds the new one.
+LOST = (exceptions.ConnectionError, exceptions.TimeoutError, exceptions.ReadOnlyError)
 Moved = exceptions.MovedError
 UNSETTLED = (exceptions.AskError, exceptions.TryAgainError, exceptions.ClusterDownError)
 

@@ -51,7 +51,7 @@ def connect(path: Path, hide: bool, busy_seconds: float) -> sqlite3.Connection:
     try:
         db.executescript(
             "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON;"
-            "PRAGMA journal_size_limit = 16777216"
+            "PRAGMA secure_delete = ON; PRAGMA journal_size_limit = 16777216"
         )
         if not db.execute("SELECT 1 FROM sqlite_master WHERE name = 'turnlog_schema'").fetchall():
             db.executescript(_SCHEMA)
