@@ -98,6 +98,7 @@ class Door:
     async def _identified(self, request: Request) -> Caller | None:
         if self._authenticate is None:
             return None
+        found: object
         if inspect.iscoroutinefunction(self._authenticate):
             found = self._authenticate(request)
         else:

@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any
+from urllib.parse import quote
 
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
@@ -12,7 +13,7 @@ from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from turnlog import Agent
-from turnlog.server import agui
+from turnlog.server import agui, api, console
 from turnlog.server.access import Authenticate, Caller, Door
 from turnlog.server.lifespan import serving
 from turnlog.server.limits import Limits
@@ -59,7 +60,12 @@ class App:
         self, service: Service, door: Door, recover_every: float | None, drain_seconds: float
     ) -> None:
         self._service, self._door, self._timing = service, door, (recover_every, drain_seconds)
-        routes = [Route("/agui", self._guarded(agui.endpoint), methods=["POST"])]
+        routes = [
+            Route("/agui", self._guarded(agui.endpoint), methods=["POST"]),
+            *(Route(op.path, self._guarded(op), methods=[op.method]) for op in api.OPERATIONS),
+            Route("/openapi.json", api.document),
+            *console.routes(),
+        ]
         self._app: ASGIApp = Router(routes, redirect_slashes=False, lifespan=self.lifespan)
         if door.origins:
             self._app = CORSMiddleware(self._app, door.origins, ["*"], ["*"], True)
@@ -70,10 +76,12 @@ class App:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
-            scope = {**scope, _MOUNTED: "app" in scope or "router" in scope}
+            # With an "app" in the scope, the router raises its 404 and 405, for us to word.
+            mounted = "app" in scope or "router" in scope
+            scope = {"app": self, **scope, "path": _undecoded(scope), _MOUNTED: mounted}
         try:
             await self._app(scope, receive, send)
-        except HTTPException as error:  # the router found no route
+        except HTTPException as error:
             await refusal_of(error).response()(scope, receive, send)
 
     def _guarded(self, endpoint: Endpoint) -> Callable[[Request], Awaitable[Response]]:
@@ -85,3 +93,14 @@ class App:
                 return refusal_of(error).response()
 
         return handle
+
+
+def _undecoded(scope: Scope) -> str:
+    """The path, with our part of it as it was sent, so that `%2F` in a name is not a slash."""
+    path: str = scope["path"]
+    root: str = scope.get("root_path", "")
+    if not scope.get("raw_path"):
+        return root + quote(path.removeprefix(root))
+    root = root if path.startswith(f"{root}/") else ""
+    ours: bytes = scope["raw_path"].partition(b"?")[0].split(b"/", root.count("/") + 1)[-1]
+    return f"{root}/{ours.decode('latin-1')}"

@@ -142,7 +142,7 @@ class View:
                 return event
             case ev.MessageEvent():
                 message = self.message(event.message)
-                return message and event.replace(message=message)
+                return event.replace(message=message) if message else None
             case ev.ToolCallEvent():
                 return event if self.sees_arguments(event.name) else event.replace(args=None)
             case ev.ToolResultEvent():

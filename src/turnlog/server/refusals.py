@@ -1,6 +1,7 @@
 """What a caller is told when a request fails: a status, a code and a sentence, and no more."""
 
 import logging
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -28,6 +29,7 @@ _CALLERS_FAULT: dict[type[Exception], tuple[int, str]] = {
     PendingCalls: (409, "pending_calls"),
     SessionBusy: (409, "session_busy"),
 }
+_PRIVATE = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
 _RETRY = {"retry-after": "1"}
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: _RETRY, 503: _RETRY}
 
@@ -37,8 +39,26 @@ class Json(Response):
 
     media_type = "application/json"
 
+    def __init__(
+        self, content: Any, status: int = 200, headers: Mapping[str, str] | None = None
+    ) -> None:
+        super().__init__(content, status, {**_PRIVATE, **(headers or {})})
+
     def render(self, content: Any) -> bytes:
         return msgspec.json.encode(content)
+
+
+class Cause(msgspec.Struct):
+    """Why a request failed: a `code` for programs, and a `message` for people."""
+
+    code: str
+    message: str
+
+
+class Failure(msgspec.Struct):
+    """The body of every response that is not a success."""
+
+    error: Cause
 
 
 class Refusal(TurnlogError):
@@ -50,8 +70,7 @@ class Refusal(TurnlogError):
 
     def response(self) -> Response:
         """The refusal as an HTTP response."""
-        body = {"error": {"code": self.code, "message": self.message}}
-        return Json(body, self.status, _HEADERS.get(self.status))
+        return Json(Failure(Cause(self.code, self.message)), self.status, _HEADERS.get(self.status))
 
 
 def refusal_of(error: Exception) -> Refusal:

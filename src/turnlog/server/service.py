@@ -3,7 +3,6 @@
 import asyncio
 from collections import Counter
 from collections.abc import AsyncGenerator, Collection, Sequence
-from contextlib import suppress
 from typing import Any, TypeVar, Unpack
 
 from starlette.requests import Request
@@ -18,8 +17,6 @@ from turnlog import (
     Message,
     Provide,
     RunOptions,
-    Stream,
-    UnknownSession,
 )
 from turnlog.server.access import Caller
 from turnlog.server.drafts import Drafts
@@ -27,10 +24,11 @@ from turnlog.server.limits import Limits, read_body
 from turnlog.server.policy import Policy, View
 from turnlog.server.refusals import Refusal, refusal_of
 from turnlog.server.sse import EventStream
+from turnlog.server.takeover import Barrier, TakenOver, operator_of
 
 T = TypeVar("T")
 
-OPERATOR = "turnlog.operator"  # in a session's state: who has taken it over
+_BARRIER = Barrier()
 
 
 class Service:
@@ -62,10 +60,7 @@ class Service:
 
     async def operator_of(self, session: str, user: str) -> str | None:
         """The operator who has taken the session over, if one has."""
-        with suppress(UnknownSession):
-            operator: str | None = (await self.agent.state(session, user=user)).get(OPERATOR)
-            return operator
-        return None
+        return await operator_of(self.agent, Key(user, session))
 
     async def run(
         self, view: View, *inputs: Message | Answer, **options: Unpack[RunOptions[Any]]
@@ -77,29 +72,44 @@ class Service:
         caller, session = view.caller, options["session"]
         assert session is not None
         options = {"user": caller.user, "by": caller.user, **options}
-        key = Key(options["user"], session)
+        options["tools"] = (_BARRIER, *options.get("tools", ()))
         answers = [each for each in inputs if isinstance(each, Approve | Deny | Provide)]
         if answers and not caller.operator:
-            view.check(answers, await self.agent.pending(session, user=key.user))
-        if await self.operator_of(session, key.user) is not None:
-            await self._keep(key, inputs, options.get("key"))
-            return
+            view.check(answers, await self.agent.pending(session, user=options["user"]))
         self._check_room(caller)
         relay = Relay()
-        self._start(caller, key, self.agent.stream(*inputs, **options), relay)
+        work = self._pump(Key(options["user"], session), inputs, options, relay)
+        self._hold(caller.user, asyncio.create_task(work))
         try:
             while batch := await relay.take():
                 yield batch
         finally:
             relay.leave()
 
-    async def _keep(self, key: Key, inputs: Sequence[Message | Answer], once: str | None) -> None:
-        messages = [each for each in inputs if isinstance(each, Message)]
-        if len(messages) < len(inputs):
-            raise Refusal(
-                409, "taken_over", "An operator has this session. Answer once it is handed back."
-            )
-        await self.agent.append(*messages, session=key.session, user=key.user, key=once)
+    async def _pump(
+        self, key: Key, inputs: Sequence[Message | Answer], options: RunOptions[Any], relay: "Relay"
+    ) -> None:
+        """Read a run to its end, whether anyone else does or not."""
+        after = 0
+        failure: Refusal | None = _shutting_down()  # nothing else cancels a run
+        try:
+            try:
+                stream = self.agent.stream(*inputs, **options)
+                async for first in stream:
+                    batch = [first, *stream.ready()]
+                    after = self.drafts.note(key, batch, after)
+                    await relay.give(batch)
+            except TakenOver:
+                messages = [each for each in inputs if isinstance(each, Message)]
+                if len(messages) < len(inputs):
+                    raise
+                once = options.get("key")
+                await self.agent.append(*messages, session=key.session, user=key.user, key=once)
+            failure = None
+        except Exception as error:
+            failure = refusal_of(error)
+        finally:
+            relay.end(failure)
 
     def _check_room(self, caller: Caller) -> None:
         if self.closing.is_set():
@@ -113,28 +123,16 @@ class Service:
             return
         raise Refusal(429, "too_many_runs", f"{full}, which is the limit. Try again shortly.")
 
-    def _start(self, caller: Caller, key: Key, stream: Stream[Any], relay: "Relay") -> None:
-        async def pump() -> None:
-            after = 0
-            ending: Refusal | None = _shutting_down()  # all that cancels a run
-            try:
-                async for first in stream:
-                    batch = [first, *stream.ready()]
-                    after = self.drafts.note(key, batch, after)
-                    await relay.give(batch)
-                ending = None
-            except Exception as error:
-                ending = refusal_of(error)
-            finally:
-                self._pumps.discard(task)
-                self._held[caller.user] -= 1
-                if not self._held[caller.user]:
-                    del self._held[caller.user]
-                relay.end(ending)
+    def _hold(self, user: str, pump: asyncio.Task[None]) -> None:
+        def release(pump: asyncio.Task[None]) -> None:
+            self._pumps.remove(pump)
+            self._held[user] -= 1
+            if not self._held[user]:
+                del self._held[user]
 
-        task = asyncio.create_task(pump())
-        self._pumps.add(task)
-        self._held[caller.user] += 1
+        self._pumps.add(pump)
+        self._held[user] += 1
+        pump.add_done_callback(release)
 
 
 class Relay:

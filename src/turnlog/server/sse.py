@@ -1,7 +1,7 @@
 """A response of server-sent events, which keeps itself alive and notices a client that left."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 
 from starlette.responses import Response
@@ -44,7 +44,7 @@ class EventStream(Response):
         if not stalled:
             await send({"type": "http.response.body"})
 
-    async def _attend(self, tasks: list[asyncio.Task[object]], send: Send) -> None:
+    async def _attend(self, tasks: Sequence[asyncio.Task[object]], send: Send) -> None:
         """Wait for one of the tasks to end. One timer serves both silence and stalls."""
         tick, stuck = self._limits.keep_alive_seconds, 0.0
         while stuck < self._limits.stall_seconds:

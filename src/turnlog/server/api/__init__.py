@@ -1,0 +1,23 @@
+"""The session API, and the OpenAPI document that is made from it."""
+
+from functools import cache
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from turnlog.server.api import acting, reading
+from turnlog.server.api.openapi import describe
+from turnlog.server.refusals import Json
+
+OPERATIONS = (*reading.operations, *acting.operations)
+
+
+async def document(request: Request) -> Response:
+    """The OpenAPI document."""
+    return Json({**_described(), "servers": [{"url": request.scope.get("root_path") or "/"}]})
+
+
+@cache
+def _described() -> dict[str, Any]:
+    return describe(OPERATIONS)

@@ -1,0 +1,88 @@
+"""One follower of a session: the log's events from any replica, and this process's drafts."""
+
+import asyncio
+from collections import deque
+from collections.abc import Iterator
+from contextlib import aclosing
+
+import msgspec
+
+from turnlog import Key
+from turnlog import events as ev
+from turnlog.server.api.events import Delta, Retraction, seq_before, session_events
+from turnlog.server.api.operation import Frames
+from turnlog.server.drafts import Draft, ended_by
+from turnlog.server.policy import View
+from turnlog.server.refusals import Cause, Failure, refusal_of
+from turnlog.server.service import Service
+
+AHEAD = 64  # events read from the log before the client has taken them
+
+_encode = msgspec.json.encode
+
+
+class Follower:
+    """Frames for one connection. It reads the log no faster than the client reads the frames."""
+
+    def __init__(self, service: Service, view: View, key: Key, after: int, deltas: bool) -> None:
+        self._service, self._view, self._key = service, view, key
+        self._after, self._seq, self._deltas = after, seq_before(after), deltas
+        self._queue: asyncio.Queue[ev.Durable] = asyncio.Queue(AHEAD)
+        self._bell = asyncio.Event()
+        self._places: dict[Draft, int] = {}
+        self._ended: deque[str | None] = deque(maxlen=AHEAD)
+
+    async def frames(self) -> Frames:
+        """Frames for ever. If the session is deleted or the store fails, the last is an error."""
+        reading = asyncio.create_task(self._read())
+        try:
+            with self._service.drafts.ringing(self._key, self._bell):
+                yield b"retry: 1000\n\n"
+                while not (reading.done() and self._queue.empty()):
+                    await self._bell.wait()
+                    self._bell.clear()
+                    yield b"".join([*self._retractions(), *self._durable(), *self._provisional()])
+            yield b"event: error\ndata: %b\n\n" % _encode(reading.result())
+        finally:
+            reading.cancel()
+
+    async def _read(self) -> Failure | None:
+        user, session, child = self._key
+        events = self._service.agent.follow(
+            session, user=user, after=self._seq, child=child or None
+        )
+        try:
+            async with aclosing(events):
+                async for event in events:
+                    await self._queue.put(event)
+                    self._bell.set()
+        except Exception as error:
+            refusal = refusal_of(error)
+            return Failure(Cause(refusal.code, refusal.message))
+        finally:
+            self._bell.set()
+        return None
+
+    def _durable(self) -> Iterator[bytes]:
+        while not self._queue.empty():
+            event = self._queue.get_nowait()
+            self._seq = event.seq
+            self._ended.append(ended_by(event))
+            for each in session_events(event, self._view, self._after):
+                yield b"id: %d\ndata: %b\n\n" % (each.event_id, _encode(each))
+
+    def _retractions(self) -> Iterator[bytes]:
+        for attempt in {draft.attempt for draft in self._places if draft.retracted}:
+            yield b"data: %b\n\n" % _encode(Retraction(attempt))
+
+    def _provisional(self) -> Iterator[bytes]:
+        before, self._places = self._places, {}
+        for draft in self._service.drafts.of(self._key) if self._deltas else ():
+            if draft.after > self._seq or draft.attempt in self._ended:
+                continue
+            text = "".join(draft.pieces[before.get(draft, 0) :])
+            if self._view.event(draft.kind(draft.attempt, text)):
+                self._places[draft] = len(draft.pieces)
+                is_text = draft.kind is ev.TextDelta
+                delta = Delta(draft.attempt, "text" if is_text else "thinking", text)
+                yield b"data: %b\n\n" % _encode(delta) if text else b""

@@ -1,0 +1,120 @@
+"""An operation is a typed function. Its annotations drive both its parsing and its description."""
+
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypedDict, get_type_hints
+from urllib.parse import unquote
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
+
+from turnlog import Agent, InvalidInput, Key
+from turnlog.server.access import Caller
+from turnlog.server.policy import View
+from turnlog.server.refusals import Json, Refusal
+from turnlog.server.service import Service
+
+Handler = Callable[..., Awaitable[Any]]
+Frames = AsyncGenerator[bytes, None]
+
+
+class Where(TypedDict):
+    """The keywords by which the agent's verbs name a session."""
+
+    session: str
+    user: str
+
+
+@dataclass(frozen=True)
+class Call:
+    """One request of a known caller."""
+
+    request: Request
+    service: Service
+    view: View
+
+    @property
+    def agent(self) -> Agent[Any, Any]:
+        return self.service.agent
+
+    @property
+    def caller(self) -> Caller:
+        return self.view.caller
+
+    @property
+    def scope(self) -> str | None:
+        """The user whose sessions are listed; `None` is all of them."""
+        user = self.request.query_params.get("user")
+        if user not in (None, self.caller.user):
+            self.require_operator("name another user")
+        return user if self.caller.operator else self.caller.user
+
+    @cached_property
+    def key(self) -> Key:
+        """The session that the request names."""
+        user, session = self.scope, self.request.query_params.get("session")
+        try:
+            if session is None:
+                session = unquote(self.request.path_params["session"], errors="strict")
+        except UnicodeDecodeError:
+            raise InvalidInput("A session's name in a path is percent-encoded UTF-8.") from None
+        return Key(self.caller.user if user is None else user, session)
+
+    @property
+    def where(self) -> Where:
+        return {"session": self.key.session, "user": self.key.user}
+
+    def require_operator(self, action: str) -> None:
+        if not self.caller.operator:
+            raise Refusal(403, "forbidden", f"Only an operator may {action}.")
+
+
+@dataclass(frozen=True)
+class Operation:
+    """A handler of `(call, query=, body=)` at its route. It is an endpoint of the app.
+
+    Attributes:
+        header: The name of a header that the handler reads, and what it is for.
+    """
+
+    method: str
+    path: str
+    handler: Handler
+    status: int
+    header: tuple[str, str] | None
+
+    @cached_property
+    def types(self) -> dict[str, Any]:
+        """The types of `query`, `body` and `return`, as far as the handler has them."""
+        return get_type_hints(self.handler)
+
+    async def __call__(self, request: Request, service: Service, caller: Caller) -> Response:
+        given = {}
+        if shape := self.types.get("query"):
+            try:
+                given["query"] = msgspec.convert(dict(request.query_params), shape, strict=False)
+            except msgspec.ValidationError as error:
+                raise InvalidInput(f"The query is wrong: {error!s:.300}") from None
+        if shape := self.types.get("body"):
+            given["body"] = await service.body(request, shape)
+        reply = await self.handler(Call(request, service, service.view(caller)), **given)
+        if self.types["return"] == Frames:
+            return service.sse(reply, endless=True)
+        return Response(status_code=self.status) if reply is None else Json(reply, self.status)
+
+
+class Operations(list[Operation]):
+    """The operations of one module."""
+
+    def at(
+        self, method: str, path: str, status: int = 200, header: tuple[str, str] | None = None
+    ) -> Callable[[Handler], Handler]:
+        """Decorates a handler, to serve it at this path under `/api`."""
+
+        def add(handler: Handler) -> Handler:
+            self.append(Operation(method, f"/api{path}", handler, status, header))
+            return handler
+
+        return add
