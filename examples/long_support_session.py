@@ -36,7 +36,8 @@ def support_agent(model: str | Model, store: str) -> Agent:
 
 async def converse(agent: Agent, session: str, number: int) -> tuple[str, Usage]:
     """One turn: the text as it was streamed, and what it cost."""
-    streamed, usage = {}, Usage()
+    streamed: dict[str, str] = {}
+    usage = Usage()
     async for event in agent.stream(f"请查一下订单 A{number:04} 到哪里了。", session=session):
         if event.type == "text_delta":
             streamed[event.attempt] = streamed.get(event.attempt, "") + event.text

@@ -1,6 +1,7 @@
 """The file tools stay inside their user's folder, and change only the bytes asked for."""
 
 import asyncio
+import itertools
 import os
 import re
 import threading
@@ -117,7 +118,9 @@ async def test_a_folder_swapped_for_a_link_during_a_call_leads_nowhere(files, fo
 
     swapping = asyncio.create_task(asyncio.to_thread(swap))
     try:
-        for _ in range(150):
+        for count in itertools.count():
+            if count >= 150 and "harmless" in seen and any("link" in text for text in seen):
+                break
             seen.add((await use(files, "read_file", path="here/key")).output)
             await use(files, "edit_file", path="here/key", old="secret", new="changed")
     finally:
@@ -236,6 +239,25 @@ async def test_a_bad_read_names_its_cause_and_not_the_hosts_path(files, folder, 
     (folder / "one").write_text("line\n")
     message = await error(files, "read_file", **args)
     assert problem in message and str(folder) not in message
+
+
+async def test_hidden_paths_are_not_opened_listed_or_searched(files, folder):
+    (folder / "app/keys").mkdir(parents=True)
+    for name in ".env", "app/.env.local", "app/keys/a", "app/main.py":
+        (folder / name).write_text("secret")
+    files = Files(files.workspace, hide=[".env*", "app/keys"])
+    assert await output(files, "search_files", text="secret") == "app/main.py:1: secret"
+    assert await output(files, "list_files", glob="*") == "app/\napp/main.py"
+    for tool, args in EVERY_TOOL.items():
+        for path in "app/../.env", "/workspace/app//keys/a":
+            assert "closed" in await error(files, tool, path=path, **args)
+
+
+async def test_a_read_only_file_is_not_replaced(files, folder):
+    (folder / "f").write_bytes(b"a\r\n")
+    (folder / "f").chmod(0o444)
+    assert "read-only" in await error(files, "write_file", path="f", content="b")
+    assert await output(files, "read_file", path="f") == "a\r\n"
 
 
 async def test_the_default_store_is_hidden_in_a_shared_workspace(tmp_path):

@@ -80,9 +80,9 @@ async def test_only_the_workspace_is_writable(root, tmp_path):
     command = f'for place in {places}; do [ -w "$place" ] && echo "$place"; done'
     assert await output(shell, "shell", command=command) == ".\n"
     assert "0000000000000000" in await output(shell, "shell", command="grep CapEff /proc/$$/status")
-    await output(shell, "shell", command=f"echo scratch > {tmp_path}/scratch")
-    assert not (tmp_path / "scratch").exists()
-    await error(shell, "shell", command=f"cat {tmp_path}/scratch")
+    scratch = Path((await output(shell, "shell", command="mktemp")).strip())
+    assert scratch.parent == Path("/tmp") and not scratch.exists()
+    await error(shell, "shell", command=f"cat {scratch}")
 
 
 async def test_there_is_no_network(shell, root):

@@ -65,6 +65,7 @@ async def test_a_skill_and_its_files_are_loaded_on_demand(tmp_path):
         SKILL.replace("name:", "\nName:").replace("description:", "\nDESCRIPTION:"),
         SKILL.replace("name: 退款", 'name: "退款"\nmetadata:\n  version: 1.0'),
         SKILL.rstrip(),
+        SKILL.replace("name: ", "name:\xa0"),
     ],
 )
 @pytest.mark.parametrize("name", ["SKILL.md", "skill.MD"])

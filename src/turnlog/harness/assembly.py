@@ -17,7 +17,7 @@ def assemble(
     workspace: Workspace | str | os.PathLike[str] | None = None,
     *,
     max_tokens: int = 100_000,
-    files: bool = True,
+    files: bool | Files = True,
     shell: bool | Shell = True,
     skills: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
     notes: bool = True,
@@ -28,16 +28,15 @@ def assemble(
     Args:
         workspace: Where the file and shell tools work. Without one there are neither.
         max_tokens: The budget of `Compaction`.
-        shell: A `Shell` of your own, or whether to have the usual one.
+        files: A `Files` of your own, or whether to have the usual one; and so for `shell`.
         skills: The folders of `Skills`.
     """
     pieces: list[Middleware] = [Compaction(max_tokens)]
-    if workspace is not None and files:
-        pieces.append(Files(workspace))
-    if isinstance(shell, Shell):
-        pieces.append(shell)
-    elif workspace is not None and shell:
-        pieces.append(Shell(workspace))
+    for given, usual in (files, Files), (shell, Shell):
+        if isinstance(given, Middleware):
+            pieces.append(given)
+        elif given and workspace is not None:
+            pieces.append(usual(workspace))
     if skills:
         pieces.append(Skills(skills) if isinstance(skills, str | os.PathLike) else Skills(*skills))
     if notes:

@@ -49,6 +49,8 @@ class Place(NamedTuple):
         mode, folder = self.mode(), self.folder
         if mode and not stat.S_ISREG(mode):
             self.read()  # raises, and says what is there
+        if mode and not mode & stat.S_IWUSR:
+            raise ToolError(f"{self.path!r} is read-only.")
         draft = f".{os.urandom(8).hex()}.tmp"
         descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=folder)
         try:

@@ -3,14 +3,15 @@
 import io
 import os
 import stat
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from fnmatch import fnmatchcase
 from itertools import islice
 
 from turnlog import Context, Middleware, ToolError, tool
 from turnlog.harness.confined import MAX_ENTRIES, Place, located
 from turnlog.harness.editing import replaced
+from turnlog.harness.patterns import possibly
 from turnlog.harness.workspace import Workspace, as_workspace
 
 MAX_OUTPUT = 50_000  # characters
@@ -26,19 +27,25 @@ class Files(Middleware):
     Args:
         workspace: A `Workspace`, or the path of one that has a folder for each user.
         read_only: Leave out the tools that write.
+        hide: Patterns for paths that these tools neither open, list nor search, as `".env*"`.
     """
 
     def __init__(
-        self, workspace: Workspace | str | os.PathLike[str], *, read_only: bool = False
+        self,
+        workspace: Workspace | str | os.PathLike[str],
+        *,
+        read_only: bool = False,
+        hide: Sequence[str] = (),
     ) -> None:
         self.workspace = as_workspace(workspace)
+        self.hide = [hide] if isinstance(hide, str) else list(hide)
         writers = [] if read_only else [self.write_file, self.edit_file]
         self.tools = [self.read_file, *writers, self.list_files, self.search_files]
 
     @tool(idempotent=True)
     def read_file(self, ctx: Context, path: str, line: int = 1, column: int = 1) -> str:
         """Read a text file of the workspace, from a line and column that count from 1."""
-        with located(self.workspace.folder_for(ctx), path) as place:
+        with self._located(ctx, path) as place:
             text = _text(place.read(), path)
         start = sum(map(len, islice(io.StringIO(text), min(max(line - 1, 0), len(text)))))
         start += max(column - 1, 0)
@@ -69,9 +76,9 @@ class Files(Middleware):
     @tool(idempotent=True)
     def list_files(self, ctx: Context, path: str = ".", glob: str | None = None) -> str:
         """List a folder of the workspace; with a `glob` such as *.py, find names at any depth."""
-        with located(self.workspace.folder_for(ctx), path) as folder:
+        with self._located(ctx, path) as folder:
             places = folder.children() if glob is None else _found(folder, glob)
-            lines = (p.path + _MARKS.get(stat.S_IFMT(p.mode()), "") for p in places)
+            lines = (p.path + _MARKS.get(stat.S_IFMT(p.mode()), "") for p in self._shown(places))
             return _listed(lines) or "Nothing is there."
 
     @tool(idempotent=True)
@@ -79,19 +86,32 @@ class Files(Middleware):
         """Find the lines that hold `text`, in any letter case. It is not a regular expression."""
         if not text or "\n" in text:
             raise ToolError("text is some part of one line.")
-        with located(self.workspace.folder_for(ctx), path) as place:
+        with self._located(ctx, path) as place:
             if stat.S_ISDIR(place.mode()):
-                lines = _search(_found(place, glob), text)
+                lines = _search(self._shown(_found(place, glob)), text)
             else:
                 lines = _matches(place.path, _text(place.read(), path), text)
             return _listed(lines) or "No line holds that text."
+
+    def _located(
+        self, ctx: Context, path: str, create: bool = False
+    ) -> AbstractContextManager[Place]:
+        if self._hides(path):
+            raise ToolError(f"{path!r} is closed to the file tools.")
+        return located(self.workspace.folder_for(ctx), path, create=create)
+
+    def _shown(self, places: Iterator[Place]) -> Iterator[Place]:
+        return (place for place in places if not self._hides(place.path))
+
+    def _hides(self, path: str) -> bool:
+        return bool(self.hide) and possibly("path", path, self.hide)
 
     @contextmanager
     def _changing(self, ctx: Context, path: str, create: bool = False) -> Iterator[Place]:
         """The place, with its folder locked so that an edit from another session is not lost."""
         import fcntl
 
-        with located(self.workspace.folder_for(ctx), path, create=create) as place:
+        with self._located(ctx, path, create) as place:
             fcntl.flock(place.folder, fcntl.LOCK_EX)
             yield place
 
@@ -99,7 +119,7 @@ class Files(Middleware):
 def _text(data: bytes, path: str) -> str:
     if b"\0" in data:
         raise ToolError(f"{path!r} is not UTF-8 text: it holds NUL bytes.")
-    return data.decode("utf-8-sig", "replace").replace("\r\n", "\n")
+    return data.decode("utf-8-sig", "replace")
 
 
 def _found(folder: Place, glob: str) -> Iterator[Place]:

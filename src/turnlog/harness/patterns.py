@@ -19,7 +19,7 @@ _HARMLESS_REDIRECTION = re.compile(r"(?<= )(?:2>&1|2?> ?/dev/null)(?=$|[ ;|&])")
 _SIMPLE_COMMAND = re.compile(r"""(?:[^;&|\n'"$`\\<>(){}#]|'[^']*'|"[^"$`\\]*")++""")
 _SEPARATORS = re.compile(r"[;&|\n`(){}]")
 _QUOTING = re.compile(r"""\\\n|['"\\]""")
-_COMPUTED = re.compile(r"[$`]|\{\S*,|(?:^|[;&|\n(])[ \t]*+[^\s;&|(*?\[]*+[*?\[]")
+_COMPUTED = re.compile(r"[$`]|\{[^\s{]*(?:,|\.\.)|(?:^|[;&|\n(])[ \t]*+[^\s;&|(*?\[]*+[*?\[]")
 
 
 def surely(argument: str, value: str, patterns: Sequence[str]) -> bool:
@@ -54,9 +54,9 @@ def possibly(argument: str, value: str, patterns: Sequence[str]) -> bool:
     return any(fnmatchcase(reading, form) for reading in readings for form in forms)
 
 
-def is_computed(argument: str, value: object) -> bool:
-    """Whether the value is a command whose words only the shell will know."""
-    return argument in COMMAND_ARGUMENTS and bool(_COMPUTED.search(str(value)))
+def is_computed(command: str) -> bool:
+    """Whether the command has words that only the shell will know."""
+    return bool(_COMPUTED.search(command))
 
 
 def _spelled(command: str) -> str:

@@ -64,7 +64,9 @@ class Rule:
     def cannot_tell(self, call: ToolUse) -> bool:
         """Whether it is about the call's command, which is known only once it runs."""
         return fnmatchcase(call.name, self.tool) and any(
-            is_computed(name, call.args.get(name)) for name in self.arguments
+            is_computed(_command(call.args.get(name, "")))
+            for name in self.arguments
+            if name in COMMAND_ARGUMENTS
         )
 
     def _check_spelling(self, call: ToolUse, name: str) -> None:
@@ -136,13 +138,17 @@ async def _reason(ctx: Context, call: ToolUse, asking: list[Rule]) -> str:
 def _fits(name: str, value: object, wanted: object, strictly: bool) -> bool:
     if callable(wanted):
         return bool(wanted(value))
-    choices, values = _items(wanted), _items(value)
-    if name in COMMAND_ARGUMENTS and isinstance(value, list):
-        values = [shlex.join(map(str, value))]
+    choices = _items(wanted)
+    values = [_command(value)] if name in COMMAND_ARGUMENTS else _items(value)
     patterns = [choice for choice in choices if isinstance(choice, str)]
     test = surely if strictly else possibly
     found = [test(name, v, patterns) if isinstance(v, str) else v in choices for v in values]
     return bool(found) and all(found) if strictly else any(found)
+
+
+def _command(value: object) -> str:
+    """Some tools take a command as a list of words."""
+    return shlex.join(map(str, value)) if isinstance(value, list) else str(_plain(value))
 
 
 def _items(value: object) -> list[object]:

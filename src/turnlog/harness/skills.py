@@ -93,7 +93,7 @@ def _read(file: Path) -> Skill:
     parts = _FENCE.split(_text(file, str(file)).lstrip(), 2)
     if len(parts) < 3 or parts[0]:
         raise InvalidInput(f"{file} must begin with front matter, between two lines of ---.")
-    fields, folder = _fields(parts[1], file), file.parent.resolve()
+    fields, folder = _fields(parts[1].replace("\xa0", " "), file), file.parent.resolve()
     name, description = fields.get("name") or folder.name, fields.get("description")
     if not (isinstance(name, str) and isinstance(description, str) and description.strip()):
         raise InvalidInput(f"{file} needs `name:` and `description:` as text in its front matter.")
