@@ -1,0 +1,204 @@
+"""One AG-UI request, from its transcript to its last frame."""
+
+import time
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing, suppress
+from contextvars import ContextVar
+
+from msgspec.structs import astuple
+from starlette.requests import Request
+from starlette.responses import Response
+
+from turnlog import InvalidInput, Message, Provide, TurnInfo, UnknownSession, Usage
+from turnlog import events as ev
+from turnlog.server.access import Caller
+from turnlog.server.agui.intent import Intent, intent_of, is_covered
+from turnlog.server.agui.request import CLIENT_RUNS_IT, RunInput
+from turnlog.server.agui.screen import Screen
+from turnlog.server.agui.transcript import Transcript, read_back
+from turnlog.server.agui.waits import Waits
+from turnlog.server.refusals import Refusal, refusal_of
+from turnlog.server.service import Service
+
+Chunks = AsyncGenerator[bytes, None]
+
+_NO_TURN = TurnInfo(0, "over", [], 0, None)
+
+_input: ContextVar[RunInput | None] = ContextVar("turnlog.agui", default=None)
+
+
+def current_input() -> RunInput | None:
+    """In instructions, tools and middleware: the AG-UI request that began this run, if one did."""
+    return _input.get()
+
+
+async def endpoint(request: Request, service: Service, caller: Caller) -> Response:
+    """`POST /agui`."""
+    return service.sse(Exchange(await service.body(request, RunInput), service, caller).chunks())
+
+
+class Exchange:
+    """Works out what a request means, does it, and shows the client what came of it."""
+
+    def __init__(self, request: RunInput, service: Service, caller: Caller) -> None:
+        self._request, self._service, self._caller = request, service, caller
+        self._agent, self._session, self._user = service.agent, request.thread_id, caller.user
+        self._declared = {tool.name for tool in request.tools or ()}
+        self._view = service.view(caller, self._declared)
+        self._screen = Screen(request)
+        self._turn = _NO_TURN
+
+    async def chunks(self) -> Chunks:
+        """The response's body."""
+        _input.set(self._request)
+        screen = self._screen
+        try:
+            async with aclosing(self._answer()) as chunks:
+                async for chunk in chunks:
+                    yield chunk
+        except InvalidInput as error:
+            await self._snapshot()  # or the client would send the message again with every other
+            screen.fail(refusal_of(error))
+        except Exception as error:
+            screen.fail(refusal_of(error))
+        yield screen.flush()
+
+    async def _answer(self) -> Chunks:
+        screen = self._screen
+        intent = await self._intent(lambda log: is_covered(self._request, log))
+        for _ in range(2):
+            if not (intent.messages or intent.answers or self._is_stuck()):
+                break
+            async with aclosing(self._run(intent)) as chunks:
+                async for chunk in chunks:
+                    yield chunk
+            if screen.began or not (screen.finished and screen.finished.seq):
+                await self._conclude()
+                return
+            # The session has had this message before, further back than was read.
+            screen.finished, intent = None, await self._intent(lambda log: False)
+        async with aclosing(self._catch_up()) as chunks:
+            async for chunk in chunks:
+                yield chunk
+
+    async def _intent(self, enough: Callable[[Transcript], bool]) -> Intent:
+        screen, log = self._screen, Transcript()
+        with suppress(UnknownSession):
+            screen.seq = await self._agent.head(self._session, user=self._user)
+            self._turn = await self._agent.latest_turn(self._session, user=self._user)
+            log = await read_back(self._agent, self._session, self._user, screen.seq, enough)
+        screen.last = log.last
+        offered = [w for w in self._turn.pending if (w.id, w.name, w.reason) in log.waits]
+        waits = Waits(offered, self._view, self._declared)
+        intent = intent_of(self._request, log, waits, may_rewind=True)
+        if intent.rewind and await self._service.operator_of(self._session, self._user) is not None:
+            return intent_of(self._request, log, waits, may_rewind=False)
+        return intent
+
+    def _is_stuck(self) -> bool:
+        """Whether the client is trying again at a turn that failed, or whose wait has expired."""
+        request, turn = self._request, self._turn
+        failed = turn.result is not None and turn.result.reason == "failed"
+        late = turn.status == "suspended" and any(w.expired(time.time()) for w in turn.pending)
+        return late or (failed and bool(request.conversation or request.resume))
+
+    async def _run(self, intent: Intent) -> Chunks:
+        screen, stage = self._screen, self._screen.stage
+        await self._prepare(intent)
+        screen.sent = {message.id: message for message in intent.messages}
+        stage.given = {a.id for a in intent.answers if isinstance(a, Provide)} & {
+            message.tool_call_id or "" for message in self._request.conversation
+        }
+        stage.stale, screen.watched = intent.stale, {w.id for w in self._waits().statuses}
+        own = self._agent.tools
+        tools = [tool.tool() for tool in self._request.tools or () if tool.name not in own]
+        # The caller may answer a call of their client's even if it no longer declares the tool.
+        theirs = self._declared | {wait.name for wait in self._waits().frontend}
+        run = self._service.run(
+            self._service.view(self._caller, theirs), *intent.answers, *intent.messages,
+            session=self._session, key=intent.key, tools=tools, if_pending="queue",
+        )  # fmt: skip
+        yield screen.flush()
+        async with aclosing(run) as batches:
+            async for batch in batches:
+                is_first, first = not screen.began, batch[0]
+                if is_first and isinstance(first, ev.DurableEvent) and not intent.rewind:
+                    stage.stale |= first.seq > screen.seq + ev.SEQ_STRIDE  # others came between
+                screen.show(batch, self._view)
+                if stage.stale and screen.began:
+                    await self._snapshot()
+                if is_first and screen.began:
+                    screen.mark()
+                yield screen.flush()
+
+    async def _prepare(self, intent: Intent) -> None:
+        """Check the messages before anything is taken back for them."""
+        self._agent.model.check(intent.messages)
+        if intent.rewind:
+            if self._turn.status == "running":
+                await self._agent.cancel(self._session, user=self._user)
+            await self._agent.rewind(self._session, turn=intent.rewind, user=self._user)
+            self._turn = _NO_TURN
+
+    async def _conclude(self) -> None:
+        """End a run that was taken in, blocked by a guard, or kept for an operator."""
+        screen, finished = self._screen, self._screen.finished
+        if finished is None:
+            if screen.stage.stale:
+                await self._look_again()
+            screen.finish(None, self._waits(), None)
+            return
+        result, before = self._view.result(finished.result), self._turn.result
+        if not screen.began:
+            await self._look_again()
+            screen.voice.reply(Message.assistant(result.text, id=f"reply:{self._request.run_id}"))
+            screen.finish(result, self._waits(), None)
+            return
+        usage = result.usage
+        if before and before.turn == result.turn:  # earlier runs of the turn have told their part
+            usage = Usage(*map(int.__sub__, astuple(usage), astuple(before.usage)))
+        screen.finish(result, Waits(result.pending, self._view, self._declared), usage)
+
+    async def _catch_up(self) -> Chunks:
+        """Show the log as it is, and then the rest of a turn that is running, in any process."""
+        screen = self._screen
+        if not screen.seq and self._request.conversation:
+            raise Refusal(400, "invalid_input", "A new thread must end with a message of the user.")
+        result = self._turn.result
+        if self._turn.status != "running":
+            await self._look_again()  # the turn may have ended since `seq` was read
+        else:
+            await self._snapshot()
+            yield screen.flush()
+            view = self._service.view(self._caller)
+            events = self._agent.follow(self._session, user=self._user, after=screen.seq)
+            async with aclosing(events):
+                async for event in events:
+                    screen.show([event], view)
+                    if screen.finished and screen.finished.result.turn >= self._turn.number:
+                        result = screen.finished.result
+                        break
+                    yield screen.flush()
+            if result and result.reason == "failed":
+                raise Refusal(502, "turn_failed", "The turn failed. Send it again to retry.")
+            if screen.stage.stale or (result and result.pending):
+                await self._snapshot()
+        waits = Waits(result.pending if result else (), self._view, self._declared)
+        screen.finish(result and self._view.result(result), waits, None)
+
+    async def _look_again(self) -> None:
+        with suppress(UnknownSession):
+            self._screen.seq = await self._agent.head(self._session, user=self._user)
+        await self._snapshot()
+
+    async def _snapshot(self) -> None:
+        screen = self._screen
+        events = await self._agent.events(self._session, user=self._user) if screen.seq else []
+        log = Transcript(event for event in events if event.seq <= screen.seq)
+        # To declare a toolset's name must not uncover its calls. A run refuses such a name.
+        proven = {name for _, name, reason in log.waits if reason == CLIENT_RUNS_IT}
+        names = self._declared if screen.began else self._declared & proven
+        screen.snapshot(log, self._service.view(self._caller, names))
+
+    def _waits(self) -> Waits:
+        return Waits(self._turn.pending, self._view, self._declared)

@@ -1,0 +1,203 @@
+"""What a request means, worked out by laying the client's transcript beside the log's."""
+
+import re
+from dataclasses import dataclass, field
+
+from turnlog import Answer, Deny, InvalidAnswer, InvalidInput, Media, Message
+from turnlog.server.agui.frames import result_id
+from turnlog.server.agui.request import ClientMessage, Resume, RunInput
+from turnlog.server.agui.transcript import Transcript
+from turnlog.server.agui.waits import Waits, answer_of, call_of, interrupt_id
+from turnlog.server.refusals import Refusal
+
+_LATER_PART = re.compile(r"#\d+\Z")
+
+
+@dataclass(frozen=True)
+class Intent:
+    """What to do to the session. With no inputs, the client only needs to be brought up to date.
+
+    Attributes:
+        rewind: The turn to take back first.
+        stale: Whether the client lacks messages, so that it needs a snapshot.
+    """
+
+    messages: list[Message] = field(default_factory=list)
+    answers: list[Answer] = field(default_factory=list)
+    key: str | None = None
+    rewind: int | None = None
+    stale: bool = False
+
+
+def is_covered(request: RunInput, log: Transcript) -> bool:
+    """Whether this much of the log is enough to tell what the request means."""
+    waited = {id for id, _, _ in log.waits}
+    if any(call_of(resume) not in waited for resume in request.resume or ()):
+        return False
+    theirs = request.conversation
+    only_new = all(message.role == "user" for message in theirs)
+    return only_new or any(_id_in_log(message) in log.places for message in reversed(theirs))
+
+
+def intent_of(request: RunInput, log: Transcript, waits: Waits, *, may_rewind: bool) -> Intent:
+    """Take from the request what is new and is the client's to say, and nothing else."""
+    theirs = request.conversation
+    shared, anchor = _last_shared(theirs, log)
+    new = _new_messages(theirs[shared + 1 :])
+    answers = _answers(request, log, waits)
+    if may_rewind and anchor is not None and not (answers or request.resume):
+        edited = _edited(request, theirs[shared:], log, anchor)
+        redo = _redo(request, log, anchor, new) if edited is None else _from(log, anchor, edited)
+        if redo:
+            return redo
+    if not (new or answers):
+        _refuse_stray_result(theirs, log)
+        return Intent(stale=True)
+    _require_cover(waits, answers)
+    if new:
+        answered = {answer.id for answer in answers}
+        moved_on = "The user sent a message instead."
+        answers += [Deny(w.id, moved_on) for w in waits.frontend if w.id not in answered]
+    has_history = anchor is not None or len(theirs) > len(new) + len(answers)
+    stale = has_history and bool(log.lines) and anchor != len(log.lines) - 1
+    return Intent(new, answers, _key(new[0], log) if new else None, stale=stale)
+
+
+def differs(one: Message, other: Message) -> bool:
+    """Whether two messages say different things."""
+
+    def media(message: Message) -> list[object]:
+        return [block.url or block.data for block in message.content if isinstance(block, Media)]
+
+    return one.text != other.text or media(one) != media(other)
+
+
+def _id_in_log(message: ClientMessage) -> str:
+    if message.role == "tool":
+        return result_id(message.tool_call_id or "")
+    return _LATER_PART.sub("", message.id) if message.role == "assistant" else message.id
+
+
+def _last_shared(theirs: list[ClientMessage], log: Transcript) -> tuple[int, int | None]:
+    """The place of the last message that both have: in the client's transcript, and in the log."""
+    for index in reversed(range(len(theirs))):
+        if (place := log.places.get(_id_in_log(theirs[index]))) is None:
+            continue
+        if (role := log.lines[place].message.role) != theirs[index].role:
+            raise InvalidInput(f"The id {theirs[index].id!r:.80} belongs to a {role} message.")
+        if role == "tool":  # a client keeps a step's results in an order of its own
+            results = {_id_in_log(message) for message in theirs if message.role == "tool"}
+            while place + 1 < len(log.lines) and log.lines[place + 1].message.id in results:
+                place += 1
+        return index, place
+    return -1, None
+
+
+def _new_messages(unknown: list[ClientMessage]) -> list[Message]:
+    """The user's messages at the end. One before a reply that the log lacks is not news."""
+    replies = [index for index, message in enumerate(unknown) if message.role == "assistant"]
+    last = unknown[replies[-1] + 1 :] if replies else unknown
+    return list({m.id: m.said() for m in last if m.role == "user"}.values())
+
+
+def _key(message: Message, log: Transcript) -> str:
+    """The same for every try at sending a message, and new once a rewind has taken it back."""
+    gone = log.rewound.get(message.id)
+    return f"agui:{gone.seq if gone else 0}:{message.id}"
+
+
+# Edits and regenerations
+
+
+def _edited(
+    request: RunInput, tail: list[ClientMessage], log: Transcript, anchor: int
+) -> list[Message] | None:
+    """The transcript's last message, if it is one of the user's that has new content."""
+    if len(tail) > 1 or tail[0].role != "user":
+        return None
+    said, before = tail[0].said(), log.rewound.get(tail[0].id)
+    is_old_copy = before and not differs(said, before.message) and request.seen != log.last
+    return [said] if differs(said, log.lines[anchor].message) and not is_old_copy else None
+
+
+def _redo(request: RunInput, log: Transcript, anchor: int, new: list[Message]) -> Intent | None:
+    """A transcript that stops short is an edit only if the client once had what it leaves out.
+
+    Otherwise it is a stale tab, a reconnect or a retry, which look just the same.
+    """
+    last = len(log.lines) - 1
+    seen = last if request.asks_to_rewind else log.places.get(request.seen or "", -1)
+    asked = [place for place, line in enumerate(log.lines) if line.message.role == "user"]
+    if not asked or anchor == last:
+        return None
+    if new:
+        replaced = next((place for place in asked if place > anchor), None)
+        return None if replaced is None or seen < asked[-1] else _from(log, replaced, new)
+    again = max((place for place in asked if place <= anchor), default=None)
+    if again is None or seen < last or log.lines[anchor + 1].message.role == "user":
+        return None
+    question = log.lines[again].message
+    held = any(message.id == question.id for message in request.messages)
+    return _from(log, again, [question]) if held else None
+
+
+def _from(log: Transcript, place: int, messages: list[Message]) -> Intent | None:
+    """Put messages in the place of a line and of all that follows it."""
+    line = log.lines[place]
+    if line.turn is None:
+        return None
+    earlier = [each.message for each in log.lines[:place] if each.turn == line.turn]
+    kept = [message for message in earlier if message.role == "user"]
+    key = f"agui:{line.seq}:{messages[0].id}"
+    return Intent([*kept, *messages], key=key, rewind=line.turn, stale=len(kept) < len(earlier))
+
+
+# Answers
+
+
+def _answers(request: RunInput, log: Transcript, waits: Waits) -> list[Answer]:
+    """Answers to calls that wait now. No other is passed on: its call might come to wait."""
+    open_ids = {interrupt_id(wait) for wait in waits.interrupts}
+    answers: list[Answer] = []
+    for resume in request.resume or ():
+        if resume.interrupt_id in open_ids:
+            answers.append(answer_of(resume))
+        else:
+            _check_closed(resume, log, waits)
+    results = {m.tool_call_id: m for m in request.conversation if m.role == "tool"}
+    return answers + [results[wait.id].provided() for wait in waits.frontend if wait.id in results]
+
+
+def _check_closed(resume: Resume, log: Transcript, waits: Waits) -> None:
+    """Let a repeat pass, and a cancel too, which is a client's only way past a dead interrupt."""
+    id = call_of(resume)
+    if answer_of(resume) in [answer.replace(by=None) for answer in log.answers.get(id, ())]:
+        return
+    if any(interrupt_id(wait) == resume.interrupt_id for wait in waits.statuses):
+        raise Refusal(403, "forbidden", f"Only an operator may answer {id}.")
+    if all(id != waited for waited, _, _ in log.waits):
+        raise InvalidAnswer(f"This thread has no interrupt {resume.interrupt_id!r:.80}.")
+    if resume.status != "cancelled":
+        raise InvalidAnswer(
+            f"The interrupt {resume.interrupt_id!r} is not open: it was answered in another way, "
+            'cancelled or expired. Resume it with the status "cancelled" to go on.'
+        )
+
+
+def _require_cover(waits: Waits, answers: list[Answer]) -> None:
+    answered = {answer.id for answer in answers}
+    if missing := [
+        f"{w.name} ({interrupt_id(w)})" for w in waits.interrupts if w.id not in answered
+    ]:
+        raise Refusal(
+            409,
+            "pending_interrupts",
+            f"`resume` must answer every open interrupt, and leaves out {', '.join(missing)}.",
+        )
+
+
+def _refuse_stray_result(theirs: list[ClientMessage], log: Transcript) -> None:
+    if theirs and theirs[-1].role == "tool" and _id_in_log(theirs[-1]) not in log.places:
+        raise InvalidAnswer(
+            f"No call {theirs[-1].tool_call_id!r:.80} waits for a result from this client."
+        )

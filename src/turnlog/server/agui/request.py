@@ -1,0 +1,136 @@
+"""What an AG-UI client sends, and its parts as turnlog's own values."""
+
+import mimetypes
+from typing import Annotated, Any, Literal, NoReturn
+
+import msgspec
+from msgspec import Meta, Struct
+
+from turnlog import Context, InvalidInput, Media, Message, Provide, Suspend, Tool
+
+# The reason of a wait on a client's tool. By it the log tells those from the server's own.
+CLIENT_RUNS_IT = "The user's app runs this tool."
+
+Id = Annotated[str, Meta(min_length=1, max_length=1024)]
+
+
+class _Wire(Struct, frozen=True, rename="camel"):
+    pass
+
+
+class _Data(_Wire, frozen=True, tag="data"):
+    value: bytes
+    mime_type: str
+
+
+class _Url(_Wire, frozen=True, tag="url"):
+    value: str
+    mime_type: str | None = None
+
+
+class _Part(_Wire, frozen=True):
+    type: Literal["text", "image", "audio", "video", "document"]
+    text: str = ""
+    source: _Data | _Url | None = None
+
+    def value(self) -> str | Media:
+        match self.source:
+            case _ if self.type == "text":
+                return self.text
+            case _Data(data, mime_type):
+                return Media(mime_type, data)
+            case _Url(url, mime_type):
+                guess = mimetypes.guess_type(url)[0] or f"{self.type}/*"
+                return Media(mime_type or guess, url=url)
+        raise InvalidInput(f"A part of the type {self.type!r} needs a `source`.")
+
+
+class ClientMessage(_Wire, frozen=True):
+    """A message of the client's transcript. Only a new one has its content read."""
+
+    id: Id
+    role: Literal["user", "assistant", "tool", "system", "developer", "reasoning", "activity"]
+    content: Any = None
+    tool_call_id: str | None = None
+    error: str | None = None
+    subagent_run_id: str | None = None
+
+    def said(self) -> Message:
+        """The user's message, under the client's id."""
+        return Message.user(*self._parts(), id=self.id)
+
+    def provided(self) -> Provide:
+        """The result of a client's tool."""
+        parts = self._parts()
+        text = "".join(part for part in parts if isinstance(part, str))
+        media = tuple(part for part in parts if isinstance(part, Media))
+        output = "\n".join(dict.fromkeys(filter(None, [self.error, text])))
+        return Provide(self.tool_call_id or "", output, bool(self.error), media=media)
+
+    def _parts(self) -> list[str | Media]:
+        if isinstance(self.content, str):
+            return [self.content]
+        try:
+            return [part.value() for part in msgspec.convert(self.content, list[_Part])]
+        except msgspec.ValidationError as error:
+            raise InvalidInput(
+                f"The content of the message {self.id!r:.80} is not text or a list of parts: "
+                f"{error!s:.200}"
+            ) from None
+
+
+class ClientTool(_Wire, frozen=True):
+    """A tool that the client runs."""
+
+    name: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{1,64}\Z")]
+    description: str = ""
+    parameters: dict[str, Any] | None = None
+
+    def tool(self) -> Tool:
+        """A tool whose calls wait for the client."""
+        schema = self.parameters or {"type": "object", "properties": {}}
+        return Tool.from_schema(schema, _hand_over, name=self.name, description=self.description)
+
+
+async def _hand_over(ctx: Context[Any], args: dict[str, Any]) -> NoReturn:
+    raise Suspend(CLIENT_RUNS_IT)
+
+
+class Resume(_Wire, frozen=True):
+    """The response to one interrupt."""
+
+    interrupt_id: Id
+    status: Literal["resolved", "cancelled"]
+    payload: Any = None
+
+
+class RunInput(_Wire, frozen=True):
+    """AG-UI's `RunAgentInput`. All of it is the client's word, and none of it is checked fact."""
+
+    thread_id: Id
+    run_id: Id
+    messages: list[ClientMessage]
+    tools: list[ClientTool] | None = None
+    context: list[dict[str, Any]] | None = None
+    state: Any = None
+    forwarded_props: Any = None
+    resume: list[Resume] | None = None
+
+    @property
+    def conversation(self) -> list[ClientMessage]:
+        """The messages that could be in the session's own log."""
+        roles = ("user", "assistant", "tool")
+        return [m for m in self.messages if m.role in roles and m.subagent_run_id is None]
+
+    @property
+    def seen(self) -> str | None:
+        """The latest message that this client was shown, by the mark that its state carries."""
+        match self.state:
+            case {"turnlog": {"seen": str(id)}}:
+                return id
+        return None
+
+    @property
+    def asks_to_rewind(self) -> bool:
+        """Whether the client says that its transcript ends early on purpose."""
+        return isinstance(self.forwarded_props, dict) and self.forwarded_props.get("rewind") is True

@@ -1,0 +1,149 @@
+"""What one client is shown in one run, kept equal to what the log says."""
+
+from collections.abc import Iterable
+from itertools import takewhile
+from typing import Any
+
+from turnlog import Event, Message, Result, Usage
+from turnlog import events as ev
+from turnlog.server.agui.frames import Json, frame, messages_json, present
+from turnlog.server.agui.intent import differs
+from turnlog.server.agui.request import RunInput
+from turnlog.server.agui.transcript import Transcript, messages_of
+from turnlog.server.agui.voice import Stage, Voice
+from turnlog.server.agui.waits import STATUS, Waits, interrupt_id
+from turnlog.server.policy import View
+from turnlog.server.refusals import Refusal
+
+# A snapshot with this takes down the statuses, and leaves the client's other activities alone.
+_OWNS_STATUSES = {"@ag-ui/client": {"authoritativeActivityTypes": [STATUS]}}
+
+
+class Screen:
+    """Collects the frames of one run.
+
+    Attributes:
+        seq: How far in the log the client has been taken.
+        last: The id of the latest message of the log that it has been shown.
+        sent: The messages that its request adds, by id.
+        watched: The waits that it shows as statuses.
+        began: Whether a turn has started or resumed.
+        finished: The end of the latest run that it has been shown.
+    """
+
+    def __init__(self, request: RunInput) -> None:
+        self._request = request
+        self.stage = Stage({message.id for message in request.messages})
+        self.voice = Voice(self.stage)
+        self.seq = 0
+        self.last: str | None = None
+        self.sent: dict[str, Message] = {}
+        self.watched: set[str] = set()
+        self.began = False
+        self.finished: ev.TurnFinished[Any] | None = None
+        self._marked = request.seen
+        self._reply, self._output = "", None
+        self._ids = {"threadId": request.thread_id, "runId": request.run_id}
+        self.stage.out.append(frame("RUN_STARTED", **self._ids, protocolVersion="1.0"))
+
+    def flush(self) -> bytes:
+        """The frames since the last flush."""
+        chunk = b"".join(self.stage.out)
+        self.stage.out.clear()
+        return chunk
+
+    def show(self, events: Iterable[Event], view: View) -> None:
+        """Show events, as far as the view allows."""
+        for event in events:
+            if type(event) is ev.TextDelta:
+                self.voice.take(event)
+                continue
+            shown = view.event(event)
+            if isinstance(event, ev.SubagentEvent):
+                child = self.voice.child(event.id, event.name)
+                if shown is None and isinstance(event.event, ev.Suspended):
+                    child.take(event.event)
+            elif isinstance(event, ev.DurableEvent):
+                self._note(event)
+            if isinstance(shown, ev.ToolResultEvent):
+                self._output = shown.output
+            if shown:
+                self.voice.take(shown)
+
+    def snapshot(self, log: Transcript, view: View) -> None:
+        """Replace the client's messages with the log's, and those that are still being written."""
+        viewed = filter(None, (view.message(line.message) for line in log.lines))
+        messages = [each for message in viewed for each in messages_json(message)]
+        messages += self.voice.unlogged()
+        # A client keeps its own order and puts what it lacks last, so first cut it back to the gap.
+        held = self.stage.held
+        start = list(takewhile(lambda m: m["id"] in held or m["role"] == "tool", messages))
+        if any(message["id"] in held for message in messages[len(start) :]):
+            self.stage.out.append(frame("MESSAGES_SNAPSHOT", messages=start))
+        self.stage.out.append(
+            frame("MESSAGES_SNAPSHOT", messages=messages, metadata=_OWNS_STATUSES)
+        )
+        self.stage.held, self.stage.stale = {message["id"] for message in messages}, False
+        self.last = log.last
+
+    def mark(self) -> None:
+        """Note in the client's state how far it has been shown, which it will send back."""
+        if self.last is None or self.last == self._marked:
+            return
+        self._marked, mark = self.last, {"seen": self.last}
+        if isinstance(self._request.state, dict):
+            patch = [{"op": "add", "path": "/turnlog", "value": mark}]
+            self.stage.out.append(frame("STATE_DELTA", delta=patch))
+        elif self._request.state is None:
+            self.stage.out.append(frame("STATE_SNAPSHOT", snapshot={"turnlog": mark}))
+
+    def finish(self, result: Result[Any] | None, waits: Waits, usage: Usage | None) -> None:
+        """End the run."""
+        self.voice.close([interrupt_id(wait) for wait in waits.interrupts])
+        self.stage.out.append(waits.status_frames())
+        self.mark()
+        cancelled = result is not None and result.reason == "cancelled"
+        self.stage.out.append(
+            frame(
+                "RUN_FINISHED",
+                **self._ids,
+                outcome={"type": "cancelled"} if cancelled else waits.outcome(self.stage.owners),
+                result=self._output if result and result.tool else None,
+                usage=usage and [_tokens(usage)],
+                metadata=result and present(reason=result.reason, stopReason=result.stop_reason),
+            )
+        )
+
+    def fail(self, refusal: Refusal) -> None:
+        """End the run with an error."""
+        self.voice.close(error=refusal.message)
+        if self.began:
+            self.mark()
+        self.stage.out.append(frame("RUN_ERROR", message=refusal.message, code=refusal.code))
+
+    def _note(self, event: ev.Durable) -> None:
+        self.seq = max(self.seq, event.seq)
+        self.began |= isinstance(event, ev.TurnStarted | ev.TurnResumed)
+        for message in messages_of(event):
+            self.last = message.id
+            if message.role == "assistant":
+                self._reply = "" if message.calls else message.text
+            elif message.role == "user":  # someone else's, or one that a middleware changed
+                sent = self.sent.get(message.id)
+                self.stage.stale |= sent is None or differs(sent, message)
+        if isinstance(event, ev.ToolResultEvent):
+            self.stage.stale |= event.id in self.watched
+        elif isinstance(event, ev.TurnFinished):
+            self.finished = event
+            self.stage.stale |= event.result.text not in ("", self._reply)
+
+
+def _tokens(usage: Usage) -> Json:
+    return {
+        "inputTokens": usage.input_tokens,
+        "outputTokens": usage.output_tokens,
+        "totalTokens": usage.total_tokens,
+        "reasoningTokens": usage.reasoning_tokens,
+        "cachedInputTokens": usage.cached_tokens,
+        "cacheWriteInputTokens": usage.cache_write_tokens,
+    }

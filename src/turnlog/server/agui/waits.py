@@ -1,0 +1,128 @@
+"""Waiting calls as AG-UI knows them: interrupts, a client's own tools, and statuses."""
+
+import time
+from collections.abc import Collection, Iterable, Mapping
+from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+
+from turnlog import Answer, Approve, Deny, InvalidAnswer, Pending, Provide
+from turnlog.server.agui.frames import Json, frame, present
+from turnlog.server.agui.request import CLIENT_RUNS_IT, Resume
+from turnlog.server.policy import View
+
+STATUS = "turnlog.wait"
+
+# An approved call may wait again, for a result, and a repeated approval must not pass for that.
+_EXTERNAL = ":external"
+
+_DEFAULT_MESSAGE = {"approval": "{} needs approval.", "external": "{} is waiting for a result."}
+_APPROVAL_SCHEMA = {
+    "type": "object",
+    "properties": {
+        "approved": {"type": "boolean"},
+        "editedArgs": {"type": "object", "description": "Replaces all of the arguments."},
+        "reason": {"type": "string", "description": "Why it is denied."},
+    },
+    "required": ["approved"],
+}
+
+
+class _Verdict(msgspec.Struct, rename="camel"):
+    approved: bool
+    edited_args: dict[str, Any] | None = None
+    reason: str | None = None
+
+
+class Waits:
+    """A turn's live waits, sorted by what one caller's client does about them.
+
+    Args:
+        declared: The names of all the tools that the client declares.
+
+    Attributes:
+        interrupts: The server's waits that this caller may answer.
+        frontend: Those that a client's tool answers.
+        statuses: Those that only someone else may answer.
+    """
+
+    def __init__(self, pending: Iterable[Pending], view: View, declared: Collection[str]) -> None:
+        self._view = view
+        self.interrupts: list[Pending] = []
+        self.frontend: list[Pending] = []
+        self.statuses: list[Pending] = []
+        now = time.time()
+        for wait in pending:
+            if wait.expired(now):
+                continue
+            external = wait.kind == "external" and not wait.path
+            mine = view.may_answer(wait)
+            if external and (wait.reason == CLIENT_RUNS_IT or (mine and wait.name in declared)):
+                self.frontend.append(wait)
+            else:
+                (self.interrupts if mine else self.statuses).append(wait)
+
+    def outcome(self, owners: Mapping[str, str]) -> Json:
+        """How the run ends. `owners` names the sub-agent of each wait that has one."""
+        if self.interrupts:
+            interrupts = [self._interrupt(wait, owners.get(wait.id)) for wait in self.interrupts]
+            return {"type": "interrupt", "interrupts": interrupts}
+        return present(type="success", pendingToolCallIds=[w.id for w in self.frontend] or None)
+
+    def status_frames(self) -> bytes:
+        """An activity for each wait that the caller can only watch."""
+        return b"".join(
+            frame(
+                "ACTIVITY_SNAPSHOT",
+                messageId=f"{wait.id}:status",
+                activityType=STATUS,
+                content={"toolCallId": wait.id, "toolName": wait.name, "message": _message(wait)},
+            )
+            for wait in self.statuses
+        )
+
+    def _interrupt(self, wait: Pending, owner: str | None) -> Json:
+        deadline = wait.expires_at and datetime.fromtimestamp(wait.expires_at, UTC)
+        about = {"kind": wait.kind, "toolName": wait.name, "toolInput": self._view.wait(wait).args}
+        return present(
+            id=interrupt_id(wait),
+            reason="tool_call",
+            message=_message(wait),
+            toolCallId=wait.id,
+            responseSchema=_APPROVAL_SCHEMA if wait.kind == "approval" else None,
+            expiresAt=deadline,
+            subagentRunId=owner,
+            metadata=about,
+        )
+
+
+def interrupt_id(wait: Pending) -> str:
+    """What a resume calls this wait."""
+    return wait.id if wait.kind == "approval" else wait.id + _EXTERNAL
+
+
+def call_of(resume: Resume) -> str:
+    """The id of the call that a response is about."""
+    return resume.interrupt_id.removesuffix(_EXTERNAL)
+
+
+def answer_of(resume: Resume) -> Answer:
+    """A response as an answer."""
+    id = call_of(resume)
+    if resume.status == "cancelled":
+        return Deny(id)
+    if id != resume.interrupt_id:
+        return Provide(id, resume.payload)
+    try:
+        verdict = msgspec.convert(resume.payload, _Verdict)
+    except msgspec.ValidationError as error:
+        raise InvalidAnswer(
+            f'The payload for the approval {id!r:.80} must be like {{"approved": true}}: '
+            f"{error!s:.200}"
+        ) from None
+    return Approve(id, verdict.edited_args) if verdict.approved else Deny(id, verdict.reason)
+
+
+def _message(wait: Pending) -> str:
+    return wait.reason or _DEFAULT_MESSAGE[wait.kind].format(wait.name)
