@@ -64,22 +64,17 @@ class Chat:
         Transcript(self.screen).waits(self._pending())
         with suppress(EOFError):
             while True:
-                if waits := self._pending():
-                    self._attempt(waits[0])
-                elif (line := self.keyboard.read("user> ")) != "/quit":
-                    self._attempt(line)
-                else:
-                    break
+                self._attempt(self._pending())
         if self.keyboard.interactive or self._pending():
             hint = f"To go on, add: --session {self.session}"
             click.secho(one_line(hint), dim=True, err=True)
 
-    def _attempt(self, step: Pending | str) -> None:
+    def _attempt(self, waits: list[Pending]) -> None:
         try:
-            if isinstance(step, Pending):
-                self._answer(step)
+            if waits:
+                self._answer(waits[0])
             else:
-                self._send(*([] if step == "/retry" else [step]))
+                self._say()
         except EOFError:
             raise
         except (Exception, KeyboardInterrupt) as error:
@@ -90,6 +85,17 @@ class Chat:
                 self.screen.line("Your message was not sent. Answer first.", "red")
             elif isinstance(error, Exception):
                 self.screen.line(f"Error: {explain(error)}", "red")
+
+    def _say(self) -> None:
+        try:
+            line = self.keyboard.read("user> ")
+        except KeyboardInterrupt:
+            if self.keyboard.interactive:
+                self.screen.line("Ctrl-D or /quit leaves.", "dim")
+            raise
+        if line == "/quit":
+            raise EOFError
+        self._send(*([] if line == "/retry" else [line]))
 
     def _answer(self, wait: Pending) -> None:
         try:

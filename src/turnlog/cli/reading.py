@@ -2,9 +2,10 @@
 
 import base64
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any, get_args
+from typing import Any, cast, get_args
 
 import click
 import msgspec
@@ -120,13 +121,22 @@ def show(session: str, user: str, as_json: bool, store: str | None) -> None:
 def _with_children(
     opened: Sessions, user: str, session: str, child: str | None = None
 ) -> Iterator[ev.Event]:
-    """The events of a log, each call followed by those of its sub-agent, as in a stream."""
+    """The events of a log, with those of its sub-agents where a stream would have had them."""
+    unshown: dict[str, deque[ev.SubagentEvent]] = {}
     for event in opened.sync.events(session, user=user, child=child):
+        for id, inner in list(unshown.items()):
+            over = isinstance(event, ev.ToolResultEvent) and event.id == id
+            while inner and (over or cast(ev.Durable, inner[0].innermost).at <= event.at):
+                yield inner.popleft()
+            if not inner:
+                del unshown[id]
         yield event
         if isinstance(event, ev.ToolCallEvent):
             with suppress(UnknownSession):  # it is an ordinary tool
-                for inner in _with_children(opened, user, session, event.id):
-                    yield ev.SubagentEvent(event.id, event.name, inner)
+                events = _with_children(opened, user, session, event.id)
+                unshown[event.id] = deque(ev.SubagentEvent(event.id, event.name, e) for e in events)
+    for inner in unshown.values():
+        yield from inner
 
 
 def _document(opened: Sessions, user: str, session: str, events: list[ev.Event]) -> dict[str, Any]:

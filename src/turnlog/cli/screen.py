@@ -71,6 +71,11 @@ class Screen:
                 self.draft(other, "".join(pieces), style)
         return True
 
+    def erase_echo(self) -> None:
+        """Take away the `^C` that a terminal echoes, where it has a row to itself."""
+        if self.live and not self._draft:
+            self._console.control(Control(ControlType.CARRIAGE_RETURN, _ERASE_ROW))
+
     def _end_row(self) -> None:
         if self._draft:
             self._console.print()

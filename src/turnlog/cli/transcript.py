@@ -3,14 +3,14 @@
 from collections.abc import Iterable
 from typing import Any
 
-from turnlog import Approve, Deny, Media, Message, Pending, Provide, Result
+from turnlog import Answer, Approve, Deny, Media, Message, Pending, Provide, Result
 from turnlog import events as ev
 from turnlog.cli.screen import Screen
 from turnlog.cli.text import json_text, one_line
 
 BRIEF = 300  # characters of a call's arguments or output
 
-_ANSWERED = {Approve: "approved", Deny: "denied", Provide: "result provided"}
+_ANSWERED = {Approve: "approved", Deny: "denied", Provide: "answered"}
 _AWAITED = {"approval": "approval", "external": "an external result"}
 _RESUMED = {"crash": "its process died", "retry": "it failed", "deadline": "a deadline passed"}
 
@@ -41,6 +41,7 @@ class Transcript:
     ) -> None:
         self._screen, self._full, self._said, self._margin = screen, full, said, margin
         self._live = screen.live and not margin  # sub-agents run at once, and would mix their words
+        self._text = ""  # the agent's latest words
         self._streamed: set[str] = set()
         self._drafted: set[str] = set()
         self._held: dict[str, ev.ToolCallEvent] = {}
@@ -71,10 +72,7 @@ class Transcript:
             case ev.Suspended() if not self._margin:
                 self.waits(event.pending)
             case ev.AnswerEvent(answer=answer) if self._said and not self._margin:
-                by = f" by {answer.by}" if answer.by else ""
-                edit = isinstance(answer, Approve) and answer.args is not None and answer.args
-                changed = "" if edit is False else f", with the arguments {json_text(edit)}"
-                self._note(f"{_ANSWERED[type(answer)]}{by}{changed}")
+                self._answer(answer)
             case ev.TurnResumed() if event.cause in _RESUMED:
                 self._note(f"the turn goes on after {_RESUMED[event.cause]}")
             case ev.CompactionEvent():
@@ -91,6 +89,11 @@ class Transcript:
             self._line(one_line(f"? {waiting_call(wait)}"), "bold yellow")
             self._line("  " + one_line(f"{wait.id} waits for {_AWAITED[wait.kind]}{reason}"), "dim")
 
+    def retract_all(self) -> None:
+        """Take back whatever has been shown and not committed."""
+        for attempt in list(self._drafted):
+            self._retract(attempt)
+
     def _draft(self, delta: ev.Delta, style: str) -> None:
         self._drafted.add(delta.attempt)
         self._screen.draft(delta.attempt, delta.text, style)
@@ -102,14 +105,19 @@ class Transcript:
             self._line("! the unfinished text above is taken back", "yellow")
 
     def _message(self, message: Message) -> None:
+        self._drafted.discard(message.id)
         media = [f"[{m.name or m.mime_type}]" for m in message.content if isinstance(m, Media)]
         text = "" if message.id in self._streamed else message.text
         text = " ".join(filter(None, [text, *media]))
         if message.role == "assistant" and not message.by:
-            if text:
-                self._line(text)
+            self._say(message.text, text)
         elif self._said and not (self._margin and message.role == "user"):  # that is its task
             self._line(f"{message.by or message.role}> {text}", "bold")
+
+    def _say(self, text: str, unshown: str) -> None:
+        self._text = text
+        if unshown:
+            self._line(unshown)
 
     def _call(self, call: ev.ToolCallEvent) -> None:
         self._line(f"→ {self._brief(signature(call.name, call.args))}", "cyan")
@@ -119,12 +127,12 @@ class Transcript:
         self._note(self._brief(f"{event.name}: {event.message or ''} {count}"))
 
     def _result(self, event: ev.ToolResultEvent) -> None:
+        self._drafted.discard(event.id)
         call = self._held.pop(event.id, None)
         if call and (event.answer is None or event.answer not in (call.args or {}).values()):
             self._call(call)
         if event.answer is not None:
-            if event.id not in self._streamed:
-                self._line(event.answer)
+            self._say(event.answer, "" if event.id in self._streamed else event.answer)
             return
         output = event.output if isinstance(event.output, str) else json_text(event.output)
         parts = [
@@ -137,6 +145,14 @@ class Transcript:
         text = f"{event.name} {event.status}" + (f": {detail}" if detail else "")
         self._line(f"← {self._brief(text)}", "green" if event.status == "ok" else "red")
 
+    def _answer(self, answer: Answer) -> None:
+        text = f"{answer.id} {_ANSWERED[type(answer)]}" + (
+            f" by {answer.by!r}" if answer.by else ""
+        )
+        if isinstance(answer, Approve) and answer.args is not None:
+            text += f", with the arguments {json_text(answer.args)}"
+        self._note(text)
+
     def _child(self, event: ev.SubagentEvent) -> "Transcript":
         if call := self._held.pop(event.id, None):
             self._call(call)
@@ -147,6 +163,9 @@ class Transcript:
 
     def _finish(self, result: Result[Any]) -> None:
         self._screen.keep()
+        if result.text and result.text != self._text:  # a guard's words, or a repeated answer's
+            self._say(result.text, result.text)
+        self._text = ""
         if result.reason == "terminal_tool":
             self._note(f"ended by {result.tool}")
         elif result.reason not in ("completed", "suspended"):

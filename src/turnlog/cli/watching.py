@@ -14,24 +14,17 @@ def watch(
 ) -> Result[Any]:
     """Run a turn and print it. Ctrl-C cancels it, and is raised again once its end is shown."""
     transcript, seen = Transcript(screen, said=False), None
-    drafts: set[str] = set()
     try:
         with agent.sync.stream(*inputs, session=session, user=user) as stream:
             for event in stream:
                 if isinstance(event, ev.DurableEvent):
                     seen = event.seq
-                if isinstance(event, ev.TextDelta | ev.ThinkingDelta):
-                    drafts.add(event.attempt)
-                elif isinstance(event, ev.MessageEvent):
-                    drafts.discard(event.message.id)
-                elif isinstance(event, ev.ToolResultEvent):
-                    drafts.discard(event.id)
                 transcript.show(event)
             result: Result[Any] = stream.result()
             return result
     except KeyboardInterrupt:  # a closed stream gives no more events, so take them from the log
-        for attempt in drafts:
-            transcript.show(ev.Retracted(attempt))
+        screen.erase_echo()
+        transcript.retract_all()
         for event in [] if seen is None else agent.sync.events(session, user=user, after=seen):
             transcript.show(event)
         raise

@@ -23,7 +23,8 @@ def read_call(node: Node, conversation: Conversation) -> None:
     body = node.child("function", "custom") if node.has("function") or node.has("custom") else node
     name = body.need(str, "name")
     wire_id = node.get(str, "call_id", "id")
-    request = ToolCall(new_id("call"), name, _arguments(node, body), wire_id or name)
+    wire_id = name if wire_id is None else wire_id
+    request = ToolCall(new_id("call"), name, _arguments(node, body), wire_id)
     call = conversation.call(request, node.place)
     state = (node.get(str, "state") or "").strip().lower()
     if state == "asking":
@@ -51,7 +52,7 @@ def read_result(node: Node, conversation: Conversation) -> None:
     """Settle a call, or note that it is suspended."""
     if not any(map(node.has, ids := ("tool_call_id", "tool_use_id", "call_id", "id", "name"))):
         raise node.error("a result must name its call, as in 'tool_call_id'")
-    wire_id = node.get(str, *ids) or node.get(str, "name") or ""
+    wire_id = node.need(str, *ids)
     node.child("name")  # the call has it
     state = (node.get(str, "state") or "running").strip().lower()
     if state not in _STATUSES:
@@ -62,6 +63,10 @@ def read_result(node: Node, conversation: Conversation) -> None:
     marked = isinstance(metadata, dict) and str(metadata.get(_SUSPENDED)).lower() == "true"
     if state == "suspended" or (state == "running" and marked):
         conversation.suspend(wire_id, _reason(node.get(dict, "metadata") or {}, text), node.place)
+        conversation.notes.add(node.place, "a suspended call's placeholder is not kept as a result")
+    elif node.has("tool_use_id") and node.get(str, "status") == "running":
+        conversation.suspend(wire_id, None, node.place)
+        conversation.notes.add(node.place, "an interim result of a running call is left out")
     elif (status := _STATUSES[state] or _unstated(node)) in ("ok", "error"):
         conversation.settle(wire_id, Outcome(status, output, media=media), node.place)
     else:
@@ -73,7 +78,7 @@ def read_result(node: Node, conversation: Conversation) -> None:
 
 def _unstated(node: Node) -> Status:
     """The status of a result whose state says nothing, as its own runtime would read it."""
-    if node.get(bool, "is_error"):
+    if node.get(bool, "is_error") or node.get(str, "status") == "failed":
         return "error"
     if node.has("tool_use_id") or str(node.value.get("type")).lower() != "tool_result":
         return "ok"

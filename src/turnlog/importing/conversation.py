@@ -76,21 +76,23 @@ class Step:
 
 
 class Conversation:
-    """Takes blocks, calls and results in the file's order.
-
-    Attributes:
-        at: The time of the message that is being read, or of the latest that had one.
-    """
+    """Takes blocks, calls and results in the file's order."""
 
     def __init__(self) -> None:
         self.session: str | None = None
         self.user: str | None = None
         self.steps: list[Step] = []
         self.notes = Notes()
-        self.at = time.time()
+        self._at: float | None = None
         self._open = False  # whether the latest step takes more blocks
         self._answered: Step | None = None  # the latest step when a result last came
         self._unsettled: dict[str, deque[Call]] = {}
+
+    def set_time(self, at: float) -> None:
+        """Date what comes next. The first date also serves for what came before it."""
+        for step in self.steps if self._at is None else ():
+            step.at = at
+        self._at = at
 
     def end_message(self) -> None:
         """What comes next is another message, unless this one is only the reasoning for it."""
@@ -100,7 +102,7 @@ class Conversation:
     def add(self, role: Role | Literal["summary"], block: Block) -> Step:
         """Add a block to the message that is being read."""
         if not (self._open and self.steps[-1].role == role):
-            self.steps.append(Step(role, self.at))
+            self.steps.append(Step(role, time.time() if self._at is None else self._at))
         self._open = True
         self.steps[-1].blocks.append(block)
         return self.steps[-1]
@@ -135,7 +137,6 @@ class Conversation:
         """Note that the call with this id was handed to an outside executor."""
         if call := self._find(wire_id, place):
             call.waits_for, call.reason = "external", reason or call.reason
-            self.notes.add(place, "a suspended call's placeholder is not a result, and is left out")
 
     def _find(self, wire_id: str, place: str) -> Call | None:
         if calls := self._unsettled.get(wire_id):

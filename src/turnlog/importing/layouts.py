@@ -6,7 +6,7 @@ from turnlog.errors import InvalidInput
 from turnlog.importing.blocks import content_of
 from turnlog.importing.conversation import Conversation
 from turnlog.importing.files import Node
-from turnlog.importing.messages import read_message
+from turnlog.importing.messages import read_content, read_message
 from turnlog.session.messages import Opaque
 
 # AgentScope's state; a chat or Messages request; a Responses request; AgentScope 1's memory.
@@ -71,10 +71,8 @@ def _read_state(path: Path, conversation: Conversation) -> None:
     for node in path:
         conversation.session = _name(node, "session_id") or conversation.session
         conversation.user = _name(node, "user_id") or conversation.user
-        if (prompt := node.child(*_PROMPTS)).value:
-            read_message(
-                Node({"role": "system", "content": prompt.value}, prompt.place), conversation
-            )
+        read_content(node.child(*_PROMPTS), "system", conversation)
+        conversation.end_message()
     if conversation.user == _NO_USER:
         conversation.user = None
     state = path[-1]

@@ -13,6 +13,7 @@ _ROLES: dict[str, Role] = {
     "user": "user", "assistant": "assistant", "system": "system", "developer": "system",
     "tool": "tool", "function": "tool",
 }  # fmt: skip
+_BODIES = {"content", "tool_calls", "function_call", "refusal", "audio", "reasoning_content"}
 _CALLS = ("tool_use", "tool_call", "function_call", "custom_tool_call")
 _RESULTS = ("tool_result", "function_call_output", "custom_tool_call_output")
 
@@ -32,15 +33,22 @@ def read_message(node: Node, conversation: Conversation) -> None:
     if role == "tool" and (node.has("tool_call_id") or not _holds_results(node)):
         calls.read_result(node, conversation)
         return
-    if not {"content", "tool_calls", "function_call", "refusal", "audio"} & node.value.keys():
+    if not node.value.keys() & _BODIES:
         raise node.error("the field 'content' is missing")
+    if not any(map(node.value.get, _BODIES)):
+        conversation.notes.add(node.place, "an empty message is left out")
     if role == "assistant":
         _read_reply(node, conversation)
     else:
-        for part in parts_of(node.child("content")):
-            _read_block(part, "user" if role == "tool" else role, conversation)
+        read_content(node.child("content"), "user" if role == "tool" else role, conversation)
     conversation.end_message()
     conversation.notes.unread(node)
+
+
+def read_content(content: Node, role: Role, conversation: Conversation) -> None:
+    """Add text, or a list of blocks, to the message that is being read."""
+    for part in parts_of(content):
+        _read_block(part, role, conversation)
 
 
 def _holds_results(message: Node) -> bool:
@@ -53,8 +61,7 @@ def _holds_results(message: Node) -> bool:
 def _read_reply(node: Node, conversation: Conversation) -> None:
     if thought := node.get(str, "reasoning_content", "reasoning"):
         conversation.add("assistant", Thinking(thought))
-    for part in parts_of(node.child("content")):
-        _read_block(part, "assistant", conversation)
+    read_content(node.child("content"), "assistant", conversation)
     if refusal := node.get(str, "refusal"):
         conversation.add("assistant", Text(refusal))
     for call in node.child("tool_calls").items():
@@ -91,7 +98,7 @@ def _read_time(node: Node, conversation: Conversation) -> None:
     if (stamp := node.child("timestamp", "created_at")).value is None:
         return
     with suppress(ValueError, TypeError, OverflowError, OSError):
-        conversation.at = datetime.fromisoformat(stamp.value).timestamp()
+        conversation.set_time(datetime.fromisoformat(stamp.value).timestamp())
         return
     conversation.notes.add(stamp.place, "a time that is not in ISO form is left out")
 
