@@ -188,7 +188,9 @@ async def test_a_damaged_export_is_refused_whole():
     with pytest.raises(InvalidInput, match="Line 3"):
         await agent.restore(b"\n".join([*lines[:2], lines[2][:-5]]), session="t")
     with pytest.raises(InvalidInput, match="valid log"):
-        await agent.restore(b"\n".join([lines[0], *lines[2:]]), session="t")
+        await agent.restore(b"\n".join([lines[0], *lines[:0:-1]]), session="t")
+    with pytest.raises(InvalidInput, match="cut short"):
+        await agent.restore(b"\n".join(lines[:-1]), session="t")
     assert len(await agent.sessions()) == 1
 
 

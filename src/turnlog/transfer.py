@@ -15,11 +15,12 @@ Parts = dict[str, list[Entry]]
 
 
 class Header(msgspec.Struct):
-    """The first line of an export."""
+    """The first line of an export. It counts the entries, so that a file cut short is noticed."""
 
     turnlog: int
     user: str
     session: str
+    entries: int
 
 
 class _Marker(msgspec.Struct):
@@ -40,7 +41,7 @@ async def with_children(store: Store, key: Key, entries: list[Entry]) -> Parts:
 
 def to_lines(key: Key, parts: Parts) -> Iterator[bytes]:
     """The lines of an export, each with its line break."""
-    yield msgspec.json.encode(Header(FORMAT, key.user, key.session)) + b"\n"
+    yield msgspec.json.encode(Header(FORMAT, key.user, key.session, _count(parts))) + b"\n"
     for part, entries in parts.items():
         if part:
             yield msgspec.json.encode(_Marker(part)) + b"\n"
@@ -69,4 +70,13 @@ def from_lines(lines: Iterable[bytes]) -> tuple[Header, Parts]:
             raise InvalidInput(f"Line {number} is not part of a turnlog export: {error}") from error
     if header is None or not parts[""]:
         raise InvalidInput("The export holds no entries.")
+    if header.entries != _count(parts):
+        raise InvalidInput(
+            f"The export should hold {header.entries:,} entries, but holds {_count(parts):,}: "
+            "it was cut short or edited."
+        )
     return header, parts
+
+
+def _count(parts: Parts) -> int:
+    return sum(map(len, parts.values()))

@@ -72,14 +72,15 @@ class Admission(Record, frozen=True):
         """The entries that take the inputs in. Apply each before taking the next."""
         turn = state.turn
         if turn.status != "over":
-            yield from self._reopen(turn)
-        if turn.status == "over":
-            retry = _failed(turn) and not self.messages
-            yield e.Resumed(turn.number, "retry") if retry else e.Began(turn.number + 1, agent)
+            yield from self._reopen(turn, agent)
+        if _failed(turn) and not self.messages:
+            yield e.Resumed(turn.number, "retry", agent)
+        elif turn.status == "over":
+            yield e.Began(turn.number + 1, agent)
         for n, message in enumerate(self.messages):
             yield e.Said(message, None if n else self.key)
 
-    def _reopen(self, turn: Turn) -> Iterator[e.Entry]:
+    def _reopen(self, turn: Turn, agent: str) -> Iterator[e.Entry]:
         crashed, cancel = turn.status == "running", e.Stopped("cancelled", _SUPERSEDED)
         waiting = any(not wait.expired(self.now) for wait in turn.pending)
         if self.messages and not self.answers and (self.if_pending == "cancel" or not waiting):
@@ -87,11 +88,11 @@ class Admission(Record, frozen=True):
             yield from closing(turn, cancel)
             return
         if crashed:
-            yield e.Resumed(turn.number, "crash")
+            yield e.Resumed(turn.number, "crash", agent)
         elif self.answers or self.messages:
-            yield e.Resumed(turn.number, "answer" if self.answers else "message")
+            yield e.Resumed(turn.number, "answer" if self.answers else "message", agent)
         else:
-            yield e.Resumed(turn.number, "deadline")
+            yield e.Resumed(turn.number, "deadline", agent)
         answers = {answer.id: answer for answer in self.answers}
         for call in turn.open_calls:
             if crashed and self.messages and not call.pending:

@@ -33,6 +33,7 @@ class Resumed(_Entry, frozen=True):
 
     turn: int
     cause: Literal["answer", "message", "deadline", "retry", "crash"]
+    agent: str
 
 
 class Said(_Entry, frozen=True):

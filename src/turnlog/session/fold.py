@@ -100,7 +100,7 @@ def _resumed(state: State, entry: e.Resumed) -> None:
     if turn.status == "over":
         _require(turn.result and turn.result.reason == "failed", "A finished turn stays finished.")
         turn.stop, turn.crashes, state.unanswered = None, 0, False
-    turn.status = "running"
+    turn.status, turn.agent = "running", entry.agent
     turn.crashes += entry.cause == "crash"
     for call in turn.calls.values():
         if call.phase == "started":
