@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from benchmarks import workloads
 from benchmarks.contenders import PEERS, TURNLOG, Contender
 from benchmarks.page import number, table
-from benchmarks.processes import Worker, interpreter, mock, scratch
+from benchmarks.processes import Worker, compile_sources, interpreter, mock, scratch
 
 SESSIONS = 200
 HISTORY = 1000
@@ -177,6 +177,7 @@ def measure(
     names: Sequence[str], contenders: Sequence[Contender], repeats: int, profile: bool
 ) -> tuple[list[Standing], dict[str, str]]:
     """The standings, and turnlog's profile in each workload that missed, or in all if asked."""
+    compile_sources()
     for contender in contenders:
         interpreter(contender)
     values: dict[str, dict[Contender, list[Any]]] = defaultdict(lambda: defaultdict(list))

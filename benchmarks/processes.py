@@ -1,5 +1,6 @@
 """The processes that a benchmark starts: the mock, and workers in each runtime's environment."""
 
+import compileall
 import json
 import os
 import subprocess
@@ -39,6 +40,12 @@ def interpreter(contender: Contender) -> Path:
         subprocess.run([*install, *contender.pins], check=True)
         stamp.write_text(wanted)
     return python
+
+
+def compile_sources() -> None:
+    """Compile the checkout to bytecode, as pip has done for the peers."""
+    for folder in ("src", "benchmarks"):
+        compileall.compile_dir(ROOT / folder, quiet=1)
 
 
 @contextmanager

@@ -91,7 +91,7 @@ def _many_tools(count: int, url: str) -> Case:
 def _arguments(kilobytes: int, url: str) -> Case:
     async def save(order: str) -> str:
         if len(order) < kilobytes * 1000:
-            raise SystemError("the argument was cut short")
+            raise ValueError("the argument was cut short")
         return "The whole of the argument was saved, and nothing was left out of it."
 
     return _using(save, Plan("save", calls=1, padding=kilobytes * 1000, result=60))
@@ -120,6 +120,24 @@ def _middleware(count: int, url: str) -> Case:
     return Case(options={"middleware": [Passing() for _ in range(count)]})
 
 
+def _tracing(count: int, url: str) -> Case:
+    from opentelemetry.sdk.metrics import MeterProvider
+    from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+    from opentelemetry.sdk.trace import TracerProvider
+
+    from turnlog.observe import OpenTelemetry
+
+    meters = MeterProvider([InMemoryMetricReader()])
+    tracing = OpenTelemetry(tracer_provider=TracerProvider(), meter_provider=meters)
+    return Case(Plan(calls=count), options={"middleware": [tracing]})
+
+
+def _compaction(count: int, url: str) -> Case:
+    from turnlog.harness import Compaction
+
+    return Case(Plan(calls=count), options={"middleware": [Compaction()]})
+
+
 def _subagents(count: int, url: str) -> Case:
     child = Case(options={"name": "delegate"}).agent(url)
     return Case(Plan("delegate", calls=count, result=90), options={"tools": [child]})
@@ -134,7 +152,9 @@ FEATURES = {
     "gemini": _protocol("Gemini"),
     "approvals": Feature("Suspend and resume, {} waiting", 3, _approvals),
     "middleware": Feature("{} middlewares at all six positions", 6, _middleware),
-    "subagents": Feature("{} at once of a sub-agent's turn", 2, _subagents),
+    "tracing": Feature("{} calls with tracing on, not exported", 10, _tracing),
+    "compaction": Feature("{} calls with compaction on, not due", 10, _compaction),
+    "subagents": Feature("{} sub-agents, each with a whole turn", 2, _subagents),
     "tools": Feature("{} tools", 20, _many_tools),
     "arguments": Feature("{} kB of arguments, in pieces of 16", 100, _arguments),
     "result": Feature("A result of {} MB", 1, _result),

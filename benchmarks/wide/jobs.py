@@ -11,7 +11,6 @@ from typing import Any
 
 from benchmarks.script import Plan, answer, lookup
 from benchmarks.wide.features import FEATURES, Case
-from benchmarks.wide.interfaces import INTERFACES
 from benchmarks.workloads import MESSAGES_A_TURN, TURN, peak_mib
 from turnlog import Agent, Reply, Request, Sessions, ToolCall, Usage
 from turnlog.models import Deltas, Model
@@ -47,6 +46,8 @@ async def turn(agent: Agent, plan: Plan, session: str | None = None) -> None:
 
 async def feature(url: str, name: str, size: int, interface: str) -> float:
     """CPU seconds for a turn that uses one feature, through one interface."""
+    from benchmarks.wide.interfaces import INTERFACES  # other jobs weigh a process without them
+
     case = FEATURES[name].case(size, url)
     names, session = (f"session-{number}" for number in itertools.count()), ""
     async with case.agent(url) as agent, AsyncExitStack() as stack:
