@@ -117,7 +117,11 @@ async def pack(ctx: Context) -> str:
 @shop.tool()
 async def grow(ctx: Context) -> str:
     shop.add_tool(lambda: "new", name="novelty")
-    await ctx.notify_tools_changed()
+    if ctx.protocol_version >= "2026":
+        await ctx.notify_tools_changed()
+    else:
+        changed = types.ToolListChangedNotification()
+        await ctx.session.send_notification(changed, related_request_id=ctx.request_id)
     return "grown"
 
 
@@ -138,6 +142,10 @@ def front(app, sessions):
         if Path("token").exists() and headers:
             status = 401 if headers.get("authorization") != Path("token").read_text() else None
         if sessions and headers.get("mcp-protocol-version", "") >= "2026":
+            status = 400
+        if Path("forget").exists() and "mcp-session-id" in headers and scope["method"] == "POST":
+            Path("forget").unlink()
+            note("forgot")
             status = 400
         if Path("status").exists() and headers.get("mcp-method") == "tools/call":
             note("gateway")

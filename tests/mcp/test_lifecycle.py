@@ -36,6 +36,15 @@ async def test_a_restart_between_calls_goes_unnoticed(shop):
     assert shop.noted("refund") == ["refund A 1", "refund B 2"]
 
 
+@pytest.mark.parametrize("shop", ["sessions"], indirect=True)
+async def test_a_forgotten_session_may_also_be_refused_with_400(shop):
+    async with agent_with(shop.toolset()) as agent:
+        await agent.run("hi")
+        (shop.folder / "forget").touch()
+        assert (await use(agent, "shop__refund", order="A", cents=1)).status == "ok"
+    assert shop.noted("refund") == ["refund A 1"] and shop.noted("forgot")
+
+
 @pytest.mark.parametrize("shop", ["stdio", "http", "sessions"], indirect=True)
 async def test_a_call_whose_server_dies_is_unknown_and_not_sent_again(shop):
     async with agent_with(shop.toolset()) as agent:  # its server calls the tool idempotent
@@ -57,19 +66,13 @@ async def test_an_idempotent_call_is_sent_once_more(shop, crashes, status):
 
 
 @stdio
-async def test_a_child_that_dies_while_the_model_thinks_is_started_again(shop):
-    async with agent_with(shop.toolset()) as agent:
-        child = await child_of(agent)
-
-        async def think(request):
-            os.kill(child, signal.SIGKILL)
-            await until(lambda: not alive(child))
-            await asyncio.sleep(0.2)  # its pipe is closed by now, and the client has to read that
-            return call("shop__refund", order="A", cents=1)
-
-        agent.model.script.append(think)
-        await agent.run("go")
-        assert agent.model.requests[-1].messages[-1].results[0].status == "ok"
+async def test_a_child_that_dies_while_idle_is_started_again(shop):
+    async with agent_with(server := shop.toolset()) as agent, asyncio.timeout(60):
+        os.kill(await child_of(agent), signal.SIGKILL)
+        while len(shop.noted("list")) < 2:  # no call is needed to notice it
+            await server.tools()
+            await asyncio.sleep(0.01)
+        assert (await use(agent, "shop__refund", order="A", cents=1)).status == "ok"
     assert shop.noted("refund") == ["refund A 1"]
 
 

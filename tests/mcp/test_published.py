@@ -1,6 +1,5 @@
 """The reference server that MCP's makers publish, `@modelcontextprotocol/server-everything`."""
 
-import asyncio
 import shutil
 from pathlib import Path
 
@@ -43,13 +42,3 @@ async def test_text_images_progress_and_approval(everything):
         (wait,) = (await agent.run("go", session="s")).pending
         await agent.run(Approve(wait.id), session="s")
         assert "42" in agent.model.requests[-1].messages[-1].results[0].output
-
-
-async def test_a_tool_that_it_announces_later_is_offered(everything):
-    async with agent_with(server := MCPServer("all", command=everything)) as agent:
-        await agent.run("hi")
-        async with asyncio.timeout(60):
-            while "all__simulate-research-query" not in [
-                each.name for each in await server.tools()
-            ]:
-                await asyncio.sleep(0.01)

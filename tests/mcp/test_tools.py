@@ -57,8 +57,9 @@ async def test_runs_that_begin_together_share_one_listing(shop):
     assert shop.noted("list") == ["list"]
 
 
-async def test_a_changed_list_is_noticed_and_unchanged_tools_stay_the_same_objects():
-    with HttpShop("http") as shop:
+@pytest.mark.parametrize("kind", ["http", "sessions"])
+async def test_a_changed_list_is_noticed_and_unchanged_tools_stay_the_same_objects(kind):
+    with HttpShop(kind) as shop:
         async with agent_with(server := shop.toolset()) as agent:
             before = await server.tools()
             await use(agent, "shop__grow")
@@ -193,8 +194,17 @@ async def test_a_provider_takes_names_that_only_mcp_allows(shop):
 
 
 @pytest.mark.parametrize("shop", ["http", "sessions"], indirect=True)
-async def test_a_call_that_times_out_is_unknown_and_its_server_is_told(shop):
-    async with agent_with(shop.toolset(options={"pack": {"timeout": 1}})) as agent:
-        assert (await use(agent, "shop__pack")).status == "unknown"
+async def test_a_cancelled_call_is_unknown_and_its_server_is_told(shop):
+    async with agent_with(shop.toolset()) as agent:
+        agent.model.script.append(call("shop__pack"))
+        async for event in agent.stream("go", session="s"):
+            if event.type == "tool_progress":
+                await agent.cancel("s")
+        assert (await agent.history("s"))[-1].results[0].status == "unknown"
         await until(lambda: shop.noted("pack cancelled"))
         assert (await use(agent, "shop__pid")).status == "ok"
+
+
+async def test_a_call_that_times_out_is_unknown(shop):
+    async with agent_with(shop.toolset(timeout=0.1)) as agent:
+        assert (await use(agent, "shop__pack")).reason == "it timed out after 0.1 s"

@@ -1,0 +1,156 @@
+"""The activity: one order, carried out with the agent's own verbs."""
+
+import asyncio
+import logging
+import time
+from typing import Any
+
+from temporalio import activity
+from temporalio.common import RawValue
+
+from turnlog.agent import Agent
+from turnlog.engine.recovery import MAX_CRASHES
+from turnlog.engine.stream import StartedTurn
+from turnlog.errors import (
+    InvalidAnswer,
+    InvalidInput,
+    ModelError,
+    PendingCalls,
+    SessionBusy,
+    StoreError,
+    TurnlogError,
+    UnknownSession,
+)
+from turnlog.session.result import Result, TurnInfo
+from turnlog.temporal.orders import ACTIVITY, Failure, Order, Outcome, fits, pack, unpack
+from turnlog.tools.output import as_json
+
+logger = logging.getLogger("turnlog")
+
+HEARTBEAT_SECONDS = 1.0  # a cancel comes in the reply to a heartbeat
+
+_REFUSALS = (InvalidAnswer, InvalidInput, PendingCalls, UnknownSession)
+
+
+class GivenUp(TurnlogError):
+    """A turn has lost its worker too often."""
+
+
+class Turns:
+    """An agent's activity."""
+
+    def __init__(self, agent: Agent[Any, Any]) -> None:
+        self._agent = agent
+
+    @activity.defn(name=ACTIVITY)
+    async def carry_out(self, packed: RawValue) -> RawValue:
+        """What it raises, Temporal retries. An error that is final is part of the outcome."""
+        order = unpack(packed, Order)
+        beating = asyncio.create_task(_beat(min(HEARTBEAT_SECONDS, order.heartbeat_seconds / 4)))
+        try:
+            outcome = await Attempt(self._agent, order).outcome()
+        finally:
+            beating.cancel()
+        if fits(reply := pack(outcome)):
+            return reply
+        message = "The outcome is too large for Temporal. Read it with `latest_turn(session)`."
+        return pack(Outcome(None, Failure("TurnlogError", message), outcome.deadline))
+
+
+class Attempt:
+    """One attempt at an order. The key and the answers make another attempt safe."""
+
+    def __init__(self, agent: Agent[Any, Any], order: Order) -> None:
+        self._agent, self._order = agent, order
+        self._number = activity.info().attempt
+        self._admitted = False
+
+    async def outcome(self) -> Outcome:
+        order, outcome = self._order, Outcome()
+        try:
+            if (result := await self._act()) and order.reply:
+                outcome = Outcome(result.replace(value=as_json(result.value)))
+        except Exception as error:
+            if self._may_pass(error):
+                raise
+            trace = not isinstance(error, TurnlogError)
+            logger.error("Session %r: %s", order.session, error, exc_info=trace)
+            outcome = Outcome(failure=Failure.of(error))
+            if order.verb == "wake" and not self._admitted:
+                return outcome  # with the same deadline it would only fail again, at once
+        return outcome.replace(deadline=_deadline(await self._latest()))
+
+    async def _act(self) -> Result[Any] | None:
+        agent, order = self._agent, self._order
+        if order.verb == "cancel":
+            await self._cancel()
+            return None
+        if order.verb == "wake" and not self._is_due(await self._latest()):
+            return None  # answered elsewhere; what has happened since is not ours to continue
+        if self._number > MAX_CRASHES:
+            await self._give_up_if_deadly()
+        started = await agent.start(
+            *order.messages,
+            *order.answers,
+            session=order.session,
+            user=order.user,
+            key=order.key,
+            if_pending=order.if_pending,
+        )
+        self._admitted = True
+        return await self._result(started)
+
+    def _is_due(self, turn: TurnInfo | None) -> bool:
+        """Whether a deadline has passed, or an earlier attempt to settle it was left unfinished."""
+        if turn and self._number > 1 and (turn.result is None or turn.result.reason == "failed"):
+            return True
+        return (deadline := _deadline(turn)) is not None and deadline <= time.time()
+
+    async def _give_up_if_deadly(self) -> None:
+        """The log counts the crashes, since an attempt may also end by a lost heartbeat."""
+        turn = await self._latest()
+        if turn and turn.status == "running" and turn.crashes >= MAX_CRASHES:
+            await self._cancel()
+            raise GivenUp(f"The turn is cancelled: it lost {turn.crashes + 1} workers in a row.")
+
+    async def _result(self, started: StartedTurn[Any]) -> Result[Any]:
+        try:
+            return await started.result()
+        except asyncio.CancelledError:
+            why, task = activity.cancellation_details(), asyncio.current_task()
+            if not (task and why and why.cancel_requested):
+                raise  # a shutdown or a lost heartbeat: the turn is left for the next attempt
+            task.uncancel()
+        await self._cancel()
+        return await started.result()
+
+    def _may_pass(self, error: Exception) -> bool:
+        """Whether another attempt can do better."""
+        if isinstance(error, StoreError | SessionBusy):
+            return True
+        if isinstance(error, (*_REFUSALS, GivenUp)) or self._number >= self._order.attempts:
+            return False
+        return error.retryable if isinstance(error, ModelError) else not self._admitted
+
+    async def _cancel(self) -> None:
+        """A dead worker's lease may still stand, so take the session to see the cancel through."""
+        agent, order = self._agent, self._order
+        if await self._latest() and await agent.cancel(order.session, user=order.user):
+            await agent.append(session=order.session, user=order.user)
+
+    async def _latest(self) -> TurnInfo | None:
+        try:
+            return await self._agent.latest_turn(self._order.session, user=self._order.user)
+        except UnknownSession:
+            return None
+
+
+def _deadline(turn: TurnInfo | None) -> float | None:
+    waits = turn.pending if turn else []
+    return min((wait.expires_at for wait in waits if wait.expires_at is not None), default=None)
+
+
+async def _beat(seconds: float) -> None:
+    while True:
+        activity.heartbeat()
+        await asyncio.sleep(seconds)

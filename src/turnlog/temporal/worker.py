@@ -1,0 +1,49 @@
+"""A Temporal worker for one agent."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from datetime import timedelta
+from typing import Any
+
+from temporalio.client import Client
+from temporalio.worker import Worker
+
+from turnlog.agent import Agent
+from turnlog.temporal.activity import HEARTBEAT_SECONDS, Turns
+from turnlog.temporal.orders import queue_of
+from turnlog.temporal.workflow import SessionWorkflow
+
+
+@asynccontextmanager
+async def running_worker(
+    agent: Agent[Any, Any],
+    client: Client,
+    *,
+    task_queue: str | None = None,
+    concurrency: int = 100,
+    grace_seconds: float = 30.0,
+) -> AsyncIterator[Worker]:
+    """Run the agent's turns for as long as the block lasts, and then close the agent.
+
+    Args:
+        task_queue: By default `turnlog-` and the agent's name.
+        concurrency: The most turns at once.
+        grace_seconds: How long running turns get to end after the block. Those that take longer
+            are not cancelled: another worker takes them over.
+    """
+    worker = Worker(
+        client,
+        task_queue=task_queue or queue_of(agent.name),
+        workflows=[SessionWorkflow],
+        activities=[Turns(agent).carry_out],
+        max_concurrent_activities=concurrency,
+        max_heartbeat_throttle_interval=timedelta(seconds=HEARTBEAT_SECONDS),
+        graceful_shutdown_timeout=timedelta(seconds=grace_seconds),
+        # The next workflow task waits this long for a dead worker before another may take it.
+        sticky_queue_schedule_to_start_timeout=timedelta(seconds=2),
+    )
+    try:
+        async with worker:
+            yield worker
+    finally:
+        await agent.aclose(timeout=0)
