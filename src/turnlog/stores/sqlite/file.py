@@ -47,7 +47,7 @@ def connect(path: Path, hide: bool, busy_seconds: float) -> sqlite3.Connection:
     """A connection to a file with current tables. `hide` keeps the file's folder out of git."""
     with _creating:
         _create(path, hide)
-    db = sqlite3.connect(path, busy_seconds, isolation_level=None, check_same_thread=False)
+    db = sqlite3.connect(path, timeout=busy_seconds, isolation_level=None, check_same_thread=False)
     try:
         db.executescript(
             "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON;"

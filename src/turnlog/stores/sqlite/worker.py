@@ -135,7 +135,8 @@ class Worker:
             self._next_poll = 0
         if reads:
             waiting += self._attempt(reads)
-        _finish([job for job in jobs if job not in waiting] if waiting else jobs)
+        unfinished = set(waiting)
+        _finish([job for job in jobs if job not in unfinished])
         return waiting
 
     def _attempt(self, jobs: list[_Job]) -> list[_Job]:
