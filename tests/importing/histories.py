@@ -43,7 +43,8 @@ def java():
         message(
             "ASSISTANT",
             {"type": "text", "text": "Shipped."},
-            usage={"inputTokens": 10, "outputTokens": 5, "time": 0.5},
+            {"type": "text", "text": None},
+            usage={"inputTokens": 10.0, "outputTokens": 5, "time": 0.5},
         ),
         user("Book"),
         message("ASSISTANT", use("c1"), placeholder("c1")),

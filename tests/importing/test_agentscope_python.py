@@ -1,4 +1,4 @@
-"""States that the AgentScope Python packages saved: 2.0.11, and 1.0.21."""
+"""Invented conversations, as AgentScope 2.0.11 and 1.0.21 saved them after running on a mock."""
 
 from pathlib import Path
 
@@ -9,10 +9,8 @@ from tests.models.mock import MockProvider
 from turnlog import Agent, Deny
 from turnlog.importing import import_history
 
-STATES = Path(__file__).parents[3] / "shared" / "agentscope"
+STATES = Path(__file__).with_name("agentscope")
 FIRST_TURN = [("look_up", "ok"), ("broken", "error")]
-
-pytestmark = pytest.mark.skipif(not STATES.is_dir(), reason="../shared/agentscope is absent")
 
 
 @pytest.mark.parametrize(

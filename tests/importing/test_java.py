@@ -15,9 +15,13 @@ LEGACY = {"state": "running", "metadata": {"agentscope_suspended": True}}
     ("encoding", "reason"),
     [
         (placeholder("c1"), None),
+        (placeholder("c1") | {"state": "success"}, None),
         (result("c1", "Ask Mei", **LEGACY), "Ask Mei"),
         (result("c1", state="suspended"), None),
-        (result("c1", state="SUSPENDED", metadata={"suspend_reason": "Ask Mei"}), "Ask Mei"),
+        (
+            result("c1", state="SUSPENDED", metadata={"agentscope_suspend_reason": "Ask Mei"}),
+            "Ask Mei",
+        ),
     ],
 )
 @pytest.mark.parametrize("copied", [False, True])

@@ -83,6 +83,7 @@ class _Commands(click.Group):
 def main() -> None:
     """Run agents, and look after their sessions."""
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+        encoding = None if sys.stdout.isatty() else "utf-8"
+        sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
     if logging.lastResort:
         logging.lastResort.setFormatter(LogFormatter())

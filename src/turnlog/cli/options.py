@@ -26,7 +26,7 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 target_argument = click.argument("target", metavar="MODULE:AGENT")
 
 
-class Duration(click.ParamType[float]):
+class Duration(click.ParamType):  # type: ignore[type-arg]  # not generic in click 8.2
     """A length of time with its unit, as `90s` or `30d`. Its value is in seconds."""
 
     name = "duration"

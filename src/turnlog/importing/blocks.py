@@ -52,7 +52,9 @@ def block_of(node: Node, notes: Notes) -> Block | None:
     block: Block | None
     match kind := kind_of(node):
         case "text" | "input_text" | "output_text" | "refusal":
-            block = Text(text) if (text := node.need(str, "text", "refusal")) else None
+            if not node.value.keys() & {"text", "refusal"}:
+                raise node.error("the field 'text' is missing")
+            block = Text(text) if (text := node.get(str, "text", "refusal") or "") else None
         case "thinking":
             block = Thinking(text) if (text := node.get(str, "thinking") or "") else None
         case "reasoning":  # an item of the Responses API

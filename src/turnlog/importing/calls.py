@@ -61,7 +61,7 @@ def read_result(node: Node, conversation: Conversation) -> None:
     text = output if isinstance(output, str) else ""
     metadata = node.value.get("metadata")
     marked = isinstance(metadata, dict) and str(metadata.get(_SUSPENDED)).lower() == "true"
-    if state == "suspended" or (state == "running" and marked):
+    if state == "suspended" or (marked and (state == "running" or text == PLACEHOLDER)):
         conversation.suspend(wire_id, _reason(node.get(dict, "metadata") or {}, text), node.place)
         conversation.notes.add(node.place, "a suspended call's placeholder is not kept as a result")
     elif node.has("tool_use_id") and node.get(str, "status") == "running":
@@ -91,7 +91,7 @@ def _unstated(node: Node) -> Status:
 
 
 def _reason(metadata: dict[str, Any], text: str) -> str | None:
-    """Why a call was suspended. Any key that names a reason is taken for it."""
+    """Why a call was suspended: a key such as `agentscope_suspend_reason`, or else the text."""
     stated = [value for key, value in metadata.items() if "reason" in key.lower()]
     reasons = (reason.strip() for reason in [*stated, text] if isinstance(reason, str))
     return next((reason for reason in reasons if reason not in ("", PLACEHOLDER)), None)

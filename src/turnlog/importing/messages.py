@@ -3,6 +3,8 @@
 from contextlib import suppress
 from datetime import datetime
 
+import msgspec
+
 from turnlog.importing import calls
 from turnlog.importing.blocks import content_of, kind_of, parts_of, said
 from turnlog.importing.conversation import Conversation
@@ -109,4 +111,12 @@ def _usage(node: Node) -> Usage:
         ("output_tokens", "outputTokens", "completion_tokens"),
         ("cache_input_tokens", "cachedTokens"),
     ]
-    return Usage(*(node.get(int, *names) or 0 for names in fields))
+    return Usage(*(_count(node.child(*names)) for names in fields))
+
+
+def _count(node: Node) -> int:
+    """Some JSON libraries write a whole number as `10.0`, or as text."""
+    try:
+        return msgspec.convert(node.value or 0, int, strict=False)
+    except msgspec.ValidationError:
+        return node.expect(int)
