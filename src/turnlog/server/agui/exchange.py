@@ -9,7 +9,7 @@ from msgspec.structs import astuple
 from starlette.requests import Request
 from starlette.responses import Response
 
-from turnlog import InvalidInput, Message, Provide, TurnInfo, UnknownSession, Usage
+from turnlog import InvalidInput, Message, Provide, TurnInfo, TurnlogError, UnknownSession, Usage
 from turnlog import events as ev
 from turnlog.server.access import Caller
 from turnlog.server.agui.intent import Intent, intent_of, is_covered
@@ -57,7 +57,8 @@ class Exchange:
                 async for chunk in chunks:
                     yield chunk
         except InvalidInput as error:
-            await self._snapshot()  # or the client would send the message again with every other
+            with suppress(TurnlogError):  # left in the client, the message would come every time
+                await self._snapshot()
             screen.fail(refusal_of(error))
         except Exception as error:
             screen.fail(refusal_of(error))
@@ -137,7 +138,8 @@ class Exchange:
         if intent.rewind:
             if self._turn.status == "running":
                 await self._agent.cancel(self._session, user=self._user)
-            await self._agent.rewind(self._session, turn=intent.rewind, user=self._user)
+            with suppress(InvalidInput):  # a twin of this request has just taken the turn back
+                await self._agent.rewind(self._session, turn=intent.rewind, user=self._user)
             self._turn = _NO_TURN
 
     async def _conclude(self) -> None:

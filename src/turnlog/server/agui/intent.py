@@ -47,7 +47,11 @@ def intent_of(request: RunInput, log: Transcript, waits: Waits, *, may_rewind: b
     answers = _answers(request, log, waits)
     if may_rewind and anchor is not None and not (answers or request.resume):
         edited = _edited(request, theirs[shared:], log, anchor)
-        redo = _redo(request, log, anchor, new) if edited is None else _from(log, anchor, edited)
+        redo = (
+            _redo(request, log, anchor, new)
+            if edited is None
+            else _from(log, anchor, anchor, edited)
+        )
         if redo:
             return redo
     if not (new or answers):
@@ -60,6 +64,7 @@ def intent_of(request: RunInput, log: Transcript, waits: Waits, *, may_rewind: b
         answers += [Deny(w.id, moved_on) for w in waits.frontend if w.id not in answered]
     has_history = anchor is not None or len(theirs) > len(new) + len(answers)
     stale = has_history and bool(log.lines) and anchor != len(log.lines) - 1
+    stale |= any(m.role == "assistant" and m.id in log.rewound for m in theirs[shared + 1 :])
     return Intent(new, answers, _key(new[0], log) if new else None, stale=stale)
 
 
@@ -132,16 +137,16 @@ def _redo(request: RunInput, log: Transcript, anchor: int, new: list[Message]) -
         return None
     if new:
         replaced = next((place for place in asked if place > anchor), None)
-        return None if replaced is None or seen < asked[-1] else _from(log, replaced, new)
+        return None if replaced is None or seen < asked[-1] else _from(log, replaced, anchor, new)
     again = max((place for place in asked if place <= anchor), default=None)
     if again is None or seen < last or log.lines[anchor + 1].message.role == "user":
         return None
     question = log.lines[again].message
     held = any(message.id == question.id for message in request.messages)
-    return _from(log, again, [question]) if held else None
+    return _from(log, again, anchor, [question]) if held else None
 
 
-def _from(log: Transcript, place: int, messages: list[Message]) -> Intent | None:
+def _from(log: Transcript, place: int, anchor: int, messages: list[Message]) -> Intent | None:
     """Put messages in the place of a line and of all that follows it."""
     line = log.lines[place]
     if line.turn is None:
@@ -149,7 +154,8 @@ def _from(log: Transcript, place: int, messages: list[Message]) -> Intent | None
     earlier = [each.message for each in log.lines[:place] if each.turn == line.turn]
     kept = [message for message in earlier if message.role == "user"]
     key = f"agui:{line.seq}:{messages[0].id}"
-    return Intent([*kept, *messages], key=key, rewind=line.turn, stale=len(kept) < len(earlier))
+    shows_more = anchor > place or len(kept) < len(earlier)  # a turn is taken back whole
+    return Intent([*kept, *messages], key=key, rewind=line.turn, stale=shows_more)
 
 
 # Answers

@@ -1,0 +1,123 @@
+"""An observer that posts what happens to a URL, in batches, until they are taken."""
+
+import asyncio
+import hmac
+import logging
+import random
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
+
+import msgspec
+
+from turnlog import Event, InvalidInput
+from turnlog.loops import PerLoop
+from turnlog.observe.notices import Json, notices_of
+
+if TYPE_CHECKING:
+    import aiohttp
+
+logger = logging.getLogger("turnlog.observe")
+
+MAX_BODY_BYTES = 900_000  # many receivers stop at 1 MB
+MAX_PAUSE_SECONDS = 60.0
+
+
+class Webhook:
+    """Posts `{"events": [...]}` to `url`. A batch may arrive twice; drop repeats by each `id`.
+
+    Args:
+        headers: Sent with each request, such as `Authorization`.
+        secret: Signs each request, in the header `Turnlog-Signature`.
+        content: Whether text, arguments, output and reasons are sent.
+        attempts: How often a batch is tried before it is given up.
+        delay: Seconds before the second attempt. It doubles each time, up to a minute.
+        timeout: Seconds that one attempt may take.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        headers: Mapping[str, str] | None = None,
+        secret: str | None = None,
+        content: bool = True,
+        attempts: int = 10,
+        delay: float = 0.5,
+        timeout: float = 10.0,
+    ) -> None:
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https") or not parts.hostname:
+            raise InvalidInput("A webhook's URL begins with http:// or https://, and then a host.")
+        if attempts < 1:
+            raise InvalidInput(f"attempts must be at least 1, not {attempts!r}.")
+        if secret == "":
+            raise InvalidInput("The webhook's secret is empty. Give one, or leave secret= out.")
+        self._url, self._host = url, parts.hostname  # the rest of the URL may hold a token
+        self._headers = {"Content-Type": "application/json", **(headers or {})}
+        self._secret, self._content = secret, content
+        self._attempts, self._delay, self._timeout = attempts, delay, timeout
+        self._http = PerLoop(self._connect)
+
+    async def observe(self, events: Sequence[Event]) -> None:
+        """Post the events, in order."""
+        notices = (n for event in events for n in notices_of(event, content=self._content))
+        for batch in _batches(notices):
+            if problem := await self._deliver(b'{"events":[%b]}' % b",".join(batch)):
+                logger.error(
+                    "The webhook at %s lost %d events: %s", self._host, len(batch), problem
+                )
+
+    async def aclose(self) -> None:
+        """Close connections."""
+        await self._http.aclose()
+
+    def _connect(self) -> "aiohttp.ClientSession":
+        import aiohttp
+
+        limit = aiohttp.ClientTimeout(total=self._timeout)
+        return aiohttp.ClientSession(timeout=limit, trust_env=True)
+
+    async def _deliver(self, body: bytes) -> str | None:
+        """Returns what went wrong last, if the body was never taken."""
+        import aiohttp
+
+        http, pause, problem, hint = await self._http.get(), self._delay, None, ""
+        for attempt in range(self._attempts):
+            if attempt:
+                seconds = int(hint) if hint.isdecimal() else pause * random.uniform(0.75, 1)
+                await asyncio.sleep(min(seconds, MAX_PAUSE_SECONDS))
+                pause *= 2
+            headers = self._headers | self._signature(body)
+            try:
+                post = http.post(self._url, data=body, headers=headers, allow_redirects=False)
+                async with post as response:
+                    status, hint = response.status, response.headers.get("Retry-After", "")
+            except (aiohttp.ClientError, TimeoutError) as error:
+                problem, hint = type(error).__name__, ""
+                continue
+            problem = None if status < 300 else f"HTTP {status}"
+            if status < 500 and status not in (408, 429):
+                break
+        return problem
+
+    def _signature(self, body: bytes) -> dict[str, str]:
+        if self._secret is None:
+            return {}
+        now = int(time.time())
+        digest = hmac.digest(self._secret.encode(), b"%d.%b" % (now, body), "sha256")
+        return {"Turnlog-Signature": f"t={now},sha256={digest.hex()}"}
+
+
+def _batches(notices: Iterable[Json]) -> Iterator[list[bytes]]:
+    batch: list[bytes] = []
+    size = 0
+    for data in map(msgspec.json.encode, notices):
+        if batch and size + len(data) > MAX_BODY_BYTES:
+            yield batch
+            batch, size = [], 0
+        batch.append(data)
+        size += len(data)
+    if batch:
+        yield batch

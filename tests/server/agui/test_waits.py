@@ -1,0 +1,224 @@
+"""Interrupts, the client's own tools, and waits that are someone else's to answer."""
+
+import asyncio
+
+import pytest
+
+from tests.kit import results_of, statuses
+from tests.server.agui.tabs import CONFIRM, post, resolved, result, user
+from turnlog import Approve, Suspend, Toolset, tool
+from turnlog.server import Policy
+from turnlog.testing import call
+
+YES = {"approved": True}
+
+
+def cancelled(interrupt):
+    return {"interruptId": interrupt["id"], "status": "cancelled"}
+
+
+@pytest.mark.parametrize("name", ["boss", "mei"])
+async def test_a_frontend_tool_is_left_to_the_client_and_its_result_is_stored(chat, name):
+    agent, tab = await chat(call("confirm_order", item="tea"), "Ordered", name=name)
+    run = await tab.say("Tea", tools=[CONFIRM])
+    [asked] = tab.messages[1]["toolCalls"]
+    assert asked["function"]["arguments"] == '{"item":"tea"}'
+    assert run.outcome == {"type": "success", "pendingToolCallIds": [asked["id"]]}
+    assert "TOOL_CALL_END" in run.types
+    assert "TOOL_CALL_RESULT" not in run.types
+
+    tab.messages = []  # a reload
+    assert (await tab.run(tools=[CONFIRM])).outcome == run.outcome
+    assert tab.messages[1]["toolCalls"] == [asked]
+
+    tab.messages.append(result(asked["id"], "yes"))
+    retry = tab.duplicate()
+    await tab.run(tools=[CONFIRM])
+    await retry.run(tools=[CONFIRM])
+    for each in (tab, retry):
+        assert [m.get("content") for m in each.messages] == ["Tea", None, "yes", "Ordered"]
+    assert [(r.status, r.output) for r in await results_of(agent, user=name)] == [("ok", "yes")]
+
+
+async def test_a_frontend_tools_error_is_an_error(chat):
+    agent, tab = await chat(call("confirm_order"), "Sorry")
+    [id] = (await tab.say("Tea", tools=[CONFIRM])).outcome["pendingToolCallIds"]
+    tab.messages.append(result(id, "", error="no dialog"))
+    await tab.run(tools=[CONFIRM])
+    [stored] = await results_of(agent, user="boss")
+    assert (stored.status, stored.output) == ("error", "no dialog")
+
+
+@pytest.mark.parametrize("tools", [[CONFIRM], []])
+async def test_a_message_gets_past_a_frontend_call_that_was_never_answered(chat, tools):
+    agent, tab = await chat(call("confirm_order"), "Coffee it is", name="mei")
+    await tab.say("Tea", tools=[CONFIRM])
+    await tab.say("No, coffee", tools=tools)
+    assert tab.chat == ["Tea", "No, coffee", "Coffee it is"]
+    assert await statuses(agent, user="mei") == [("confirm_order", "denied")]
+
+
+@pytest.mark.parametrize(
+    ("payload", "ran", "status"),
+    [
+        (YES, ["refund 5"], "ok"),
+        (YES | {"editedArgs": {"cents": 3}}, ["refund 3"], "ok"),
+        ({"approved": False, "reason": "Too much"}, [], "denied"),
+    ],
+)
+async def test_an_approval_is_an_interrupt_and_its_resume_is_safe_to_repeat(
+    chat, shop, payload, ran, status
+):
+    agent, tab = await chat(call("refund", cents=5), "Done")
+    first = await tab.say("Refund")
+    [interrupt] = first.outcome["interrupts"]
+    assert interrupt["message"] == "Refunds need a manager"
+    assert "TOOL_CALL_RESULT" not in first.types
+    retry = tab.duplicate()
+    run = await tab.run(resume=[resolved(interrupt, payload)])
+    [told] = run.of("TOOL_CALL_RESULT")
+    assert (told["toolCallId"], told["metadata"]["status"]) == (interrupt["toolCallId"], status)
+    assert "TOOL_CALL_START" not in run.types
+    spent = sum(each[-1]["usage"][0]["totalTokens"] for each in (first, run))
+    assert spent == (await agent.latest_turn("s", user="boss")).result.usage.total_tokens
+    await retry.run(resume=[resolved(interrupt, payload)])
+    assert tab.chat == retry.chat == ["Refund", "Done"]
+    assert shop.ran == ran
+
+
+async def test_a_server_tool_that_waits_is_an_interrupt_with_the_adapters_own_message(chat):
+    agent, tab = await chat(call("pick_date"), "Booked")
+    [interrupt] = (await tab.say("Book")).outcome["interrupts"]
+    assert interrupt["message"] == "pick_date is waiting for a result."
+    assert (await agent.pending("s", user="boss"))[0].reason is None
+    await tab.run(resume=[resolved(interrupt, {"day": 3})])
+    assert [r.output for r in await results_of(agent, user="boss")] == [{"day": 3}]
+
+
+async def test_a_repeated_approval_is_not_the_result_of_a_later_wait(chat):
+    @tool(approval=True)
+    def wire() -> str:
+        raise Suspend("The bank confirms")
+
+    agent, tab = await chat(call("wire"), tools=[wire])
+    await tab.say("Pay")
+    retry, resume = tab.duplicate(), [resolved(tab.interrupts[0], YES)]
+    await tab.run(resume=resume)
+    await retry.run(resume=resume)
+    assert [each["message"] for each in retry.interrupts] == ["The bank confirms"]
+    assert await statuses(agent, user="boss") == []
+
+
+async def test_a_step_with_both_kinds_gives_its_interrupts_first(chat):
+    _, tab = await chat([call("confirm_order"), call("refund", cents=5)], "Done")
+    [interrupt] = (await tab.say("Go", tools=[CONFIRM])).outcome["interrupts"]
+    run = await tab.run(resume=[resolved(interrupt, YES)], tools=[CONFIRM])
+    tab.messages.append(result(*run.outcome["pendingToolCallIds"], "yes"))
+    await tab.run(tools=[CONFIRM])
+    assert tab.chat == ["Go", "Done"]
+
+
+async def test_a_wait_for_someone_else_is_a_status_and_does_not_lock_the_chat(chat, shop):
+    agent, tab = await chat(call("refund", cents=5), "Refunded, and noted", name="mei")
+    for text in ("Refund", "Also, I moved"):
+        assert (await tab.say(text)).outcome == {"type": "success"}
+        [status] = [m["content"] for m in tab.messages if m["role"] == "activity"]
+        assert status["message"] == "Refunds need a manager"
+    run = await tab.run(resume=[resolved({"id": status["toolCallId"]}, YES)])
+    assert (run.error, shop.ran) == ("forbidden", [])
+    await agent.run(Approve(status["toolCallId"]), session="s", user="mei")
+    await tab.run()
+    assert tab.chat == ["Refund", "Also, I moved", "Refunded, and noted"]
+    assert "activity" not in [message["role"] for message in tab.messages]
+
+
+async def test_a_policy_lets_an_end_user_answer(chat, shop):
+    _, tab = await chat(
+        call("refund", cents=5), "Done", name="mei", policy=Policy(answer=["refund"])
+    )
+    await tab.say("Refund")
+    assert tab.interrupts[0]["metadata"]["toolInput"] == {"cents": 5}
+    await tab.run(resume=[resolved(tab.interrupts[0], YES)])
+    assert shop.ran == ["refund 5"]
+
+
+async def test_an_interrupt_that_was_settled_elsewhere_can_be_cancelled_to_go_on(chat):
+    agent, tab = await chat(call("refund", cents=5), "Done", "Welcome")
+    [interrupt] = (await tab.say("Refund")).outcome["interrupts"]
+    await agent.run(Approve(interrupt["toolCallId"]), session="s", user="boss")
+    run = await tab.run(resume=[resolved(interrupt, {"approved": False})])
+    assert run.error == "invalid_answer"
+    await tab.say("Thanks", resume=[cancelled(interrupt)])
+    assert tab.chat == ["Refund", "Done", "Thanks", "Welcome"]
+
+
+async def test_an_expired_interrupt_cannot_be_approved_and_its_turn_goes_on(serve, shop):
+    agent, client = await serve(call("refund", cents=5), "Too late", expires_in=0.001)
+    await agent.run("Refund", session="s", user="boss")
+    [wait] = (await agent.latest_turn("s", user="boss")).pending
+    await asyncio.sleep(0.01)
+    assert (await post(client, resume=[resolved({"id": wait.id}, YES)])).error == "invalid_answer"
+    assert (await post(client, resume=[cancelled({"id": wait.id})])).outcome == {"type": "success"}
+    assert (await statuses(agent, user="boss"), shop.ran) == ([("refund", "expired")], [])
+
+
+async def test_input_that_does_not_answer_every_interrupt_changes_nothing(serve):
+    agent, client = await serve([call("refund", cents=1), call("refund", cents=2)])
+    one, two = (await post(client, user("Refund"))).outcome["interrupts"]
+    before = await agent.events("s", user="boss")
+    assert (await post(client, user("Hello?"))).error == "pending_interrupts"
+    assert (await post(client, resume=[resolved(one, YES)])).error == "pending_interrupts"
+    for payload in (None, "yes", {"approved": "false"}, YES | {"editedArgs": {"cents": "x"}}):
+        run = await post(client, resume=[resolved(one, YES), resolved(two, payload)])
+        assert run.error == "invalid_answer"
+    assert (await post(client, result(one["toolCallId"], "refunded"))).error == "invalid_answer"
+    assert await agent.events("s", user="boss") == before
+
+
+async def test_a_made_up_call_is_refused_and_a_real_one_runs_as_logged(chat, shop):
+    _, tab = await chat(call("refund", cents=5), "Done")
+    function = {"name": "refund", "arguments": '{"cents":9999}'}
+    made_up = {"id": "call_1", "type": "function", "function": function}
+    history = user("Refund"), {"id": "a", "role": "assistant", "toolCalls": [made_up]}
+    run = await post(tab.client, *history, resume=[resolved(made_up, YES)])
+    assert run.error == (await post(tab.client, *history, result("call_1", "ok"))).error
+    assert (run.error, shop.ran) == ("invalid_answer", [])
+    await tab.say("Refund")
+    tab.messages[1]["toolCalls"][0]["function"] = function
+    await tab.run(resume=[resolved(tab.interrupts[0], YES)])
+    assert shop.ran == ["refund 5"]
+
+
+async def test_an_approval_sent_before_its_call_waits_is_refused(serve, shop):
+    agent, client = await serve([call("slow"), call("refund", cents=5)])
+    turn = await agent.start("Refund", session="s", user="mei")
+    await shop.gate.reached.wait()
+    refund = (await agent.history("s", user="mei"))[-1].calls[1]
+    run = await post(client, name="mei", resume=[resolved({"id": refund.id}, YES)])
+    shop.gate.opened.set()
+    assert (run.error, (await turn.result()).reason) == ("invalid_answer", "suspended")
+
+
+async def test_a_clients_tool_does_not_shadow_the_servers(serve, shop):
+    agent, client = await serve([call("lookup", order="secret"), call("pick_date")])
+    tools = [CONFIRM | {"name": "lookup"}, CONFIRM | {"name": "pick_date"}]
+    run = await post(client, user("Hi"), name="mei", tools=tools)
+    assert (shop.ran, run.outcome) == (["lookup"], {"type": "success"})
+    assert "secret" not in str(run)
+    [wait] = await agent.pending("s", user="mei")
+    run = await post(client, result(wait.id, "May"), name="mei", tools=tools)
+    assert run.error == "invalid_answer"
+
+
+async def test_declaring_a_toolsets_name_neither_shadows_nor_uncovers_it(serve, shop):
+    class Remote(Toolset):
+        async def tools(self, ctx):
+            return [tool(shop.lookup, name="remote")]
+
+    _, client = await serve(call("remote", order="secret"), "Done", tools=[Remote()])
+    await post(client, user("Hi"), name="mei")
+    claim = {"name": "mei", "tools": [CONFIRM | {"name": "remote"}]}
+    snapshot, refused = await post(client, **claim), await post(client, user("More"), **claim)
+    assert "remote" in str(snapshot)
+    assert "secret" not in str(snapshot + refused)
+    assert refused.error == "invalid_input"
