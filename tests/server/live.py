@@ -18,6 +18,11 @@ def by_header(request):
     return user and Caller(user, operator=user == "boss")
 
 
+def agui_input(text, id="m"):
+    messages = [{"id": id, "role": "user", "content": text}]
+    return {"threadId": "s", "runId": "r", "messages": messages}
+
+
 class Client:
     """Sends paths exactly as they are written."""
 

@@ -1,5 +1,6 @@
 """`turnlog serve`: an agent on uvicorn."""
 
+import signal
 import socket
 from urllib.parse import quote
 
@@ -10,7 +11,7 @@ from turnlog.cli.target import load_agent
 from turnlog.errors import InvalidInput, needs_extra
 
 DEMO = "turnlog.demo:agent"
-GRACE_SECONDS = 2  # after the drain, for the last responses to go out
+GRACE_SECONDS = 3  # after the drain, for the last responses to go out
 
 
 @click.command()
@@ -56,11 +57,14 @@ def serve(
     grace = int(drain) + GRACE_SECONDS
     config = uvicorn.Config(app, log_level="warning", ws="none", timeout_graceful_shutdown=grace)
     with agent.override(store=store, model=model), _listening(host, port, config.backlog) as sock:
+        # uvicorn raises the signal again when it has drained, which would kill the process.
+        server = uvicorn.Server(config)
+        signal.signal(signal.SIGTERM, server.handle_exit)
         url = f"http://{f'[{host}]' if ':' in host else host}:{sock.getsockname()[1]}/"
         click.echo(f"Serving {agent.name} at {url}")
         if browse:
             click.launch(url + (f"#token={quote(token, safe='')}" if token else ""))
-        uvicorn.Server(config).run([sock])
+        server.run([sock])
 
 
 def _listening(host: str, port: int, backlog: int) -> socket.socket:

@@ -12,7 +12,7 @@ from starlette.responses import Response
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from turnlog import Agent
+from turnlog import Agent, InvalidInput
 from turnlog.server import agui, api, console
 from turnlog.server.access import Authenticate, Caller, Door
 from turnlog.server.lifespan import serving
@@ -49,6 +49,8 @@ def create_app(
         recover_every: Seconds between recovery sweeps; `None` for no sweep.
         drain_seconds: How long running turns may go on after SIGTERM.
     """
+    if recover_every is not None and not recover_every > 0:
+        raise InvalidInput(f"recover_every is seconds above 0, or None; not {recover_every!r}.")
     service = Service(agent, policy or Policy(), limits or Limits())
     return App(service, Door(token, authenticate, origins), recover_every, drain_seconds)
 

@@ -1,13 +1,19 @@
 """From start to stop: the recovery sweep, and draining when the process is told to end."""
 
 import asyncio
+import logging
 import signal
 import threading
+import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from types import FrameType
 
 from turnlog.server.service import Service
+
+logger = logging.getLogger("turnlog.server")
+
+FAREWELL_SECONDS = 1.0  # for the streams of turns that were cut off to say so
 
 
 @asynccontextmanager
@@ -15,33 +21,47 @@ async def serving(
     service: Service, recover_every: float | None, drain_seconds: float
 ) -> AsyncIterator[None]:
     """Sweep while the block lasts. From a signal or its end, turns have `drain_seconds` to end."""
-    agent, loop = service.agent, asyncio.get_running_loop()
-    service.closing, service.closed = closing, closed = asyncio.Event(), asyncio.Event()
-    stopped = asyncio.Event()
+    loop = asyncio.get_running_loop()
+    service.closing, service.closed = asyncio.Event(), asyncio.Event()
+    stopped: asyncio.Future[None] = loop.create_future()
 
-    async def drain() -> None:
-        sweep = loop.create_task(agent.recover(every=recover_every)) if recover_every else None
-        await closing.wait()
-        deadline = loop.time() + drain_seconds
+    async def attend() -> None:
+        sweep = loop.create_task(_sweep(service, recover_every)) if recover_every else None
+        await service.closing.wait()
         if sweep:
             sweep.cancel()
             await asyncio.wait([sweep])
-        # Requests that are still open need the store, so it stays open as long as it can.
-        await asyncio.wait([last := loop.create_task(stopped.wait())], timeout=drain_seconds)
-        if not last.done():
-            await agent.aclose(timeout=0)
-            closed.set()
-            await last
-        await agent.aclose(timeout=max(deadline - loop.time(), 0))
+        await _drain(service, drain_seconds, stopped)
 
-    draining = loop.create_task(drain())
+    attending = loop.create_task(attend())
     try:
-        with _told_of_signals(lambda: loop.call_soon_threadsafe(closing.set)):
+        with _told_of_signals(lambda: loop.call_soon_threadsafe(service.closing.set)):
             yield
     finally:
-        closing.set()
-        stopped.set()
-        await draining
+        service.closing.set()
+        stopped.set_result(None)
+        await attending
+
+
+async def _sweep(service: Service, every: float) -> None:
+    while True:
+        try:
+            await service.agent.recover(every=every)
+        except Exception:
+            logger.exception("The recovery sweep failed")
+            await asyncio.sleep(every)
+
+
+async def _drain(service: Service, seconds: float, stopped: asyncio.Future[None]) -> None:
+    """Close the agent once the server has `stopped` serving requests, or the time is up."""
+    deadline = time.monotonic() + seconds
+    await asyncio.wait([stopped], timeout=seconds)
+    if not stopped.done():
+        await service.agent.aclose(timeout=0)
+        await asyncio.wait([stopped], timeout=FAREWELL_SECONDS)
+        service.closed.set()
+        await stopped
+    await service.agent.aclose(timeout=max(deadline - time.monotonic(), 0))
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import msgspec
 from starlette.requests import ClientDisconnect, Request
 
+from turnlog import InvalidInput
 from turnlog.server.refusals import Refusal
 from turnlog.session.text import valid
 
@@ -32,6 +33,11 @@ class Limits:
     runs_per_user: int = 32
     keep_alive_seconds: float = 15.0
     stall_seconds: float = 60.0
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if not (isinstance(value, int | float) and value > 0):
+                raise InvalidInput(f"The limit {name} is a number above 0, not {value!r}.")
 
 
 async def read_body(request: Request, shape: type[T], limits: Limits) -> T:

@@ -3,32 +3,21 @@
 import asyncio
 from collections import Counter
 from collections.abc import AsyncGenerator, Collection, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeVar, Unpack
 
 from starlette.requests import Request
 
-from turnlog import (
-    Agent,
-    Answer,
-    Approve,
-    Deny,
-    Event,
-    Key,
-    Message,
-    Provide,
-    RunOptions,
-)
+from turnlog import Agent, Answer, Context, Event, Key, Message, RunOptions, Sessions, Tool, Toolset
 from turnlog.server.access import Caller
 from turnlog.server.drafts import Drafts
 from turnlog.server.limits import Limits, read_body
 from turnlog.server.policy import Policy, View
 from turnlog.server.refusals import Refusal, refusal_of
 from turnlog.server.sse import EventStream
-from turnlog.server.takeover import Barrier, TakenOver, operator_of
+from turnlog.server.takeover import TakenOver, operator_of, refuse_if_taken
 
 T = TypeVar("T")
-
-_BARRIER = Barrier()
 
 
 class Service:
@@ -72,10 +61,8 @@ class Service:
         caller, session = view.caller, options["session"]
         assert session is not None
         options = {"user": caller.user, "by": caller.user, **options}
-        options["tools"] = (_BARRIER, *options.get("tools", ()))
-        answers = [each for each in inputs if isinstance(each, Approve | Deny | Provide)]
-        if answers and not caller.operator:
-            view.check(answers, await self.agent.pending(session, user=options["user"]))
+        answers = [each for each in inputs if not isinstance(each, Message)]
+        options["tools"] = (Barrier(self.agent, view, answers), *options.get("tools", ()))
         self._check_room(caller)
         relay = Relay()
         work = self._pump(Key(options["user"], session), inputs, options, relay)
@@ -133,6 +120,26 @@ class Service:
         self._pumps.add(pump)
         self._held[user] += 1
         pump.add_done_callback(release)
+
+
+@dataclass
+class Barrier(Toolset):
+    """Refuses a run that this caller may not begin. It holds no tools.
+
+    A toolset is asked once the lease is held and before any input is stored. Any earlier, a
+    takeover or a new wait could come between the check and the run.
+    """
+
+    sessions: Sessions
+    view: View
+    answers: Sequence[Answer]
+
+    async def tools(self, ctx: Context[Any]) -> Sequence[Tool]:
+        refuse_if_taken(ctx)
+        if self.answers and not self.view.caller.operator:
+            turn = await self.sessions.latest_turn(ctx.session, user=ctx.user)
+            self.view.check(self.answers, turn.pending)
+        return ()
 
 
 class Relay:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -10,6 +10,7 @@ from starlette.types import Receive, Scope, Send
 from turnlog.server.limits import Limits
 
 KEEP_ALIVE = b": keep-alive\n\n"
+_END = {"type": "http.response.body"}
 
 
 class EventStream(Response):
@@ -42,7 +43,8 @@ class EventStream(Response):
         if not tasks[0].cancelled():
             tasks[0].result()
         if not stalled:
-            await send({"type": "http.response.body"})
+            with suppress(TimeoutError):
+                await asyncio.wait_for(send(_END), self._limits.keep_alive_seconds)
 
     async def _attend(self, tasks: Sequence[asyncio.Task[object]], send: Send) -> None:
         """Wait for one of the tasks to end. One timer serves both silence and stalls."""

@@ -1,10 +1,9 @@
 """While an operator has a session, its user's messages are stored and no model is called."""
 
-from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from turnlog import Context, Key, Sessions, Tool, Toolset, UnknownSession
+from turnlog import Context, Key, Sessions, UnknownSession
 from turnlog.server.refusals import Refusal
 
 _OPERATOR = "turnlog.operator"  # in the session's state
@@ -17,17 +16,10 @@ class TakenOver(Refusal):
         super().__init__(409, "taken_over", "An operator has this session. Hand it back first.")
 
 
-class Barrier(Toolset):
-    """Refuses a run on a session that is taken over.
-
-    A toolset is asked once the lease is held and before any input is stored, so a message that
-    was already waiting for the lease cannot slip past an operator who got it first.
-    """
-
-    async def tools(self, ctx: Context[Any]) -> Sequence[Tool]:
-        if ctx.state.get(_OPERATOR) is not None:
-            raise TakenOver
-        return ()
+def refuse_if_taken(ctx: Context[Any]) -> None:
+    """Raise `TakenOver` if an operator has the run's session."""
+    if ctx.state.get(_OPERATOR) is not None:
+        raise TakenOver
 
 
 async def operator_of(sessions: Sessions, key: Key) -> str | None:

@@ -1,18 +1,31 @@
 """The operations that run turns, or change a session."""
 
-from contextlib import aclosing
+from contextlib import aclosing, suppress
+from hashlib import sha256
 from typing import Annotated, Any, Literal, Unpack
 
 from msgspec import Meta, Struct
 from msgspec.structs import asdict
 
-from turnlog import Answer, Approve, Deny, InvalidInput, Media, Message, Provide, RunOptions
+from turnlog import (
+    Answer,
+    Approve,
+    Deny,
+    InvalidInput,
+    Media,
+    Message,
+    Provide,
+    RunOptions,
+    UnknownSession,
+)
 from turnlog import events as ev
 from turnlog.server.api.events import STRIDE, Ending, ending_of
 from turnlog.server.api.operation import Call, Operations
-from turnlog.server.takeover import hand_to
+from turnlog.server.takeover import TakenOver, hand_to
 
 operations = Operations()
+
+RECENT = 250  # how many entries back a retried message is looked for
 
 Patience = Annotated[bool, Meta(description="Respond only when the run has ended.")]
 
@@ -90,7 +103,26 @@ async def send_message(call: Call, body: Sending) -> Accepted:
     """Send a message, which makes the session if it is new. The turn outlives the request."""
     key = call.request.headers.get(_ONCE[0]) or None
     message = _users(call, body)
+    if key:
+        message = message.replace(id=f"msg_{sha256(key.encode()).hexdigest()[:16]}")
+        if not body.wait and (accepted := await _under_way(call, message)):
+            return accepted
     return await _begin(call, message, wait=body.wait, key=key, if_pending=body.if_pending)
+
+
+async def _under_way(call: Call, message: Message) -> Accepted | None:
+    """The running turn that has this message. The key alone would wait for that turn's end."""
+    with suppress(UnknownSession):
+        turn, begun = await call.agent.latest_turn(**call.where), None
+        if turn.status != "running":
+            return None
+        after = max(await call.agent.head(**call.where) - RECENT * ev.SEQ_STRIDE, 0)
+        for event in await call.agent.events(**call.where, after=after):
+            if isinstance(event, ev.TurnStarted | ev.TurnResumed) and event.turn == turn.number:
+                begun = event
+            elif begun and isinstance(event, ev.MessageEvent) and event.message.id == message.id:
+                return Accepted(event.session, turn.number, _before(begun))
+    return None
 
 
 class Approval(_Body, tag="approve"):
@@ -143,7 +175,10 @@ class Continuing(_Body):
 @operations.at("POST", "/sessions/{session}/continue", 202)
 async def continue_turn(call: Call, body: Continuing) -> Accepted:
     """Try a failed turn again, or finish one that was cut off."""
-    return await _begin(call, wait=body.wait)
+    accepted = await _begin(call, wait=body.wait)
+    if accepted.turn is None:
+        raise TakenOver
+    return accepted
 
 
 class Cancelled(Struct):

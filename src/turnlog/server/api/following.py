@@ -3,7 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Iterator
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext
 
 import msgspec
 
@@ -36,7 +36,8 @@ class Follower:
         """Frames for ever. If the session is deleted or the store fails, the last is an error."""
         reading = asyncio.create_task(self._read())
         try:
-            with self._service.drafts.ringing(self._key, self._bell):
+            drafts = self._service.drafts
+            with drafts.ringing(self._key, self._bell) if self._deltas else nullcontext():
                 yield b"retry: 1000\n\n"
                 while not (reading.done() and self._queue.empty()):
                     await self._bell.wait()

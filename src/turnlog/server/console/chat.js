@@ -3,7 +3,7 @@
 import { Session, randomId } from "./api.js";
 import { Composer } from "./composer.js";
 import { confirm } from "./dialogs.js";
-import { arrange, button, h, iconButton, keyed } from "./dom.js";
+import { arrange, button, h, icon, iconButton, keyed } from "./dom.js";
 import { Log } from "./log.js";
 import { Timeline } from "./timeline.js";
 import { Transcript, message } from "./transcript.js";
@@ -11,7 +11,7 @@ import { waitCard, waitKey } from "./waits.js";
 import { t } from "./words.js";
 
 const RECONNECT_MS = 1000;
-const NEAR_END_PX = 80;
+const NEAR_END_PX = 24;
 
 export class Chat {
   #log = new Log();
@@ -21,6 +21,7 @@ export class Chat {
   #connection = null;
   #frame = 0;
   #closed = false;
+  #sticks = true;
 
   /** With no `where`, the session is made by the first message. */
   constructor(shell, where) {
@@ -67,12 +68,12 @@ export class Chat {
     this.working = h("div.working", { role: "img", "aria-label": t("Working") }, h("i"), h("i"), h("i"));
     this.retry = button(t("Try again"), () => this.#attempt(() => this.session.post("/continue")));
     this.items = h("div.items", { role: "log", "aria-label": t("Conversation") });
-    this.scroller = h("div.scroller", { tabindex: -1 }, this.items);
+    this.scroller = this.#stickyScroller();
     this.title = h("h1", { dir: "auto" });
     this.subtitle = h("p");
     this.banner = h("p.banner", { role: "status" });
     this.problem = h("p.problem", { role: "alert" });
-    this.handover = button("", () => this.#handOver());
+    this.handover = button([icon("person"), h("span")], () => this.#handOver(), "handover");
     this.tools = h(
       "div.row",
       {},
@@ -85,6 +86,22 @@ export class Chat {
     const foot = h("footer", {}, this.problem, this.banner, this.composer.node, hint);
     const head = h("header.bar", {}, menu, h("hgroup", {}, this.title, this.subtitle), this.tools, toggle);
     const node = h("main.chat", {}, head, h("div.talk", {}, this.scroller, foot), this.#timeline.node);
+    return node;
+  }
+
+  /** It stays at its end as the conversation grows, unless the reader has scrolled up. */
+  #stickyScroller() {
+    let before = 0;
+    const onscroll = () => {
+      const { scrollTop, clientHeight, scrollHeight } = node;
+      if (scrollHeight - scrollTop - clientHeight < NEAR_END_PX) this.#sticks = true;
+      else if (scrollTop < before) this.#sticks = false;
+      before = scrollTop;
+    };
+    const onclick = ({ target }) => (this.#sticks &&= !target.closest("summary"));
+    const node = h("div.scroller", { tabindex: -1, onscroll, onclick }, this.items);
+    const sizes = new ResizeObserver(() => this.#sticks && node.scrollTo(0, node.scrollHeight));
+    for (const each of [node, this.items]) sizes.observe(each);
     return node;
   }
 
@@ -129,7 +146,8 @@ export class Chat {
     if (this.#isReplying) return this.#attempt(() => this.session.post("/replies", { text }, key));
     const sent = { type: "user.message", role: "user", text, key, media: [], draft: true };
     this.#outbox.push(sent);
-    this.#draw(true);
+    this.#sticks = true;
+    this.#draw();
     let accepted;
     const isTaken = await this.#attempt(async () => {
       accepted = await this.session.post("/messages", { text }, key);
@@ -177,9 +195,8 @@ export class Chat {
   #waits = keyed(waitKey, (wait) => waitCard(wait, { onAnswered: () => this.focus() }));
   #unsent = keyed((sent) => sent.key, message);
 
-  #draw(toEnd = false) {
+  #draw() {
     const log = this.#log;
-    const { scrollTop, clientHeight, scrollHeight } = this.scroller;
     this.#outbox = this.#outbox.filter((sent) => !(sent.after < log.after));
     arrange(this.items, [
       !this.exists && !this.#outbox.length && this.welcome,
@@ -191,9 +208,6 @@ export class Chat {
     ]);
     this.#timeline.draw(log);
     this.#drawFrame();
-    if (toEnd || scrollHeight - scrollTop - clientHeight < NEAR_END_PX) {
-      this.scroller.scrollTop = this.scroller.scrollHeight;
-    }
   }
 
   #drawFrame() {
@@ -204,7 +218,7 @@ export class Chat {
     const texts = new Map([
       [this.title, first || (this.exists ? session : t("New chat"))],
       [this.subtitle, this.exists ? `${user} · ${session}` : ""],
-      [this.handover, t(isTaken ? "Hand back" : "Take over")],
+      [this.handover.lastChild, t(isTaken ? "Hand back" : "Take over")],
       [this.banner, isTaken ? t("{} has taken this conversation over.", this.#operator) : ""],
     ]);
     for (const [node, text] of texts) if (node.textContent !== text) node.textContent = text;

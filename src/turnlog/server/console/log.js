@@ -93,6 +93,9 @@ export class Log {
     const { turn } = this;
     turn.paused += at - (turn.endedAt ?? at);
     Object.assign(turn, { status: "running", endedAt: null });
+    for (const id of this.#calls.keys()) {
+      if (!this.waits.some((wait) => wait.id === id)) this.#change(id, { status: "running" });
+    }
   }
 
   #end({ at, result }) {

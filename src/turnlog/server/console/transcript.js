@@ -65,7 +65,7 @@ export class Transcript {
     const hidden = isHidden && h("p.quiet", {}, t("The details are hidden."));
     const body = h("div.parts", {}, parts, call.media?.map(attachment), hidden);
     const node = this.#foldable("call", call, false, summary, body);
-    return child ? h("div", {}, node, child) : node;
+    return child ? h("div.parent", {}, node, child) : node;
   }
 
   /** The element that holds a sub-agent's conversation, if this may be a sub-agent's call. */
@@ -82,19 +82,19 @@ export class Transcript {
   async #watch(call, node) {
     const log = new Log();
     const transcript = new Transcript(this.readChild);
-    for (let more = true; more; ) {
-      const isOpen = ["running", "waiting"].includes(call.status);
-      const page = await this.readChild(call.call, log.after).catch((refusal) => ({
-        events: [],
-        more: refusal.status !== 404,
-      }));
-      for (const event of page.events) log.apply(event);
-      arrange(node, transcript.draw(log));
-      if (!(page.more && page.events.length)) {
-        await new Promise((resolve) => setTimeout(resolve, CHILD_POLL_MS));
+    let read = -1; // the revision of the call, when the child's log was last read to its end
+    do {
+      const { revision, status } = call;
+      if (status === "running" || read !== revision) {
+        const absent = (refusal) => ({ events: [], more: refusal.status !== 404 });
+        const page = await this.readChild(call.call, log.after).catch(absent);
+        for (const event of page.events) log.apply(event);
+        arrange(node, transcript.draw(log));
+        if (!page.more) read = revision;
+        if (!page.more && !["running", "waiting"].includes(status)) return;
       }
-      more = (isOpen || page.more) && node.isConnected;
-    }
+      await new Promise((resolve) => setTimeout(resolve, CHILD_POLL_MS));
+    } while (node.isConnected);
   }
 }
 

@@ -33,7 +33,9 @@ function controls(wait, onAnswered) {
     const hadFocus = panel.contains(document.activeElement);
     panel.replaceChildren(...nodes);
     problem.textContent = "";
-    if (hadFocus) panel.querySelector("textarea, button").focus();
+    if (!hadFocus) return;
+    panel.querySelector("textarea, button").focus();
+    panel.scrollIntoView({ block: "nearest" });
   }
 
   const submit = (fields) => async () => {
@@ -80,7 +82,7 @@ function controls(wait, onAnswered) {
     const output = () => (json.checked ? parse(box.value) : box.value);
     const give = submit(() => ({ type: "provide", output: output(), error: error.checked }));
     const box = field("Result", give);
-    const options = [h("label", {}, json, t("It is JSON")), h("label", {}, error, t("It is an error"))];
+    const options = [h("label", {}, json, "JSON"), h("label", {}, error, t("Error"))];
     show(box, row(button(t("Provide"), give, "primary"), button(t("Deny"), deny), options));
   }
 

@@ -14,8 +14,8 @@ const CHINESE = {
   "The server cannot be reached.": "无法连接服务器。", "Access token": "访问令牌", "Sign in": "登录",
   "Needs approval": "需要审批", "Needs a result": "需要结果", Approve: "批准", Edit: "修改",
   Deny: "拒绝", Provide: "提交", Arguments: "参数", Result: "结果", Reason: "原因", Reasoning: "思考过程",
-  "Reason (optional)": "原因（可选）", "Approve with edits": "修改并批准", "It is JSON": "按 JSON 解析",
-  "It is an error": "这是错误", "That is not JSON: {}": "这不是 JSON：{}", "Expires {}": "{} 过期",
+  "Reason (optional)": "原因（可选）", "Approve with edits": "修改并批准",
+  Error: "错误", "That is not JSON: {}": "这不是 JSON：{}", "Expires {}": "{} 过期",
   "Waiting for an operator.": "正在等待操作员处理。", "Nothing is waiting.": "没有待处理的事项。",
   "Approvals and external calls appear here.": "审批和外部调用会显示在这里。",
   "Turn {}": "第 {} 轮", Model: "模型", "{} tokens": "{} token", "{} in": "输入 {}", "{} out": "输出 {}",
@@ -40,7 +40,8 @@ export const statusWord = (status) => t(status.replace("_", " "));
 export const count = (number) => number.toLocaleString(language);
 
 export function duration(seconds) {
-  if (seconds < 0.9995) return `${Math.max(Math.round(seconds * 1000), 0)} ms`;
+  if (seconds < 0.001) return "<1 ms";
+  if (seconds < 0.9995) return `${Math.round(seconds * 1000)} ms`;
   if (seconds < 60) return `${seconds.toFixed(1)} s`;
   return seconds < 3600 ? `${Math.round(seconds / 60)} min` : `${(seconds / 3600).toFixed(1)} h`;
 }

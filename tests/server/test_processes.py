@@ -1,0 +1,114 @@
+"""Real server processes: `turnlog serve`, plain uvicorn, signals and replicas."""
+
+import asyncio
+import os
+import re
+import signal
+import socket
+import sys
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from tests.server.live import agui_input, connected
+from turnlog import Sessions
+from turnlog.cli import main
+
+S = "/api/sessions/s"
+SERVE = ["turnlog", "serve", "--port", "0", "replica:agent"]
+UVICORN = ["uvicorn", "--port", "0", "--no-access-log", "replica:app"]
+
+
+@pytest.fixture
+async def start(tmp_path):
+    """Starts `python -m ...` in the test's folder, and gives the process and a client."""
+
+    async def end(process):
+        if process.returncode is None:
+            process.kill()
+        await process.communicate()
+
+    async def start(*command, **variables):
+        env = os.environ | {"PYTHONPATH": str(Path(__file__).parent)} | variables
+        pipes = {"stdout": asyncio.subprocess.PIPE, "stderr": asyncio.subprocess.STDOUT}
+        process = await asyncio.create_subprocess_exec(
+            sys.executable, "-m", *command, cwd=tmp_path, env=env, **pipes
+        )
+        stack.push_async_callback(end, process)
+        async for line in process.stdout:
+            if url := re.search(r"http://[\d.:]+", line.decode()):
+                return process, await stack.enter_async_context(connected(url[0]))
+        raise AssertionError(f"{command} ended without serving.")
+
+    async with AsyncExitStack() as stack:
+        yield start
+
+
+@pytest.mark.parametrize("command", [SERVE, UVICORN], ids=["serve", "uvicorn"])
+async def test_sigterm_lets_followers_go_at_once_and_turns_finish(start, tmp_path, command):
+    process, client = await start(*command)
+    await client.post(f"{S}/messages", {"text": "go"})
+    async with client.follow(f"{S}/stream") as frames:
+        await frames.until("agent.tool_use")
+        process.send_signal(signal.SIGTERM)
+        assert await frames.next() is None
+    assert process.returncode is None
+    (tmp_path / "open").touch()
+    assert b"Traceback" not in (await process.communicate())[0]
+    assert command is UVICORN or process.returncode == 0
+    async with Sessions() as sessions:
+        assert (await sessions.latest_turn("s")).result.text == "done"
+
+
+async def test_a_turn_that_outlasts_the_drain_is_finished_by_the_next_server(start, tmp_path):
+    process, client = await start(*SERVE, "--drain", "0.2")
+    async with client.request("POST", "/agui", json=agui_input("go")) as response:
+        await response.content.readuntil(b"TOOL_CALL_END")
+        process.send_signal(signal.SIGTERM)
+        assert "shutting_down" in await response.text()
+    assert b"Traceback" not in (await process.communicate())[0]
+    (tmp_path / "open").touch()
+    _, client = await start(*UVICORN)
+    async with client.follow(f"{S}/stream") as frames:
+        events = await frames.until("session.status_idle")
+    assert [event["cause"] for event in events if "cause" in event] == ["start", "crash"]
+    assert events[-1]["result"]["text"] == "done"
+
+
+@pytest.mark.parametrize("dies", [False, True], ids=["lives", "dies"])
+async def test_a_stream_resumes_on_another_replica(start, tmp_path, postgres_url, dies):
+    replicas = (start(*UVICORN, TURNLOG_STORE=postgres_url) for _ in range(2))
+    (process, one), (_, other) = await asyncio.gather(*replicas)
+    message = {"path": f"{S}/messages", "body": {"text": "go"}, "headers": {"idempotency-key": "k"}}
+    await one.post(**message)
+    async with one.follow(f"{S}/stream") as frames:
+        seen = await frames.until("agent.message")  # the middle of one entry's events
+    if dies:
+        process.kill()
+    async with other.follow(f"{S}/stream", headers={"last-event-id": frames.last_id}) as frames:
+        (tmp_path / "open").touch()
+        seen += await frames.until("session.status_idle")
+    assert (await other.post(**message))["result"]["text"] == "done"
+    assert seen == (await other.get(f"{S}/events"))["events"]
+    assert [event["output"] for event in seen if "output" in event] == ["finally"]
+
+
+async def test_with_no_target_it_serves_the_demo_behind_the_token_of_the_environment(start):
+    _, client = await start(*SERVE[:-1], TURNLOG_TOKEN="t")
+    await client.get("/api/me", 401)
+    assert (await client.get("/api/me", headers={"authorization": "Bearer t"}))[
+        "agent"
+    ] == "support"
+
+
+def test_it_refuses_another_address_without_a_token():
+    result = CliRunner().invoke(main, ["serve", "--host", "0.0.0.0", "no_such_module:agent"])
+    assert result.exit_code == 1 and "needs a token" in result.output
+
+
+def test_a_port_in_use_is_one_clear_line():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        result = CliRunner().invoke(main, ["serve", "--port", str(taken.getsockname()[1])])
+    assert result.exit_code == 1 and "Cannot listen" in result.output

@@ -1,0 +1,85 @@
+"""An operator takes a conversation over, replies, and hands it back."""
+
+import asyncio
+
+from tests.kit import Gate, agent_of
+from tests.server.live import agui_input, by_header, served
+from turnlog.server import create_app
+from turnlog.testing import call
+
+S = "/api/sessions/s"
+
+
+def serving(agent):
+    return served(create_app(agent, authenticate=by_header))
+
+
+async def said(agent):
+    return [(m.text, m.by) for m in await agent.history("s", user="mei") if m.text]
+
+
+async def test_the_model_is_silent_until_the_hand_back_and_then_answers_the_user():
+    await (agent := agent_of("hi", "back")).run("hello", session="s", user="mei")
+    async with serving(agent) as client:
+        mei, boss = client.of("mei"), client.of("boss")
+        await boss.post(f"{S}/takeover?user=mei")
+        assert (await mei.get(S))["operator"] == "boss"
+        once = {"idempotency-key": "k"}
+        for _ in range(2):
+            assert (await mei.post(f"{S}/messages", {"text": "help"}, headers=once))["turn"] is None
+            reply = {"idempotency-key": "r"}
+            await boss.post(f"{S}/replies?user=mei", {"text": "Ann here"}, headers=reply)
+        async with mei.request("POST", "/agui", json=agui_input("thanks")) as response:
+            assert "RUN_FINISHED" in await response.text()
+        assert len(agent.model.requests) == 1
+        async with mei.follow(f"{S}/stream?after={(await mei.get(S))['head']}") as frames:
+            await boss.post(f"{S}/handback?user=mei")
+            await frames.until("session.status_idle")
+        await mei.post(f"{S}/messages", {"text": "help"}, headers=once)
+    assert (await said(agent))[2:] == [
+        ("help", None), ("Ann here", "boss"), ("thanks", None), ("back", None)
+    ]  # fmt: skip
+
+
+async def test_a_hand_back_after_the_operators_own_reply_calls_no_model():
+    await (agent := agent_of("hi")).run("hello", session="s")
+    async with served(create_app(agent)) as client:
+        await client.post(f"{S}/takeover")
+        await client.post(f"{S}/replies", {"text": "Solved"})
+        await client.post(f"{S}/handback")
+        assert (await client.get(S))["operator"] is None
+        for verb in ("takeover", "handback"):
+            await client.post(f"/api/sessions/unknown/{verb}", None, 404)
+    assert len(agent.model.requests) == 1
+
+
+async def test_a_wait_keeps_until_the_hand_back(shop):
+    agent = agent_of(call("refund", cents=5), "paid", tools=shop.tools)
+    [wait] = (await agent.run("go", session="s")).pending
+    approval = {"answers": [{"type": "approve", "id": wait.id}], "wait": True}
+    async with served(create_app(agent)) as client:
+        await client.post(f"{S}/takeover")
+        await client.post(f"{S}/messages", {"text": "well?"})
+        assert (await client.post(f"{S}/answers", approval, 409))["error"]["code"] == "taken_over"
+        assert (await client.post(f"{S}/continue", None, 409))["error"]["code"] == "taken_over"
+        await client.post(f"{S}/handback")
+        assert (await client.post(f"{S}/answers", approval))["result"]["text"] == "paid"
+
+
+async def test_a_message_that_was_already_on_its_way_does_not_slip_past_a_takeover():
+    await (agent := agent_of("hi")).run("hello", session="s")
+    gate, lease = Gate(), agent.store.lease
+
+    async def held_once(*args):
+        if not gate.reached.is_set():
+            await gate.hold()
+        return await lease(*args)
+
+    agent.store.lease = held_once
+    async with served(create_app(agent)) as client:
+        sending = asyncio.create_task(client.post(f"{S}/messages", {"text": "more"}))
+        await gate.reached.wait()
+        await client.post(f"{S}/takeover")
+        gate.opened.set()
+        assert (await sending)["turn"] is None
+    assert len(agent.model.requests) == 1
