@@ -139,6 +139,14 @@ async def test_an_end_user_answers_the_tools_that_the_policy_names(shop):
     assert wait["answerable"] and done["result"]["text"] == "booked"
 
 
+@pytest.mark.parametrize(("allowed", "status", "stored"), [(False, 403, 2), (True, 204, 3)])
+async def test_steering_passes_no_guard_so_an_end_user_needs_leave(allowed, status, stored):
+    await (agent := agent_of("hi")).run("go", session="s", user="mei")
+    async with serving(agent, steer=allowed) as client:
+        await client.of("mei").post(f"{S}/steer", {"text": "psst"}, status)
+    assert len(await agent.history("s", user="mei")) == stored
+
+
 async def test_an_end_user_reaches_only_their_own_sessions(shop):
     agent = agent_of(call("refund", cents=5), tools=shop.tools)
     await agent.run("private", session="s", user="mei")

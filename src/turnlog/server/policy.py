@@ -38,12 +38,14 @@ class Policy:
         results: Tools whose output, errors and progress they see.
         answer: Tools whose waits they may answer. They see the arguments of these too.
         reasoning: Whether they see the model's reasoning.
+        steer: Whether they may steer a turn. Such a message passes no `on_agent` guard.
     """
 
     arguments: Tools = ()
     results: Tools = ()
     answer: Tools = ()
     reasoning: bool = False
+    steer: bool = False
 
     def __post_init__(self) -> None:
         for tools in (self.arguments, self.results, self.answer):

@@ -196,6 +196,8 @@ async def cancel_turn(call: Call) -> Cancelled:
 @operations.at("POST", "/sessions/{session}/steer", 204)
 async def steer_turn(call: Call, body: Words) -> None:
     """Give the model a message at its next step. If no turn runs, it is kept for the next."""
+    if not call.service.policy.steer:
+        call.require_operator("steer a turn, unless the policy has steer=True")
     await call.agent.steer(_users(call, body), **call.where)
 
 

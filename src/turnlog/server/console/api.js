@@ -71,7 +71,7 @@ export class Session {
     const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
     yield { type: "connected" };
     let rest = "";
-    for (let chunk; !(chunk = await reader.read()).done; ) {
+    for (let chunk; !(chunk = await reader.read()).done;) {
       const lines = chunk.value.split("\n");
       lines[0] = rest + lines[0];
       rest = lines.pop();

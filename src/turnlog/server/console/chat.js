@@ -64,8 +64,20 @@ export class Chat {
     const { me, menu } = this.shell;
     const logo = h("img", { src: "console/icon.svg", alt: "" });
     const promise = t("Every message, call and approval is kept in the session’s log.");
-    this.welcome = h("div.blank", {}, logo, h("h2", {}, t("Talk to {}", me.agent)), h("p", {}, promise));
-    this.working = h("div.working", { role: "img", "aria-label": t("Working") }, h("i"), h("i"), h("i"));
+    this.welcome = h(
+      "div.blank",
+      {},
+      logo,
+      h("h2", {}, t("Talk to {}", me.agent)),
+      h("p", {}, promise),
+    );
+    this.working = h(
+      "div.working",
+      { role: "img", "aria-label": t("Working") },
+      h("i"),
+      h("i"),
+      h("i"),
+    );
     this.retry = button(t("Try again"), () => this.#attempt(() => this.session.post("/continue")));
     this.items = h("div.items", { role: "log", "aria-label": t("Conversation") });
     this.scroller = this.#stickyScroller();
@@ -84,8 +96,21 @@ export class Chat {
     const toggle = iconButton("timeline", t("Timeline"), () => node.classList.toggle("toggled"));
     const hint = h("p.hint", {}, t("Enter sends. Shift+Enter adds a line."));
     const foot = h("footer", {}, this.problem, this.banner, this.composer.node, hint);
-    const head = h("header.bar", {}, menu, h("hgroup", {}, this.title, this.subtitle), this.tools, toggle);
-    const node = h("main.chat", {}, head, h("div.talk", {}, this.scroller, foot), this.#timeline.node);
+    const head = h(
+      "header.bar",
+      {},
+      menu,
+      h("hgroup", {}, this.title, this.subtitle),
+      this.tools,
+      toggle,
+    );
+    const node = h(
+      "main.chat",
+      {},
+      head,
+      h("div.talk", {}, this.scroller, foot),
+      this.#timeline.node,
+    );
     return node;
   }
 
@@ -122,7 +147,9 @@ export class Chat {
     this.#log.apply(event);
     if (event.type === "connected") this.problem.textContent = "";
     if (event.type?.startsWith("session.status")) this.shell.refresh();
-    const own = this.#outbox.findIndex((sent) => event.type === sent.type && event.text === sent.text);
+    const own = this.#outbox.findIndex(
+      (sent) => event.type === sent.type && event.text === sent.text,
+    );
     if (own >= 0) this.#outbox.splice(own, 1);
     this.#redraw();
   }
@@ -152,8 +179,10 @@ export class Chat {
     const isTaken = await this.#attempt(async () => {
       accepted = await this.session.post("/messages", { text }, key);
     });
-    if (accepted?.turn === 0) { // a guard stopped it, and nothing was stored
-      this.problem.textContent = accepted.result.text || accepted.result.stop_reason || t("stopped");
+    if (accepted?.turn === 0) {
+      // a guard stopped it, and nothing was stored
+      this.problem.textContent =
+        accepted.result.text || accepted.result.stop_reason || t("stopped");
     } else if (isTaken && !this.exists) {
       this.exists = true;
       this.composer.draftKey = `turnlog.draft ${this.session.link}`;
@@ -167,7 +196,9 @@ export class Chat {
   }
 
   async #handOver() {
-    await this.#attempt(() => this.session.post(this.#operator === null ? "/takeover" : "/handback"));
+    await this.#attempt(() =>
+      this.session.post(this.#operator === null ? "/takeover" : "/handback"),
+    );
     await this.refresh();
     this.#draw();
     this.focus();

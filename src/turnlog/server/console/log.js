@@ -34,7 +34,14 @@ export class Log {
       const id = `${kind} ${message_id}`;
       const whole = (this.drafts.get(id)?.text ?? "") + text;
       const role = kind === "text" ? "agent" : kind;
-      this.drafts.set(id, { id, revision: whole.length, role, text: whole, media: [], draft: true });
+      this.drafts.set(id, {
+        id,
+        revision: whole.length,
+        role,
+        text: whole,
+        media: [],
+        draft: true,
+      });
     },
     "agent.retracted": ({ message_id }) => this.#dropDrafts(message_id),
     "user.message": (event) => this.#add("user", event),
@@ -46,7 +53,8 @@ export class Log {
       this.#calls.set(event.id, this.#add("call", { ...event, call: event.id, status: "running" }));
     },
     "agent.tool_result": (event) => this.#settle(event),
-    "user.tool_confirmation": (event) => this.#answer(event, event.approved ? "approved" : "denied"),
+    "user.tool_confirmation": (event) =>
+      this.#answer(event, event.approved ? "approved" : "denied"),
     "user.custom_tool_result": (event) => this.#answer(event, "provided"),
     "span.model_request_start": ({ at }) => (this.#requestAt = at),
     "span.model_request_end": ({ at, message_id, model, usage }) => {

@@ -63,11 +63,16 @@ class Shell {
     let cursor = "";
     for (let n = 0; n < this.#pages && cursor !== null; n++) {
       const page = await request("GET", "sessions", { query: { limit: PAGE, cursor } });
-      for (const info of page.sessions) sessions.set(JSON.stringify([info.user, info.session]), info);
+      for (const info of page.sessions)
+        sessions.set(JSON.stringify([info.user, info.session]), info);
       cursor = page.next;
     }
     const { waiting } = await request("GET", "waiting");
-    Object.assign(this, { sessions: [...sessions.values()], hasMore: cursor !== null, waits: waiting });
+    Object.assign(this, {
+      sessions: [...sessions.values()],
+      hasMore: cursor !== null,
+      waits: waiting,
+    });
     document.title = waiting.length ? `(${waiting.length}) turnlog` : "turnlog";
   }
 
@@ -76,7 +81,9 @@ class Shell {
     const where = { session: asked.get("session"), user: asked.get("user") ?? this.me.user };
     this.page?.close();
     this.page?.node.remove();
-    this.page = asked.has("inbox") ? new Inbox(this) : new Chat(this, asked.has("session") ? where : null);
+    this.page = asked.has("inbox")
+      ? new Inbox(this)
+      : new Chat(this, asked.has("session") ? where : null);
     document.body.append(this.page.node);
     if (matchMedia("(hover: hover)").matches) this.page.focus(); // a phone would raise its keyboard
     this.sidebar.draw();
@@ -110,5 +117,6 @@ document.documentElement.lang = language;
 applyTheme();
 signIn().then(
   (me) => new Shell(me),
-  (refusal) => document.body.append(h("div.blank", { role: "alert" }, h("p", {}, t(refusal.message)))),
+  (refusal) =>
+    document.body.append(h("div.blank", { role: "alert" }, h("p", {}, t(refusal.message)))),
 );

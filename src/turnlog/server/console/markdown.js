@@ -20,7 +20,9 @@ const INLINE = new RegExp(
     /(?<image>!)?\[(?<label>[^[\]]{0,500})\]\((?<href>(?:[^\s()]|\([^\s()]{0,99}\)){1,2000})(?: "[^"]{0,200}")?\)/,
     /(?<url>https?:\/\/[!#-'*-;=?-~]{0,2000}[\w/=#-])/,
     /(?<mark>\*{1,3}|~~|(?<!\w)_{1,2})(?<inner>[^\s*_](?:.{0,500}?[^\s*])??)\k<mark>(?!\*|(?<=_)\w)/,
-  ].map((part) => part.source).join("|"),
+  ]
+    .map((part) => part.source)
+    .join("|"),
   "gs",
 );
 
@@ -29,7 +31,7 @@ export const markdown = (text) => h("div.prose", { dir: "auto" }, blocks(text.sp
 function blocks(lines, depth) {
   if (depth > MAX_DEPTH) return h("p", {}, lines.join("\n"));
   const nodes = [];
-  for (let at = 0; at < lines.length; ) {
+  for (let at = 0; at < lines.length;) {
     const read = lines[at].trim() ? (readerAt(lines, at) ?? paragraph) : null;
     const [node, next] = read ? read(lines, at, depth) : [null, at + 1];
     nodes.push(node);
@@ -82,7 +84,7 @@ function quote(lines, at, depth) {
 function list(lines, at, depth) {
   const start = ITEM.exec(lines[at])[2];
   const items = [];
-  for (let item; (item = ITEM.exec(lines[at] ?? "")) && !item[2] === !start; ) {
+  for (let item; (item = ITEM.exec(lines[at] ?? "")) && !item[2] === !start;) {
     const indent = (line) => line.search(/[^ ]/);
     const end = until(lines, at + 1, (line) => line.trim() && indent(line) < item[1].length + 2);
     const outdent = (line, n) => line.slice(Math.min(item[0].length, n ? indent(line) : Infinity));
@@ -93,15 +95,29 @@ function list(lines, at, depth) {
 }
 
 function cells(line) {
-  return line.trim().replace(/^\||(?<!\\)\|$/g, "").split(/(?<!\\)\|/).map((cell) => cell.trim());
+  return line
+    .trim()
+    .replace(/^\||(?<!\\)\|$/g, "")
+    .split(/(?<!\\)\|/)
+    .map((cell) => cell.trim());
 }
 
 function table(lines, at) {
   const end = until(lines, at + 2, (line) => !line.includes("|"));
-  const sides = cells(lines[at + 1]).map((c) => c.endsWith(":") && (c[0] === ":" ? "center" : "end"));
+  const sides = cells(lines[at + 1]).map(
+    (c) => c.endsWith(":") && (c[0] === ":" ? "center" : "end"),
+  );
   const row = (tag, line) =>
-    h("tr", {}, cells(line).map((cell, n) => h(tag, { "data-align": sides[n] }, inline(cell))));
-  const body = h("tbody", {}, lines.slice(at + 2, end).map((line) => row("td", line)));
+    h(
+      "tr",
+      {},
+      cells(line).map((cell, n) => h(tag, { "data-align": sides[n] }, inline(cell))),
+    );
+  const body = h(
+    "tbody",
+    {},
+    lines.slice(at + 2, end).map((line) => row("td", line)),
+  );
   return [h("div.table", {}, h("table", {}, h("thead", {}, row("th", lines[at])), body)), end];
 }
 
@@ -116,11 +132,15 @@ function inline(text, depth = 0) {
   return [nodes, text.slice(at)];
 }
 
-function span({ 0: whole, groups: { escaped, code, image, label, href, url, mark, inner } }, depth) {
+function span(
+  { 0: whole, groups: { escaped, code, image, label, href, url, mark, inner } },
+  depth,
+) {
   if (escaped) return escaped;
   if (code) return h("code", {}, code);
   if (url) return link(url, url);
-  if (href) return link(href, image ? `${t("Image")}: ${label || href}` : inline(label, depth)) ?? whole;
+  if (href)
+    return link(href, image ? `${t("Image")}: ${label || href}` : inline(label, depth)) ?? whole;
   const content = inline(inner, depth);
   if (mark === "~~") return h("del", {}, content);
   const emphasised = mark.length === 2 ? content : h("em", {}, content);

@@ -23,7 +23,10 @@ export class Sidebar {
   #list = h("div.sessions");
   #count = h("span.count");
   #empty = h("p.quiet", {}, t("No sessions yet."));
-  #links = keyed((info) => new Session(info).link, (info) => h("a", { href: new Session(info).link }));
+  #links = keyed(
+    (info) => new Session(info).link,
+    (info) => h("a", { href: new Session(info).link }),
+  );
 
   constructor(shell) {
     const { me } = (this.shell = shell);
@@ -56,7 +59,9 @@ export class Sidebar {
 
   #fill(link, { title, session, user, status, reason, updated_at }) {
     const state = status === "idle" ? reason === "failed" && reason : status;
-    const about = [user !== this.shell.me.user && user, ago(updated_at)].filter(Boolean).join(" · ");
+    const about = [user !== this.shell.me.user && user, ago(updated_at)]
+      .filter(Boolean)
+      .join(" · ");
     const content = h(
       "div",
       {},

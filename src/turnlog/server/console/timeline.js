@@ -29,7 +29,11 @@ function turnCard({ number, at, status, seconds, spans, result }) {
     {},
     h("header", {}, h("h2", {}, t("Turn {}", number)), badge(status)),
     h("p.totals", {}, h("span", {}, clock(at)), h("span", {}, totals.join(" · "))),
-    h("ol", {}, spans.map((span) => spanRow(span, seconds))),
+    h(
+      "ol",
+      {},
+      spans.map((span) => spanRow(span, seconds)),
+    ),
     isOver && result.pending.map((wait) => h("p.open", {}, h("code", {}, wait.name), t("waiting"))),
     isOver && result.stop_reason && h("p.quiet", {}, result.stop_reason),
   );

@@ -30,12 +30,18 @@ export class Transcript {
       const note = (label, body) =>
         this.#foldable("note", item, item.draft, t(label), h("div.said", { dir: "auto" }, body));
       switch (item.role) {
-        case "call": return this.#call(item);
-        case "thinking": return note("Reasoning", item.text);
-        case "system": return note("System", item.text);
-        case "summary": return note("Older messages were summarised", item.text);
-        case "ending": return h("p.ending", {}, badge(item.reason), item.stop_reason);
-        default: return message(item);
+        case "call":
+          return this.#call(item);
+        case "thinking":
+          return note("Reasoning", item.text);
+        case "system":
+          return note("System", item.text);
+        case "summary":
+          return note("Older messages were summarised", item.text);
+        case "ending":
+          return h("p.ending", {}, badge(item.reason), item.stop_reason);
+        default:
+          return message(item);
       }
     },
   );
@@ -60,7 +66,11 @@ export class Transcript {
       call.seconds > 0 && h("span.time", {}, duration(call.seconds)),
       badge(call.status),
     ];
-    const parts = [part("Arguments", call.input), part("Result", call.output), part("Reason", call.reason)];
+    const parts = [
+      part("Arguments", call.input),
+      part("Result", call.output),
+      part("Reason", call.reason),
+    ];
     const isHidden = call.withheld || !parts.some(Boolean);
     const hidden = isHidden && h("p.quiet", {}, t("The details are hidden."));
     const body = h("div.parts", {}, parts, call.media?.map(attachment), hidden);
@@ -72,7 +82,10 @@ export class Transcript {
   #child(call) {
     if (!this.readChild || Object.keys(call.input ?? {}).join() !== "task") return null;
     if (!this.#children.has(call)) {
-      const node = h("div.child", { role: "group", "aria-label": `${t("Sub-agent")} ${call.name}` });
+      const node = h("div.child", {
+        role: "group",
+        "aria-label": `${t("Sub-agent")} ${call.name}`,
+      });
       this.#children.set(call, node);
       this.#watch(call, node);
     }

@@ -4,7 +4,8 @@ import { Session, parse } from "./api.js";
 import { button, h, isEnter } from "./dom.js";
 import { clock, literal, t } from "./words.js";
 
-export const waitKey = (wait) => JSON.stringify([wait.user, wait.session, wait.id, wait.created_at]);
+export const waitKey = (wait) =>
+  JSON.stringify([wait.user, wait.session, wait.id, wait.created_at]);
 
 export function waitCard(wait, { source, onAnswered }) {
   const title = t(wait.kind === "approval" ? "Needs approval" : "Needs a result");
@@ -88,7 +89,11 @@ function controls(wait, onAnswered) {
 
   function start() {
     if (wait.kind === "external") return provide();
-    const approve = button(t("Approve"), submit(() => ({ type: "approve" })), "primary");
+    const approve = button(
+      t("Approve"),
+      submit(() => ({ type: "approve" })),
+      "primary",
+    );
     show(row(approve, button(t("Edit"), edit), button(t("Deny"), deny)));
   }
 
