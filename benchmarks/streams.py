@@ -107,9 +107,9 @@ class Server:
     async def idle(self, thread: str) -> None:
         """Wait until the thread's turn is over."""
         while True:
-            with await self._send(f"GET /api/sessions/{thread}", "\r\n") as connection:
-                if b'"status":"idle"' in await read_all(connection):
-                    return
+            connection = await self._send("GET /api/sessions?status=idle", "\r\n")
+            if f'"session":"{thread}"'.encode() in await read_all(connection):
+                return
             await asyncio.sleep(0.1)
 
     async def _send(self, line: str, rest: str) -> socket.socket:
@@ -182,7 +182,12 @@ async def growth(text: str, *, stalled: bool) -> str:
 
 async def measure() -> str:
     """Both tables."""
-    head = ["Tokens a second, in all", "Memory a stream", "Median delay", "99th percentile"]
+    head = [
+        "Tokens a second, all streams",
+        "Memory for each stream",
+        "Median delay",
+        "99th percentile",
+    ]
     crowds = page.table(head, [await crowd(rate) for rate in RATES])
     rows = [
         [f"{n:,} progress reports of 1 kB", "", await growth(f"flood {n}", stalled=True)]

@@ -271,6 +271,7 @@ async def test_two_tabs_doing_anything_end_each_run_showing_the_log(chat, seed):
         )
 
     agent, first = await chat(then=line, name="mei")
+    await first.say("Hello")
     tabs = [first, first.duplicate()]
     for _ in range(20):
         tab = dice.choice(tabs)

@@ -222,3 +222,12 @@ async def test_declaring_a_toolsets_name_neither_shadows_nor_uncovers_it(serve, 
     assert "remote" in str(snapshot)
     assert "secret" not in str(snapshot + refused)
     assert refused.error == "invalid_input"
+
+
+async def test_the_message_that_led_to_an_interrupt_can_be_edited(chat):
+    agent, tab = await chat(call("refund", cents=5), "Kept")
+    await tab.say("Refund it")
+    tab.messages = [user("Keep it", tab.messages[0]["id"])]
+    await tab.run(resume=[cancelled(tab.interrupts[0])])
+    assert (tab.chat, tab.interrupts) == (["Keep it", "Kept"], [])
+    assert [message.text for message in agent.model.requests[-1].messages] == ["Keep it"]

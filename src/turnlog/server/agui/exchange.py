@@ -83,18 +83,25 @@ class Exchange:
                 yield chunk
 
     async def _intent(self, enough: Callable[[Transcript], bool]) -> Intent:
-        screen, log = self._screen, Transcript()
-        with suppress(UnknownSession):
-            screen.seq = await self._agent.head(self._session, user=self._user)
-            self._turn = await self._agent.latest_turn(self._session, user=self._user)
-            log = await read_back(self._agent, self._session, self._user, screen.seq, enough)
-        screen.last = log.last
+        log = await self._read(enough)
+        self._screen.last = log.last
         offered = [w for w in self._turn.pending if (w.id, w.name, w.reason) in log.waits]
         waits = Waits(offered, self._view, self._declared)
         intent = intent_of(self._request, log, waits, may_rewind=True)
         if intent.rewind and await self._service.operator_of(self._session, self._user) is not None:
             return intent_of(self._request, log, waits, may_rewind=False)
         return intent
+
+    async def _read(self, enough: Callable[[Transcript], bool]) -> Transcript:
+        agent, screen = self._agent, self._screen
+        with suppress(UnknownSession):
+            while True:
+                screen.seq = await agent.head(self._session, user=self._user)
+                self._turn = await agent.latest_turn(self._session, user=self._user)
+                log = await read_back(agent, self._session, self._user, screen.seq, enough)
+                if log.turns >= self._turn.number:  # or else a turn began between the first two
+                    return log
+        return Transcript()
 
     def _is_stuck(self) -> bool:
         """Whether the client is trying again at a turn that failed, or whose wait has expired."""

@@ -3,10 +3,10 @@
 import re
 from dataclasses import dataclass, field
 
-from turnlog import Answer, Deny, InvalidAnswer, InvalidInput, Media, Message
+from turnlog import Answer, Deny, InvalidAnswer, InvalidInput, Media, Message, Provide
 from turnlog.server.agui.frames import result_id
 from turnlog.server.agui.request import ClientMessage, Resume, RunInput
-from turnlog.server.agui.transcript import Transcript
+from turnlog.server.agui.transcript import Line, Transcript
 from turnlog.server.agui.waits import Waits, answer_of, call_of, interrupt_id
 from turnlog.server.refusals import Refusal
 
@@ -45,7 +45,10 @@ def intent_of(request: RunInput, log: Transcript, waits: Waits, *, may_rewind: b
     shared, anchor = _last_shared(theirs, log)
     new = _new_messages(theirs[shared + 1 :])
     answers = _answers(request, log, waits)
-    if may_rewind and anchor is not None and not (answers or request.resume):
+    # A client cannot send an edit past an open interrupt without cancelling that.
+    resolves = any(resume.status == "resolved" for resume in request.resume or ())
+    goes_on = resolves or any(isinstance(answer, Provide) for answer in answers)
+    if may_rewind and anchor is not None and not goes_on:
         edited = _edited(request, theirs[shared:], log, anchor)
         redo = (
             _redo(request, log, anchor, new)
@@ -65,7 +68,7 @@ def intent_of(request: RunInput, log: Transcript, waits: Waits, *, may_rewind: b
     has_history = anchor is not None or len(theirs) > len(new) + len(answers)
     stale = has_history and bool(log.lines) and anchor != len(log.lines) - 1
     stale |= any(m.role == "assistant" and m.id in log.rewound for m in theirs[shared + 1 :])
-    return Intent(new, answers, _key(new[0], log) if new else None, stale=stale)
+    return Intent(new, answers, _key(new[0], log.rewound) if new else None, stale=stale)
 
 
 def differs(one: Message, other: Message) -> bool:
@@ -105,9 +108,9 @@ def _new_messages(unknown: list[ClientMessage]) -> list[Message]:
     return list({m.id: m.said() for m in last if m.role == "user"}.values())
 
 
-def _key(message: Message, log: Transcript) -> str:
+def _key(message: Message, rewound: dict[str, Line]) -> str:
     """The same for every try at sending a message, and new once a rewind has taken it back."""
-    gone = log.rewound.get(message.id)
+    gone = rewound.get(message.id)
     return f"agui:{gone.seq if gone else 0}:{message.id}"
 
 
@@ -153,7 +156,7 @@ def _from(log: Transcript, place: int, anchor: int, messages: list[Message]) -> 
         return None
     earlier = [each.message for each in log.lines[:place] if each.turn == line.turn]
     kept = [message for message in earlier if message.role == "user"]
-    key = f"agui:{line.seq}:{messages[0].id}"
+    key = _key(messages[0], log.rewound | {line.message.id: line})
     shows_more = anchor > place or len(kept) < len(earlier)  # a turn is taken back whole
     return Intent([*kept, *messages], key=key, rewind=line.turn, stale=shows_more)
 

@@ -43,6 +43,7 @@ class Transcript:
 
     Attributes:
         whole: Whether it reaches back to the start of the log.
+        turns: The number of the latest turn, rewound or not.
         places: Where in `lines` each id is.
         rewound: The latest line under each id that a rewind took back.
         answers: The answers that each call has had.
@@ -59,6 +60,7 @@ class Transcript:
         self._turn: int | None = None
         for event in events if whole else dropwhile(lambda e: e.type != "turn_started", events):
             self._add(event)
+        self.turns = max(self._starts, default=0)
         self.places = {line.message.id: place for place, line in enumerate(self.lines)}
 
     @property
