@@ -87,6 +87,20 @@ async def test_while_a_known_server_is_down_runs_go_on_and_its_calls_do_not_run(
         assert (await use(agent, "shop__refund", order="B", cents=2)).status == "ok"
 
 
+async def test_a_known_server_that_hangs_does_not_hold_up_runs(shop, monkeypatch):
+    monkeypatch.setattr("turnlog.tools.mcp.connection.REFRESH_WAIT_SECONDS", 0.05)
+    async with agent_with(server := shop.toolset(connect_timeout=3600)) as agent:
+        before = await server.tools()
+        await server.aclose()
+        shop.freeze()
+        try:
+            assert (await agent.run("hi")).reason == "completed"
+            assert await server.tools() == before
+        finally:
+            shop.thaw()
+        assert (await use(agent, "shop__pid")).status == "ok"
+
+
 @pytest.mark.parametrize(("code", "status"), [(403, "error"), (429, "error"), (504, "unknown")])
 async def test_a_gateway_s_status_says_whether_the_call_may_have_run(shop, code, status):
     (shop.folder / "status").write_text(str(code))
@@ -116,6 +130,19 @@ async def test_a_server_that_never_answers_is_given_up():
         async with MCPServer("shop", url=url, connect_timeout=0.2) as server:
             with pytest.raises(MCPUnavailable, match=r"no answer within 0\.2 s"):
                 await server.tools()
+
+
+async def test_closing_ends_a_child_that_is_still_starting(tmp_path):
+    mute = "import os, sys; open(str(os.getpid()), 'w'); sys.stdin.read()"
+    (folder := tmp_path / "child").mkdir()
+    async with agent_with(
+        MCPServer("m", command=sys.executable, args=["-c", mute], cwd=folder)
+    ) as agent:
+        run = asyncio.create_task(agent.run("go"))
+        await until(lambda: os.listdir(folder))
+        run.cancel()
+        await asyncio.wait([run])
+    assert not alive(int(*os.listdir(folder)))
 
 
 async def test_headers_are_sent_and_stay_out_of_errors(shop):

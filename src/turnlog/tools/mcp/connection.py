@@ -31,6 +31,7 @@ Fate = Literal["unsent", "refused", "unknown"]
 
 LIST_SECONDS = 300.0  # not every server announces a change
 RELIST_SECONDS = 30.0  # after a failure, so that a server that is down does not delay every run
+REFRESH_WAIT_SECONDS = 5.0  # how long a run waits for a new list, if there is an old one
 MAX_PAGES = 1000
 
 # The SDK also gives these codes to a reply that never came, or that it could not read.
@@ -62,7 +63,7 @@ class Connection:
         self._link: Link | None = None
         self._listed: list[mcp_types.Tool] | None = None
         self._listing: asyncio.Task[list[mcp_types.Tool]] | None = None
-        self._changes = 0
+        self._changes = self._waiting = 0
         self._fresh_until = -math.inf
 
     async def tools(self) -> list[mcp_types.Tool]:
@@ -88,6 +89,10 @@ class Connection:
             background_loop("mcp").call_soon_threadsafe(self._link.retire)
 
     async def _close(self, link: Link) -> None:
+        await asyncio.sleep(0)  # a caller that was just cancelled leaves in this pass of the loop
+        if self._listing and not self._waiting:  # it would keep the link open for nobody
+            self._listing.cancel()
+            self._listing = None
         self._changed()
         link.retire()
         await link.closed()
@@ -100,8 +105,19 @@ class Connection:
         listing, loop = self._listing, asyncio.get_running_loop()
         if listing is None or listing.done() or listing.get_loop() is not loop:
             listing = self._listing = loop.create_task(self._refresh())
-            listing.add_done_callback(lambda task: task.exception())  # its callers may have left
-        return await asyncio.shield(listing)
+            # Its callers may have left, and asyncio would log an error that nobody has read.
+            listing.add_done_callback(lambda task: task.cancelled() or task.exception())
+        self._waiting += 1
+        try:
+            await asyncio.wait(
+                [listing], timeout=None if self._listed is None else REFRESH_WAIT_SECONDS
+            )
+        finally:
+            self._waiting -= 1
+        if listing.done() or self._listed is None:
+            return listing.result()
+        self._fresh_until = time.monotonic() + RELIST_SECONDS
+        return self._listed
 
     async def _refresh(self) -> list[mcp_types.Tool]:
         connected = self._link and not self._link.retired
@@ -163,7 +179,8 @@ class Connection:
             try:
                 yield link, client
             except Exception as error:
-                if (fate := _fate(error, http)) == "unsent":
+                fate = _fate(error, http)
+                if fate == "unsent" or isinstance(error, TimeoutError):  # gone, or frozen
                     link.retire()
                 raise _Failed(fate, self._why(error, http)) from None
 

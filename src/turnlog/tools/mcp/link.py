@@ -8,6 +8,7 @@ import logging
 import os
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
+from importlib.metadata import version
 from typing import Any
 
 import anyio
@@ -15,7 +16,6 @@ import mcp
 import mcp_types
 from mcp.client.subscriptions import ListenNotSupportedError, SubscriptionLost
 
-from turnlog import __version__
 from turnlog.tools.mcp.address import Address, Exchange, exchange
 
 logger = logging.getLogger("turnlog")
@@ -100,7 +100,7 @@ class Link:
         self._scope.deadline = min(self._scope.deadline, self._loop.time() + self._patience)
         client = mcp.Client(
             self._transport(),
-            client_info=mcp_types.Implementation(name="turnlog", version=__version__),
+            client_info=mcp_types.Implementation(name="turnlog", version=version("turnlog")),
             message_handler=self._notified,
             cache=None,
             validate_tool_results=False,  # the tool has run, whatever shape its result has
