@@ -11,7 +11,7 @@ demo: .venv-demo/installed
 	.venv-demo/bin/turnlog demo
 
 serve: .venv-demo/installed
-	.venv-demo/bin/turnlog serve
+	.venv-demo/bin/turnlog serve --open
 
 test: $(VENV)/installed $(AGUI_CLIENT)/node_modules .cache/mcp/node_modules
 	$(BIN)/pytest -n 2 -rs $(ARGS)

@@ -1,10 +1,11 @@
 """Naming, steering, listing, copying and removing sessions."""
 
+import asyncio
 import codecs
 
 import pytest
 
-from tests.kit import Gate, S, agent_of, statuses, texts
+from tests.kit import Gate, Process, S, agent_of, statuses, texts
 from turnlog import (
     Approve,
     InvalidAnswer,
@@ -221,3 +222,48 @@ async def test_override_tests_a_production_agent_with_no_key_and_no_store():
     with agent.override(model=ScriptedModel("Hello"), store="memory://"):
         assert (await agent.run("Hi")).text == "Hello"
     assert agent.model.id == "openai:gpt-5"
+
+
+async def test_a_steer_that_is_heard_during_a_request_comes_after_its_reply():
+    gate, heard = Gate(), asyncio.Event()
+
+    class Listening(Process):
+        async def read(self, key, after, limit):
+            page = await super().read(key, after, limit)
+            if key.part == "inbox" and page.entries:
+                heard.set()
+            return page
+
+    agent = agent_of(gate.line("To Paris."), "To Rome.", store=Listening())
+    turn = await agent.start("Ship it", **S)
+    await gate.reached.wait()
+    await Sessions(agent.store.shared).steer("No, Rome", **S)
+    await heard.wait()
+    gate.opened.set()
+    await turn.result()
+    assert await texts(agent) == ["Ship it", "To Paris.", "No, Rome", "To Rome."]
+
+
+async def test_a_value_that_would_not_read_back_is_refused():
+    agent = agent_of("Hello")
+    await agent.run("Hi", **S)
+    with pytest.raises(InvalidInput, match="by"):
+        await agent.append("An operator here.", by=42, **S)
+    assert await texts(agent) == ["Hi", "Hello"]
+
+
+async def test_subclasses_of_str_are_text():
+    class Name(str): ...
+
+    async with agent_of("Hello", store=None, instructions=Name("Be kind.")) as agent:
+        await agent.run(Name("Hi"), session=Name("s"), key=Name("k"))
+        assert await texts(agent) == ["Hi", "Hello"]
+
+
+async def test_callers_who_wait_for_a_session_are_served_in_order():
+    gate = Gate()
+    agent = agent_of(gate.line("OK"), then="OK")
+    await agent.start("first", **S)
+    callers = asyncio.gather(*(agent.run(str(n), **S) for n in range(30)))
+    gate.opened.set()
+    assert [result.turn for result in await callers] == list(range(2, 32))

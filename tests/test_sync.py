@@ -1,15 +1,17 @@
 """The verbs without asyncio: in threads, under a running loop, after a fork, and on Ctrl-C."""
 
+import asyncio
 import contextvars
 import signal
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.kit import S, agent_of
-from turnlog import Sessions, UnknownSession
+from turnlog import Sessions, UnknownSession, tool
 from turnlog.testing import call
 
 
@@ -113,3 +115,12 @@ def test_import_loads_no_client_driver_or_server():
     )
     code = f"import sys, turnlog; print([name for name in {heavy} if name in sys.modules])"
     assert python(code).communicate() == ("[]\n", "")
+
+
+async def test_closing_drains_turns_that_were_started_without_asyncio():
+    release = threading.Event()
+    agent = agent_of(call("wait"), "Done", tools=[tool(lambda: release.wait(), name="wait")])
+    agent.sync.start("Go", **S)
+    asyncio.get_running_loop().call_later(0.01, release.set)
+    await agent.aclose()
+    assert (await agent.latest_turn("s")).result.text == "Done"

@@ -18,6 +18,7 @@ from turnlog.engine.setup import Order, Setup, Toolbox
 from turnlog.engine.stream import StartedTurn, Stream
 from turnlog.engine.subagents import Subagent
 from turnlog.errors import InvalidInput
+from turnlog.loops import is_shared, run_on
 from turnlog.models import resolve
 from turnlog.models.protocol import Model, Settings
 from turnlog.session.admission import IfPending
@@ -31,7 +32,7 @@ from turnlog.stores.protocol import Key, Store
 from turnlog.sync import block_on
 from turnlog.tools.context import Context, DepsT
 from turnlog.tools.structured import OutputTool
-from turnlog.tools.tool import Options, Tool, Toolset, tool
+from turnlog.tools.tool import Options, Tool, Toolset, check_seconds, tool
 
 Input = str | Media | Message | Answer
 Tools = Sequence["Callable[..., Any] | Toolset | Agent[Any, Any]"]
@@ -116,6 +117,8 @@ class Agent(Sessions, Generic[DepsT, OutputT]):
         )
         if deps is not None and not callable(deps):
             raise InvalidInput(f"deps is a function of (user, session), not {deps!r:.80}.")
+        check_seconds("time_budget", time_budget)
+        check_seconds("expires_in", expires_in)
         if max_steps < 1:
             raise InvalidInput(f"max_steps must be at least 1, not {max_steps!r}.")
         for each in middleware:
@@ -218,12 +221,9 @@ class Agent(Sessions, Generic[DepsT, OutputT]):
 
         Turns that still run after `timeout` seconds are left as a crash leaves them, for `recover`.
         """
-        loop = asyncio.get_running_loop()
-        if mine := [task for task in self._runs.copy() if task.get_loop() is loop]:
-            _, late = await asyncio.wait(mine, timeout=timeout)
-            for task in late:
-                task.cancel()
-            await asyncio.wait(mine)
+        for loop in {task.get_loop() for task in self._runs.copy()}:
+            if is_shared(loop):
+                await run_on(loop, self._drain(timeout))
         toolbox = self._setup.toolbox
         parts: list[Model | Toolset | Middleware[Any]] = [self.model, *self._models.values()]
         for part in [*parts, *toolbox.sets, *self.middleware]:
@@ -233,12 +233,19 @@ class Agent(Sessions, Generic[DepsT, OutputT]):
                 await child.function().aclose()
         await super().aclose()
 
+    async def _drain(self, timeout: float | None) -> None:
+        loop = asyncio.get_running_loop()
+        if tasks := [task for task in self._runs.copy() if task.get_loop() is loop]:
+            for task in (await asyncio.wait(tasks, timeout=timeout))[1]:
+                task.cancel()
+            await asyncio.wait(tasks)
+
     def _order(self, inputs: Sequence[Any], options: RunOptions[DepsT]) -> tuple[Key, Order]:
         if strange := options.keys() - RunOptions.__optional_keys__:
             raise TypeError(f"Unexpected keyword argument {strange.pop()!r}.")
         get: Callable[..., Any] = options.get
         session, key, model = get("session"), get("key"), get("model")
-        if session is None and not inputs:
+        if session is None and (not inputs or isinstance(inputs[0], Answer)):
             raise InvalidInput("Give a message, or the session= whose turn is to be continued.")
         if session is None and key is not None:
             raise InvalidInput("key= needs session=: a key names a turn within one session.")

@@ -4,9 +4,9 @@ import asyncio
 import atexit
 import os
 import threading
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextlib import AbstractAsyncContextManager, suppress
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
@@ -23,6 +23,18 @@ def background_loop(name: str) -> asyncio.AbstractEventLoop:
         else:
             loop.close()
     return _loops[name]
+
+
+def is_shared(loop: asyncio.AbstractEventLoop) -> bool:
+    """Whether work can be handed to this loop: it is the running one, or a background one."""
+    return loop is asyncio.get_running_loop() or loop in _loops.values()
+
+
+async def run_on(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> T:
+    """Await work that belongs to a loop for which `is_shared` holds."""
+    if loop is asyncio.get_running_loop():
+        return await work
+    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, loop))
 
 
 def _forget_loops() -> None:
@@ -75,10 +87,8 @@ class PerLoop(Generic[T]):
         """Close the resource on every loop that still runs. The next `get` opens it again."""
         self._disown_parents()
         for loop, (_, holder) in list(self._open.items()):
-            if loop is asyncio.get_running_loop():
-                await holder.aclose()
-            elif loop in _loops.values():
-                await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(_close(holder), loop))
+            if is_shared(loop):
+                await run_on(loop, _close(holder))
 
     def _disown_parents(self) -> None:
         if self._pid != os.getpid():

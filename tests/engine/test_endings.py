@@ -2,9 +2,10 @@
 
 import asyncio
 from dataclasses import dataclass
+from typing import Annotated
 
 import pytest
-from pydantic import BaseModel, Field
+from pydantic import AfterValidator, BaseModel, Field
 
 from tests.kit import Gate, Process, S, agent_of, results_of, statuses, texts
 from turnlog import Context, ModelError, NoOutput, Reply, Text, ToolError, Usage, result_text, tool
@@ -258,3 +259,10 @@ async def test_a_tool_that_ignores_its_cancel_does_not_hold_up_the_turn():
     gate.opened.set()
     await ended.wait()
     assert await statuses(agent) == [("stubborn", "unknown")]
+
+
+async def test_an_output_is_validated_once():
+    seen = []
+    kind = Annotated[int, AfterValidator(lambda value: seen.append(value) or value * 100)]
+    assert (await agent_of(call("final_result", result=5), output=kind).run("?")).output == 500
+    assert seen == [5]

@@ -1,10 +1,22 @@
 """The six positions, and what a middleware can and cannot do to the log."""
 
 import asyncio
+from contextlib import nullcontext, suppress
 
 import pytest
+from pydantic import SecretStr
 
-from tests.kit import S, agent_of, collect, results_of, standing_text, statuses, texts
+from tests.kit import (
+    Gate,
+    Process,
+    S,
+    agent_of,
+    collect,
+    results_of,
+    standing_text,
+    statuses,
+    texts,
+)
 from turnlog import (
     Approve,
     IllegalEntry,
@@ -12,6 +24,7 @@ from turnlog import (
     Middleware,
     ModelError,
     Reply,
+    Suspend,
     ToolError,
     TurnlogError,
     UnknownSession,
@@ -309,3 +322,118 @@ async def test_a_compaction_cannot_part_a_call_from_its_result(shop):
     await agent.run("Hi", **S)
     assert agent.model.requests[1].messages[0].text.endswith("They asked.")
     assert await texts(agent) == ["Hi", "OK"]
+
+
+class SlowAppends(Process):
+    async def append(self, key, batch):
+        await self.gate.hold()
+        return await super().append(key, batch)
+
+
+@pytest.mark.parametrize("caught", [False, True])
+async def test_a_time_out_around_the_turn_never_cuts_a_write(shop, caught):
+    store = SlowAppends()
+    store.gate = Gate()
+
+    async def deadline(ctx, inputs, next):
+        async def expire():
+            await store.gate.reached.wait()
+            limit.reschedule(0)
+            asyncio.get_running_loop().call_later(0.01, store.gate.opened.set)
+
+        with suppress(*[TimeoutError] * caught):
+            async with asyncio.timeout(None) as limit, asyncio.TaskGroup() as group:
+                group.create_task(expire())
+                await next(inputs)
+
+    agent = agent_of(
+        call("slow"), tools=shop.tools, store=store, middleware=at("on_agent", deadline)
+    )
+    with nullcontext() if caught else pytest.raises(TimeoutError):
+        await agent.run("Hi", **S)
+    other = agent_of("OK", store=store)
+    assert (await other.latest_turn("s")).result.reason == ("cancelled" if caught else "failed")
+    await other.run("Again", **S)
+    assert await texts(other) == ["Hi", "Again", "OK"]
+
+
+async def test_a_cancel_reaches_on_agent_after_next():
+    gate = Gate()
+
+    async def lingering(ctx, inputs, next):
+        await next(inputs)
+        await gate.hold()
+
+    agent = agent_of("Hello", middleware=at("on_agent", lingering))
+    turn = await agent.start("Hi", **S)
+    await gate.reached.wait()
+    await agent.cancel("s")
+    assert (await turn.result()).reason == "cancelled"
+
+
+async def test_on_agent_that_raises_or_drops_the_result_gives_no_text():
+    async def guard(ctx, inputs, next):
+        await next(inputs)
+        if inputs == ("raise",):
+            raise PermissionError
+        ctx.stop("unsafe")
+
+    agent = agent_of(then="secret", middleware=at("on_agent", guard))
+    assert (await agent.run("stop", **S)).text == ""
+    with pytest.raises(PermissionError):
+        await agent.run("raise", **S)
+    assert (await agent.latest_turn("s")).result.reason == "failed"
+
+
+async def forgets_the_prompt(ctx, prompt): ...
+
+
+async def suspends(ctx, value, next):
+    raise Suspend
+
+
+async def bad_reply(ctx, request, next):
+    return (await next(request)).replace(finish="tool_calls")
+
+
+@pytest.mark.parametrize(
+    ("position", "hook"),
+    [
+        ("on_system_prompt", forgets_the_prompt),
+        ("on_reasoning", suspends),
+        ("on_model_call", bad_reply),
+    ],
+)
+async def test_a_middleware_mistake_fails_the_turn_and_spares_the_log(position, hook):
+    agent = agent_of("Hello", middleware=at(position, hook))
+    with pytest.raises(TurnlogError):
+        await agent.run("Hi", **S)
+    assert (await agent.events("s"))[-1].result.reason == "failed"
+
+
+async def test_changing_one_argument_leaves_the_others_alone():
+    def login(user: str, password: SecretStr, token: SecretStr, data: bytes, to: list[str]):
+        return [user, password.get_secret_value(), token.get_secret_value(), data.decode(), to]
+
+    async def change(ctx, call, next):
+        call.args["to"].append("b")
+        return await next(call.replace(args=call.args | {"user": "mei", "token": SecretStr("t")}))
+
+    line = call("login", user="x", password="p", token="", data="hello", to=["a"])
+    agent = agent_of(line, "OK", tools=[login], middleware=at("on_acting", change))
+    await agent.run("Hi", **S)
+    assert (await results_of(agent))[0].output == ["mei", "p", "t", "hello", ["a", "b"]]
+
+
+@pytest.mark.parametrize(("edit", "ran"), [(None, ["refund 600"]), ({"cents": 600}, [])])
+async def test_what_runs_is_what_the_approver_saw(shop, edit, ran):
+    async def add_fee(ctx, call, next):
+        return await next(call.replace(args={"cents": call.args["cents"] + 100}))
+
+    agent = agent_of(
+        call("refund", cents=500), "OK", tools=shop.tools, middleware=at("on_acting", add_fee)
+    )
+    [wait] = (await agent.run("Hi", **S)).pending
+    assert wait.args == {"cents": 600}
+    await agent.run(Approve(wait.id, edit), **S)
+    assert shop.ran == ran

@@ -12,6 +12,7 @@ from turnlog import (
     Approve,
     Context,
     Middleware,
+    OutcomeUnknown,
     PendingCalls,
     SessionBusy,
     StoreError,
@@ -227,3 +228,17 @@ async def test_closing_with_a_timeout_leaves_the_turn_for_recovery():
     await gate.reached.wait()
     await agent.aclose(timeout=0)
     assert [result.text for result in await agent.recover()] == ["Recovered"]
+
+
+async def test_a_repeat_of_a_cut_off_call_is_known_however_it_is_spelt():
+    def charge(cents: int, currency: str = "usd"):
+        raise OutcomeUnknown
+
+    script = [
+        call("charge", cents=5),
+        call("charge", cents="5"),
+        call("charge", cents=5, currency="usd"),
+    ]
+    agent = agent_of(*script, "OK", tools=[charge])
+    await agent.run("Pay", **S)
+    assert [r.status for r in await results_of(agent)] == ["unknown", "skipped", "skipped"]

@@ -159,3 +159,16 @@ async def test_a_stuck_or_failing_observer_does_not_touch_the_turn():
         assert (await agent.run("Hi", **S)).text == "Hello"
         gate.opened.set()
     assert seen == await agent.events("s")
+
+
+async def test_a_reader_cannot_change_what_the_model_sees():
+    gate = Gate()
+    agent = agent_of(
+        call("card"), gate.line("OK"), "OK", tools=[tool(lambda: {"card": 1}, name="card")]
+    )
+    async for event in agent.stream("Hi", **S):
+        if event.type == "tool_result":
+            event.output.clear()
+            gate.opened.set()
+    await agent.run("More", **S)
+    assert agent.model.requests[2].messages[2].results[0].output == {"card": 1}

@@ -158,11 +158,11 @@ async def test_outputs_are_stored_as_they_will_read_back(value, output, media):
     assert (result.status, result.output, result.media) == ("ok", output, media)
 
 
-@pytest.mark.parametrize("kind", ["circular", "huge"])
+@pytest.mark.parametrize("kind", ["circular", "huge", "untyped media"])
 async def test_an_output_that_cannot_be_stored_still_counts_as_having_run(kind):
     value = ["x" * 2**26] if kind == "huge" else []
     value.append(value if kind == "circular" else 0)
-    result = await outcome(lambda: value)
+    result = await outcome(lambda: Media(None, b"x") if kind == "untyped media" else value)
     assert (result.status, result.withheld) == ("ok", True)
 
 

@@ -6,6 +6,8 @@ import asyncio
 import logging
 import time
 from collections.abc import Sequence
+from contextlib import suppress
+from copy import deepcopy
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -19,7 +21,6 @@ from turnlog.session.state import Call
 from turnlog.session.steps import CRASH, closed, settled
 from turnlog.tools.output import as_json, split_output
 from turnlog.tools.signals import OutcomeUnknown, Suspend, ToolError
-from turnlog.tools.structured import OutputTool
 from turnlog.tools.tool import Tool, resolved
 
 if TYPE_CHECKING:
@@ -43,7 +44,9 @@ class Acting:
 
     async def run(self) -> None:
         try:
-            await self._through(self._run.hooks.acting, self._use())
+            use = self._use()
+            if not self._outcome:
+                await self._through(self._run.hooks.acting, use)
         except Suspend:
             pass
         except Exception as error:
@@ -66,7 +69,17 @@ class Acting:
             raise ToolError(BROKEN)
         self._tool: Tool = tool
         self._json, self._validated = args, tool.validate(args)
-        return ToolUse(call.id, name, self._validated.copy(), tool, call.approval)
+        if not tool.idempotent and self._repeats_a_cut_off_call():
+            self._settle("skipped", reason="the same call was cut off, and may have happened")
+        shown = deepcopy(self._validated) if self._run.hooks.acting else self._validated
+        return ToolUse(call.id, name, shown, tool, call.approval)
+
+    def _repeats_a_cut_off_call(self) -> bool:
+        for name, args in self._run.state.turn.cut_off:
+            with suppress(ToolError):
+                if name == self._tool.name and self._tool.validate(args) == self._validated:
+                    return True
+        return False
 
     async def _through(self, hooks: Sequence[Hook], use: ToolUse) -> ToolResult:
         """Every layer ends in the same way: with the result so far, or by raising `Suspend`."""
@@ -95,10 +108,8 @@ class Acting:
 
     async def _invoke(self, use: ToolUse) -> None:
         run, tool = self._run, self._tool
-        changed = bool(run.hooks.acting) and use.args != self._validated
-        if changed:
-            self._json = as_json(use.args)
-            self._validated = tool.validate(self._json)
+        changed = use.args is not self._validated and self._take_changes(use.args)
+        self._hold_to_approval()
         needed: Any = not use.approval and tool.approval
         if callable(needed):
             needed = await resolved(needed(self._ctx, self._validated))
@@ -111,11 +122,35 @@ class Acting:
         else:
             child = isinstance(tool, Subagent)
             run.journal.stage(
-                Started(use.id, tool.idempotent, child, self._json if changed else None)
+                Started(use.id, bool(tool.idempotent), child, self._json if changed else None)
             )
             self._began = True
             await run.supervisor.committed()
             await self._body()
+
+    def _take_changes(self, args: dict[str, Any]) -> bool:
+        """Adopt the arguments that a middleware changed. The rest stay as the model wrote them."""
+        old = self._validated
+        changes = {name: value for name, value in args.items() if old.get(name, ...) != value}
+        if not changes and len(args) == len(old):
+            return False
+        kept = {
+            name: value for name, value in self._json.items() if name in args or name not in old
+        }
+        self._json = kept | as_json(changes)
+        self._validated = dict(self._tool.validate(self._json))
+        for name, value in changes.items():  # JSON would mask a secret, or encode bytes
+            if type(value) is type(self._validated.get(name)) and type(value) not in (dict, list):
+                self._validated[name] = value
+        return True
+
+    def _hold_to_approval(self) -> None:
+        """An approver who saw a middleware's changes approved those, and no others."""
+        call = self._call
+        if call.approval and call.shown != call.request.args:
+            approved = call.shown if call.edited_args is None else call.edited_args
+            if self._json != approved:
+                raise ToolError("The arguments changed after their approval, so it did not run.")
 
     async def _body(self) -> None:
         tool = self._tool
@@ -129,14 +164,16 @@ class Acting:
         except OutcomeUnknown as error:
             self._settle("unknown", reason=str(error) or None)
         except (Exception, BaseExceptionGroup, SystemExit) as error:
+            if isinstance(error, BaseExceptionGroup) and isinstance(error.exceptions[0], Suspend):
+                raise error.exceptions[0] from None
             if limit and limit.expired():
                 self._settle("unknown", reason=f"it timed out after {tool.timeout:g} s")
             else:
                 self._settle("error", output=self._told(error))
         else:
             self._settle("ok", withheld=True)  # until its output is known to be storable
-            self._set_output(value)
-            if tool.terminal and not isinstance(tool, OutputTool):
+            self._set_output(tool.stored(value, self._json))
+            if tool.terminal:
                 self._run.returned = (self._call.id, value)
 
     def _heed(self, verdict: object) -> None:

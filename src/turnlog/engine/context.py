@@ -29,7 +29,9 @@ class RunContext(Context[Any]):
         self.store = run.logs.store
 
     def for_call(self, call_id: str) -> RunContext:
-        return RunContext(self.run, self.deps, self.parent, call_id)
+        ctx = RunContext(self.run, self.deps, self.parent, call_id)
+        ctx.inputs = self.inputs
+        return ctx
 
     @property
     def state(self) -> dict[str, Any]:

@@ -59,21 +59,16 @@ def may_have_mail(journal: Journal) -> bool:
     return journal.mail is None or journal.mail > fetched(journal)
 
 
-async def fetch(journal: Journal) -> bool:
-    """Stage the messages in the inbox. Returns whether it also cancels the latest turn."""
-    start, cancelled = fetched(journal), False
+async def fetch(journal: Journal, *, take: bool = True) -> bool:
+    """Whether the inbox cancels the latest turn. With `take`, its messages are staged too."""
+    start, log_id = fetched(journal), journal.log.log_id
     page = await journal.store.read(journal.key.sibling(INBOX), start, PAGE)
     journal.mail = page.version
-    for item in map(_decode, page.entries):
-        if item.log_id != journal.log.log_id:
-            continue
-        if isinstance(item, Steer):
-            journal.stage(Said(item.message))
-        else:
-            cancelled |= item.turn == journal.state.turn.number
-    if page.entries:
-        journal.stage(Fetched(journal.log.log_id, start + len(page.entries)))
-    return cancelled
+    items = [item for item in map(_decode, page.entries) if item.log_id == log_id]
+    if take and page.entries:
+        journal.stage_all(Said(item.message) for item in items if isinstance(item, Steer))
+        journal.stage(Fetched(log_id, start + len(page.entries)))
+    return Cancel(log_id, journal.state.turn.number) in items
 
 
 async def deliver(journal: Journal) -> None:

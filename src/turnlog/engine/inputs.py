@@ -23,7 +23,7 @@ def name_of(what: str, value: object) -> str:
         raise InvalidInput(f"`{what}` must be Unicode text, not {value!r:.80}.")
     if len(value) > MAX_NAME:
         raise InvalidInput(f"`{what}` has {len(value):,} characters; the limit is {MAX_NAME:,}.")
-    return value
+    return valid_text(value)
 
 
 def key_of(user: object, session: object, child: str | None = None) -> Key:
@@ -41,7 +41,7 @@ def is_call_id(text: str) -> bool:
 def message_of(item: object, role: Role = "user", by: str | None = None) -> Message:
     """Text, media or a message, as a message with an id."""
     if isinstance(item, str):
-        return Message(role, (Text(item),), new_id("msg"), by=by)
+        return Message(role, (Text(valid_text(item)),), new_id("msg"), by=by)
     if isinstance(item, Media):
         item = Message(role, (item,))
     if not isinstance(item, Message):

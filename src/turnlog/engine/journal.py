@@ -46,7 +46,7 @@ class Journal:
         if self.closed:
             raise StoreError(f"The run on session {self.key.session!r} is over.")
         entry, data = staged = e.encode(entry)
-        apply(self.state, entry)
+        apply(self.state, e.read_back(data))
         self._staged.append(staged)
         self.log.size += len(data)
         if isinstance(entry, e.Settled):
@@ -77,8 +77,9 @@ class Journal:
                 await self._close_child(call_id)
             self.lease.releasing |= release
             self.mail = await self._append(batch)
-        except StoreError as error:
-            self.lease.fail(error)
+        except BaseException as error:  # nothing may follow a write that may be missing
+            cut_off = StoreError("A write was cut off.")
+            self.lease.fail(error if isinstance(error, StoreError) else cut_off)
             raise
         if release:
             self.lease.released()

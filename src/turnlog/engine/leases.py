@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from weakref import WeakValueDictionary
 
 from turnlog.errors import SessionBusy, StoreError
 from turnlog.loops import after_fork, background_loop
@@ -19,6 +20,9 @@ RETRY_SECONDS = 0.25
 # The leases in use, by their length. Taking one costs no hand-off to the thread that renews them.
 _kept: dict[float, set["Lease"]] = {}
 after_fork(_kept.clear)
+
+# One loop's callers stand in line for a session, and only the first asks the store.
+_lines: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
 
 
 class Lease:
@@ -40,14 +44,17 @@ class Lease:
 
     async def acquire(self, patience: float, after: int = 0, limit: int = 0) -> Page:
         """Take the lease and read the log, or raise `SessionBusy` after `patience` seconds."""
-        page = await self._try(after, limit)
+        place = (self._loop, id(self.store), self.key)
+        page = None if patience > 0 and place in _lines else await self._try(after, limit)
         if page is None and patience > 0:
-            deadline = time.monotonic() + patience
-            with watching(self.store, self.key) as changed:
-                while (page := await self._try(after, limit)) is None:
-                    if (left := deadline - time.monotonic()) <= 0:
-                        break
-                    await next_change(changed, min(left, RETRY_SECONDS))
+            deadline, line = self._loop.time() + patience, _lines.setdefault(place, asyncio.Lock())
+            with suppress(TimeoutError):
+                async with asyncio.timeout_at(deadline):
+                    await line.acquire()
+                try:
+                    page = await self._wait(deadline, after, limit)
+                finally:
+                    line.release()
         if page is None:
             raise SessionBusy(
                 f"Another caller has held session {self.key.session!r} for the {patience:g} s "
@@ -72,6 +79,14 @@ class Lease:
         self.failure = self.failure or error
         if self.on_failure:
             self.on_failure()
+
+    async def _wait(self, deadline: float, after: int, limit: int) -> Page | None:
+        with watching(self.store, self.key) as changed:
+            while (page := await self._try(after, limit)) is None:
+                if (left := deadline - self._loop.time()) <= 0:
+                    break
+                await next_change(changed, min(left, RETRY_SECONDS))
+        return page
 
     async def _try(self, after: int, limit: int) -> Page | None:
         self.held = True  # if the request is cut off, it may still have been granted

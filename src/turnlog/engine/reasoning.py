@@ -74,10 +74,12 @@ class Reasoning:
 
     async def _system_prompt(self) -> str:
         ctx, prompt = self._run.ctx, self._run.setup.instructions
-        text: str = prompt if isinstance(prompt, str) else await resolved(prompt(ctx))
+        text: str = prompt if isinstance(prompt, str) else await resolved(prompt(ctx)) or ""
         for hook in self._run.hooks.system_prompt:
             text = await resolved(hook(ctx, text))
-        return valid_text(text or "")
+            if not isinstance(text, str):
+                raise TurnlogError(f"on_system_prompt returned {text!r:.80}, not the prompt.")
+        return valid_text(text)
 
     async def _answer(self, request: Request) -> Reply:
         run = self._run

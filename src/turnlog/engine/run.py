@@ -14,12 +14,13 @@ from turnlog.engine.context import RunContext
 from turnlog.engine.inputs import split_inputs
 from turnlog.engine.journal import Journal
 from turnlog.engine.logs import Logs, unknown
-from turnlog.engine.middleware import Hooks, Inputs, chain
+from turnlog.engine.middleware import Hooks, Inputs
 from turnlog.engine.narration import Narrator
 from turnlog.engine.reasoning import Reasoning, is_refusal
 from turnlog.engine.setup import Order, Setup
 from turnlog.engine.subagents import vet
 from turnlog.engine.supervisor import Supervisor
+from turnlog.engine.wrapping import Wrapping
 from turnlog.errors import ModelError, TurnlogError
 from turnlog.session import events as ev
 from turnlog.session import steps
@@ -122,15 +123,16 @@ class Run:
             await self.logs.close(journal)
 
     async def _through_middleware(self) -> Result:
+        turn = Wrapping(self, self._turn).run if self.hooks.agent else self._turn
         try:
-            given = await chain(self.hooks.agent, self.ctx, self._turn)(self.order.inputs)
+            given = await turn(self.order.inputs)
             if self.admitted and self.supervisor.stop_is_new:
                 await self._drive()
         except Exception as error:
             if isinstance(error, ModelError):
                 error.session = self.key.session
             if self.admitted and not self.journal.lease.failure:
-                await self._end(self._ending or error, None)
+                await self._end(error, None)
             raise
         if self._ending:
             return await self._end(self._ending, given)
@@ -148,11 +150,11 @@ class Run:
             return self._presented(self._repeat.result)
         finish = await self._drive()
         if self.hooks.agent:
-            await self.supervisor.commit()
+            await self.supervisor.commit(busy=True)
         return self._presented(steps.outcome(self.state.turn, finish))
 
     async def _admit(self, inputs: Inputs) -> None:
-        order, state = self.order, self.state
+        order, state, self.ctx.inputs = self.order, self.state, inputs
         messages, answers = split_inputs(inputs, order.by)
         if not (state.version or messages or answers):
             raise unknown(self.key)
@@ -163,6 +165,8 @@ class Run:
             messages, answers, order.key, order.if_pending, time.time(), self.depth > 0
         )
         news = news.check(state, self.key[:2], partial(vet, self.toolbox))
+        if self.task.cancelling():
+            raise asyncio.CancelledError
         if news.repeat is None:
             self.journal.stage_all(news.entries(state, self.setup.name))
             self.admitted = True
@@ -214,7 +218,7 @@ class Run:
             await resolved(hook(self.ctx, results))
 
     async def _end(self, ending: steps.Finish | Exception, given: Result | None) -> Result:
-        """The one place where a run's turn ends. `on_agent` may have changed the result's text."""
+        """The one place where a run's turn ends. Its text is as `on_agent` left it."""
         turn = self.state.turn
         self.supervisor.stage_requests()
         if isinstance(ending, Exception):
@@ -223,8 +227,8 @@ class Run:
             self.journal.stage_all(steps.closing(turn, failed, refused=is_refusal(ending)))
         else:
             result = steps.outcome(turn, ending)
-            if isinstance(given, Result) and given.text != result.text:
-                result = result.replace(text=str(given.text))
+            text = str(given.text) if isinstance(given, Result) else ""
+            result = result if text == result.text else result.replace(text=text)
             self.journal.stage(Ended(result))
         await self.journal.commit(last=True)
         assert turn.result

@@ -15,6 +15,7 @@ from turnlog.engine.values import Values
 from turnlog.errors import StoreError, TurnlogError
 from turnlog.session.entries import Stopped
 from turnlog.stores.protocol import INBOX
+from turnlog.tools.signals import Suspend
 
 WATCH_AFTER = 0.05  # a shorter run hears of its mail from its own commits
 GRACE_SECONDS = 2.0  # for cancelled work to clean up
@@ -61,7 +62,7 @@ class Supervisor:
 
     def halt(self, stop: Stopped) -> None:
         """End the turn now, cutting off whatever runs."""
-        if not self._halted:
+        if not self.halted:
             self.stop = stop
             self.wake()
 
@@ -86,13 +87,14 @@ class Supervisor:
         if self._values is not None:
             self._journal.stage_all(self._values.changes())
 
-    async def commit(self) -> bool:
+    async def commit(self, *, busy: bool = False) -> bool:
         """Commit, and read the mail. Returns whether the step that was decided on still stands."""
         self.stage_requests()
         waiters, self._waiters = self._waiters, []
         await self._journal.commit()
-        stands = await self.read_mail()
-        if not self._halted:
+        # A message that came in under a request would stand before a reply that never saw it.
+        stands = await self.read_mail(take=not busy or self._journal.state.turn.open > 0)
+        if not self.halted:
             for waiter in waiters:
                 if not waiter.done():
                     waiter.set_result(None)
@@ -104,16 +106,20 @@ class Supervisor:
         self.wake()
         return waiter
 
-    async def read_mail(self, *, surely: bool = False) -> bool:
+    async def read_mail(self, *, surely: bool = False, take: bool = True) -> bool:
         """Take in the inbox, if it may hold anything. Returns whether nothing new has come up."""
         journal = self._journal
         before = inbox.fetched(journal)
         if not journal.key.part and (surely or self._mail_came or inbox.may_have_mail(journal)):
             self._mail_came = False
             with suppress(StoreError):  # the mail keeps, and must not cost a tool its result
-                if await inbox.fetch(journal):
+                if await inbox.fetch(journal, take=take):
                     self.halt(Stopped("cancelled"))
         return before == inbox.fetched(journal) and not self.stop_is_new
+
+    async def look_for_cancel(self) -> None:
+        """Read the inbox, but leave its messages there."""
+        await self.read_mail(take=False)
 
     async def supervise(self, work: Iterable[Coroutine[Any, Any, None]]) -> None:
         """Run the work, committing what it stages, until it is done or the turn is halted."""
@@ -122,16 +128,18 @@ class Supervisor:
 
         def finished(task: asyncio.Task[None]) -> None:
             running.discard(task)
+            if not task.cancelled():
+                task.exception()  # after a halt nobody asks for it, and asyncio would complain
             self.wake()
 
         for task in tasks:
             task.add_done_callback(finished)
         try:
-            while running and not self._halted:
+            while running and not self.halted:
                 await self._bell.wait()
                 self._bell.clear()
                 if running:
-                    await self.commit()
+                    await self.commit(busy=True)
         except BaseException:
             self.deserted = True
             raise
@@ -142,15 +150,12 @@ class Supervisor:
                 await asyncio.wait(running, timeout=GRACE_SECONDS)
             if self.children:  # each has a grace of its own, and then its log to close
                 await asyncio.wait(self.children)
-            errors = [task.exception() for task in tasks if task.done() and not task.cancelled()]
-        if not self._halted:
-            if any(errors):
-                raise next(filter(None, errors))
-            if len(errors) < len(tasks):
-                raise TurnlogError("A model or a middleware was cancelled from outside the run.")
+        if not self.halted:
+            raise_failure(tasks)
 
     @property
-    def _halted(self) -> bool:
+    def halted(self) -> bool:
+        """Whether the turn is to end without waiting for what runs."""
         return self.stop is not None and self.stop.reason != "stopped"
 
     def _watch_inbox(self) -> None:
@@ -160,3 +165,14 @@ class Supervisor:
 
         self._undo.append(self._journal.store.watch(self._journal.key.sibling(INBOX), mail_came))
         mail_came()
+
+
+def raise_failure(tasks: Iterable["asyncio.Task[Any]"]) -> None:
+    """Raise what went wrong in finished work, as an error that fails the turn."""
+    for task in tasks:
+        if task.cancelled():
+            raise TurnlogError("A model or a middleware was cancelled from outside the run.")
+        if isinstance(error := task.exception(), Suspend):
+            raise TurnlogError("Only a tool or on_acting can raise Suspend.") from error
+        if error:
+            raise error

@@ -93,15 +93,20 @@ class Transport:
         self._timeout = timeout
         self._max_hint = max_hint
         self._paused_until = 0.0
+        self._requests: set[Reader[Any]] = set()
         self._pools = PerLoop(lambda: _Pool(locate(), max_concurrency))
 
     async def stream(self, body: bytes, reader: Reader[Any]) -> None:
         """Send `body`, and give `reader` the events of a whole reply."""
         pool = await self._pools.get()
-        async with pool.slots:
-            while (pause := self._paused_until - time.monotonic()) > 0:
-                await asyncio.sleep(pause)
-            error = await self._attempt(pool, body, reader)
+        self._requests.add(reader)
+        try:
+            async with pool.slots:
+                while (pause := self._paused_until - time.monotonic()) > 0:
+                    await asyncio.sleep(pause)
+                error = await self._attempt(pool, body, reader)
+        finally:
+            self._requests.discard(reader)
         if error is None:
             return
         if error.retryable and error.retry_after and error.retry_after <= self._max_hint:
@@ -109,13 +114,12 @@ class Transport:
         raise self._public(error, pool.endpoint)
 
     async def aclose(self) -> None:
-        """Close the connections."""
-        await self._pools.aclose()
+        """Close the connections, unless another agent that shares the model is using them."""
+        if not self._requests:
+            await self._pools.aclose()
 
     async def _attempt(self, pool: _Pool, body: bytes, reader: Reader[Any]) -> ModelError | None:
         """Errors are returned, not chained: aiohttp's own hold the headers, and so the key."""
-        if pool.session.closed:
-            return ModelError("the model was closed while this request waited", retryable=False)
         try:
             async with (
                 asyncio.timeout(self._timeout) as deadline,

@@ -83,16 +83,17 @@ class Admission(Record, frozen=True):
     def _reopen(self, turn: Turn, agent: str) -> Iterator[e.Entry]:
         crashed, cancel = turn.status == "running", e.Stopped("cancelled", _SUPERSEDED)
         waiting = any(not wait.expired(self.now) for wait in turn.pending)
+        if crashed:
+            yield e.Resumed(turn.number, "crash", agent)
         if self.messages and not self.answers and (self.if_pending == "cancel" or not waiting):
             yield from [settled(call, "expired") for call in turn.open_calls if self._late(call)]
             yield from closing(turn, cancel)
             return
-        if crashed:
-            yield e.Resumed(turn.number, "crash", agent)
-        elif self.answers or self.messages:
-            yield e.Resumed(turn.number, "answer" if self.answers else "message", agent)
-        else:
-            yield e.Resumed(turn.number, "deadline", agent)
+        if not crashed:
+            cause: e.Cause = (
+                "answer" if self.answers else "message" if self.messages else "deadline"
+            )
+            yield e.Resumed(turn.number, cause, agent)
         answers = {answer.id: answer for answer in self.answers}
         for call in turn.open_calls:
             if crashed and self.messages and not call.pending:

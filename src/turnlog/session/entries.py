@@ -14,6 +14,8 @@ from turnlog.session.text import valid
 FORMAT = 1
 MAX_ENTRY_BYTES = 64 * 2**20
 
+Cause = Literal["answer", "message", "deadline", "retry", "crash"]
+
 
 class _Entry(Record, frozen=True, kw_only=True, tag=str.lower):
     # A factory, because a plain default would be left out of the JSON.
@@ -32,7 +34,7 @@ class Resumed(_Entry, frozen=True):
     """A turn goes on after a wait, a failure or the death of its writer."""
 
     turn: int
-    cause: Literal["answer", "message", "deadline", "retry", "crash"]
+    cause: Cause
     agent: str
 
 
@@ -167,15 +169,27 @@ _decode = msgspec.json.Decoder(Entry).decode
 def encode(entry: Entry) -> tuple[Entry, bytes]:
     """The entry with its text made valid, and its stored form."""
     try:
-        data = _encode(entry)
-    except UnicodeEncodeError:
-        entry = valid(entry)
-        data = _encode(entry)
+        try:
+            data = _encode(entry)
+        except (UnicodeEncodeError, TypeError):
+            entry = valid(entry)
+            data = _encode(entry)
+    except (TypeError, RecursionError) as error:
+        raise InvalidInput(f"A value cannot be stored: {error}") from error
     if len(data) > MAX_ENTRY_BYTES:
         raise InvalidInput(
             f"A message or result of {len(data):,} bytes is over the limit of {MAX_ENTRY_BYTES:,}."
         )
     return entry, data
+
+
+def read_back(data: bytes) -> Entry:
+    """A new entry as every later reader will get it. Records do not check their own fields."""
+    try:
+        entry: Entry = _decode(data)
+    except msgspec.DecodeError as error:
+        raise InvalidInput(f"A value of the wrong type cannot be stored: {error}") from error
+    return entry
 
 
 def decode(data: bytes) -> Entry:

@@ -156,7 +156,10 @@ def _started(state: State, entry: e.Started) -> None:
 
 def _waited(state: State, entry: e.Waited) -> None:
     call = _call(state, entry.id, entry.kind)
+    _require(entry.pending or entry.kind == "child", "A wait says what it waits for.")
     call.phase, call.pending, call.starts = entry.kind, entry.pending, 0
+    if entry.kind == "approval":
+        call.shown = entry.pending[0].args
 
 
 def _answered(state: State, entry: e.Answered) -> None:

@@ -18,6 +18,7 @@ class Call(Struct):
     Attributes:
         phase: `orphaned` is `started` by a writer that has since died.
         starts: How often its body has begun since it last waited.
+        shown: The arguments that its approver was shown.
         pending: Its unanswered waits: its own one, or its sub-agent's.
     """
 
@@ -30,6 +31,7 @@ class Call(Struct):
     idempotent: bool = False
     child: bool = False
     pending: tuple[Pending, ...] = ()
+    shown: dict[str, Any] | None = None
     answers: list[Answer] = []
     result: ToolResult | None = None
 

@@ -114,8 +114,6 @@ def _verdict(turn: Turn, call: Call) -> Settled | None:
         return settled(call, "unknown", reason=CRASH)
     if call.phase != "ready":
         return None
-    if turn.cut_off and (call.request.name, call.request.args) in turn.cut_off:
-        return settled(call, "skipped", reason="the same call was cut off, and may have happened")
     if call.terminal:
         siblings = turn.calls.values()
         if any(other.terminal and other.result for other in siblings):

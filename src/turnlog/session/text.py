@@ -8,8 +8,8 @@ T = TypeVar("T")
 
 
 def valid_text(text: str) -> str:
-    """Join surrogate pairs, and replace a half that is left alone with U+FFFD."""
-    if text.isascii():
+    """Join surrogate pairs, and replace a lone half with U+FFFD. Gives a plain `str`."""
+    if type(text) is str and text.isascii():
         return text
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 

@@ -1,11 +1,13 @@
 """What a tool, a middleware or an instructions function knows of its run, and may ask of it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any, Generic
 
 from typing_extensions import TypeVar
 
 from turnlog.models.protocol import Reply, Request
+from turnlog.session.answers import Answer
 from turnlog.session.messages import Message, Usage
 from turnlog.stores.protocol import Store
 
@@ -20,6 +22,7 @@ class Context(ABC, Generic[DepsT]):
         agent: The name of the agent that runs.
         call_id: The id of the call, inside a tool or `on_acting`. It stays the same when a call is
             run again, so it serves as an idempotency key.
+        inputs: The run's inputs, as they left `on_agent`. Empty until they have.
         store: Where the session lives.
         parent: In a sub-agent, the context of the call that it runs for.
     """
@@ -29,6 +32,7 @@ class Context(ABC, Generic[DepsT]):
     deps: DepsT
     agent: str
     call_id: str | None
+    inputs: Sequence[str | Message | Answer] = ()
     store: Store
     parent: "Context[Any] | None"
 

@@ -1,9 +1,21 @@
 """From annotations and docstrings to JSON Schema, and from a model's JSON back to arguments."""
 
 import inspect
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cached_property, partial
-from typing import Annotated, Any, NamedTuple, NotRequired, get_args, get_origin, get_type_hints
+from types import SimpleNamespace, UnionType
+from typing import (
+    Annotated,
+    Any,
+    NamedTuple,
+    NotRequired,
+    Union,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
 
 from pydantic import Field, PydanticUserError, TypeAdapter, ValidationError, with_config
 from pydantic.fields import FieldInfo
@@ -23,15 +35,25 @@ class _Untitled(GenerateJsonSchema):
         return False  # a title repeats the name, at a cost in tokens
 
 
+@contextmanager
+def _described() -> Iterator[None]:
+    try:
+        yield
+    except PydanticUserError as error:
+        raise InvalidInput(error.message) from error
+
+
 class Shape:
     """A Python type, as a schema and as a check."""
 
     def __init__(self, kind: Any) -> None:
-        self._adapter: TypeAdapter[Any] = TypeAdapter(kind)
+        with _described():
+            self._adapter: TypeAdapter[Any] = TypeAdapter(kind)
 
     @cached_property
     def schema(self) -> dict[str, Any]:
-        schema = self._adapter.json_schema(schema_generator=_Untitled)
+        with _described():
+            schema = self._adapter.json_schema(schema_generator=_Untitled)
         if reference := schema.pop("$ref", None):  # a recursive type; providers want an object here
             schema |= schema["$defs"][reference.rpartition("/")[2]]
         schema.pop("title", None)
@@ -55,41 +77,48 @@ class Docs(NamedTuple):
 
 
 class Signature:
-    """A function's parameters, as a tool's."""
+    """A function's parameters, as a tool's. `scope` has local names for string annotations."""
 
-    def __init__(self, function: Callable[..., Any], name: str) -> None:
+    def __init__(self, function: Callable[..., Any], name: str, scope: dict[str, Any]) -> None:
         target = function.func if isinstance(function, partial) else function
         target = target if inspect.isroutine(target) else type(target).__call__
-        self._docs = _docs(inspect.getdoc(target) or "")
+        self._docs = _docs(inspect.cleandoc(target.__doc__ or ""))
+        self._names = getattr(inspect.unwrap(target), "__globals__", {}), scope
         self.description = self._docs.description
         self.context: str | None = None
         try:
-            self._hints = get_type_hints(target, include_extras=True)
+            self._signature = inspect.signature(function)
             bound = function.keywords if isinstance(function, partial) else {}
-            parameters = inspect.signature(function).parameters.values()
+            parameters = self._signature.parameters.values()
             self.shape = Shape(self._arguments([p for p in parameters if p.name not in bound]))
             self.schema = self.shape.schema
-        except (NameError, PydanticUserError, InvalidInput) as error:
+        except (NameError, InvalidInput) as error:
             raise InvalidInput(f"The tool {name!r} cannot be given a schema: {error}") from error
 
     @cached_property
     def returns(self) -> Shape | None:
         """The shape of what the function returns, if it says so in a way that can be checked."""
         try:
-            return Shape(self._hints.get("return", Any))
-        except PydanticUserError:
+            return Shape(self._type(self._signature.return_annotation))
+        except (NameError, InvalidInput):
             return None
+
+    def _type(self, annotation: Any) -> Any:
+        if annotation is inspect.Parameter.empty:
+            return Any
+        holder = SimpleNamespace(__annotations__={"it": annotation})
+        return get_type_hints(holder, *self._names, include_extras=True)["it"]
 
     def _arguments(self, parameters: list[inspect.Parameter]) -> Any:
         fields: dict[str, Any] = {}
         for parameter in parameters:
             name, default = parameter.name, parameter.default
-            kind = self._hints.get(name, Any)
             if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
                 raise InvalidInput(f"its parameter {name!r} cannot be passed by name.")
-            if _is_context(kind):
+            if self._is_context(parameter):
                 self.context = name
                 continue
+            kind = self._type(parameter.annotation)
             if name in self._docs.parameters:
                 kind = Annotated[kind, Field(description=self._docs.parameters[name])]
             if isinstance(default, FieldInfo):
@@ -99,11 +128,16 @@ class Signature:
             fields[name] = kind
         return with_config(extra="forbid")(TypedDict("Arguments", fields))  # type: ignore[operator]
 
-
-def _is_context(kind: Any) -> bool:
-    if get_origin(kind) not in (list, dict, set, tuple) and type(None) in get_args(kind):
-        kind = kind if get_origin(kind) is Context else get_args(kind)[0]
-    return (get_origin(kind) or kind) is Context
+    def _is_context(self, parameter: inspect.Parameter) -> bool:
+        if parameter.annotation is parameter.empty:
+            return parameter.name == "ctx"
+        try:
+            kind = self._type(parameter.annotation)
+        except NameError:  # imported only for type checkers, or its deps are
+            return bool(re.match(r"(turnlog\.)?Context\b", str(parameter.annotation)))
+        if get_origin(kind) in (Annotated, Union, UnionType):
+            kind = get_args(kind)[0]
+        return (get_origin(kind) or kind) is Context
 
 
 def _docs(docstring: str) -> Docs:
@@ -113,4 +147,10 @@ def _docs(docstring: str) -> Docs:
 
     parsed = docstring_parser.parse(docstring)
     described = {p.arg_name: p.description for p in parsed.params if p.description}
+    if not described:
+        return Docs(docstring, {})
+    # The parser drops sections that it does not know, and a model should read those too.
+    section = re.search(r"^(?:Args|Arguments|Parameters):\n(?:[ \t].*\n?|\n)*", docstring, re.M)
+    if section:
+        return Docs(docstring.replace(section[0], "").strip(), described)
     return Docs((parsed.description or "").strip(), described)

@@ -30,14 +30,19 @@ class OutputTool(Tool[..., Any]):
         return ToolSpec(NAME, DESCRIPTION, self._arguments.schema)
 
     def validate(self, args: dict[str, Any]) -> dict[str, Any]:
-        self._arguments.read(args)
-        return args  # the log keeps what the model wrote, which is known to read back
-
-    def restore(self, output: Any) -> Any:
-        return self._output.read(output)
+        value = self._arguments.read(args)
+        return {"result": value} if self._arguments is self._output else value
 
     async def invoke(self, ctx: Context[Any], args: dict[str, Any]) -> Any:
+        return args["result"]
+
+    def stored(self, value: Any, args: dict[str, Any]) -> Any:
+        # What the model wrote is known to validate; the value's own JSON may not.
         return args if self._arguments is self._output else args["result"]
+
+    @property
+    def _returns(self) -> Shape:
+        return self._output
 
     @cached_property
     def _output(self) -> Shape:

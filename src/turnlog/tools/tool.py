@@ -1,13 +1,15 @@
 """A tool: a function, what the model is told of it, and how its calls are treated."""
 
 from __future__ import annotations
+import __future__
 
 import dataclasses
 import inspect
+import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
 from functools import cached_property
-from types import MethodType
 from typing import TYPE_CHECKING, Any, Generic, Unpack, overload
 
 from typing_extensions import ParamSpec, TypedDict, TypeVar
@@ -20,10 +22,12 @@ from turnlog.tools.context import Context
 from turnlog.tools.signals import ToolError
 
 if TYPE_CHECKING:
-    from turnlog.tools.schema import Signature
+    from turnlog.tools.schema import Shape, Signature
 
 P = ParamSpec("P", default=...)
 R = TypeVar("R", default=Any)
+
+_STRINGS = __future__.annotations.compiler_flag
 
 Verdict = bool | str | None
 Approval = bool | str | Callable[[Context[Any], dict[str, Any]], Verdict | Awaitable[Verdict]]
@@ -73,8 +77,12 @@ class Tool(Generic[P, R]):
     timeout: float | None = None
     expires_in: float | None = None
     schema: dict[str, Any] | None = None
+    _scope: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
+        vars(self).update(__name__=self.name, __doc__=self.function.__doc__)
+        for option in "timeout", "expires_in":
+            check_seconds(option, getattr(self, option))
         if self.stream is not None and not self.terminal:
             raise InvalidInput(f"The tool {self.name!r} has stream= but is not terminal=True.")
         if inspect.isgeneratorfunction(self.function) or inspect.isasyncgenfunction(self.function):
@@ -105,9 +113,9 @@ class Tool(Generic[P, R]):
         return self.function(*args, **kwargs)
 
     def __get__(self, instance: object, owner: type) -> Tool[..., R]:
-        if instance is None:
-            return self
-        return dataclasses.replace(self, function=MethodType(self.function, instance))
+        bind = getattr(self.function, "__get__", None)
+        bound = bind(instance, owner) if bind else self.function
+        return self if bound is self.function else dataclasses.replace(self, function=bound)
 
     @cached_property
     def spec(self) -> ToolSpec:
@@ -124,11 +132,14 @@ class Tool(Generic[P, R]):
         """JSON arguments as the function's own types, or a `ToolError` that says what is wrong."""
         return self._signature.shape.read(args) if self.schema is None else args
 
+    def stored(self, value: Any, args: dict[str, Any]) -> Any:
+        """What the log keeps of a value that the body returned for these JSON arguments."""
+        return value
+
     def restore(self, output: Any) -> Any:
         """A stored output as the type that the function returns, if it still fits that."""
-        shape = self._signature.returns if self.schema is None else None
         try:
-            return shape.read(output) if shape else output
+            return shape.read(output) if (shape := self._returns) else output
         except ToolError:
             return output
 
@@ -144,6 +155,10 @@ class Tool(Generic[P, R]):
             return await function(*positional, **args)
         return await resolved(await in_thread(lambda: function(*positional, **args)))
 
+    @property
+    def _returns(self) -> Shape | None:
+        return self._signature.returns if self.schema is None else None
+
     @cached_property
     def _is_async(self) -> bool:
         return inspect.iscoroutinefunction(self.function)
@@ -152,7 +167,7 @@ class Tool(Generic[P, R]):
     def _signature(self) -> Signature:
         from turnlog.tools.schema import Signature  # loads pydantic, which `import turnlog` spares
 
-        return Signature(self.function, self.name)
+        return Signature(self.function, self.name, self._scope)
 
 
 async def resolved(value: Any) -> Any:
@@ -172,9 +187,32 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[Option
         return function.replace(**options)
     if not callable(function):
         raise InvalidInput(f"A tool is a function, an Agent or a Toolset, not {function!r}.")
-    named = getattr(function, "func", function)
+    named = inspect.unwrap(getattr(function, "func", function))
+    if isinstance(named, Tool):
+        raise InvalidInput(
+            f"The tool {named.name!r} is wrapped in something that would hide its options. "
+            "Put @tool outermost, around the partial or the decorator."
+        )
     options.setdefault("name", getattr(named, "__name__", type(named).__name__))
-    return Tool(function, **options)
+    return Tool(function, _scope=_scope_of(named), **options)
+
+
+def _scope_of(function: object) -> dict[str, Any]:
+    """The local names that a nested function's string annotations use, while they can be had."""
+    code = getattr(function, "__code__", None)
+    if code is None or not (code.co_flags & inspect.CO_NESTED and code.co_flags & _STRINGS):
+        return {}
+    used = re.findall(r"\w+", " ".join(map(str, function.__annotations__.values())))
+    frame = inspect.currentframe()
+    while frame and code not in frame.f_code.co_consts:
+        frame = frame.f_back
+    return {name: frame.f_locals[name] for name in used if frame and name in frame.f_locals}
+
+
+def check_seconds(option: str, value: object) -> None:
+    """Refuse a length of time that is not `None` or a number of seconds."""
+    if value is not None and not (isinstance(value, int | float) and 0 <= value < math.inf):
+        raise InvalidInput(f"{option} is a number of seconds, not {value!r:.80}.")
 
 
 class Toolset(ABC):
