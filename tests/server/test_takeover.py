@@ -4,6 +4,7 @@ import asyncio
 
 from tests.kit import Gate, agent_of
 from tests.server.live import agui_input, by_header, served
+from turnlog import Middleware
 from turnlog.server import create_app
 from turnlog.testing import call
 
@@ -51,6 +52,19 @@ async def test_a_hand_back_after_the_operators_own_reply_calls_no_model():
         for verb in ("takeover", "handback"):
             await client.post(f"/api/sessions/unknown/{verb}", None, 404)
     assert len(agent.model.requests) == 1
+
+
+async def test_a_message_is_stored_as_middleware_left_it():
+    class Redact(Middleware):
+        async def on_agent(self, ctx, inputs, next):
+            return await next([message.text.replace("4417", "****") for message in inputs])
+
+    async with serving(agent := agent_of("hi", middleware=[Redact()])) as client:
+        await client.of("mei").post(f"{S}/messages", {"text": "hello", "wait": True})
+        await client.of("boss").post(f"{S}/takeover?user=mei")
+        await client.of("mei").post(f"{S}/messages", {"text": "my code is 4417"})
+    last = (await agent.history("s", user="mei"))[-1]
+    assert (last.role, last.text) == ("user", "my code is ****")
 
 
 async def test_a_wait_keeps_until_the_hand_back(shop):

@@ -15,7 +15,7 @@ from turnlog.server.limits import Limits, read_body
 from turnlog.server.policy import Policy, View
 from turnlog.server.refusals import Refusal, refusal_of
 from turnlog.server.sse import EventStream
-from turnlog.server.takeover import TakenOver, operator_of, refuse_if_taken
+from turnlog.server.takeover import TakenOver, keep, operator_of, refuse_if_taken
 
 T = TypeVar("T")
 
@@ -86,12 +86,8 @@ class Service:
                     batch = [first, *stream.ready()]
                     after = self.drafts.note(key, batch, after)
                     await relay.give(batch)
-            except TakenOver:
-                messages = [each for each in inputs if isinstance(each, Message)]
-                if len(messages) < len(inputs):
-                    raise
-                once = options.get("key")
-                await self.agent.append(*messages, session=key.session, user=key.user, key=once)
+            except TakenOver as refusal:
+                await keep(self.agent, key, refusal, options.get("key"))
             failure = None
         except Exception as error:
             failure = refusal_of(error)

@@ -1,25 +1,40 @@
 """While an operator has a session, its user's messages are stored and no model is called."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from turnlog import Context, Key, Sessions, UnknownSession
+from turnlog import Answer, Context, Key, Media, Message, Sessions, UnknownSession
 from turnlog.server.refusals import Refusal
 
 _OPERATOR = "turnlog.operator"  # in the session's state
 
 
 class TakenOver(Refusal):
-    """A run was refused, with nothing stored, because an operator has the session."""
+    """A run was refused, with nothing stored, because an operator has the session.
 
-    def __init__(self) -> None:
+    Attributes:
+        inputs: The run's inputs, as `on_agent` left them.
+    """
+
+    def __init__(self, inputs: Sequence[str | Message | Answer] = ()) -> None:
         super().__init__(409, "taken_over", "An operator has this session. Hand it back first.")
+        self.inputs = inputs
 
 
 def refuse_if_taken(ctx: Context[Any]) -> None:
     """Raise `TakenOver` if an operator has the run's session."""
     if ctx.state.get(_OPERATOR) is not None:
-        raise TakenOver
+        raise TakenOver(ctx.inputs)
+
+
+async def keep(sessions: Sessions, key: Key, refusal: TakenOver, once: str | None) -> None:
+    """Store the messages of a refused run, for the operator to read. Answers stay refused."""
+    given = [Message.user(i) if isinstance(i, str | Media) else i for i in refusal.inputs]
+    messages = [each for each in given if isinstance(each, Message)]
+    if len(messages) < len(given):
+        raise refusal
+    await sessions.append(*messages, session=key.session, user=key.user, key=once)
 
 
 async def operator_of(sessions: Sessions, key: Key) -> str | None:
