@@ -49,7 +49,8 @@ def _latest_plan(lines: list[Line]) -> tuple[Plan, int]:
     for index in reversed(range(len(lines))):
         if lines[index].kind == "user" and (plan := Plan.read(lines[index].text)):
             return plan, index
-    return Plan(calls=0), len(lines)  # a request of the runtime's own, such as for a summary
+    # A request of the runtime's own, such as for a summary. No turn's check accepts its answer.
+    return Plan(calls=0, tokens=7), len(lines)
 
 
 def _check_context(plan: Plan, body: Json, lines: list[Line], start: int) -> None:

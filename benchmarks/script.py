@@ -8,6 +8,7 @@ from pathlib import Path
 
 INSTRUCTIONS = "You are a support agent. Look up each order, then answer in one sentence."
 WORDS = ("Your", " orders", " have", " shipped", " and", " 你好", " arrive", " on", " Monday", ". ")
+ASKING = "Where are my orders? Follow this plan: "
 TOOL_SECONDS = 0.7
 
 
@@ -45,8 +46,9 @@ class Plan:
     @classmethod
     def read(cls, text: str) -> "Plan | None":
         """The plan that a message asks for, if any."""
-        _, found, rest = text.rpartition("Follow this plan: ")
-        return cls(**json.JSONDecoder().raw_decode(rest)[0]) if found else None
+        if not text.startswith(ASKING):
+            return None
+        return cls(**json.JSONDecoder().raw_decode(text, len(ASKING))[0])
 
     def check(self, text: str) -> None:
         """Raise unless `text` is the model's whole answer."""
@@ -57,7 +59,7 @@ class Plan:
 @cache
 def _message(plan: Plan) -> str:
     given = {name: value for name, value in asdict(plan).items() if value != getattr(Plan, name)}
-    return f"Where are my orders? Follow this plan: {json.dumps(given)}"
+    return ASKING + json.dumps(given)
 
 
 def tokens(count: int) -> list[str]:

@@ -144,14 +144,17 @@ async def endurance(url: str, store: str, marks: list[int]) -> list[dict[str, fl
 
 
 async def stall(url: str, store: str, sessions: int) -> float:
-    """The longest that a 1 ms timer is late, in seconds, while this many turns run at once."""
+    """The longest gap in seconds between the ticks of a 1 ms timer, while this many turns run."""
     async with Case().agent(url, store) as agent:
         await turn(agent, TURN)
-        crowd = asyncio.gather(*(turn(agent, TURN) for _ in range(sessions)))
-        longest = 0.0
-        while not crowd.done():
-            began = time.perf_counter()
-            await asyncio.sleep(0.001)
-            longest = max(longest, time.perf_counter() - began - 0.001)
-        await crowd
-        return longest
+        loop, ticks = asyncio.get_running_loop(), [time.perf_counter()]
+
+        def tick() -> None:
+            nonlocal timer
+            ticks.append(time.perf_counter())
+            timer = loop.call_later(0.001, tick)
+
+        timer = loop.call_later(0.001, tick)
+        await asyncio.gather(*(turn(agent, TURN) for _ in range(sessions)))
+        timer.cancel()
+        return max(after - before for before, after in itertools.pairwise(ticks))
