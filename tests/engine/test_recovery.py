@@ -19,7 +19,7 @@ from turnlog import (
     result_text,
     tool,
 )
-from turnlog.stores import Key, MemoryStore
+from turnlog.stores import Batch, Key, MemoryStore
 from turnlog.testing import call
 
 
@@ -242,3 +242,23 @@ async def test_a_repeat_of_a_cut_off_call_is_known_however_it_is_spelt():
     agent = agent_of(*script, "OK", tools=[charge])
     await agent.run("Pay", **S)
     assert [r.status for r in await results_of(agent)] == ["unknown", "skipped", "skipped"]
+
+
+async def test_a_snapshot_spares_a_cold_load_and_is_only_a_cache():
+    first = agent_of(then="OK")
+    for n in range(150):
+        await first.run(str(n), key=str(n), **S)
+
+    async def cold_turn():
+        agent = agent_of("OK", store=Process(first.store))
+        assert (await agent.run("again", key="7", **S)).turn == 8
+        await agent.run("more", **S)
+        assert agent.model.requests[0].messages == (await first.history("s"))[:-1]
+        return agent.store.entries_read
+
+    assert await cold_turn() > 600
+    assert await cold_turn() < 10
+    snapshot = Key("default", "s", "snapshot")
+    await first.store.delete(snapshot)
+    await first.store.append(snapshot, Batch("log", 0, [b"not a snapshot"]))
+    assert await cold_turn() > 600

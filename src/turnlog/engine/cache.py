@@ -10,7 +10,7 @@ import msgspec
 
 from turnlog.errors import IllegalEntry, StoreError
 from turnlog.loops import after_fork
-from turnlog.session.entries import decode
+from turnlog.session.entries import MAX_ENTRY_BYTES, decode
 from turnlog.session.fold import apply
 from turnlog.session.messages import new_id
 from turnlog.session.state import State
@@ -20,6 +20,7 @@ MAX_SESSIONS = 1024
 MAX_BYTES = 64 * 2**20
 PAGE = 2000
 SNAPSHOT_FROM = 64  # a shorter log is quicker to fold than to look up
+SNAPSHOT_AFTER = 500  # a load that had to fold this many entries spares the next one the work
 
 # Raise it whenever `State` or the fold changes: a snapshot of another shape is then passed over.
 SNAPSHOT_SHAPE = 1
@@ -30,12 +31,17 @@ after_fork(lambda: _lock.release() if _lock.locked() else None)
 
 @dataclass(slots=True)
 class Folded:
-    """A log's state, with roughly the bytes that it holds and its models' scratch space."""
+    """A log's state, with roughly the bytes that it holds and its models' scratch space.
+
+    Attributes:
+        replayed: How many entries lay beyond the snapshot when it was loaded.
+    """
 
     log_id: str
     state: State = field(default_factory=State)
     size: int = 0
     memo: dict[Any, Any] = field(default_factory=dict)
+    replayed: int = 0
 
 
 class Cache:
@@ -74,6 +80,7 @@ async def catch_up(store: Store, key: Key, log: Folded | None, page: Page) -> Fo
     while True:
         if log is None or log.log_id != page.log_id or log.state.version > page.version:
             log = await _starting_point(store, key, page)
+            log.replayed = page.version - log.state.version
         else:
             _fold(log, page, key)
         if log.state.version >= page.version:
@@ -117,6 +124,7 @@ async def _starting_point(store: Store, key: Key, page: Page) -> Folded:
 async def save_snapshot(store: Store, key: Key, log: Folded, owner: str) -> None:
     """Store the state, so that a cold load need not read what came before it."""
     data = msgspec.json.encode(_Snapshot(SNAPSHOT_SHAPE, log.log_id, log.state))
-    log.size = len(data)
-    await store.delete(_snapshot_key(key))
-    await store.append(_snapshot_key(key), Batch(new_id("log"), 0, [data], owner))
+    log.size, log.replayed = len(data), 0
+    if len(data) <= MAX_ENTRY_BYTES:
+        await store.delete(_snapshot_key(key))
+        await store.append(_snapshot_key(key), Batch(new_id("log"), 0, [data], owner))

@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Iterable
 
-from turnlog.engine.cache import Cache, Folded, catch_up, save_snapshot, tail_of
+from turnlog.engine.cache import SNAPSHOT_AFTER, Cache, Folded, catch_up, save_snapshot, tail_of
 from turnlog.engine.leases import Lease
 from turnlog.errors import Conflict, StoreError
 from turnlog.session import entries as e
@@ -39,7 +39,7 @@ class Journal:
         self._committed = log.state.version
         self._staged: list[tuple[e.Entry, bytes]] = []
         self._deserted: list[str] = []
-        self._snapshot_due = False
+        self._snapshot_due = log.replayed >= SNAPSHOT_AFTER
 
     def stage(self, entry: e.Entry) -> None:
         """Add an entry to the next commit, or raise if it may not follow the ones before it."""

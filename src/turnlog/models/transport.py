@@ -4,6 +4,7 @@ import asyncio
 import io
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any, ClassVar, Self
 
 import aiohttp
@@ -146,6 +147,10 @@ class Transport:
     ) -> None:
         """Read to the end, even past the last event: only then can the connection be reused."""
         stream, content = EventStream(reader.decoder), response.content
+        # aiohttp tries to resume its socket after each HTTP chunk that leaves fewer bytes than this
+        # in its buffer: a third of a token's cost. `readany` empties the buffer, so once is enough.
+        with suppress(AttributeError):
+            content._low_water = 1
         now, slack, moved = asyncio.get_running_loop().time, self._timeout / 16, 0.0
         preamble: bytes | None = b""
         while True:
