@@ -37,7 +37,7 @@ HI = b'{"role": "user", "content": "Hi"}\n'
         ([object()], "dump SDK objects"),
         ("no/such/file", "Cannot read 'no/such/file'"),
     ],
-    ids=lambda value: str(value)[:30],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 async def test_the_error_names_the_place_and_the_cause(sessions, source, error):
     with pytest.raises(InvalidInput, match=error):
