@@ -1,0 +1,65 @@
+"""What a released version stored opens, whole, and goes on. The files here never change."""
+
+import json
+import shutil
+import typing
+
+import pytest
+
+from tests.kit import statuses
+from tests.stored.write import HERE, WHO, shop_agent
+from turnlog import Approve
+from turnlog.session.entries import FORMAT, Entry
+from turnlog.testing import call
+
+DONE = call("respond", content="Done")
+
+
+@pytest.fixture(params=range(1, FORMAT + 1))
+def stored(request, tmp_path):
+    copy = shutil.copy(HERE / f"format-{request.param}.db", tmp_path)
+    return f"sqlite:///{copy}", (HERE / f"format-{request.param}.jsonl").read_bytes()
+
+
+def test_the_latest_store_holds_every_kind_of_entry():
+    lines = (HERE / f"format-{FORMAT}.jsonl").read_bytes().splitlines()
+    kinds = {json.loads(line).get("type") for line in lines} - {None}
+    assert kinds == {kind.__name__.lower() for kind in typing.get_args(Entry)}
+
+
+@pytest.mark.parametrize("source", ["database", "export"])
+async def test_a_stored_session_reads_whole_and_resumes(shop, stored, source):
+    url, export = stored
+    async with shop_agent(
+        shop, url if source == "database" else "memory://", DONE, clerk=["OK"]
+    ) as agent:
+        if source == "export":
+            await agent.restore(export)
+        history = await agent.history(**WHO)
+        assert [message.text for message in history if message.text] == [
+            "It came broken \0😀", "Plain text", "Refused", "Accepted", "An operator here.",
+            "Be brief", "Stop", "Summarise", "One more refund",
+        ]  # fmt: skip
+        assert history[0].content[1].data == b"\x89PNG"
+        assert history[1].content[0].opaque == {"signature": "c2ln"}
+        assert [(r.status, r.output, r.reason) for r in history[2].results] == [
+            ("ok", "refunded 400", None),
+            ("denied", None, "twice"),
+            ("ok", {"day": 3}, None),
+            ("error", "The tool failed with RuntimeError.", None),
+        ]
+        assert await agent.state(**WHO) == {"tier": "gold"}
+        assert (await agent.run("again", key="first", **WHO)).text == "好的"
+        first = history[1].calls[0].id
+        assert (await agent.run(Approve(first, {"cents": 400}), **WHO)).turn == 1
+        [wait] = await agent.pending(**WHO)
+        assert (await agent.run(Approve(wait.id), **WHO)).text == "Done"
+        assert (wait.path, shop.ran) == (("clerk",), ["refund 7", "respond"])
+        assert agent.model.requests[0].messages[0].text.endswith("Mei asked for a refund.")
+
+
+async def test_a_stored_crash_is_listed_and_recovered(shop, stored):
+    async with shop_agent(shop, stored[0], DONE) as agent:
+        assert [info.status for info in await agent.sessions()] == ["running", "waiting"]
+        await agent.recover()
+        assert await statuses(agent, "crashed") == [("lookup", "unknown"), ("respond", "ok")]
