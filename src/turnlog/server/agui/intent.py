@@ -51,7 +51,7 @@ def intent_of(request: RunInput, log: Transcript, waits: Waits, *, may_rewind: b
     if may_rewind and anchor is not None and not goes_on:
         edited = _edited(request, theirs[shared:], log, anchor)
         redo = (
-            _redo(request, log, anchor, new)
+            _redo(request, theirs[shared:], log, anchor, new)
             if edited is None
             else _from(log, anchor, anchor, edited)
         )
@@ -128,7 +128,9 @@ def _edited(
     return [said] if differs(said, log.lines[anchor].message) and not is_old_copy else None
 
 
-def _redo(request: RunInput, log: Transcript, anchor: int, new: list[Message]) -> Intent | None:
+def _redo(
+    request: RunInput, tail: list[ClientMessage], log: Transcript, anchor: int, new: list[Message]
+) -> Intent | None:
     """A transcript that stops short is an edit only if the client once had what it leaves out.
 
     Otherwise it is a stale tab, a reconnect or a retry, which look just the same.
@@ -140,13 +142,34 @@ def _redo(request: RunInput, log: Transcript, anchor: int, new: list[Message]) -
         return None
     if new:
         replaced = next((place for place in asked if place > anchor), None)
-        return None if replaced is None or seen < asked[-1] else _from(log, replaced, anchor, new)
+        if replaced is None:
+            return None
+        unmarked = request.seen is None and _branches(tail, log, anchor, replaced, new)
+        return _from(log, replaced, anchor, new) if unmarked or seen >= asked[-1] else None
     again = max((place for place in asked if place <= anchor), default=None)
     if again is None or seen < last or log.lines[anchor + 1].message.role == "user":
         return None
     question = log.lines[again].message
     held = any(message.id == question.id for message in request.messages)
     return _from(log, again, anchor, [question]) if held else None
+
+
+def _branches(
+    tail: list[ClientMessage], log: Transcript, anchor: int, replaced: int, new: list[Message]
+) -> bool:
+    """Whether a transcript puts its new messages right after a reply, in the place of whole turns.
+
+    With no mark of what the client was shown, that is taken at its word, unless it would cut off
+    a turn that is still open or an operator's words, which the client need never have seen.
+    """
+    said = [message for message in tail[1:] if message.role == "user"]
+    return (
+        any(message.role == "assistant" for message in tail)
+        and len(said) == len(new)
+        and new[0].id not in log.rewound
+        and log.is_idle
+        and all(line.turn not in (None, log.lines[anchor].turn) for line in log.lines[replaced:])
+    )
 
 
 def _from(log: Transcript, place: int, anchor: int, messages: list[Message]) -> Intent | None:

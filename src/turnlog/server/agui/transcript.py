@@ -68,6 +68,11 @@ class Transcript:
         """The id of the latest message."""
         return self.lines[-1].message.id if self.lines else None
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether no turn runs or waits."""
+        return self._turn is None
+
     def _add(self, event: ev.Durable) -> None:
         match event:
             case ev.TurnStarted():
