@@ -267,6 +267,13 @@ async def test_on_acting_cannot_falsify_what_happened(shop, hook, name, expected
     assert ((result.status, result.output, result.withheld), len(shop.ran)) == (expected, runs)
 
 
+async def test_an_output_that_was_withheld_stays_withheld(shop):
+    middleware = at("on_acting", redact) + at("on_acting", raise_after)
+    agent = agent_of(call("lookup"), "OK", tools=shop.tools, middleware=middleware)
+    await agent.run("Hi", **S)
+    assert [(r.output, r.withheld) for r in await results_of(agent)] == [(None, True)]
+
+
 async def test_an_output_is_not_stored_unredacted_when_the_turn_is_cancelled(shop):
     async def slow_redaction(ctx, call, next):
         await next(call)

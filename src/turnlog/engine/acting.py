@@ -196,7 +196,7 @@ class Acting:
             )
         elif verdict is not None and verdict is not outcome.result:
             self._run.returned = None
-            if outcome.result.status in ("ok", "error"):
+            if outcome.result.status in ("ok", "error") and not outcome.result.withheld:
                 self._set_output(verdict)
 
     def _set_output(self, value: object) -> None:

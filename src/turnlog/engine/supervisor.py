@@ -138,7 +138,7 @@ class Supervisor:
             while running and not self.halted:
                 await self._bell.wait()
                 self._bell.clear()
-                if running:
+                if not all(task.done() for task in running):
                     await self.commit(busy=True)
         except BaseException:
             self.deserted = True

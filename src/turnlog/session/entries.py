@@ -17,7 +17,7 @@ MAX_ENTRY_BYTES = 64 * 2**20
 Cause = Literal["answer", "message", "deadline", "retry", "crash"]
 
 
-class _Entry(Record, frozen=True, kw_only=True, tag=str.lower):
+class _Entry(Record, frozen=True, kw_only=True, gc=False, tag=str.lower):
     # A factory, because a plain default would be left out of the JSON.
     v: int = msgspec.field(default_factory=lambda: FORMAT)
     at: float = msgspec.field(default_factory=time.time)

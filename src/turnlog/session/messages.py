@@ -115,7 +115,7 @@ def _deeper_than(value: object, depth: int) -> bool:
     return depth == 0 or any(_deeper_than(item, depth - 1) for item in items)
 
 
-class ToolResult(Record, frozen=True, tag="tool_result"):
+class ToolResult(Record, frozen=True, gc=False, tag="tool_result"):
     """How a call was settled.
 
     Attributes:
@@ -142,10 +142,12 @@ class ToolResult(Record, frozen=True, tag="tool_result"):
     partial: bool = False
 
 
+# Messages hold only JSON, so they are in no cycle. With `gc=False` the collector does not walk a
+# long session again and again while it loads.
 Block = Text | Thinking | Opaque | Media | ToolCall | ToolResult
 
 
-class Message(Record, frozen=True):
+class Message(Record, frozen=True, gc=False):
     """One message. A `tool` message holds the results of one step, in the order of the calls.
 
     Attributes:
