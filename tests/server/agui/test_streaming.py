@@ -47,6 +47,11 @@ async def test_a_terminal_tools_answer_is_the_assistants_reply(chat, shop, name,
     assert tab.chat == shown
 
 
+async def test_the_result_is_that_of_the_terminal_call_that_ran(chat):
+    _, tab = await chat([call("respond", content="One"), call("respond", content="Two")])
+    assert (await tab.say("Hi"))[-1]["result"] == "said: One"
+
+
 async def test_an_answer_that_rests_on_a_denied_call_is_taken_back(chat):
     _, tab = await chat([call("respond", content="Refunded!"), call("refund", cents=5)], "Sorry")
     run = await tab.say("Refund")

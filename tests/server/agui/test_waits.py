@@ -231,3 +231,15 @@ async def test_the_message_that_led_to_an_interrupt_can_be_edited(chat):
     await tab.run(resume=[cancelled(tab.interrupts[0])])
     assert (tab.chat, tab.interrupts) == (["Keep it", "Kept"], [])
     assert [message.text for message in agent.model.requests[-1].messages] == ["Keep it"]
+
+
+@pytest.mark.parametrize("line", [call("confirm_order"), call("refund", cents=5)])
+async def test_an_open_wait_does_not_keep_a_message_from_the_operator(chat, line):
+    agent, tab = await chat(line, name="mei", policy=Policy(answer=["refund"]))
+    before = (await tab.say("Go", tools=[CONFIRM])).outcome
+    await tab.client.of("boss").post("/api/sessions/s/takeover?user=mei")
+    resume = [cancelled(interrupt) for interrupt in tab.interrupts]
+    assert (await tab.say("Help", tools=[CONFIRM], resume=resume)).outcome == before
+    assert (await post(tab.client, user("Anyone?"), name="mei")).outcome == before
+    said = [e.message.text for e in await agent.events("s", user="mei") if e.type == "message"]
+    assert said == ["Go", "", "Help", "Anyone?"]

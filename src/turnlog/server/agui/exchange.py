@@ -87,10 +87,13 @@ class Exchange:
         self._screen.last = log.last
         offered = [w for w in self._turn.pending if (w.id, w.name, w.reason) in log.waits]
         waits = Waits(offered, self._view, self._declared)
-        intent = intent_of(self._request, log, waits, may_rewind=True)
-        if intent.rewind and await self._service.operator_of(self._session, self._user) is not None:
-            return intent_of(self._request, log, waits, may_rewind=False)
-        return intent
+        # Only a rewind or an answer depends on a takeover, so a plain message does not ask.
+        if not (waits.interrupts or waits.frontend):
+            intent = intent_of(self._request, log, waits, taken_over=False)
+            if not intent.rewind:
+                return intent
+        operator = await self._service.operator_of(self._session, self._user)
+        return intent_of(self._request, log, waits, taken_over=operator is not None)
 
     async def _read(self, enough: Callable[[Transcript], bool]) -> Transcript:
         agent, screen = self._agent, self._screen

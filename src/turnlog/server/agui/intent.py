@@ -39,8 +39,11 @@ def is_covered(request: RunInput, log: Transcript) -> bool:
     return only_new or any(_id_in_log(message) in log.places for message in reversed(theirs))
 
 
-def intent_of(request: RunInput, log: Transcript, waits: Waits, *, may_rewind: bool) -> Intent:
-    """Take from the request what is new and is the client's to say, and nothing else."""
+def intent_of(request: RunInput, log: Transcript, waits: Waits, *, taken_over: bool) -> Intent:
+    """Take from the request what is new and is the client's to say, and nothing else.
+
+    While the session is `taken_over`, nothing is rewound, and a message leaves the waits open.
+    """
     theirs = request.conversation
     shared, anchor = _last_shared(theirs, log)
     new = _new_messages(theirs[shared + 1 :])
@@ -48,7 +51,7 @@ def intent_of(request: RunInput, log: Transcript, waits: Waits, *, may_rewind: b
     # A client cannot send an edit past an open interrupt without cancelling that.
     resolves = any(resume.status == "resolved" for resume in request.resume or ())
     goes_on = resolves or any(isinstance(answer, Provide) for answer in answers)
-    if may_rewind and anchor is not None and not goes_on:
+    if anchor is not None and not (taken_over or goes_on):
         edited = _edited(request, theirs[shared:], log, anchor)
         redo = (
             _redo(request, theirs[shared:], log, anchor, new)
@@ -60,11 +63,11 @@ def intent_of(request: RunInput, log: Transcript, waits: Waits, *, may_rewind: b
     if not (new or answers):
         _refuse_stray_result(theirs, log)
         return Intent(stale=True)
-    _require_cover(waits, answers)
-    if new:
-        answered = {answer.id for answer in answers}
-        moved_on = "The user sent a message instead."
-        answers += [Deny(w.id, moved_on) for w in waits.frontend if w.id not in answered]
+    if new and taken_over:
+        answers = []
+    else:
+        _require_cover(waits, answers)
+        answers += _passed_over(waits, answers) if new else []
     has_history = anchor is not None or len(theirs) > len(new) + len(answers)
     stale = has_history and bool(log.lines) and anchor != len(log.lines) - 1
     stale |= any(m.role == "assistant" and m.id in log.rewound for m in theirs[shared + 1 :])
@@ -226,6 +229,12 @@ def _require_cover(waits: Waits, answers: list[Answer]) -> None:
             "pending_interrupts",
             f"`resume` must answer every open interrupt, and leaves out {', '.join(missing)}.",
         )
+
+
+def _passed_over(waits: Waits, answers: list[Answer]) -> list[Answer]:
+    answered = {answer.id for answer in answers}
+    moved_on = "The user sent a message instead."
+    return [Deny(wait.id, moved_on) for wait in waits.frontend if wait.id not in answered]
 
 
 def _refuse_stray_result(theirs: list[ClientMessage], log: Transcript) -> None:

@@ -65,7 +65,7 @@ class Screen:
                     child.take(event.event)
             elif isinstance(event, ev.DurableEvent):
                 self._note(event)
-            if isinstance(shown, ev.ToolResultEvent):
+            if isinstance(shown, ev.ToolResultEvent) and shown.status == "ok":
                 self._output = shown.output
             if shown:
                 self.voice.take(shown)
