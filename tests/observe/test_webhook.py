@@ -97,8 +97,9 @@ async def test_turns_go_on_while_the_receiver_hangs():
     assert len(receiver.of("turn_end")) == 2
 
 
-async def test_a_request_is_signed_and_may_leave_content_out():
-    options = {"secret": "k", "content": False, "headers": {"X-Team": "a"}}
+@pytest.mark.parametrize("secret", ["k", b"k"])
+async def test_a_request_is_signed_and_may_leave_content_out(secret):
+    options = {"secret": secret, "content": False, "headers": {"X-Team": "a"}}
     script = call("lookup", order="4417"), "4417"
     async with receiving() as receiver, hooked(receiver, *script, **options) as agent:
         await agent.run("4417", **S)
@@ -118,7 +119,16 @@ async def test_long_values_are_cut_and_bodies_stay_under_a_megabyte():
     assert max(len(body) for _, body in receiver.requests) < 1_000_000
 
 
-@pytest.mark.parametrize("url", ["", "hooks/x", "ftp://127.0.0.1/x", "http://"])
+@pytest.mark.parametrize("headers", [{"X-Key": None}, {"X-Key": "hunter2\n"}, {"X-Key ": "a"}])
+def test_a_header_that_cannot_be_sent_is_refused_at_once(headers):
+    with pytest.raises(InvalidInput, match="X-Key") as refusal:
+        Webhook("http://127.0.0.1/x", headers=headers)
+    assert "hunter2" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    "url", ["", "hooks/x", "ftp://127.0.0.1/x", "http://", "http://127.0.0.1:port/", "http://[::1/"]
+)
 def test_a_bad_url_is_refused_at_once(url):
     with pytest.raises(InvalidInput, match="http://"):
         Webhook(url)

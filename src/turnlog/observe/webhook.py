@@ -4,8 +4,10 @@ import asyncio
 import hmac
 import logging
 import random
+import re
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
@@ -22,6 +24,8 @@ logger = logging.getLogger("turnlog.observe")
 
 MAX_BODY_BYTES = 900_000  # many receivers stop at 1 MB
 MAX_PAUSE_SECONDS = 60.0
+
+_HEADER_LINE = re.compile(r"[\w!#$%&'*+.^`|~-]+: [^\x00-\x08\x0a-\x1f\x7f]*", re.ASCII)
 
 
 class Webhook:
@@ -41,22 +45,21 @@ class Webhook:
         url: str,
         *,
         headers: Mapping[str, str] | None = None,
-        secret: str | None = None,
+        secret: str | bytes | None = None,
         content: bool = True,
         attempts: int = 10,
         delay: float = 0.5,
         timeout: float = 10.0,
     ) -> None:
-        parts = urlsplit(url)
-        if parts.scheme not in ("http", "https") or not parts.hostname:
-            raise InvalidInput("A webhook's URL begins with http:// or https://, and then a host.")
+        self._url, self._host = url, _host_of(url)  # the rest of the URL may hold a token
+        _check_headers(headers or {})
         if attempts < 1:
             raise InvalidInput(f"attempts must be at least 1, not {attempts!r}.")
-        if secret == "":
+        if secret is not None and not secret:
             raise InvalidInput("The webhook's secret is empty. Give one, or leave secret= out.")
-        self._url, self._host = url, parts.hostname  # the rest of the URL may hold a token
         self._headers = {"Content-Type": "application/json", **(headers or {})}
-        self._secret, self._content = secret, content
+        self._secret = secret.encode() if isinstance(secret, str) else secret
+        self._content = content
         self._attempts, self._delay, self._timeout = attempts, delay, timeout
         self._http = PerLoop(self._connect)
 
@@ -106,8 +109,26 @@ class Webhook:
         if self._secret is None:
             return {}
         now = int(time.time())
-        digest = hmac.digest(self._secret.encode(), b"%d.%b" % (now, body), "sha256")
+        digest = hmac.digest(self._secret, b"%d.%b" % (now, body), "sha256")
         return {"Turnlog-Signature": f"t={now},sha256={digest.hex()}"}
+
+
+def _host_of(url: str) -> str:
+    with suppress(ValueError):  # for a port or an address that is none
+        parts = urlsplit(url)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return parts.hostname
+    raise InvalidInput("A webhook's URL is http:// or https://, a host, and perhaps a port number.")
+
+
+def _check_headers(headers: Mapping[str, object]) -> None:
+    """Refuse now what would lose every batch later. A value may be a key, so it is not shown."""
+    for name, value in headers.items():
+        if not (isinstance(value, str) and _HEADER_LINE.fullmatch(f"{name}: {value}")):
+            raise InvalidInput(
+                f"The webhook's header {name!r} cannot be sent. "
+                "Give it a name without spaces, and a value that is text without line breaks."
+            )
 
 
 def _batches(notices: Iterable[Json]) -> Iterator[list[bytes]]:
