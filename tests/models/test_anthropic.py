@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.models.conversation import HELLO, READ, ask, stored
+from tests.models.conversation import HELLO, READ, ask, error_of, stored
 from tests.models.mock import Call, Raw, Say, Think
 from tests.models.streams import anthropic_events
 from turnlog.session.messages import Message
@@ -124,3 +124,8 @@ async def test_a_budget_waits_until_another_models_reply_is_finished(provider):
     await ask(model, *history, HELLO, **options)
 
     assert ["thinking" in request.body for request in provider.requests[1:]] == [False, True]
+
+
+async def test_a_reply_that_the_server_timed_out_is_not_finished(provider, model):
+    provider.script(whole(TEXT, stop="server_timeout"))
+    assert (await error_of(ask(model))).kind == "unavailable"

@@ -5,6 +5,7 @@ import pytest
 from tests.models.conversation import HELLO, Heard, ask, stored
 from tests.models.mock import Raw
 from tests.models.streams import chunk, sse
+from turnlog import ModelError
 
 
 def piece(name=None, arguments=None, **fields):
@@ -69,15 +70,20 @@ async def test_a_name_may_come_in_pieces(provider):
     assert [call.name for call in reply.calls] == ["get_time"]
 
 
-async def test_a_signature_in_a_chunk_of_its_own_goes_back_on_its_call(provider):
-    signed = {"extra_content": {"google": {"thought_signature": "abc"}}}
-    chunks = piece("a", A[:3], id="read:0"), piece(None, A[3:]), chunk(tool_calls=[signed])
+SIGNED = {"extra_content": {"google": {"thought_signature": "abc"}}}
+
+
+@pytest.mark.parametrize(
+    "delta", [{"tool_calls": [SIGNED]}, {"tool_calls": [SIGNED | {"index": 0}]}, SIGNED]
+)
+async def test_a_signature_in_a_chunk_of_its_own_goes_back_on_its_call(provider, delta):
+    chunks = piece("a", A[:3], id="read:0"), piece(None, A[3:]), chunk(**delta)
 
     _, message = await replayed(provider, *chunks)
 
     function = {"name": "a", "arguments": A}
     assert message["tool_calls"] == [
-        {"id": "read:0", "type": "function", "function": function} | signed
+        {"id": "read:0", "type": "function", "function": function} | SIGNED
     ]
 
 
@@ -119,3 +125,26 @@ async def test_a_refusal_is_shown_and_a_second_choice_is_not(provider):
     second = {"choices": [{"index": 1, "delta": {"content": "Sure."}}]}
     reply, _ = await replayed(provider, chunk(refusal="I cannot."), second)
     assert reply.text == "I cannot."
+
+
+async def test_a_whole_message_in_place_of_a_delta_is_read(provider):
+    reply, _ = await replayed(provider, "null", {"choices": [{"message": {"content": "Hi."}}]})
+    assert reply.text == "Hi."
+
+
+@pytest.mark.parametrize(
+    ("ending", "kind"),
+    [
+        (sse({"object": "error", "message": "Out of memory.", "code": 500}), "unavailable"),
+        (sse({"code": "DataInspectionFailed", "message": "Not allowed."}), "filtered"),
+        ([b'error: {"code": 400, "type": "exceed_context_size_error"}\n\n'], "overflow"),
+        ([b'{\n  "error": {"code": 429, "status": "RESOURCE_EXHAUSTED"}\n}\n\n'], "rate"),
+        (sse(chunk("content_filter: RECITATION")), "filtered"),
+        (sse(chunk("function_call_filter: MALFORMED_FUNCTION_CALL")), "unavailable"),
+    ],
+)
+async def test_a_failure_before_the_done_marker_is_not_a_reply(provider, ending, kind):
+    provider.default = Raw(sse(chunk(content="Half a")) + ending + sse("[DONE]"))
+    with pytest.raises(ModelError) as raised:
+        await ask(provider.model())
+    assert raised.value.kind == kind

@@ -9,6 +9,7 @@ import pytest
 from tests.models.conversation import Heard, answer, ask, error_of
 from tests.models.mock import Fail, Raw, Say
 from tests.models.streams import chunk, sse
+from turnlog import InvalidInput
 from turnlog.models import OpenAIChat, Retry, resolve
 
 
@@ -37,6 +38,13 @@ KINDS = [
     (400, body("prompt is too long: 210000 tokens > 200000"), "overflow"),
     (400, body("The input token count (9) exceeds the maximum"), "overflow"),
     (400, {"object": "error", "message": "This model's maximum context length is 8"}, "overflow"),
+    (400, body("This model's maximum prompt length is 131072"), "overflow"),
+    (400, body("Input is too long for requested model."), "overflow"),
+    (400, body("Your request exceeded model token limit: 131072"), "overflow"),
+    (400, body("Prompt exceeds max length"), "overflow"),
+    (400, body("The input (9 tokens) is longer than the model's context length"), "overflow"),
+    (400, body("the input length exceeds the context length"), "overflow"),
+    (422, {"error": "`inputs` tokens + `max_new_tokens` must be <= 4096"}, "overflow"),
     (413, b"", "overflow"),
     (400, body(code="DataInspectionFailed"), "filtered"),
     (400, body(code="data_inspection_failed"), "filtered"),
@@ -180,3 +188,9 @@ async def test_a_providers_words_are_short_and_cannot_drive_a_terminal(provider)
     provider.script(Fail(400, body("\x1b[2J\ud83d" + "x" * 50_000)))
     text = str(await error_of(ask(provider.model())))
     assert (text.isprintable(), len(text) < 2500) == (True, True)
+
+
+@pytest.mark.parametrize("option", [{"retry": 3}, {"settings": {"seed": 1}}, {"timeout": None}])
+def test_an_option_of_the_wrong_type_is_refused_at_once(option):
+    with pytest.raises(InvalidInput, match=next(iter(option))):
+        OpenAIChat("m", **option)

@@ -63,3 +63,18 @@ async def test_extra_fields_are_merged_into_nested_ones(provider):
     request = provider.requests[0]
     assert request.path.startswith("/v1beta/models/gemini-2.5-flash:")
     assert request.body["generationConfig"] == {"thinkingConfig": {"thinkingBudget": 0}, "seed": 7}
+
+
+async def test_a_count_that_a_later_chunk_lacks_is_kept(provider, model):
+    first = {"usageMetadata": {"promptTokenCount": 5, "candidatesTokenCount": None}}
+    last = {"usageMetadata": {"candidatesTokenCount": 2}, "candidates": [{"finishReason": "STOP"}]}
+    provider.script(Raw(sse(first, last)))
+    usage = (await ask(model)).usage
+    assert (usage.input_tokens, usage.output_tokens) == (5, 2)
+
+
+async def test_rarer_reasons_for_a_limit_and_a_filter_are_known(provider, model):
+    reasons = "CONTINUATION", "MODEL_ARMOR"
+    provider.script(*[Raw(sse({"candidates": [{"finishReason": each}]})) for each in reasons])
+    assert (await ask(model)).finish == "length"
+    assert (await error_of(ask(model))).kind == "filtered"

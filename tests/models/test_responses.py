@@ -5,6 +5,7 @@ import pytest
 from tests.models.conversation import HELLO, Heard, ask, stored
 from tests.models.mock import Call, Raw, Say, Think
 from tests.models.streams import sse
+from turnlog import ModelError
 
 CALL = {"type": "function_call", "id": "fc_1", "call_id": "c1", "name": "read", "arguments": "{}"}
 SAID = {"type": "message", "id": "msg_1", "content": [{"type": "output_text", "text": "Hi."}]}
@@ -58,3 +59,75 @@ async def test_items_that_arrive_whole_are_streamed_once(provider, model, stream
 async def test_a_reply_that_used_the_whole_limit_was_cut_whatever_the_host_says(provider, model):
     provider.default = "Twenty tokens."
     assert [(await ask(model, max_tokens=n)).finish for n in (20, 21)] == ["length", "stop"]
+
+
+def event(kind, **fields):
+    return {"type": f"response.{kind}", **fields}
+
+
+READ = CALL | {"arguments": '{"n": 1}'}
+BEGUN = event("output_item.added", output_index=1, item=CALL | {"arguments": ""})
+HI = event("output_text.delta", output_index=0, delta="Hi.")
+END = event("completed")
+SPARSE = {
+    "arguments only when they are done": [
+        HI,
+        BEGUN,
+        event("function_call_arguments.done", output_index=1, arguments=READ["arguments"]),
+        END,
+    ],
+    "arguments only at the start": [HI, event("output_item.added", item=READ), END],
+    "arguments only at the end": [HI, BEGUN, event("completed", response={"output": [READ]})],
+    "parsed arguments": [HI, event("output_item.done", item=CALL | {"arguments": {"n": 1}}), END],
+    "a call only at the end": [HI, event("completed", response={"output": [SAID, READ]})],
+    "text only when it is done": [
+        event("output_text.done", text="Hi."),
+        event("completed", response={"output": [READ]}),
+    ],
+    "a number only on the delta": [
+        HI,
+        *[event("output_item.done", item=item) for item in (SAID, READ)],
+        END,
+    ],
+    "a number only on the item": [
+        event("output_text.delta", delta="Hi."),
+        event("output_item.done", output_index=0, item=SAID),
+        event("completed", response={"output": [SAID, READ]}),
+    ],
+    "one number for all": [
+        event("reasoning_text.delta", output_index=0, delta="Hmm."),
+        HI,
+        event("output_item.done", output_index=0, item=READ),
+        END,
+    ],
+}
+
+
+@pytest.mark.parametrize("events", SPARSE.values(), ids=SPARSE)
+async def test_a_sparse_stream_loses_and_doubles_nothing(provider, model, events):
+    provider.script(Raw(sse(*events)))
+    heard = Heard()
+
+    reply = await ask(model, deltas=heard)
+
+    assert reply.text == heard.said == "Hi."
+    assert [(call.name, call.args) for call in reply.calls] == [("read", {"n": 1})]
+
+
+async def test_two_calls_under_one_number_are_both_kept(provider, model):
+    calls = CALL, READ | {"call_id": "c2"}
+    events = [event("output_item.done", output_index=0, item=call) for call in calls]
+    provider.script(Raw(sse(*events, END)))
+    assert [call.args for call in (await ask(model)).calls] == [{}, {"n": 1}]
+
+
+async def test_a_done_marker_does_not_stand_for_the_final_event(provider, model):
+    provider.default = Raw(sse(HI, "[DONE]"))
+    with pytest.raises(ModelError, match="ended before the reply did"):
+        await ask(model)
+
+
+async def test_the_providers_own_call_is_kept_only_with_its_output(provider, model):
+    pair = [{"type": kind, "call_id": "s1"} for kind in ("shell_call", "shell_call_output")]
+    provider.script(done(*pair, {"type": "shell_call", "call_id": "s2"}, SAID))
+    assert [block.opaque for block in (await ask(model)).content[:-1]] == pair

@@ -10,7 +10,7 @@ import msgspec
 from turnlog.errors import ModelError
 from turnlog.models.hosts import THINKING_BUDGETS, Host
 from turnlog.models.protocol import Deltas, Finish, Request, Settings, ToolSpec
-from turnlog.models.reader import Part, Reader, Wire
+from turnlog.models.reader import Part, Reader, Wire, updated
 from turnlog.models.remote import RemoteModel, encoded_once
 from turnlog.models.schemas import fit, wire_name
 from turnlog.models.transcript import IMAGE_TYPES, PDF, Item, Transcript, absent
@@ -238,12 +238,12 @@ class _Reader(Reader[_Event]):
             case "content_block_start":
                 self._start(event.index, event.content_block or {})
             case "message_start" if event.message:
-                self._count(event.message.usage)
+                self._usage = updated(self._usage, event.message.usage)
             case "message_delta":
-                self._count(event.usage)
+                self._usage = updated(self._usage, event.usage)
                 self._stop((event.delta or _Delta()).stop_reason)
             case "message_stop":
-                self.done = True
+                self.finish, self.done = self.finish or "stop", True
             case kind if kind == "error" or event.error:
                 raise self.failure(event.error)
 
@@ -276,15 +276,10 @@ class _Reader(Reader[_Event]):
                 opaque[key] = (opaque.get(key) or "") + piece
         part.opaque = opaque or None
 
-    def _count(self, usage: _Usage | None) -> None:
-        """Later counts are totals, but may leave out a field."""
-        given = msgspec.structs.asdict(usage or _Usage())
-        self._usage = msgspec.structs.replace(self._usage, **{k: n for k, n in given.items() if n})
-
     def _stop(self, reason: str | None) -> None:
         if reason == "refusal":
             raise ModelError("the reply was stopped by a safety filter", "filtered")
-        if reason == "schema_enforcement_failed":
+        if reason in ("schema_enforcement_failed", "server_timeout"):
             raise ModelError(f"the reply was broken off, with the reason {reason!r}")
         if reason:
             self.finish = _FINISHES.get(reason, "stop")

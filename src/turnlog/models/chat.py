@@ -7,7 +7,7 @@ import msgspec
 from turnlog.errors import ModelError
 from turnlog.models.hosts import OPENAI_REASONER
 from turnlog.models.protocol import Deltas, Request, ToolSpec
-from turnlog.models.reader import Part, Reader, Wire
+from turnlog.models.reader import Part, Reader, Wire, as_text
 from turnlog.models.remote import RemoteModel, encoded_once
 from turnlog.models.schemas import fit, wire_name
 from turnlog.models.transcript import (
@@ -25,6 +25,14 @@ from turnlog.session.text import to_json
 from turnlog.session.wording import result_text
 
 _AUDIO_FORMATS = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/mpeg": "mp3", "audio/mp3": "mp3"}
+_BROKEN_OFF = {
+    "abort",
+    "error",
+    "function_call_filter",
+    "insufficient_system_resource",
+    "malformed_function_call",
+    "network_error",
+}
 
 
 class _Transcript(Transcript):
@@ -121,11 +129,13 @@ class _Delta(Wire):
     reasoning: str | None = None
     reasoning_details: list[Item] | None = None
     tool_calls: list[_CallDelta] | None = None
+    extra_content: Any = None
 
 
 class _Choice(Wire):
     index: int | None = None
     delta: _Delta | None = None
+    message: _Delta | None = None
     finish_reason: str | None = None
     error: Any = None
 
@@ -154,6 +164,8 @@ class _Chunk(Wire):
     usage: _Usage | None = None
     x_groq: _Groq | None = None
     error: Any = None
+    code: Any = None
+    message: Any = None
 
 
 class _Reader(Reader[_Chunk]):
@@ -169,10 +181,12 @@ class _Reader(Reader[_Chunk]):
         for chunk in events:
             if chunk.error or chunk.usage or chunk.x_groq:
                 self._totals(chunk)
+            if chunk.code and chunk.message and not chunk.choices:  # an error with no wrapper
+                raise self.failure({"code": chunk.code, "message": chunk.message})
             for choice in chunk.choices or ():
                 if choice.index:
                     continue
-                if delta := choice.delta:
+                if delta := choice.delta or (None if self.parts else choice.message):
                     if delta.reasoning_content or delta.reasoning or delta.reasoning_details:
                         self._reasoning(delta)
                     if content := delta.content or delta.refusal:
@@ -183,6 +197,8 @@ class _Reader(Reader[_Chunk]):
                     if delta.tool_calls:
                         for call in delta.tool_calls:
                             self._call(call)
+                    if delta.extra_content and (last := self._calls.get(None)):
+                        last.opaque = last.opaque or {"extra_content": delta.extra_content}
                 if choice.finish_reason or choice.error:
                     self._finish(choice)
 
@@ -199,6 +215,7 @@ class _Reader(Reader[_Chunk]):
         )
 
     def complete(self) -> None:
+        self.finish = self.finish or "stop"  # some hosts end with `[DONE]` alone
         if self._details:
             details = [d | {"text": "".join(text)} if text else d for d, text in self._details]
             part = next((p for p in self.parts if p.kind == "thinking"), None)
@@ -213,16 +230,17 @@ class _Reader(Reader[_Chunk]):
         self._usage = chunk.usage or groq.usage or self._usage
 
     def _finish(self, choice: _Choice) -> None:
-        match choice.finish_reason:
+        reason = choice.finish_reason or ""
+        match reason.partition(":")[0].lower():  # Gemini adds its own reason after a colon
             case _ if choice.error:
                 raise self.failure(choice.error)
             case "content_filter" | "sensitive":
                 raise ModelError("the reply was stopped by a content filter", "filtered")
-            case "error" | "abort" | "network_error" | "insufficient_system_resource" as reason:
+            case word if word in _BROKEN_OFF:
                 raise ModelError(f"the reply was broken off, with the reason {reason!r}")
             case "length" | "model_length" | "max_tokens":
                 self.finish = "length"
-            case reason if reason != "null":  # DashScope has spelled it as a string
+            case _ if reason != "null":  # DashScope has spelled it as a string
                 self.finish = self.finish or "stop"
 
     def _think(self, field: str, piece: str) -> None:
@@ -259,12 +277,12 @@ class _Reader(Reader[_Chunk]):
 
     def _call(self, delta: _CallDelta) -> None:
         function = delta.function or _Function()
-        name, piece = function.name, function.arguments
-        if not isinstance(piece, str):
-            piece = "" if piece is None else to_json(piece).decode()
+        name, piece = function.name, as_text(function.arguments)
         part = self._calls.get(delta.index)
         if delta.index is None and delta.id:
             part = self._calls.get(delta.id, part)
+        if part is None and delta.extra_content and not (name or piece):
+            part = self._calls.get(delta.id or None)
         if part is None or (name and self._is_another(part, delta.id, name, piece)):
             part = self._calls[None] = self._calls[delta.index] = self.open(Part("call"))
         if delta.id and not part.wire_id:

@@ -26,9 +26,11 @@ _CODES: tuple[tuple[ModelErrorKind, str], ...] = (
 _PHRASES: tuple[tuple[ModelErrorKind, str], ...] = (
     (
         "overflow",
-        r"maximum context length|reduce the length of the messages|max context length"
-        r"|range of input length|prompt is too long|input token count|number of tokens allowed"
-        r"|exceeds? (the )?(available )?context (window|size|limit)|maximum model length",
+        r"max(imum)? (context|prompt|model) length|reduce the length of the messages"
+        r"|range of input length|(prompt|input) (is too long|exceeds max length)"
+        r"|input token count|number of tokens allowed|exceeded model token limit"
+        r"|(exceeds?|longer than) (the )?(available |model's )?context (window|size|limit|length)"
+        r"|context (length|window) (exceeded|exceeds)|`inputs` tokens \+ `max_new_tokens`",
     ),
     ("quota", r"credit balance is too low|reached your specified.*usage limits"),
     ("auth", r"api key not valid"),

@@ -9,7 +9,7 @@ import msgspec
 from turnlog.errors import ModelError
 from turnlog.models.hosts import THINKING_BUDGETS
 from turnlog.models.protocol import Deltas, Request, ToolSpec
-from turnlog.models.reader import Kind, Part, Reader, Wire
+from turnlog.models.reader import Kind, Part, Reader, Wire, updated
 from turnlog.models.remote import RemoteModel, encoded_once
 from turnlog.models.schemas import fit, wire_name
 from turnlog.models.transcript import PDF, Item, Transcript, absent
@@ -20,7 +20,7 @@ from turnlog.session.wording import result_text
 _SIGNATURE = "thoughtSignature"
 _UNSIGNED = "skip_thought_signature_validator"
 _MEDIA = re.compile(rf"image/(png|jpeg|webp|heic|heif)|(audio|video)/.+|{PDF}")
-_FILTERS = re.compile("SAFETY|RECITATION|BLOCKLIST|PROHIBITED|SPII|LANGUAGE")
+_FILTERS = re.compile("SAFETY|RECITATION|BLOCKLIST|PROHIBITED|SPII|LANGUAGE|ESCALATION|ARMOR|PUP_")
 _MODES = {"auto": "AUTO", "none": "NONE", "required": "ANY"}
 
 
@@ -103,11 +103,11 @@ class _Candidate(_Camel):
 
 
 class _Usage(_Camel):
-    prompt_token_count: int = 0
-    tool_use_prompt_token_count: int = 0
-    cached_content_token_count: int = 0
-    candidates_token_count: int = 0
-    thoughts_token_count: int = 0
+    prompt_token_count: int | None = None
+    tool_use_prompt_token_count: int | None = None
+    cached_content_token_count: int | None = None
+    candidates_token_count: int | None = None
+    thoughts_token_count: int | None = None
 
 
 class _Feedback(_Camel):
@@ -139,7 +139,8 @@ class _Reader(Reader[_Chunk]):
                 raise self.failure(chunk.error)
             if chunk.prompt_feedback and (reason := chunk.prompt_feedback.block_reason):
                 raise ModelError(f"the prompt was blocked, with the reason {reason}", "filtered")
-            self._usage = chunk.usage_metadata or self._usage
+            if chunk.usage_metadata:
+                self._usage = updated(self._usage, chunk.usage_metadata)
             for candidate in chunk.candidates or ():
                 if candidate.index:
                     continue
@@ -153,11 +154,12 @@ class _Reader(Reader[_Chunk]):
 
     def usage(self) -> Usage:
         usage = self._usage
+        thoughts = usage.thoughts_token_count or 0
         return Usage(
-            input_tokens=usage.prompt_token_count + usage.tool_use_prompt_token_count,
-            output_tokens=usage.candidates_token_count + usage.thoughts_token_count,
-            cached_tokens=usage.cached_content_token_count,
-            reasoning_tokens=usage.thoughts_token_count,
+            input_tokens=(usage.prompt_token_count or 0) + (usage.tool_use_prompt_token_count or 0),
+            output_tokens=(usage.candidates_token_count or 0) + thoughts,
+            cached_tokens=usage.cached_content_token_count or 0,
+            reasoning_tokens=thoughts,
             requests=1,
         )
 
@@ -188,7 +190,7 @@ class _Reader(Reader[_Chunk]):
 
     def _stop(self, reason: str, detail: str) -> None:
         """A reason does not make the stream `done`: some hosts put one in every chunk."""
-        if reason in ("STOP", "MAX_TOKENS"):
+        if reason in ("STOP", "MAX_TOKENS", "CONTINUATION"):
             self.finish = "stop" if reason == "STOP" else "length"
         elif reason != "FINISH_REASON_UNSPECIFIED":
             message = f"the reply was stopped, with the reason {reason}. {detail}".strip()

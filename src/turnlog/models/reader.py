@@ -13,8 +13,10 @@ from turnlog.models.failures import failure
 from turnlog.models.protocol import Deltas, Finish, Reply, ToolSpec
 from turnlog.models.schemas import wire_name
 from turnlog.session.messages import Block, Media, Opaque, Text, Thinking, ToolCall, Usage
+from turnlog.session.text import to_json
 
 E = TypeVar("E")
+W = TypeVar("W", bound="Wire")
 Kind = Literal["text", "thinking", "call", "opaque"]
 
 
@@ -33,6 +35,19 @@ class Part:
     id: str = ""
     media: Media | None = None
     pieces: list[str] = field(default_factory=list)
+
+
+def updated(counts: W, later: W | None) -> W:
+    """Later counts of tokens are totals, but may leave out a field."""
+    given = msgspec.structs.asdict(later or counts)
+    return msgspec.structs.replace(counts, **{name: n for name, n in given.items() if n})
+
+
+def as_text(arguments: object) -> str:
+    """A call's arguments, or a piece of them. Some hosts send them already parsed."""
+    if isinstance(arguments, str):
+        return arguments
+    return "" if arguments is None else to_json(arguments).decode()
 
 
 class Reader(ABC, Generic[E]):
@@ -124,11 +139,13 @@ class Reader(ABC, Generic[E]):
     def reply(self) -> Reply:
         """The whole reply."""
         self.complete()
+        if self.finish is None:  # a gateway adds `[DONE]` also to a stream that has broken off
+            raise ModelError(f"The stream from {self._model_id} ended before the reply did.")
         parts = self.parts
         if self.finish == "length" and parts and parts[-1].kind == "call" and not parts[-1].pieces:
             parts.pop()  # cut off before its arguments, it would pass for a call that has none
         blocks = tuple(filter(None, map(self._block, parts)))
-        return Reply(blocks, self.usage(), self.finish or "stop", self._model_id)
+        return Reply(blocks, self.usage(), self.finish, self._model_id)
 
     @cached_property
     def _names(self) -> dict[str, str]:

@@ -58,10 +58,12 @@ class RemoteModel(Model, Generic[T]):
     ) -> None:
         if not isinstance(name, str) or not name.strip():
             raise InvalidInput(f"A model's name is text, such as 'gpt-5', not {name!r}.")
-        if not timeout > 0 or max_concurrency < 1:
-            raise InvalidInput(
-                f"timeout and max_concurrency must be above 0, not {timeout} and {max_concurrency}."
-            )
+        for option, number in ("timeout", timeout), ("max_concurrency", max_concurrency):
+            if not (isinstance(number, int | float) and number > 0):
+                raise InvalidInput(f"{option} must be above 0, not {number!r}.")
+        for option, given, kind in ("settings", settings, Settings), ("retry", retry, Retry):
+            if not isinstance(given, kind):
+                raise InvalidInput(f"{option} is a {kind.__name__}(...), not {given!r:.80}.")
         base_url = str(base_url).strip() if base_url else None
         if base_url:
             check_base_url(base_url)

@@ -1,6 +1,7 @@
 """OpenAI's Responses protocol, used without state on the server."""
 
 import re
+from collections import Counter
 from typing import Any
 
 import msgspec
@@ -8,7 +9,7 @@ import msgspec
 from turnlog.errors import ModelError
 from turnlog.models.hosts import OPENAI_REASONER
 from turnlog.models.protocol import Deltas, Request, ToolSpec
-from turnlog.models.reader import Kind, Part, Reader, Wire
+from turnlog.models.reader import Kind, Part, Reader, Wire, as_text
 from turnlog.models.remote import RemoteModel, encoded_once
 from turnlog.models.schemas import fit, wire_name
 from turnlog.models.transcript import (
@@ -127,6 +128,8 @@ class _Response(Wire):
 class _Event(Wire):
     type: str = ""
     delta: Any = None
+    text: Any = None
+    arguments: Any = None
     output_index: int | None = None
     item_id: str | None = None
     summary_index: int | None = None
@@ -145,12 +148,17 @@ class _Reader(Reader[_Event]):
         self._usage = _Usage()
         self._limit = request.settings.max_tokens
         self._known: dict[object, Part] = {}
+        self._key_types: dict[Part, set[type]] = {}
+        self._finished: dict[Part, Item] = {}
+        self._first_arguments: dict[Part, str] = {}
 
     def read(self, events: list[_Event]) -> None:
         for event in events:
             kind = _DELTA_KINDS.get(event.type)
             if kind and isinstance(event.delta, str):
-                part = self._known.get(event.output_index) or self._part(kind, event, {})
+                part = self._known.get(event.output_index)
+                if part is None or part.kind != kind:
+                    part = self._part(kind, event, {})
                 self.add(part, event.delta)
             else:
                 self._other(event)
@@ -167,10 +175,30 @@ class _Reader(Reader[_Event]):
             requests=1,
         )
 
+    def complete(self) -> None:
+        for part, arguments in self._first_arguments.items():
+            self._fill(part, arguments)
+        self.flush()
+        # The call of a provider's own tool is refused unless its output goes back with it.
+        others = {part: item for part, item in self._finished.items() if part.kind == "opaque"}
+        uses = Counter(str(item.get("call_id")) for item in others.values())
+        for part, item in others.items():
+            paired = "call_id" not in item or uses[str(item["call_id"])] > 1
+            part.opaque = item if paired or item.get("execution") == "server" else None
+
     def _other(self, event: _Event) -> None:
         match event.type:
-            case "response.output_item.added" | "response.output_item.done" if event.item:
-                self._item(event, event.item, whole=event.type.endswith("done"))
+            case "response.output_item.added" if item := event.item:
+                part = self._part(_kind(item), event, item)
+                if part.kind == "call":
+                    _name(part, item)
+                    self._first_arguments[part] = as_text(item.get("arguments"))
+            case "response.output_item.done" if item := event.item:
+                self._finish(self._part(_kind(item), event, item), item)
+            case "response.output_text.done" if isinstance(event.text, str):
+                self._fill(self._part("text", event, {}), event.text)
+            case "response.function_call_arguments.done":
+                self._settle(self._part("call", event, {}), as_text(event.arguments))
             case "response.reasoning_summary_part.added" if event.summary_index:
                 self.add(self._part("thinking", event, {}), "\n\n")
             case "response.completed" | "response.incomplete" | "response.failed":
@@ -179,42 +207,44 @@ class _Reader(Reader[_Event]):
                 raise self.failure(event.error or {"code": event.code, "message": event.message})
 
     def _part(self, kind: Kind, event: _Event, item: Item) -> Part:
-        """The part that an event is about. Not every host numbers its items."""
+        """The part that an event is about. Hosts leave out numbers and ids, and reuse them."""
         names = [event.item_id, item.get("id"), item.get("call_id")]
-        keys: list[object] = [name for name in names if isinstance(name, str)]
-        if event.output_index is not None:
-            part = self._known.get(event.output_index)
-            keys.append(event.output_index)
-        else:
-            part = next((self._known[key] for key in keys if key in self._known), None)
-            if part is None and not item and self.parts:
-                part = self.parts[-1]
-        if part is None or part.kind != kind:
+        numbers = [] if event.output_index is None else [event.output_index]
+        keys = [*numbers, *(name for name in names if isinstance(name, str))]
+        types = set(map(type, keys))
+        part = next((self._known[key] for key in numbers or keys if key in self._known), None)
+        if part is None and self.parts and not event.type.endswith("item.added"):
+            shared = types & self._key_types.get(self.parts[-1], set())
+            part = None if shared & {int if numbers else str} else self.parts[-1]
+        if part is None or part.kind != kind or (item and self._is_another(part, item)):
             part = self.open(Part(kind))
         self._known |= dict.fromkeys(keys, part)
+        self._key_types.setdefault(part, set()).update(types)
         return part
 
-    def _item(self, event: _Event, item: Item, whole: bool) -> None:
-        part = self._part(_ITEM_KINDS.get(str(item.get("type")), "opaque"), event, item)
-        if part.kind == "call":
-            part.name = part.name or str(item.get("name") or "")
-            part.wire_id = part.wire_id or str(item.get("call_id") or "")
-        if not whole:
-            return
+    def _is_another(self, part: Part, item: Item) -> bool:
+        if part in self._finished:
+            return self._finished[part] != item
+        return bool(part.wire_id and item.get("call_id", part.wire_id) != part.wire_id)
+
+    def _finish(self, part: Part, item: Item) -> None:
+        self._finished[part] = item
         match part.kind:
             case "text":
                 part.opaque = _picked(item, "id", "phase")
                 self._settle(part, "".join(_texts(item.get("content"))))
             case "call":
+                _name(part, item)
                 part.opaque = _picked(item, "id")
-                self._settle(part, str(item.get("arguments") or ""))
+                self._settle(part, as_text(item.get("arguments")))
             case "thinking":
                 kept = _picked(item, "type", "id", "summary", "content", "encrypted_content")
                 part.opaque = {"summary": []} | (kept or {})
-                if not self.text_of(part):
-                    self.add(part, "\n\n".join(_texts(item.get("summary") or item.get("content"))))
-            case "opaque" if "call_id" not in item or item.get("execution") == "server":
-                part.opaque = item  # any other call would go back without its output
+                self._fill(part, "\n\n".join(_texts(item.get("summary") or item.get("content"))))
+
+    def _fill(self, part: Part, text: str) -> None:
+        if not self.text_of(part):
+            self.add(part, text)
 
     def _settle(self, part: Part, final: str) -> None:
         """The finished item has the last word, and may hold more than was streamed."""
@@ -233,13 +263,33 @@ class _Reader(Reader[_Event]):
             raise ModelError("the reply was stopped by a content filter", "filtered")
         if cut and reason not in ("max_output_tokens", "max_tokens"):
             raise ModelError(f"the reply is incomplete, with the reason {reason!r}")
-        if not self.parts:
-            for index, item in enumerate(response.output or ()):
-                self._item(_Event(output_index=index), item, whole=True)
+        self._catch_up(response.output or [])
         self._usage = response.usage or self._usage
         if self._limit and self._usage.output_tokens == self._limit:
             cut = True  # llama.cpp calls such a reply complete
         self.finish, self.done = "length" if cut else "stop", True
+
+    def _catch_up(self, output: list[Item]) -> None:
+        """Take from the final response what the stream left out, or left unfinished."""
+        counts = Counter(map(_kind, output))
+        streamed = {kind: [part for part in self.parts if part.kind == kind] for kind in counts}
+        paired = {
+            kind: iter(parts) for kind, parts in streamed.items() if len(parts) == counts[kind]
+        }
+        for item in output:
+            if not streamed[kind := _kind(item)]:
+                self._finish(self.open(Part(kind)), item)
+            elif kind in paired and (part := next(paired[kind])) not in self._finished:
+                self._finish(part, item)
+
+
+def _kind(item: Item) -> Kind:
+    return _ITEM_KINDS.get(str(item.get("type")), "opaque")
+
+
+def _name(call: Part, item: Item) -> None:
+    call.name = call.name or str(item.get("name") or "")
+    call.wire_id = call.wire_id or str(item.get("call_id") or "")
 
 
 def _picked(item: Item, *keys: str) -> Item | None:

@@ -13,7 +13,8 @@ E = TypeVar("E")
 MAX_EVENT_BYTES = 256 * 1024 * 1024
 
 _BOM = b"\xef\xbb\xbf"
-_ERROR_EVENT = re.compile(rb"^event: ?error$", re.MULTILINE)
+# llama.cpp has used a field named `error`, and Gemini breaks off a stream with bare JSON.
+_ERROR = re.compile(rb'^(?:event: ?error$|error:|\{\s*"error")', re.MULTILINE)
 _SPACE = re.compile(r"\s*")
 
 
@@ -22,7 +23,7 @@ class EventStream(Generic[E]):
 
     Attributes:
         done: The `[DONE]` marker has arrived. Nothing after it is read.
-        error: The data of an event named `error`. Nothing after it is read.
+        error: What an event that reports an error says. Nothing after it is read.
     """
 
     def __init__(self, decoder: msgspec.json.Decoder[E]) -> None:
@@ -63,13 +64,14 @@ class EventStream(Generic[E]):
 
     def _parse(self, text: bytes) -> list[E]:
         text = text.removeprefix(_BOM)
-        lines = text.split(b"\n")
-        if b"event: error" in lines or b"event:error" in lines:
-            events = text.split(b"\n\n")
-            at = next(i for i, event in enumerate(events) if _ERROR_EVENT.search(event))
-            self.error = b"\n".join(_data(events[at].split(b"\n")))
-            lines = b"\n".join(events[:at]).split(b"\n")
-        data = _data(lines)
+        if b"error" in text and (found := _ERROR.search(text)):
+            before, _, start = text[: found.start()].rpartition(b"\n\n")
+            event = text[found.start() :].partition(b"\n\n")[0]
+            if event.startswith(b"event:"):
+                self.error, text = b"\n".join(_data(start + event)), before
+            else:
+                self.error, text = event.removeprefix(b"error:"), text[: found.start()]
+        data = _data(text)
         for marker in (b" [DONE]", b"[DONE]"):
             if marker in data:
                 self.done = True
@@ -86,12 +88,13 @@ class EventStream(Generic[E]):
         while (space := _SPACE.match(text, at)) and (start := space.end()) < len(text):
             try:
                 value, at = decoder.raw_decode(text, start)
-                events.append(msgspec.convert(value, self._decoder.type, strict=False))
+                if value is not None:
+                    events.append(msgspec.convert(value, self._decoder.type, strict=False))
             except (ValueError, RecursionError) as error:
                 event = text[start:].partition("\n")[0]
                 raise ModelError(f"an event cannot be read ({error}): {event}") from None
         return events
 
 
-def _data(lines: list[bytes]) -> list[bytes]:
-    return [line[5:] for line in lines if line and line.startswith(b"data:")]
+def _data(text: bytes) -> list[bytes]:
+    return [line[5:] for line in text.split(b"\n") if line and line.startswith(b"data:")]
