@@ -282,3 +282,19 @@ def test_read_only_leaves_out_the_tools_that_write(tmp_path):
 def test_a_shared_workspace_must_exist(tmp_path):
     with pytest.raises(InvalidInput, match="is not a folder"):
         Workspace(tmp_path / "typo", shared=True)
+
+
+@pytest.mark.parametrize("glob", ["*.{py,ts}", "{src,lib}/*.{py,ts}", "/workspace/src/*", ""])
+async def test_globs_as_models_write_them_find_the_file(files, glob):
+    await output(files, "write_file", path="src/a.ts", content="needle")
+    assert await output(files, "search_files", text="needle", glob=glob) == "src/a.ts:1: needle"
+
+
+async def test_a_glob_with_too_many_alternatives_is_refused(files):
+    assert "simpler" in await error(files, "list_files", glob="{a,b}" * 50)
+
+
+@pytest.mark.parametrize(("path", "cause"), [("docs/", "a folder"), ("~/notes.md", "outside")])
+async def test_a_path_that_means_something_else_makes_no_file(files, path, cause):
+    assert cause in await error(files, "write_file", path=path, content="x")
+    assert await output(files, "list_files") == "Nothing is there."

@@ -222,3 +222,14 @@ async def test_on_the_host_the_environment_and_the_group_are_still_managed(root,
 def test_bad_options_are_refused(root, options):
     with pytest.raises(InvalidInput, match=next(iter(options))):
         Shell(root, **options)
+
+
+async def test_the_user_and_localhost_have_names_that_are_not_the_hosts(shell):
+    command = "whoami; getent passwd | wc -l; getent hosts localhost | wc -l"
+    assert (await output(shell, "shell", command=command)).split() == ["sandbox", "1", "1"]
+
+
+@pytest.mark.parametrize("option", [{"timeout": None}, {"env": {"CI": 1}}])
+def test_an_option_of_the_wrong_type_is_refused_at_once(root, option):
+    with pytest.raises(InvalidInput, match=next(iter(option))):
+        Shell(root, **option)

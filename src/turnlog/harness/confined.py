@@ -149,7 +149,7 @@ def _names(root: Path, path: str) -> Sequence[str]:
     for prefix in root, Path(MOUNT):
         if given.is_relative_to(prefix):
             given = given.relative_to(prefix)
-    if given.is_absolute() or ".." in given.parts:
+    if given.is_absolute() or ".." in given.parts or Path(path).parts[:1] == ("~",):
         raise ToolError(f"{path!r} is outside the workspace. Give a path relative to it.")
     if any(map(_is_private, given.parts)):
         raise ToolError(f"{PRIVATE} is the runtime's own folder, and is closed to tools.")

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import stat
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -12,12 +13,14 @@ from turnlog import Context, Middleware, ToolError, tool
 from turnlog.harness.confined import MAX_ENTRIES, Place, located
 from turnlog.harness.editing import replaced
 from turnlog.harness.patterns import possibly
-from turnlog.harness.workspace import Workspace, as_workspace
+from turnlog.harness.workspace import MOUNT, Workspace, as_workspace
 
 MAX_OUTPUT = 50_000  # characters
 MAX_MATCH = 300
 MAX_SEARCHED_BYTES = 256 * 2**20
+MAX_GLOBS = 64
 
+_CHOICE = re.compile(r"\{([^{},]*,[^{}]*)\}")
 _MARKS = {stat.S_IFDIR: "/", stat.S_IFLNK: "@"}
 
 
@@ -60,6 +63,8 @@ class Files(Middleware):
     @tool(alone=True)
     def write_file(self, ctx: Context, path: str, content: str) -> str:
         """Create or overwrite a file in the workspace, with any folders that it needs."""
+        if path.endswith("/"):
+            raise ToolError(f"{path!r} names a folder. Write a file in it, and it is made.")
         with self._changing(ctx, path, create=True) as place:
             place.write(data := content.encode())
         return f"Wrote {len(data)} bytes."
@@ -77,7 +82,7 @@ class Files(Middleware):
     def list_files(self, ctx: Context, path: str = ".", glob: str | None = None) -> str:
         """List a folder of the workspace; with a `glob` such as *.py, find names at any depth."""
         with self._located(ctx, path) as folder:
-            places = folder.children() if glob is None else _found(folder, glob)
+            places = _found(folder, glob) if glob else folder.children()
             lines = (p.path + _MARKS.get(stat.S_IFMT(p.mode()), "") for p in self._shown(places))
             return _listed(lines) or "Nothing is there."
 
@@ -88,7 +93,7 @@ class Files(Middleware):
             raise ToolError("text is some part of one line.")
         with self._located(ctx, path) as place:
             if stat.S_ISDIR(place.mode()):
-                lines = _search(self._shown(_found(place, glob)), text)
+                lines = _search(self._shown(_found(place, glob or "*")), text)
             else:
                 lines = _matches(place.path, _text(place.read(), path), text)
             return _listed(lines) or "No line holds that text."
@@ -123,12 +128,25 @@ def _text(data: bytes, path: str) -> str:
 
 
 def _found(folder: Place, glob: str) -> Iterator[Place]:
-    forms = {glob.removeprefix("./"), glob.replace("**/", "")}
+    globs = _alternatives(glob.removeprefix(f"{MOUNT}/").removeprefix("./").strip("/"))
+    forms = {form for each in globs for form in (each, each.replace("**/", ""))}
     for count, place in enumerate(folder.walk()):
         if count == MAX_ENTRIES:
             raise ToolError(f"It stopped after {MAX_ENTRIES:,} names. Give a narrower path.")
         if any(fnmatchcase(f"/{place.path}", f"*/{form}") for form in forms):
             yield place
+
+
+def _alternatives(glob: str) -> list[str]:
+    """The globs that one such as `*.{js,ts}` stands for."""
+    globs = [glob]
+    for each in globs:
+        if found := _CHOICE.search(each):
+            start, end = each[: found.start()], each[found.end() :]
+            globs += [start + choice + end for choice in found[1].split(",", MAX_GLOBS)]
+        if len(globs) > MAX_GLOBS:
+            raise ToolError(f"The glob stands for over {MAX_GLOBS} others. Give a simpler one.")
+    return globs
 
 
 def _search(places: Iterator[Place], text: str) -> Iterator[str]:

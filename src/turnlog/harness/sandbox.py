@@ -17,6 +17,10 @@ _SYSTEM = [
     for name in ("bin", "sbin", "lib", "lib32", "lib64", "libexec", "include", "share")
 ] + [Path("/etc", name) for name in ("alternatives", "ld.so.cache", "localtime")]
 
+# Stand-ins for the host's files. Programs fail if `localhost` or their own user has no name.
+_NAMES = [Path(__file__).parent / "etc" / name for name in ("hosts", "passwd", "group")]
+_IDENTITY = ["--hostname", "sandbox", "--uid", "1000", "--gid", "1000"]
+
 _ISOLATION = ["--unshare-all", "--unshare-user", "--cap-drop", "ALL", "--die-with-parent"]
 _SCRATCH = ["--proc", "/proc", "--dev", "/dev", "--tmpfs", "/dev/shm", "--tmpfs", "/tmp"]
 
@@ -35,11 +39,13 @@ class Sandbox:
 
     def prefix(self, folder: Path | None = None, secret: Iterable[Path] = ()) -> list[str]:
         """What goes before a command that may write in `folder`, and must not see `secret`."""
-        mounts = [(path, ["--ro-bind", str(path), str(path)]) for path in self._visible]
+        sources = {Path("/etc", file.name): file for file in _NAMES}
+        sources |= {path: path for path in self._visible}
+        mounts = [(at, ["--ro-bind", str(source), str(at)]) for at, source in sources.items()]
         covered = self._showing({*secret, Path("/home"), Path(os.path.expanduser("~"))})
         mounts += [(path, ["--tmpfs", str(path)]) for path in covered]
         mounts.sort(key=lambda mount: len(mount[0].parts))  # a deeper mount goes over the others
-        words = [self._program, *_ISOLATION, "--hostname", "sandbox", *_SCRATCH]
+        words = [self._program, *_ISOLATION, *_IDENTITY, *_SCRATCH]
         words += [word for _, mount in mounts for word in mount]
         if folder:
             words += ["--bind", str(folder), MOUNT, "--chdir", MOUNT]

@@ -42,8 +42,11 @@ class Shell(Middleware):
         env: Mapping[str, str] | None = None,
         sandbox: bool = True,
     ) -> None:
-        if not (timeout > 0 and max_output > 0):
+        if not all(isinstance(limit, int | float) and limit > 0 for limit in (timeout, max_output)):
             raise InvalidInput(f"timeout and max_output are above 0, not {timeout}, {max_output}.")
+        for name, value in (env or {}).items():
+            if not isinstance(value, str | os.PathLike):
+                raise InvalidInput(f"env[{name!r}] must be text, not {type(value).__name__}.")
         if isinstance(visible, str | os.PathLike):
             raise InvalidInput(f"visible is a list of paths. Pass [{visible!r}].")
         self._visible = [Path(os.path.abspath(Path(path).expanduser())) for path in visible]
