@@ -233,3 +233,9 @@ async def test_the_user_and_localhost_have_names_that_are_not_the_hosts(shell):
 def test_an_option_of_the_wrong_type_is_refused_at_once(root, option):
     with pytest.raises(InvalidInput, match=next(iter(option))):
         Shell(root, **option)
+
+
+async def test_all_of_etc_can_be_made_visible(shell):
+    shell = Shell(shell.workspace, visible=["/etc"])
+    assert shell.problem is None
+    assert await output(shell, "shell", command="cat /etc/hosts") == Path("/etc/hosts").read_text()

@@ -41,6 +41,8 @@ class Sandbox:
         """What goes before a command that may write in `folder`, and must not see `secret`."""
         sources = {Path("/etc", file.name): file for file in _NAMES}
         sources |= {path: path for path in self._visible}
+        if Path("/etc") in sources:  # some of its files are links, which cannot be mounted over
+            sources = {at: source for at, source in sources.items() if at.parent != Path("/etc")}
         mounts = [(at, ["--ro-bind", str(source), str(at)]) for at, source in sources.items()]
         covered = self._showing({*secret, Path("/home"), Path(os.path.expanduser("~"))})
         mounts += [(path, ["--tmpfs", str(path)]) for path in covered]
