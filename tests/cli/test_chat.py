@@ -109,3 +109,10 @@ def test_an_interrupt_cancels_the_turn_and_stops_piped_input(spawn, until, store
     assert process.returncode == 130 and "Traceback" not in errors
     assert out.endswith("← hang unknown: the turn was cancelled\n! the turn ended: cancelled\n")
     assert [(info.turns, info.reason) for info in stored.sessions()] == [(1, "cancelled")]
+
+
+@pytest.mark.parametrize("message", ["pick", "pay 5"])
+@pytest.mark.parametrize(("command", "code"), [("/quit", 0), ("/QUIT", 0), ("/retry", 1)])
+def test_a_command_is_never_taken_for_an_answer(chat, stored, message, command, code):
+    chat(message, command, "y", code=code)
+    assert len(stored.pending("s")) == 1

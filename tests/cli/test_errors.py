@@ -99,3 +99,29 @@ def test_the_help_loads_no_command():
 @pytest.mark.parametrize("name", [name for section in COMMANDS.values() for name in section])
 def test_every_listed_command_exists(turnlog, name):
     assert turnlog(name, "--help").stdout.startswith(f"Usage: turnlog {name}")
+
+
+@pytest.mark.parametrize(
+    ("command", "code", "said"),
+    [
+        ("chat tests.cli.agents --session s <&-", 0, "session s"),
+        ("chat tests.cli.agents --session s >&-", 0, "session s"),
+        ("import - <&-", 1, "Error: The file is empty."),
+    ],
+)
+def test_a_closed_stream_is_an_empty_one(command, code, said):
+    shell = ["sh", "-c", f'"$0" -m turnlog {command}', sys.executable]
+    done = subprocess.run(shell, input="hi\n", capture_output=True, text=True)
+    assert done.returncode == code and done.stderr.rstrip().endswith(said)
+
+
+def test_a_session_that_is_not_found_may_be_another_users(turnlog, chat):
+    chat("hi", user="mei")
+    assert "--user" in turnlog("show", "s", code=1).stderr
+
+
+def test_a_workers_log_is_text_to_the_terminal(spawn):
+    noisy = "import logging; logging.warning('\\x1b[2J')"
+    Path("a.py").write_text(noisy + SOURCE.format(name="'a'"))
+    _, log = spawn("worker", "a.py:bot", "--store", "memory://").communicate()
+    assert log.startswith("WARNING root: \\u001b[2J\n")

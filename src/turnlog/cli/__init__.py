@@ -41,6 +41,7 @@ COMMANDS = {
 }
 INTERRUPTED = 130
 
+_WHOSE = " `turnlog sessions` lists each with its user, whom --user names."
 _PLACES = {name: place for section in COMMANDS.values() for name, (place, _) in section.items()}
 
 
@@ -75,13 +76,17 @@ class _Commands(click.Group):
         except Exception as error:
             if os.environ.get("TURNLOG_DEBUG"):
                 raise
-            raise click.ClickException(explain(error)) from error
+            hint = _WHOSE if isinstance(error, turnlog.UnknownSession) else ""
+            raise click.ClickException(explain(error) + hint) from error
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(turnlog.__version__, prog_name="turnlog")
 def main() -> None:
     """Run agents, and look after their sessions."""
+    for name, mode in ("stdin", "r"), ("stdout", "w"), ("stderr", "w"):
+        if getattr(sys, name) is None:  # closed, as by `<&-`
+            setattr(sys, name, open(os.devnull, mode, encoding="utf-8"))  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
         encoding = None if sys.stdout.isatty() else "utf-8"
         sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")

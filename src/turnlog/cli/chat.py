@@ -93,9 +93,7 @@ class Chat:
             if self.keyboard.interactive:
                 self.screen.line("Ctrl-D or /quit leaves.", "dim")
             raise
-        if line == "/quit":
-            raise EOFError
-        self._send(*([] if line == "/retry" else [line]))
+        self._send(*([] if line.lower() == "/retry" else [line]))
 
     def _answer(self, wait: Pending) -> None:
         try:

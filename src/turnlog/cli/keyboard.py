@@ -13,7 +13,7 @@ from turnlog.cli.text import json_text, one_line
 
 
 class Keyboard:
-    """Reads messages and answers. At the end of the input it raises `EOFError`."""
+    """Reads messages and answers. At the end of the input, or `/quit`, it raises `EOFError`."""
 
     def __init__(self, screen: Screen) -> None:
         self._screen = screen
@@ -35,6 +35,8 @@ class Keyboard:
             raise InvalidInput(f"The input is not {error.encoding} text.") from error
         if not self.interactive:
             self._screen.line(prompt + line.strip(), "bold")
+        if line.strip().lower() == "/quit":
+            raise EOFError
         return line.strip()
 
     def answer(self, wait: Pending) -> Answer:
@@ -53,6 +55,8 @@ class Keyboard:
             case "approval", "e" | "edit", args:
                 args = args or self.read("arguments> ", json_text(wait.args))
                 return Approve(wait.id, arguments(args))
+            case _, "/retry", "":
+                raise InvalidInput(f"{name} waits for an answer, so there is nothing to retry.")
             case "external", "/error", text:
                 return Provide(wait.id, text, error=True)
             case "external", _, _:

@@ -10,6 +10,7 @@ import click
 from turnlog.agent import Agent
 from turnlog.cli.options import Duration, model_option, opened_agent, store_option, target_argument
 from turnlog.cli.target import load_agent
+from turnlog.cli.text import LogFormatter
 from turnlog.errors import InvalidInput, TurnlogError, needs_extra
 from turnlog.stores import MemoryStore
 
@@ -49,7 +50,9 @@ def worker(
     On Ctrl-C or SIGTERM, turns that outlast the grace period are left for another worker. TLS and
     API keys come from Temporal's own environment variables and configuration file.
     """
-    logging.basicConfig(format="%(levelname)s %(name)s: %(message)s")
+    handler = logging.StreamHandler()
+    handler.setFormatter(LogFormatter("%(levelname)s %(name)s: %(message)s"))
+    logging.basicConfig(handlers=[handler])
     with opened_agent(load_agent(target), store, model, create=True) as agent:
         if isinstance(agent.store, MemoryStore):
             raise InvalidInput("A store in memory ends with its worker. Name another with --store.")
