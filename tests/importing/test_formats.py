@@ -191,7 +191,7 @@ async def test_nothing_is_left_out_without_a_word(sessions):
     }
     assert (await import_history(history, sessions, external=["typo"], **HERE)).notes == [
         "system: the system prompt is kept as a message, beside your instructions",
-        "messages[0]: a result is left out, since its call 'lost' is not in the file",
+        "messages[0]: a result is left out, since its call 'lost' is nowhere before it",
         "messages[1].timestamp: a time that is not in ISO form is left out",
         "messages[2]: an empty message is left out",
         "messages[3] and 1 more: a 'web_search_call' block is kept in the log, but no model is "
@@ -200,3 +200,10 @@ async def test_nothing_is_left_out_without_a_word(sessions):
         "left out, since a session has no place for these fields: name, temperature",
     ]
     assert b"ws_2" in await sessions.export("s")
+
+
+async def test_a_spoken_reply_keeps_its_words(sessions):
+    audio = {"id": "audio_1", "transcript": "Hello.", "data": "aGk="}
+    made = await import_history([{"role": "assistant", "content": None, "audio": audio}], sessions)
+    assert [message.text for message in await sessions.history(made.session)] == ["Hello."]
+    assert made.notes == ["[0].audio: of a spoken reply, only the transcript is kept"]

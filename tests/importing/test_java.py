@@ -9,6 +9,7 @@ from tests.kit import results_of, statuses
 from turnlog.importing import import_history
 
 LEGACY = {"state": "running", "metadata": {"agentscope_suspended": True}}
+GENERATED = {"agentscope_generate_reason": "TOOL_SUSPENDED"}
 
 
 @pytest.mark.parametrize(
@@ -16,7 +17,9 @@ LEGACY = {"state": "running", "metadata": {"agentscope_suspended": True}}
     [
         (placeholder("c1"), None),
         (placeholder("c1") | {"state": "success"}, None),
+        (placeholder("c1") | {"metadata": None}, None),
         (result("c1", "Ask Mei", **LEGACY), "Ask Mei"),
+        (result("c1", "Ask Mei", state="suspended", metadata=GENERATED), "Ask Mei"),
         (result("c1", state="suspended"), None),
         (
             result("c1", state="SUSPENDED", metadata={"agentscope_suspend_reason": "Ask Mei"}),
@@ -49,6 +52,13 @@ async def test_several_suspended_calls_all_wait_beside_a_finished_one(sessions):
         ),
         sessions,
     )
+    assert len(made.pending) == 2
+    assert await statuses(sessions, "s7", user="mei") == [("pick_date", "ok")]
+
+
+async def test_a_finished_call_does_not_end_the_wait_of_one_before_it(sessions):
+    blocks = use("a"), placeholder("a"), use("b"), result("b", "done"), use("c"), placeholder("c")
+    made = await import_history(state(message("ASSISTANT", *blocks)), sessions)
     assert len(made.pending) == 2
     assert await statuses(sessions, "s7", user="mei") == [("pick_date", "ok")]
 

@@ -11,6 +11,7 @@ from turnlog.session.text import to_json
 PLACEHOLDER = "[Awaiting external execution]"
 
 _SUSPENDED = "agentscope_suspended"
+_ENDING = "agentscope_generate_reason"  # how the reply ended, as TOOL_SUSPENDED
 _INTERRUPTED = "The tool call has been interrupted by the user."  # AgentScope 1 has no states
 _STATUSES: dict[str, Status | None] = {
     "success": "ok", "error": "error", "denied": "denied", "interrupted": "unknown",
@@ -61,7 +62,7 @@ def read_result(node: Node, conversation: Conversation) -> None:
     text = output if isinstance(output, str) else ""
     metadata = node.value.get("metadata")
     marked = isinstance(metadata, dict) and str(metadata.get(_SUSPENDED)).lower() == "true"
-    if state == "suspended" or (marked and (state == "running" or text == PLACEHOLDER)):
+    if state == "suspended" or (marked and state == "running") or text == PLACEHOLDER:
         conversation.suspend(wire_id, _reason(node.get(dict, "metadata") or {}, text), node.place)
         conversation.notes.add(node.place, "a suspended call's placeholder is not kept as a result")
     elif node.has("tool_use_id") and node.get(str, "status") == "running":
@@ -92,7 +93,7 @@ def _unstated(node: Node) -> Status:
 
 def _reason(metadata: dict[str, Any], text: str) -> str | None:
     """Why a call was suspended: a key such as `agentscope_suspend_reason`, or else the text."""
-    stated = [value for key, value in metadata.items() if "reason" in key.lower()]
+    stated = [metadata[key] for key in metadata if "reason" in key.lower() and key != _ENDING]
     reasons = (reason.strip() for reason in [*stated, text] if isinstance(reason, str))
     return next((reason for reason in reasons if reason not in ("", PLACEHOLDER)), None)
 

@@ -131,7 +131,9 @@ class Conversation:
                 self.notes.add(place, "a result that came late is moved up to its call")
             call.outcome = outcome
             self._unsettled[wire_id].popleft()
-            self._open, self._answered = False, self.steps[-1]
+            self._answered = latest = self.steps[-1]
+            # A result ends the reply, unless a call of it waits: then no model has spoken since.
+            self._open = self._open and any(c.waits_for and not c.outcome for c in latest.calls)
 
     def suspend(self, wire_id: str, reason: str | None, place: str) -> None:
         """Note that the call with this id was handed to an outside executor."""
@@ -141,7 +143,7 @@ class Conversation:
     def _find(self, wire_id: str, place: str) -> Call | None:
         if calls := self._unsettled.get(wire_id):
             return calls[0]
-        problem = "is not in the file" if calls is None else "already has one"
+        problem = "is nowhere before it" if calls is None else "already has one"
         self.notes.add(place, f"a result is left out, since its call {wire_id!r:.80} {problem}")
         return None
 

@@ -66,6 +66,11 @@ def _read_reply(node: Node, conversation: Conversation) -> None:
     read_content(node.child("content"), "assistant", conversation)
     if refusal := node.get(str, "refusal"):
         conversation.add("assistant", Text(refusal))
+    if node.has("audio") and (words := (audio := node.child("audio")).get(str, "transcript")):
+        conversation.add("assistant", Text(words))
+        conversation.notes.add(audio.place, "of a spoken reply, only the transcript is kept")
+    elif node.has("audio"):
+        conversation.notes.add(node.place, "a spoken reply with no transcript is left out")
     for call in node.child("tool_calls").items():
         calls.read_call(call, conversation)
     if node.has("function_call"):
