@@ -2,6 +2,7 @@
 
 import asyncio
 import sqlite3
+import subprocess
 from contextlib import closing
 
 import pytest
@@ -74,9 +75,11 @@ async def test_the_record_of_changes_is_bounded(store, outsider):
 
 async def test_a_deleted_session_is_gone_from_the_file(store):
     await write(store, entry=b"confidential" * 2000)
+    await store.aclose()  # Now it is in the file itself, and the next entry in the WAL.
+    await write(store, entry=b"confidential")
     await store.delete(KEY)
-    await store.aclose()
-    assert [b"confidential" in path.read_bytes() for path in store.path.parent.iterdir()] == [False]
+    search = ["grep", "-rl", "confidential", store.path.parent]  # Opening it here would unlock it.
+    assert subprocess.run(search, capture_output=True).stdout == b""
 
 
 async def test_a_newer_schema_is_refused(store, outsider):

@@ -50,6 +50,7 @@ def test_a_url_names_a_store_and_touches_nothing(url, name, tmp_path, monkeypatc
         ("redis://:secret@127.0.0.1?timeout=nan", "positive"),
         ("redis://:secret@127.0.0.1?durable=maybe", "true or false"),
         ("redis://:secret@127.0.0.1?prefix={a}", "braces"),
+        ("redis://:secret@127.0.0.1/staging", "must be a number"),
         ("redis://:secret@127.0.0.1?prefx=a", "prefx"),
         (b"redis://:secret@127.0.0.1", "bytes"),
     ],

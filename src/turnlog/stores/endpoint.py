@@ -16,6 +16,7 @@ class Endpoint:
 
     Attributes:
         name: The URL with no credentials and no options.
+        database: Its path, without slashes around it.
         timeout: The seconds that one operation may take.
     """
 
@@ -36,6 +37,7 @@ class Endpoint:
         passwords = [value for name, value in self._options.items() if "password" in name]
         self._secrets = [parts.password or "", unquote(parts.password or ""), *passwords]
         self.name = f"{parts.scheme}://{self._hosts()}{parts.path}"
+        self.database = parts.path.strip("/")
         self.timeout = self.take_number("timeout") or 10
 
     def _hosts(self) -> str:

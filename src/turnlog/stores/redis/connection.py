@@ -58,6 +58,10 @@ class Dialer:
         if durable.lower() not in ("true", "false"):
             raise InvalidInput(f"durable={durable!r} in {endpoint.name} must be true or false.")
         self._durable = durable.lower() == "true"
+        if endpoint.database and not endpoint.database.isdecimal():  # redis-py would use 0
+            raise InvalidInput(
+                f"The database in {endpoint.name} must be a number. For a name, use ?prefix=."
+            )
         try:
             self._options: dict[str, Any] = {"socket_timeout": None, **parse_url(endpoint.url)}
             self._options |= {"protocol": 2, "decode_responses": False}

@@ -54,7 +54,8 @@ class SQLiteStore(Store):
         )
 
     async def delete(self, key: Key) -> None:
-        await self._worker.run(Access.WRITE, tables.delete, session_id(key), key.part)
+        access = Access.WRITE if key.part else Access.ERASE
+        await self._worker.run(access, tables.delete, session_id(key), key.part)
 
     async def sessions(self, query: Query) -> list[SessionInfo]:
         return await self._worker.run(Access.READ, tables.sessions, *listing.select(query, "?"))

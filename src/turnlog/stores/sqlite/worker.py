@@ -32,6 +32,7 @@ class Access(Enum):
     READ = "a consistent view"
     LEASE = "a commit, unsynced: a power cut that loses a lease also ends its holder"
     WRITE = "a commit that is on the disk"
+    ERASE = "such a commit, and no older copy of its pages left in the file or the WAL"
     CLOSE = "the connection closed, after the jobs before it"
 
 
@@ -128,7 +129,7 @@ class Worker:
     def _serve(self, jobs: list[_Job]) -> list[_Job]:
         """Run the jobs. Returns those that have to wait."""
         reads = [job for job in jobs if job.access is Access.READ]
-        writes = [job for job in jobs if job.access in (Access.LEASE, Access.WRITE)]
+        writes = [job for job in jobs if job.access in (Access.LEASE, Access.WRITE, Access.ERASE)]
         waiting = [job for job in jobs if job.access is Access.CLOSE]
         if writes:
             waiting += self._attempt(writes)
@@ -160,7 +161,7 @@ class Worker:
         if jobs[0].access is Access.READ:
             db.execute("BEGIN")
         else:
-            synced = any(job.access is Access.WRITE for job in jobs)
+            synced = any(job.access is not Access.LEASE for job in jobs)
             if synced != self._synced:
                 db.execute(f"PRAGMA synchronous = {'FULL' if synced else 'NORMAL'}")
                 self._synced = synced
@@ -175,6 +176,9 @@ class Worker:
         finally:
             if db.in_transaction:
                 db.execute("ROLLBACK")
+        if any(job.access is Access.ERASE for job in jobs):
+            with suppress(sqlite3.Error):  # The jobs are committed, and must not be run again.
+                db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
 
     def _explain(self, error: Exception, busy: bool) -> Exception:
         if busy:
