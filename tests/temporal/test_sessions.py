@@ -168,6 +168,24 @@ async def test_a_failing_model_is_tried_a_bounded_number_of_times(working, clien
         assert await said(agent) == ["a", "b", "c"]
 
 
+async def test_a_sent_message_outlasts_the_attempts_until_it_is_stored(
+    working, client, name, workflow
+):
+    outage = [ConnectionError("the database is down")] * 2
+
+    def deps(user, session):
+        if outage:
+            raise outage.pop()
+
+    remote = TemporalAgent(client, name, attempts=1)
+    async with working("stored", deps=deps) as agent:
+        with pytest.raises(TurnlogError, match="ConnectionError"):
+            await remote.run("someone hears that this failed", session="s")
+        await remote.send("nobody would", session="s")
+        await workflow.result()
+        assert await said(agent) == ["nobody would"]
+
+
 async def test_a_busy_session_is_waited_for_beyond_the_attempts(working, client, name, caplog):
     release = asyncio.Event()
 

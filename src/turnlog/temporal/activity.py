@@ -128,7 +128,11 @@ class Attempt:
         """Whether another attempt can do better."""
         if isinstance(error, StoreError | SessionBusy):
             return True
-        if isinstance(error, (*_REFUSALS, GivenUp)) or self._number >= self._order.attempts:
+        if isinstance(error, (*_REFUSALS, GivenUp)):
+            return False
+        if not (self._admitted or self._order.reply):
+            return True  # it is in no log yet, and nobody would hear that it was given up
+        if self._number >= self._order.attempts:
             return False
         return error.retryable if isinstance(error, ModelError) else not self._admitted
 

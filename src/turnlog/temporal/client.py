@@ -34,6 +34,7 @@ class TemporalAgent:
         task_queue: The workers' queue, if it is not the default for that name.
         heartbeat_seconds: How long a silent worker keeps a turn.
         attempts: How often a turn is tried while its model, its `deps` or its toolsets fail.
+            What `send` has handed over is tried for about a day, until it is in the log.
     """
 
     def __init__(
