@@ -1,7 +1,7 @@
 """Who is let in: loopback by default, and otherwise a token or the application's own check."""
 
 import pytest
-from fastapi import FastAPI
+from fastapi import FastAPI, HTTPException
 
 from tests.kit import agent_of
 from tests.server.live import by_header, served
@@ -168,3 +168,13 @@ async def test_a_byte_order_mark_and_half_an_emoji_are_read():
     async with served(create_app(agent := agent_of("hi"))) as client:
         await client.call("POST", SEND, data=b'\xef\xbb\xbf{"text": "a\\ud83d"}')
     assert (await agent.history("s"))[0].text == "a\ufffd"
+
+
+async def test_an_http_exception_from_authenticate_keeps_its_headers():
+    def basic(request):
+        raise HTTPException(401, "Sign in.", {"WWW-Authenticate": 'Basic realm="shop"'})
+
+    app = create_app(agent_of(), authenticate=basic)
+    async with served(app) as client, client.request("GET", "/api/me") as response:
+        assert response.status == 401
+        assert response.headers.getall("www-authenticate") == ['Basic realm="shop"']

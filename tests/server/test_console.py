@@ -239,6 +239,7 @@ MARKDOWN = {
     "a|b\n-|-\n1|x\\|y": "<div><table><thead><tr><th>a</th><th>b</th></tr></thead>"
     "<tbody><tr><td>1</td><td>x|y</td></tr></tbody></table></div>",
     "See https://a.example/b.": "<p>See <a>https://a.example/b</a>.</p>",
+    "(https://a.example/x_(y))": "<p>(<a>https://a.example/x_(y)</a>)</p>",
     "[a](https://a.example/x_(y)) z": "<p><a>a</a> z</p>",
 }
 

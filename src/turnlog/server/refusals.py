@@ -64,13 +64,16 @@ class Failure(msgspec.Struct):
 class Refusal(TurnlogError):
     """A failure in words that the caller may read. Raise it in any endpoint."""
 
-    def __init__(self, status: int, code: str, message: str) -> None:
+    def __init__(
+        self, status: int, code: str, message: str, headers: Mapping[str, str] | None = None
+    ) -> None:
         super().__init__(message)
         self.status, self.code, self.message = status, code, message
+        self._headers = headers or _HEADERS.get(status)
 
     def response(self) -> Response:
         """The refusal as an HTTP response."""
-        return Json(Failure(Cause(self.code, self.message)), self.status, _HEADERS.get(self.status))
+        return Json(Failure(Cause(self.code, self.message)), self.status, self._headers)
 
 
 def refusal_of(error: Exception) -> Refusal:
@@ -81,8 +84,8 @@ def refusal_of(error: Exception) -> Refusal:
     match error:
         case Refusal():
             return error
-        case HTTPException(status_code=status, detail=detail):
-            return Refusal(status, f"http_{status}", str(detail))
+        case HTTPException(status_code=status, detail=detail, headers=headers):
+            return Refusal(status, f"http_{status}", str(detail), headers)
         case ModelError():
             logger.warning("The model failed: %s", error)
             return Refusal(502, f"model_{error.kind}", f"The model failed ({error.kind}).")
