@@ -11,6 +11,7 @@ from turnlog import (
     InvalidAnswer,
     InvalidInput,
     Message,
+    Middleware,
     Sessions,
     Settings,
     StoreError,
@@ -45,6 +46,11 @@ def test_settings_are_checked_before_anything_runs():
             Settings(**wrong)
     with pytest.raises(InvalidInput, match="Settings"):
         agent_of(settings={"temperature": 0})
+
+
+def test_a_middleware_is_not_taken_for_an_observer():
+    with pytest.raises(InvalidInput, match="middleware="):
+        agent_of(observers=[Middleware()])
 
 
 async def test_a_session_belongs_to_its_user():

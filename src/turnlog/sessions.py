@@ -52,6 +52,12 @@ class Sessions:
     ) -> None:
         if not lease_seconds > 0:
             raise InvalidInput(f"lease_seconds must be above 0, not {lease_seconds!r}.")
+        for observer in observers:
+            if not hasattr(observer, "observe"):
+                raise InvalidInput(
+                    f"{type(observer).__name__} has no `observe` method. If it is a Middleware, "
+                    "as OpenTelemetry is, pass it in middleware=."
+                )
         self._deliveries = [Delivery(observer) for observer in observers]
         listeners = [delivery.put for delivery in self._deliveries]
         terms = (lease_seconds, busy_seconds, store_retry_seconds)
@@ -136,7 +142,7 @@ class Sessions:
         """The durable events after `after`, then new ones as any process commits them, for ever.
 
         Raises `UnknownSession` if the session does not exist or is deleted, and `StoreError` if
-        the store stays away for `busy_seconds`.
+        the store is away at the start, or later for `busy_seconds`.
         """
         key = key_of(user, session, child)
         with watching(self.store, key) as changed:

@@ -76,6 +76,7 @@ def test_an_edit_begins_with_the_arguments_and_a_slip_is_asked_again(terminal):
     terminal.type(
         "ok\r", until=["Error: pay waits for approval, and 'ok' is not y, n or e.", APPROVE]
     )
-    terminal.type("e\r", until=['arguments> {"cents": 500}'])
+    terminal.type("e\r", until=[prompt := "arguments (Up to edit the model's)>"])
+    terminal.type("\x1b[A", until=[prompt + ' {"cents": 500}'])
     terminal.type("\x7f\x7f}\r", until=["got ok 'paid 50'", "user>"])
     assert Path("ledger").read_text() == "50\n"

@@ -7,7 +7,7 @@ import pytest
 
 from tests.stores.logs import KEY, entries, until, write
 from turnlog.errors import StoreError
-from turnlog.stores import Key
+from turnlog.stores import Key, Query
 
 
 @pytest.fixture
@@ -50,6 +50,10 @@ async def test_writes_are_synced_and_ordered_whatever_the_defaults(
     await write(store)
     settings = postgres_server.sql(f"SELECT settings FROM {schema}.turnlog_entries")
     assert settings == "on, read committed"
+
+
+async def test_the_url_may_carry_libpqs_connect_timeout(postgres_url, connect):
+    assert await connect(f"{postgres_url}&connect_timeout=30").sessions(Query()) == []
 
 
 async def test_the_url_can_choose_a_schema(postgres_server, connect):

@@ -110,8 +110,9 @@ async def test_bad_arguments_never_run(raw, complaint):
     assert result.status == "error" and complaint in result.output
 
 
-async def test_empty_arguments_are_no_arguments():
-    assert (await outcome(lambda: "noon", "")).output == "noon"
+@pytest.mark.parametrize("raw", ["", " ", "null"])
+async def test_empty_arguments_are_no_arguments(raw):
+    assert (await outcome(lambda: "noon", raw)).output == "noon"
 
 
 async def test_an_unknown_tool_is_an_error_that_lists_the_real_ones(shop):

@@ -26,10 +26,10 @@ class Keyboard:
             with suppress(ImportError):  # Windows has none, and edits lines by itself
                 self._editor = import_module("readline")
 
-    def read(self, prompt: str, start: str = "") -> str:
-        """The next line that is not blank. A person finds `start` already typed."""
+    def read(self, prompt: str) -> str:
+        """The next line that is not blank."""
         try:
-            while not (line := self._typed(prompt, start) if self.interactive else input()).strip():
+            while not (line := self._typed(prompt) if self.interactive else input()).strip():
                 pass
         except UnicodeDecodeError as error:
             raise InvalidInput(f"The input is not {error.encoding} text.") from error
@@ -53,7 +53,7 @@ class Keyboard:
             case ("approval", "n" | "no", reason) | (_, "/deny", reason):
                 return Deny(wait.id, reason or None)
             case "approval", "e" | "edit", args:
-                args = args or self.read("arguments> ", json_text(wait.args))
+                args = args or self._edit(json_text(wait.args))
                 return Approve(wait.id, arguments(args))
             case _, "/retry", "":
                 raise InvalidInput(f"{name} waits for an answer, so there is nothing to retry.")
@@ -63,9 +63,13 @@ class Keyboard:
                 return Provide(wait.id, line)
         raise InvalidInput(f"{name} waits for approval, and {line!r:.60} is not y, n or e.")
 
-    def _typed(self, prompt: str, start: str) -> str:
-        if self._editor:
-            self._editor.set_startup_hook(lambda: self._editor.insert_text(start))
+    def _edit(self, text: str) -> str:
+        if not self._editor:
+            return self.read("arguments> ")
+        self._editor.add_history(text)  # editline, as on macOS, cannot fill a line in advance
+        return self.read("arguments (Up to edit the model's)> ")
+
+    def _typed(self, prompt: str) -> str:
         try:
             return input(prompt)
         except (EOFError, KeyboardInterrupt):

@@ -16,6 +16,7 @@ logger = logging.getLogger("turnlog")
 
 # No store announces that a lease has run out, so a waiter asks this often.
 RETRY_SECONDS = 0.25
+RELEASE_SECONDS = 2.0  # a store that has just failed is not waited for a second time
 
 # The leases in use, by their length. Taking one costs no hand-off to the thread that renews them.
 _kept: dict[float, set["Lease"]] = {}
@@ -62,12 +63,15 @@ class Lease:
             )
         return page
 
-    async def release(self) -> None:
+    async def release(self, *, store_failed: bool = False) -> None:
         """Give the lease up. If the store cannot be told, the lease runs out by itself."""
         if self.held:
             self.released()
-            with suppress(StoreError):
-                await self.store.renew(self.key, self.owner, 0)
+            with suppress(StoreError, TimeoutError):
+                async with asyncio.timeout(
+                    RELEASE_SECONDS if store_failed or self.failure else None
+                ):
+                    await self.store.renew(self.key, self.owner, 0)
 
     def released(self) -> None:
         """Note that the lease is gone."""

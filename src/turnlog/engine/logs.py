@@ -34,8 +34,8 @@ class Logs:
         try:
             page = await lease.acquire(self.busy_seconds if wait else 0, *tail_of(cached))
             log = await catch_up(self.store, key, cached, page)
-        except BaseException:
-            await lease.release()
+        except BaseException as error:
+            await lease.release(store_failed=isinstance(error, StoreError))
             raise
         journal = Journal(lease, key, log, self.cache, self.retry_seconds)
         journal.listeners.extend(self.listeners)

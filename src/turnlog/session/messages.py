@@ -94,7 +94,9 @@ class ToolCall(Record, frozen=True, tag="tool_call"):
     @property
     def args(self) -> dict[str, Any] | None:
         """The arguments as a new dict, or `None` if they are not a whole JSON object."""
-        text = self.arguments.strip() or "{}"
+        text = self.arguments.strip()
+        if text in ("", "null"):  # how some hosts write a call with no arguments
+            return {}
         try:
             try:
                 args = msgspec.json.decode(text)

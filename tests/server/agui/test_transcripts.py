@@ -94,6 +94,15 @@ async def test_a_client_without_state_regenerates_only_when_it_says_so(serve):
     assert [message.text for message in await agent.history("s", user="boss")] == ["U1", "Again"]
 
 
+async def test_a_client_without_state_regenerates_an_earlier_reply_by_ending_before_it(two_turns):
+    agent, tab = await two_turns("A3", "Again")
+    await tab.say("U3")
+    for _ in ("send", "retry"):
+        await post(tab.client, *tab.messages[:3])
+    assert asked(agent) == ["U1", "A1", "U2"]
+    assert (await agent.history("s", user="boss"))[-1].text == "Again"
+
+
 def reply(text):
     return user(text) | {"role": "assistant"}
 

@@ -150,11 +150,24 @@ def _redo(
         unmarked = request.seen is None and _branches(tail, log, anchor, replaced, new)
         return _from(log, replaced, anchor, new) if unmarked or seen >= asked[-1] else None
     again = max((place for place in asked if place <= anchor), default=None)
-    if again is None or seen < last or log.lines[anchor + 1].message.role == "user":
+    if again is None or log.lines[anchor + 1].message.role == "user":
+        return None
+    if seen < last and not (request.seen is None and _goes_back(request, log, again, asked)):
         return None
     question = log.lines[again].message
     held = any(message.id == question.id for message in request.messages)
     return _from(log, again, anchor, [question]) if held else None
+
+
+def _goes_back(request: RunInput, log: Transcript, again: int, asked: list[int]) -> bool:
+    """Whether a whole transcript ends at an earlier question. A retry would end at the latest."""
+    return (
+        asked[0] < again < asked[-1]
+        and request.conversation[-1].role == "user"
+        and any(message.role == "assistant" for message in request.conversation)
+        and log.is_idle
+        and all(line.turn is not None for line in log.lines[again:])
+    )
 
 
 def _branches(

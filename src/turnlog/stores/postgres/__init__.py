@@ -33,6 +33,8 @@ class PostgresStore(Store):
 
     def __init__(self, url: str) -> None:
         self._endpoint = endpoint = Endpoint(url, "Postgres", FAILURES)
+        # libpq's name, which hosted URLs carry. asyncpg would send it on as a server setting.
+        endpoint.timeout = endpoint.take_number("connect_timeout") or endpoint.timeout
         size = endpoint.take_pool_size()
         self._pools = PerLoop(lambda: aclosing(Pool(lambda: dial(endpoint), LOST, size)))
         self._feed = Feed(endpoint, lambda watchers: subscribe(endpoint, watchers))
