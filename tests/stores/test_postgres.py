@@ -53,7 +53,7 @@ async def test_writes_are_synced_and_ordered_whatever_the_defaults(
 
 
 async def test_the_url_may_carry_libpqs_connect_timeout(postgres_url, connect):
-    assert await connect(f"{postgres_url}&connect_timeout=30").sessions(Query()) == []
+    assert await connect(f"{postgres_url}?connect_timeout=30").sessions(Query()) == []
 
 
 async def test_the_url_can_choose_a_schema(postgres_server, connect):
