@@ -8,12 +8,13 @@ from typing import Any, Generic, Unpack
 
 from typing_extensions import TypedDict
 
+from turnlog.engine.audience import Emit
 from turnlog.engine.inputs import key_of, name_of
 from turnlog.engine.journal import Journal
 from turnlog.engine.middleware import Hooks, Middleware
 from turnlog.engine.observers import Observer
 from turnlog.engine.recovery import Sweep
-from turnlog.engine.run import Emit, Run
+from turnlog.engine.run import Run
 from turnlog.engine.setup import Order, Setup, Toolbox
 from turnlog.engine.stream import StartedTurn, Stream
 from turnlog.engine.subagents import Subagent

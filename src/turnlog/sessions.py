@@ -1,6 +1,5 @@
 """The sessions of a store: reading, controlling and managing them, none of which needs a model."""
 
-import asyncio
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -9,17 +8,17 @@ from typing import Any, Self
 from turnlog import transfer
 from turnlog.engine import inbox
 from turnlog.engine.cache import PAGE
+from turnlog.engine.following import event_pages
 from turnlog.engine.inputs import key_of, message_of, name_of
-from turnlog.engine.leases import RETRY_SECONDS, Lease, next_change, watching
+from turnlog.engine.leases import Lease, next_change, watching
 from turnlog.engine.logs import Logs, known, read_all, unknown
 from turnlog.engine.observers import Delivery, Observer
 from turnlog.engine.values import Values
-from turnlog.errors import IllegalEntry, InvalidInput, SessionBusy, StoreError, UnknownSession
+from turnlog.errors import InvalidInput, SessionBusy, UnknownSession
 from turnlog.session import history as past
 from turnlog.session.answers import Pending
 from turnlog.session.entries import Entry, Said, Stopped, Stored, decode
-from turnlog.session.events import SEQ_STRIDE, Durable, events_of
-from turnlog.session.fold import fold
+from turnlog.session.events import SEQ_STRIDE, Durable
 from turnlog.session.messages import Media, Message, new_id
 from turnlog.session.result import TurnInfo, located
 from turnlog.session.steps import closing
@@ -123,8 +122,8 @@ class Sessions:
     ) -> list[Durable]:
         """The durable events so far whose `seq` is above `after`, up to `limit` of them."""
         found: list[Durable] = []
-        async for events in self._pages(
-            key_of(user, session, child), after, min(limit or PAGE, PAGE)
+        async for events in event_pages(
+            self.store, key_of(user, session, child), after, min(limit or PAGE, PAGE)
         ):
             found += events or ()
             if events is None or (limit is not None and len(found) >= limit):
@@ -146,7 +145,7 @@ class Sessions:
         """
         key = key_of(user, session, child)
         with watching(self.store, key) as changed:
-            async for events in self._pages(key, after, 100, self._logs.busy_seconds):
+            async for events in event_pages(self.store, key, after, 100, self._logs.busy_seconds):
                 if events is None:
                     await next_change(changed)
                 for event in events or ():
@@ -250,7 +249,7 @@ class Sessions:
             entries = entries[: past.start_of(entries, turn)] or [Stored()]
         parts = await transfer.with_children(self.store, key, entries)
         copy = key_of(user, new_id("session") if to is None else to)
-        await self._create(copy, parts, close=True)
+        await transfer.create(self._logs, copy, parts, close=True)
         return copy.session
 
     async def rewind(self, session: str, *, turn: int, user: str = DEFAULT_USER) -> None:
@@ -305,68 +304,17 @@ class Sessions:
         key = key_of(
             header.user if user is None else user, header.session if session is None else session
         )
-        await self._create(key, parts)
+        await transfer.create(self._logs, key, parts)
         return key.session
 
     async def create(self, entries: Iterable[Entry], *, session: str, user: str) -> None:
         """Make a session from entries, whole or not at all. It never overwrites one."""
-        await self._create(key_of(user, session), {"": list(entries)})
-
-    async def _create(self, key: Key, parts: transfer.Parts, *, close: bool = False) -> None:
-        try:
-            for entries in parts.values():
-                fold(entries)
-        except IllegalEntry as error:
-            raise InvalidInput(f"The entries do not make a valid log: {error}") from error
-        async with self._logs.writing(key) as journal:
-            if journal.state.version:
-                raise InvalidInput(f"The user {key.user!r} already has a session {key.session!r}.")
-            journal.listeners.clear()  # none of this happens now
-            for part in filter(None, parts):  # the session exists only once its own log does
-                await self.store.delete(key.sibling(part))
-                child = await journal.child(part)
-                child.stage_all(parts[part])
-                await child.commit()
-            journal.stage_all(parts[""])
-            if close and journal.state.turn.status != "over":
-                journal.stage_all(closing(journal.state.turn, Stopped("cancelled")))
+        await transfer.create(self._logs, key_of(user, session), {"": list(entries)})
 
     async def _entries(self, key: Key) -> list[Entry]:
         if entries := await read_all(self.store, key):
             return entries
         raise unknown(key)
-
-    async def _pages(
-        self, key: Key, after: int, size: int, patience: float = 0
-    ) -> AsyncIterator[list[Durable] | None]:
-        """The events of one log, a page at a time, and `None` whenever there are no more yet."""
-        if not isinstance(after, int) or not 0 <= after < 2**53:
-            raise InvalidInput(f"`after` is the seq of an event, or 0; not {after!r}.")
-        position, log_id = max(after // SEQ_STRIDE - 1, 0), None
-        while True:
-            page = known(key, await self._read(key, position, size, patience if log_id else 0))
-            if (log_id := log_id or page.log_id) != page.log_id:
-                raise unknown(key)
-            yield [
-                event
-                for at, data in enumerate(page.entries, position + 1)
-                for event in events_of(decode(data), at, key.user, key.session)
-                if event.seq > after
-            ]
-            position += len(page.entries)
-            if position >= page.version:
-                yield None
-
-    async def _read(self, key: Key, after: int, limit: int, patience: float) -> Page:
-        """Read, riding out a store that is away for up to `patience` seconds."""
-        deadline = time.monotonic() + patience
-        while True:
-            try:
-                return await self.store.read(key, after, limit)
-            except StoreError:
-                if time.monotonic() >= deadline:
-                    raise
-            await asyncio.sleep(RETRY_SECONDS)
 
     async def _post(self, key: Key, item: inbox.Cancel | inbox.Steer) -> None:
         await inbox.post(self.store, key, item)

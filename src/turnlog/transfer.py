@@ -1,4 +1,4 @@
-"""A session as JSON Lines: a header, the entries of its log, then those of each sub-agent's."""
+"""Copying a session with its sub-agents' logs: within a store, or by way of JSON Lines."""
 
 from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator
@@ -6,9 +6,11 @@ from collections.abc import Iterable, Iterator
 import msgspec
 
 from turnlog.engine.inputs import is_call_id
-from turnlog.engine.logs import read_all
-from turnlog.errors import InvalidInput, TurnlogError
-from turnlog.session.entries import FORMAT, Entry, Started, decode, encode
+from turnlog.engine.logs import Logs, read_all
+from turnlog.errors import IllegalEntry, InvalidInput, TurnlogError
+from turnlog.session.entries import FORMAT, Entry, Started, Stopped, decode, encode
+from turnlog.session.fold import fold
+from turnlog.session.steps import closing
 from turnlog.stores.protocol import Key, Store
 
 Parts = dict[str, list[Entry]]
@@ -37,6 +39,27 @@ async def with_children(store: Store, key: Key, entries: list[Entry]) -> Parts:
             child = key.sibling(entry.id)
             parts |= await with_children(store, child, await read_all(store, child))
     return parts
+
+
+async def create(logs: Logs, key: Key, parts: Parts, *, close: bool = False) -> None:
+    """Make a session from these logs, whole or not at all. `close` cancels a turn that is open."""
+    try:
+        for entries in parts.values():
+            fold(entries)
+    except IllegalEntry as error:
+        raise InvalidInput(f"The entries do not make a valid log: {error}") from error
+    async with logs.writing(key) as journal:
+        if journal.state.version:
+            raise InvalidInput(f"The user {key.user!r} already has a session {key.session!r}.")
+        journal.listeners.clear()  # none of this happens now
+        for part in filter(None, parts):  # the session exists only once its own log does
+            await logs.store.delete(key.sibling(part))
+            child = await journal.child(part)
+            child.stage_all(parts[part])
+            await child.commit()
+        journal.stage_all(parts[""])
+        if close and journal.state.turn.status != "over":
+            journal.stage_all(closing(journal.state.turn, Stopped("cancelled")))
 
 
 def to_lines(key: Key, parts: Parts) -> Iterator[bytes]:

@@ -174,7 +174,7 @@ class Acting:
             self._settle("ok", withheld=True)  # until its output is known to be storable
             self._set_output(tool.stored(value, self._json))
             if tool.terminal:
-                self._run.returned = (self._call.id, value)
+                self._run.audience.returned = (self._call.id, value)
 
     def _heed(self, verdict: object) -> None:
         """Take what a middleware returned, as far as that is true."""
@@ -195,7 +195,7 @@ class Acting:
                 "call.deny() or call.ask(), raise ToolError, or call ctx.stop()."
             )
         elif verdict is not None and verdict is not outcome.result:
-            self._run.returned = None
+            self._run.audience.returned = None
             if outcome.result.status in ("ok", "error") and not outcome.result.withheld:
                 self._set_output(verdict)
 
@@ -263,8 +263,8 @@ class Acting:
             return
         if call.phase == "orphaned":  # it began before the crash, whatever keeps it from it now
             outcome = settled(call, "unknown", reason=CRASH)
-        if run.narrator and call.terminal and self._began and self._tool.stream:
-            run.narrator.expect(call.id)
+        if run.audience.narrator and call.terminal and self._began and self._tool.stream:
+            run.audience.narrator.expect(call.id)
         try:
             run.journal.stage(outcome)
         except (InvalidInput, RecursionError) as error:

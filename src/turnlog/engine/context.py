@@ -56,9 +56,11 @@ class RunContext(Context[Any]):
     def progress(self, message: Any, done: float | None = None, total: float | None = None) -> None:
         run = self.run
         call = run.state.turn.calls.get(self.call_id or "")
-        if run.narrator and call and not call.result:
+        if run.audience.narrator and call and not call.result:
             report = split_output(message)[0]
-            run.emit(ToolProgress(call.id, call.id, call.request.name, report, done, total))
+            run.audience.emit(
+                ToolProgress(call.id, call.id, call.request.name, report, done, total)
+            )
 
     def compact(self, summary: str, upto: int) -> None:
         self.run.journal.stage(Compacted(int(upto), str(summary)))

@@ -100,8 +100,8 @@ class Reasoning:
     async def _generate(self, request: Request) -> Reply:
         run = self._run
         self._discard()
-        if run.narrator:
-            self._attempt = NarratedAttempt(run.narrator, run.toolbox.tools)
+        if run.audience.narrator:
+            self._attempt = NarratedAttempt(run.audience.narrator, run.toolbox.tools)
         self._offered, self._started_at = tuple(request.tools), time.time()
         try:
             reply = await request.model.generate(request, self._attempt)
@@ -131,8 +131,8 @@ class Reasoning:
         run.journal.stage(Replied(message, usage, reply.finish, self._started_at, terminal, alone))
         if run.parent:
             run.parent.spend(usage)
-        if run.narrator:
-            run.narrator.expect(message.id)
+        if run.audience.narrator:
+            run.audience.narrator.expect(message.id)
         if calls:
             self._refuse_unoffered()
 

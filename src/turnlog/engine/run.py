@@ -1,22 +1,21 @@
-"""A run: take the lease, admit the inputs, and do what `next_step` says until it says to finish."""
+"""A run: take the lease, admit the inputs, run the loop, and end the turn."""
 
 import asyncio
 import logging
-import threading
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any, assert_never
+from typing import Any
 
 from turnlog.engine import inbox
-from turnlog.engine.acting import Acting
+from turnlog.engine.audience import Audience, Emit
 from turnlog.engine.context import RunContext
 from turnlog.engine.inputs import split_inputs
 from turnlog.engine.journal import Journal
 from turnlog.engine.logs import Logs, unknown
+from turnlog.engine.loop import take_steps
 from turnlog.engine.middleware import Hooks, Inputs
-from turnlog.engine.narration import Narrator
-from turnlog.engine.reasoning import Reasoning, is_refusal
+from turnlog.engine.reasoning import is_refusal
 from turnlog.engine.setup import Order, Setup
 from turnlog.engine.subagents import vet
 from turnlog.engine.supervisor import Supervisor
@@ -26,14 +25,12 @@ from turnlog.session import events as ev
 from turnlog.session import steps
 from turnlog.session.admission import Admission
 from turnlog.session.entries import Ended, Spent, Stopped, decode
-from turnlog.session.messages import ToolResult, Usage
+from turnlog.session.messages import Usage
 from turnlog.session.result import Result
 from turnlog.stores.protocol import Key
 from turnlog.tools.tool import resolved
 
 logger = logging.getLogger("turnlog")
-
-Emit = Callable[[ev.Event], object]
 
 
 class Run:
@@ -45,7 +42,6 @@ class Run:
         wait_limits: The `expires_in` of its agent, then of each call and agent above it.
         turn: The number of the turn that the inputs belong to, once they are accepted.
         result: How the turn ended, once that is committed, even if the task then raises.
-        returned: A terminal call's id, and the very object that its tool returned.
     """
 
     def __init__(
@@ -67,16 +63,14 @@ class Run:
         self.model = order.model or setup.model
         self.settings = setup.settings | order.settings if order.settings else setup.settings
         self.toolbox = setup.toolbox
-        self.narrator = Narrator(emit) if emit else None
-        self.returned: tuple[str, Any] | None = None
+        self.audience = Audience(self, emit)
         self.result: Result | None = None
         self.accepted = asyncio.Event()
         self.admitted = self._closing = False
         self._ending: steps.Finish | Exception | None = None
         self._repeat: ev.TurnFinished | None = None
-        self.turn, self._told = 0, -1
-        self._loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
-        self.task = self._loop.create_task(self._main(opener, caller))
+        self.turn = 0
+        self.task = asyncio.create_task(self._main(opener, caller))
         self.task.add_done_callback(lambda _: self.accepted.set())
 
     def cancel(self) -> None:
@@ -107,19 +101,19 @@ class Run:
         self.journal = journal = await opener()
         self.state, self.supervisor = journal.state, Supervisor(journal)
         try:
-            if self.narrator:
-                journal.listeners.append(self._tell)
+            if self.audience.narrator:
+                journal.listeners.append(self.audience.tell)
             if inbox.may_have_mail(journal):
                 await inbox.deliver(journal)
             self.ctx = RunContext(self, await self._deps(caller), caller)
             if self.hooks.event:
-                journal.listeners.append(self._notify)
+                journal.listeners.append(self.audience.notify)
             return await self._through_middleware()
         finally:
             self._closing = True
             self.supervisor.end()
-            if self.narrator:
-                self.narrator.retract_all()
+            if self.audience.narrator:
+                self.audience.narrator.retract_all()
             await self.logs.close(journal)
 
     async def _through_middleware(self) -> Result:
@@ -137,8 +131,8 @@ class Run:
         if self._ending:
             return await self._end(self._ending, given)
         event = self._repeat or self._blocked(given)
-        self._tell(event)
-        return self._presented(event.result)
+        self.audience.tell(event)
+        return self.audience.presented(event.result)
 
     async def _turn(self, inputs: Inputs) -> Result:
         """What `on_agent` wraps. It leaves the turn open, since a stop may still change its end."""
@@ -147,11 +141,11 @@ class Run:
                 return self._blocked(None).result
             await self._admit(inputs)
         if self._repeat:
-            return self._presented(self._repeat.result)
+            return self.audience.presented(self._repeat.result)
         finish = await self._drive()
         if self.hooks.agent:
             await self.supervisor.commit(busy=True)
-        return self._presented(steps.outcome(self.state.turn, finish))
+        return self.audience.presented(steps.outcome(self.state.turn, finish))
 
     async def _admit(self, inputs: Inputs) -> None:
         order, state, self.ctx.inputs = self.order, self.state, inputs
@@ -179,43 +173,11 @@ class Run:
 
     async def _drive(self) -> steps.Finish:
         try:
-            self._ending = finish = await self._steps()
+            self._ending = finish = await take_steps(self)
         except Exception as error:
             self._ending = error
             raise
         return finish
-
-    async def _steps(self) -> steps.Finish:
-        """The loop."""
-        supervisor, turn, reviewed = self.supervisor, self.state.turn, -1
-        while True:
-            supervisor.stage_requests()
-            seen = not self.hooks.after_acting or reviewed == turn.steps
-            match step := steps.next_step(turn, self.setup.rules, reviewed=seen):
-                case steps.Write():
-                    self.journal.stage_all(step.entries)
-                case steps.CallModel():
-                    if self.parent and self.parent._out_of_tokens():
-                        supervisor.halt(Stopped("limit", "token budget"))
-                    elif await supervisor.commit():
-                        await supervisor.supervise([Reasoning(self).run()])
-                case steps.RunCalls():
-                    # With no middleware in between, a reply and its starts share one append.
-                    if not self.hooks.acting or await supervisor.commit():
-                        await supervisor.supervise(Acting(self, call).run() for call in step.calls)
-                case steps.Review():
-                    if await supervisor.commit():
-                        reviewed = turn.steps
-                        await supervisor.supervise([self._review(step.results)])
-                case steps.Finish():
-                    if await supervisor.read_mail(surely=not turn.stop):
-                        return step
-                case _:
-                    assert_never(step)
-
-    async def _review(self, results: list[ToolResult]) -> None:
-        for hook in self.hooks.after_acting:
-            await resolved(hook(self.ctx, results))
 
     async def _end(self, ending: steps.Finish | Exception, given: Result | None) -> Result:
         """The one place where a run's turn ends. Its text is as `on_agent` left it."""
@@ -232,7 +194,7 @@ class Run:
             self.journal.stage(Ended(result))
         await self.journal.commit(last=True)
         assert turn.result
-        self.result = self._presented(turn.result)
+        self.result = self.audience.presented(turn.result)
         return self.result
 
     # Runs that store nothing
@@ -252,53 +214,12 @@ class Run:
         result: Result = Result("stopped", 0, stop.detail, text, session=self.key.session)
         return ev.TurnFinished(0, stop.at, *self.key[:2], result)
 
-    # What the caller sees
-
-    def _tell(self, event: ev.Durable) -> None:
-        if self.narrator and event.seq != self._told:
-            self._told = event.seq
-            if isinstance(event, ev.TurnFinished):
-                event = event.replace(result=self._presented(event.result))
-            self.narrator.committed(event)
-
-    def _notify(self, event: ev.Durable) -> None:
-        for hook in self.hooks.event:
-            try:
-                hook(self.ctx, event)
-            except Exception:
-                logger.exception("on_event failed")
-
-    def _presented(self, result: Result) -> Result:
-        """The result with its output as the tool's own type, where the log has only JSON."""
-        result = result.located(*self.key[:2])
-        if result.tool is None:
-            return result
-        terminal = self.state.turn.terminal_result
-        if self.returned and terminal and self.returned[0] == terminal.id:
-            return result.replace(value=self.returned[1])
-        tool = self.toolbox.tools.get(result.tool)
-        return result.replace(value=tool.restore(result.value)) if tool else result
-
-    def emit(self, event: ev.Event) -> None:
-        """Send the reader a provisional event, from any thread."""
-        if self.narrator and threading.get_ident() == self._thread:
-            self.narrator.emit(event)
-        elif not (self._closing or self.narrator is None):
-            self._loop.call_soon_threadsafe(self.narrator.emit, event)
-
-    # Sub-agents
+    # For the work that it supervises
 
     def child(self, setup: Setup, order: Order, caller: RunContext, call_id: str) -> "Run":
         """Begin the run of a sub-agent, whose events pass through this one."""
-
-        def relay(event: ev.Event) -> None:
-            self.emit(wrapped := ev.SubagentEvent(call_id, setup.name, event))
-            if not self.parent and isinstance(wrapped.innermost, ev.DurableEvent):
-                for listener in self.logs.listeners:
-                    listener(wrapped)
-
         key, opener = self.key.sibling(call_id), partial(self.journal.child, call_id)
-        emit = relay if self.narrator or self.logs.listeners else None
+        emit = self.audience.relay(call_id, setup.name)
         child = Run(setup, self.logs, key, order, emit, opener=opener, caller=caller)
         self.supervisor.children.add(child.task)
         child.task.add_done_callback(self.supervisor.children.discard)
@@ -311,10 +232,6 @@ class Run:
             self.supervisor.wake()
             if self.parent:
                 self.parent.spend(usage)
-
-    def _out_of_tokens(self) -> bool:
-        spent = self.setup.rules.spent(self.state.turn)
-        return spent or (self.parent is not None and self.parent._out_of_tokens())
 
     async def _deps(self, caller: RunContext | None) -> Any:
         if self.order.deps is not None:

@@ -5,7 +5,8 @@ from collections import deque
 from collections.abc import Callable, Hashable
 from typing import Generic, Self
 
-from turnlog.engine.run import Emit, Run
+from turnlog.engine.audience import Emit
+from turnlog.engine.run import Run
 from turnlog.session import events as ev
 from turnlog.session.result import OutputT, Result
 
@@ -110,8 +111,8 @@ class Stream(Generic[OutputT]):
         if backlog := self._backlog:
             self._backlog = None
             backlog.arrived.set()
-            if self._run and self._run.narrator:
-                self._run.narrator.mute()
+            if self._run and self._run.audience.narrator:
+                self._run.audience.narrator.mute()
                 self._run.unattended()
 
     async def aclose(self) -> None:
