@@ -12,6 +12,7 @@ from turnlog.errors import TurnlogError
 
 # Control characters but for tab and newline, the marks that reorder text, and halves of a pair.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_LOOKED_AT = 10_000  # characters, of a text that is cut to a line anyway
 
 
 def plain(text: str) -> str:
@@ -21,7 +22,7 @@ def plain(text: str) -> str:
 
 def one_line(text: str, limit: int | None = None) -> str:
     """The text on a single line, cut at `limit` characters."""
-    line = re.sub(r"[\t\n]+", " ", plain(text)).strip()
+    line = re.sub(r"[\t\n]+", " ", plain(text.lstrip()[:_LOOKED_AT] if limit else text)).strip()
     return line if limit is None or len(line) <= limit else line[: limit - 1] + "…"
 
 
