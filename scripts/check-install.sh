@@ -35,6 +35,6 @@ pip install --quiet "$wheel[server]"
 demo_and_serve
 
 pip uninstall --quiet --yes turnlog
-pip install --quiet "turnlog[server] @ git+file://$repository"
+pip install --quiet "git+file://$repository"
 demo_and_serve
 echo "The wheel and the git URL both install and run."
