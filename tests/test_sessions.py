@@ -17,6 +17,7 @@ from turnlog import (
     StoreError,
     ToolResult,
     UnknownSession,
+    tool,
 )
 from turnlog.stores import Batch, Key
 from turnlog.testing import ScriptedModel, call
@@ -273,3 +274,29 @@ async def test_callers_who_wait_for_a_session_are_served_in_order():
     callers = asyncio.gather(*(agent.run(str(n), **S) for n in range(30)))
     gate.opened.set()
     assert [result.turn for result in await callers] == list(range(2, 32))
+
+
+async def test_callers_who_wait_for_a_session_do_not_read_it_again():
+    agent = agent_of(then="OK", store=Process())
+    await asyncio.gather(*(agent.run(str(n), **S) for n in range(10)))
+    assert agent.store.entries_read == 0
+
+
+async def test_a_key_that_was_appended_belongs_to_the_turn_that_answers_it():
+    agent = agent_of("a", "b", "c", "d")
+    await agent.run("1", **S)
+    await agent.append(Message.user("2"), key="k", **S)
+    answered = await agent.run("2", key="k", **S)
+    for text in "34":
+        await agent.run(text, **S)
+    assert answered.text == "b"
+    assert await agent.run("2", key="k", **S) == answered
+
+
+async def test_a_rewind_names_a_terminal_tool_that_did_more_than_reply():
+    close = tool(lambda order: "Closed", name="close", terminal=True)
+    agent = agent_of(call("close", order="A1"), "OK", tools=[close])
+    await agent.run("1", **S)
+    await agent.rewind("s", turn=1)
+    await agent.run("again", **S)
+    assert agent.model.requests[1].messages[0].text.endswith("close: ok")

@@ -216,7 +216,7 @@ class Sessions:
         """Add messages, and update `ctx.state`, without calling the model.
 
         Plain text is an operator's reply, and so the assistant's; pass `Message.user(...)` for
-        the user's words. With a `key` that the session has had before, nothing is added.
+        the user's words. If messages with this `key` were added before, nothing changes.
         """
         said = [message_of(message, "assistant", by) for message in messages]
         key = None if key is None else name_of("key", key)

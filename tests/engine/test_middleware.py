@@ -444,3 +444,21 @@ async def test_what_runs_is_what_the_approver_saw(shop, edit, ran):
     assert wait.args == {"cents": 600}
     await agent.run(Approve(wait.id, edit), **S)
     assert shop.ran == ran
+
+
+async def test_on_agent_may_clean_up_after_a_cancel_but_not_run_the_turn_again(shop):
+    seen = []
+
+    async def audit(ctx, inputs, next):
+        result = await next(inputs)
+        await asyncio.sleep(0.25)  # longer than it takes the engine to notice the cancel
+        with pytest.raises(TurnlogError, match="is over"):
+            await next(inputs)
+        seen.append(result.reason)
+
+    agent = agent_of(call("slow"), tools=shop.tools, middleware=at("on_agent", audit))
+    turn = await agent.start("Hi", **S)
+    await shop.gate.reached.wait()
+    await agent.cancel("s")
+    await turn.result()
+    assert seen == ["cancelled"]

@@ -262,3 +262,17 @@ async def test_a_snapshot_spares_a_cold_load_and_is_only_a_cache():
     await first.store.delete(snapshot)
     await first.store.append(snapshot, Batch("log", 0, [b"not a snapshot"]))
     assert await cold_turn() > 600
+
+
+async def test_a_wait_of_a_turn_that_was_stopped_before_a_crash_holds_nothing_up(shop):
+    async def stop(ctx: Context):
+        ctx.stop()
+        await shop.gate.hold()
+
+    async def nudge():  # its result is committed, and the stop with it
+        await shop.gate.reached.wait()
+
+    shared, tools = MemoryStore(), [*shop.tools, stop, nudge]
+    calls = [call("refund", cents=5), call("stop"), call("nudge")]
+    await crash(shared, "stopped", "die_after", calls, tools=tools)
+    assert (await agent_of("OK", tools=tools, store=shared).run("Hello?", **S)).turn == 2

@@ -8,7 +8,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.kit import Gate, S, agent_of, collect, standing_text, texts
-from turnlog import Agent, Approve, Context, Deny, ModelError, Reply, Text, Thinking, ToolCall, tool
+from turnlog import (
+    Agent,
+    Approve,
+    Context,
+    Deny,
+    ModelError,
+    Provide,
+    Reply,
+    Text,
+    Thinking,
+    ToolCall,
+    tool,
+)
 from turnlog.models import Model
 from turnlog.testing import call
 
@@ -172,3 +184,10 @@ async def test_a_reader_cannot_change_what_the_model_sees():
             gate.opened.set()
     await agent.run("More", **S)
     assert agent.model.requests[2].messages[2].results[0].output == {"card": 1}
+
+
+async def test_an_external_terminal_call_shows_its_argument_once_it_is_provided(shop):
+    agent = agent_of(call("respond", content="Hello!"), tools=[shop.respond.replace(external=True)])
+    [wait] = (await agent.run("Hi", **S)).pending
+    events = await collect(agent.stream(Provide(wait.id, "sent"), **S))
+    assert standing_text(events) == [events[-1].result.text] == ["Hello!"]

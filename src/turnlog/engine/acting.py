@@ -69,7 +69,7 @@ class Acting:
             raise ToolError(BROKEN)
         self._tool: Tool = tool
         self._json, self._validated = args, tool.validate(args)
-        if not tool.idempotent and self._repeats_a_cut_off_call():
+        if (isinstance(tool, Subagent) or not tool.idempotent) and self._repeats_a_cut_off_call():
             self._settle("skipped", reason="the same call was cut off, and may have happened")
         shown = deepcopy(self._validated) if self._run.hooks.acting else self._validated
         return ToolUse(call.id, name, shown, tool, call.approval)
@@ -86,7 +86,10 @@ class Acting:
         try:
             if hooks:
                 next = partial(self._through, hooks[1:])
-                verdict = await hooks[0](self._ctx, use, next)
+                inherited = len(hooks) > self._run.hooks.own_acting
+                verdict = await hooks[0](
+                    self._ctx.for_parents() if inherited else self._ctx, use, next
+                )
                 if isinstance(verdict, Ask) and use.approval:
                     verdict = await next(use)
                 self._heed(verdict)
@@ -207,9 +210,13 @@ class Acting:
             media += value.media
         answer = None
         if tool.terminal and result.status == "ok":
-            said = (self._validated | self._json).get(tool.stream) if tool.stream else output
+            said = self._streamed() if tool.stream else output
             answer = said if isinstance(said, str) else None
         self._settle(result.status, output=output, media=media, answer=answer)
+
+    def _streamed(self) -> str | None:
+        text = (self._validated | self._json).get(self._tool.stream or "")
+        return text if isinstance(text, str) else None
 
     def _suspend(self, signal: Suspend) -> None:
         if isinstance(self._outcome, Settled):
@@ -227,7 +234,7 @@ class Acting:
         deadline = next((now + limit for limit in limits if limit is not None), None)
         why = None if reason is None else str(reason)
         wait = Pending(call.id, call.request.name, self._json, kind, now, why, deadline)
-        self._outcome = Waited(call.id, kind, (wait,))
+        self._outcome = Waited(call.id, kind, (wait,), self._streamed())
 
     def _fail(self, error: BaseException) -> None:
         """Something other than the tool's body failed: before it, around it or after it."""

@@ -42,6 +42,12 @@ class Audience:
                 event = event.replace(result=self.presented(event.result))
             self.narrator.committed(event)
 
+    def expect_answers(self) -> None:
+        """Have a terminal call's held text shown, if its result is provided in this run."""
+        for call in self._run.state.turn.calls.values():
+            if self.narrator and call.answer is not None:
+                self.narrator.expect(call.id)
+
     def emit(self, event: ev.Event) -> None:
         """Send the reader a provisional event, from any thread."""
         if self.narrator and threading.get_ident() == self._thread:

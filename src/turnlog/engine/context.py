@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from copy import copy
 from typing import TYPE_CHECKING, Any
 
 from turnlog.engine.logs import read_all
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 class RunContext(Context[Any]):
     """A window on a run."""
 
+    _stops_parents = False
+
     def __init__(
         self, run: Run, deps: Any, parent: Context[Any] | None, call_id: str | None = None
     ) -> None:
@@ -31,6 +34,12 @@ class RunContext(Context[Any]):
     def for_call(self, call_id: str) -> RunContext:
         ctx = RunContext(self.run, self.deps, self.parent, call_id)
         ctx.inputs = self.inputs
+        return ctx
+
+    def for_parents(self) -> RunContext:
+        """The context for a parent's middleware, whose stop ends the turns above this one too."""
+        ctx = copy(self)
+        ctx._stops_parents = True
         return ctx
 
     @property
@@ -50,8 +59,11 @@ class RunContext(Context[Any]):
         return self.run.state.context_tokens
 
     def stop(self, reason: str | None = None) -> None:
-        supervisor, detail = self.run.supervisor, None if reason is None else str(reason)
-        supervisor.stop = supervisor.stop or Stopped("stopped", detail)
+        stop = Stopped("stopped", None if reason is None else str(reason))
+        run: Run | None = self.run
+        while run:
+            run.supervisor.stop = run.supervisor.stop or stop
+            run = run.parent if self._stops_parents else None
 
     def progress(self, message: Any, done: float | None = None, total: float | None = None) -> None:
         run = self.run

@@ -33,7 +33,8 @@ class Logs:
         lease, cached = Lease(self.store, key, self.lease_seconds), self.cache.take(key)
         try:
             page = await lease.acquire(self.busy_seconds if wait else 0, *tail_of(cached))
-            log = await catch_up(self.store, key, cached, page)
+            # Whoever we waited for may have left the state in the cache.
+            log = await catch_up(self.store, key, cached or self.cache.take(key), page)
         except BaseException as error:
             await lease.release(store_failed=isinstance(error, StoreError))
             raise

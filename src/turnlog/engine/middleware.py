@@ -110,7 +110,7 @@ class Hooks:
     def __init__(
         self, own: Sequence[Middleware[Any]], inherited: Sequence[Middleware[Any]] = ()
     ) -> None:
-        def at(position: str) -> list[Hook]:
+        def at(position: str, inherited: Sequence[Middleware[Any]] = inherited) -> list[Hook]:
             passed_down = [each for each in inherited if position in each.in_subagents]
             hooks = [getattr(each, position) for each in (*passed_down, *own)]
             default = getattr(Middleware, position)
@@ -122,6 +122,7 @@ class Hooks:
         self.reasoning = at("on_reasoning")
         self.model_call = at("on_model_call")
         self.acting = at("on_acting")
+        self.own_acting = len(at("on_acting", ()))
         self.after_acting = at("after_acting")
         self.event = at("on_event")
 

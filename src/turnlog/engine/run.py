@@ -164,6 +164,7 @@ class Run:
         if news.repeat is None:
             self.journal.stage_all(news.entries(state, self.setup.name))
             self.admitted = True
+            self.audience.expect_answers()
             self.supervisor.begin(self.setup.time_budget)
             await self.supervisor.commit()
         else:

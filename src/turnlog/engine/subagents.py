@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any, cast
 from turnlog.engine.setup import Order, Setup, Toolbox
 from turnlog.errors import InvalidAnswer, ModelError, StoreError
 from turnlog.session.answers import Approve, Pending
+from turnlog.session.state import State
 from turnlog.tools.context import Context
-from turnlog.tools.signals import Suspend, ToolError
+from turnlog.tools.signals import OutcomeUnknown, Suspend, ToolError
 from turnlog.tools.tool import Tool
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ class ChildWaits(Suspend):
 
 @dataclass(frozen=True, eq=False)
 class Subagent(Tool[..., Any]):
-    """Its `function` gives the agent's setup. It is idempotent, since its own log is the guard."""
+    """Its `function` gives the agent's setup. A call may start again: its own log is the guard."""
 
     @staticmethod
     def of(setup: Callable[[], Setup], description: str) -> Subagent:
@@ -68,7 +69,9 @@ class Subagent(Tool[..., Any]):
             parent.journal.lease.fail(error)
             raise
         except ModelError as error:
-            raise ToolError(f"The sub-agent's model failed ({error.kind}).") from error
+            raise _unfinished(
+                child.state, f"The sub-agent's model failed ({error.kind})."
+            ) from error
         if result.reason == "suspended":
             raise ChildWaits(
                 tuple(
@@ -78,10 +81,17 @@ class Subagent(Tool[..., Any]):
             )
         if result.reason not in ("completed", "terminal_tool"):
             detail = f" ({result.stop_reason})" if result.stop_reason else ""
-            raise ToolError(
-                f"The sub-agent ended as {result.reason}{detail}. {result.text}".strip()
-            )
+            why = f"The sub-agent ended as {result.reason}{detail}. {result.text}"
+            raise _unfinished(child.state, why.strip())
         return result.text if result.text or result.tool is None else result.output
+
+
+def _unfinished(state: State, why: str) -> Exception:
+    """Tell the parent what its child did before it gave out, so that it is not done again."""
+    if state.turn.cut_off:
+        return OutcomeUnknown(f"{why} Its call of {state.turn.cut_off[0][0]} was cut off.")
+    done = {r.name: 0 for message in state.messages for r in message.results if r.status == "ok"}
+    return ToolError(f"{why} It had run {', '.join(done)}, and that stands." if done else why)
 
 
 def vet(toolbox: Toolbox, wait: Pending, approval: Approve) -> None:

@@ -29,6 +29,7 @@ class Wrapping:
         self._run, self._turn = run, turn
         self._inner: asyncio.Task[Result] | None = None
         self._changed = asyncio.Event()
+        self._told_of_halt = False  # `next` ended because of it, so what runs now is clean-up
 
     async def run(self, inputs: Inputs) -> Result | None:
         """What the middleware returned, or `None` if the turn was halted before it did."""
@@ -56,11 +57,17 @@ class Wrapping:
             if between and not outer.done() and self._inner and self._inner.done():
                 await supervisor.look_for_cancel()
                 if supervisor.halted:
+                    if self._told_of_halt:
+                        await asyncio.wait([outer], timeout=GRACE_SECONDS)
                     return
 
     async def _next(self, inputs: Inputs) -> Result:
         if self._inner and not self._inner.done():
             raise TurnlogError("on_agent called `next` again while the turn was running.")
+        if self._told_of_halt:
+            raise TurnlogError(
+                "on_agent called `next` again, but the turn was cut off and is over."
+            )
         self._inner = inner = self._spawn(self._turn, inputs)
         try:
             return await asyncio.shield(inner)
@@ -71,6 +78,8 @@ class Wrapping:
                 inner.cancel()
             await asyncio.wait([inner])
             raise
+        finally:
+            self._told_of_halt = self._run.supervisor.halted
 
     def _spawn(self, function: Next[Inputs, Any], inputs: Inputs) -> asyncio.Task[Result]:
         task = asyncio.ensure_future(function(inputs))

@@ -52,7 +52,9 @@ class Admission(Record, frozen=True):
                 if isinstance(answer, Approve):
                     vet(wait, answer)
                 answers[mark] = answer
-        live = [wait for wait in waits.values() if not wait.expired(self.now)]
+        live = [] if turn.stop else [w for w in waits.values() if not w.expired(self.now)]
+        if messages and self.if_pending == "cancel":
+            _refuse_half_cancelled(turn, waits)
         if messages and live and self.if_pending == "raise":
             raise PendingCalls(
                 f"Calls wait for an answer: {', '.join(f'{w.name} ({w.id})' for w in live)}. "
@@ -60,6 +62,8 @@ class Admission(Record, frozen=True):
                 located(live, *where),
             )
         news = self.replace(messages=messages, answers=list(answers.values()))
+        if asked is not None and asked > turn.number:  # it was appended, and has had no turn
+            asked = None
         if messages or answers or (asked is None and state.unanswered):
             return news
         if asked in (None, turn.number) and (_failed(turn) or needs_recovery(turn, self.now)):
@@ -82,7 +86,7 @@ class Admission(Record, frozen=True):
 
     def _reopen(self, turn: Turn, agent: str) -> Iterator[e.Entry]:
         crashed, cancel = turn.status == "running", e.Stopped("cancelled", _SUPERSEDED)
-        waiting = any(not wait.expired(self.now) for wait in turn.pending)
+        waiting = not turn.stop and any(not wait.expired(self.now) for wait in turn.pending)
         if crashed:
             yield e.Resumed(turn.number, "crash", agent)
         if self.messages and not self.answers and (self.if_pending == "cancel" or not waiting):
@@ -120,7 +124,9 @@ class Admission(Record, frozen=True):
                 case [Provide(output=output, media=media, error=True)]:
                     yield settled(call, "error", output=output, media=media)
                 case [Provide(output=output, media=media)]:
-                    said = output if call.terminal and isinstance(output, str) else None
+                    said = call.answer
+                    if said is None and call.terminal and isinstance(output, str):
+                        said = output
                     yield settled(call, "ok", output=output, media=media, answer=said)
                 case _ if self._late(call):
                     yield settled(call, "expired")
@@ -132,6 +138,15 @@ class Admission(Record, frozen=True):
 def needs_recovery(turn: Turn, now: float) -> bool:
     """Whether a turn, seen by the holder of its lease, has lost its writer or passed a deadline."""
     return turn.status == "running" or any(wait.expired(now) for wait in turn.pending)
+
+
+def _refuse_half_cancelled(turn: Turn, unanswered: dict[str, Pending]) -> None:
+    for call in turn.open_calls:
+        if len({wait.id in unanswered for wait in call.pending}) > 1:
+            raise InvalidAnswer(
+                f"The sub-agent {call.request.name} would be cancelled before it could act on the "
+                "answer. Answer or deny all of its waits."
+            )
 
 
 def _failed(turn: Turn) -> bool:

@@ -70,11 +70,16 @@ class Started(_Entry, frozen=True):
 
 
 class Waited(_Entry, frozen=True):
-    """A call waits: for its own answer, or for those of its sub-agent."""
+    """A call waits: for its own answer, or for those of its sub-agent.
+
+    Attributes:
+        answer: A terminal call's streamed argument, which is shown once the call succeeds.
+    """
 
     id: str
     kind: Literal["approval", "external", "child"]
     pending: tuple[Pending, ...]
+    answer: str | None = None
 
 
 class Answered(_Entry, frozen=True):

@@ -88,7 +88,7 @@ def _show(state: State, message: Message) -> None:
 
 def _began(state: State, entry: e.Began) -> None:
     _require(entry.turn == state.turn.number + 1, "Turns are numbered in order.")
-    if not state.turn.repeatable:
+    if state.turn.number not in (state.asked, state.asked - 1):
         state.ends.pop(state.turn.number, None)
     state.turn = Turn(entry.turn, entry.agent, "running")
     state.unanswered = False
@@ -120,7 +120,8 @@ def _said(state: State, entry: e.Said) -> None:
     if turn.status == "over":
         state.unanswered = message.role == "user"
     if entry.key is not None:
-        state.keys[entry.key], turn.repeatable = turn.number, True
+        state.keys[entry.key] = number = turn.number + (turn.status == "over")
+        state.asked = max(state.asked, number)
     if not state.title and message.role == "user":
         state.title = message.text[:TITLE_LENGTH]
 
@@ -160,6 +161,7 @@ def _waited(state: State, entry: e.Waited) -> None:
     call.phase, call.pending, call.starts = entry.kind, entry.pending, 0
     if entry.kind == "approval":
         call.shown = entry.pending[0].args
+    call.answer = entry.answer
 
 
 def _answered(state: State, entry: e.Answered) -> None:
@@ -169,7 +171,7 @@ def _answered(state: State, entry: e.Answered) -> None:
     call.pending = tuple(wait for wait in call.pending if wait.id != entry.answer.id)
     call.answers.append(entry.answer)
     state.answers[fingerprint(entry.answer)] = state.turn.number
-    state.turn.repeatable = True
+    state.asked = max(state.asked, state.turn.number)
 
 
 def _woken(state: State, entry: e.Woken) -> None:
@@ -182,7 +184,7 @@ def _settled(state: State, entry: e.Settled) -> None:
     turn, result = state.turn, entry.result
     call = _call(state, result.id, result.status)
     call.phase, call.result, call.pending = "settled", result, ()
-    if result.status == "unknown" and not call.idempotent:
+    if result.status == "unknown" and (call.child or not call.idempotent):
         turn.cut_off.append((result.name, call.request.args))
         if call.edited_args is not None:
             turn.cut_off.append((result.name, call.edited_args))
@@ -239,7 +241,7 @@ def _withheld(state: State, entry: e.Withheld) -> None:
 
 def _rewound(state: State, entry: e.Rewound) -> None:
     state.messages = [*state.messages[: entry.keep], *entry.messages]
-    state.turn = Turn(state.turn.number, state.turn.agent, repeatable=state.turn.repeatable)
+    state.turn = Turn(state.turn.number, state.turn.agent)
     state.unanswered, state.context_tokens, state.refused = False, 0, ()
 
 

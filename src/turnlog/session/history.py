@@ -72,9 +72,12 @@ def _effects(entries: Iterable[e.Entry]) -> list[str]:
     effects = []
     for entry in entries:
         match entry:
-            case e.Replied(message=message, terminal=terminal):
-                ordinary = (call for call in message.calls if call.id not in terminal)
-                calls = {call.id: f"{call.name}({call.arguments[:500]})" for call in ordinary}
+            case e.Replied(message=message):
+                calls = {call.id: f"{call.name}({call.arguments[:500]})" for call in message.calls}
+                for call in (call for call in message.calls if call.id in entry.terminal):
+                    calls[call.id] = call.name  # its arguments may be the answer that is taken back
+            case e.Settled(result=r) if r.answer is not None and r.answer != r.output:
+                pass  # it only streamed a reply
             case e.Settled(result=r) if r.id in calls and entry.started_at is not None:
                 effects.append(f"{calls[r.id]}: {'unfinished' if r.partial else r.status}")
             case e.Settled(result=r) if r.id in calls and r.status == "ok":  # it was provided

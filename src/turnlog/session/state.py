@@ -19,6 +19,7 @@ class Call(Struct):
         phase: `orphaned` is `started` by a writer that has since died.
         starts: How often its body has begun since it last waited.
         shown: The arguments that its approver was shown.
+        answer: What it will have said to the user, once its result is provided.
         pending: Its unanswered waits: its own one, or its sub-agent's.
     """
 
@@ -32,6 +33,7 @@ class Call(Struct):
     child: bool = False
     pending: tuple[Pending, ...] = ()
     shown: dict[str, Any] | None = None
+    answer: str | None = None
     answers: list[Answer] = []
     result: ToolResult | None = None
 
@@ -65,7 +67,6 @@ class Turn(Struct):
         unseen: Whether the model has yet to see something that was said to it.
         cut_off: Calls that ended `unknown` and may not be repeated, as name and arguments.
         crashes: How often it was taken over since it last made progress.
-        repeatable: Whether a key or an answer names it, so that its result may be asked for again.
         result: How its latest run ended.
     """
 
@@ -83,7 +84,6 @@ class Turn(Struct):
     cut_off: list[tuple[str, Any]] = []
     crashes: int = 0
     stop: Stopped | None = None
-    repeatable: bool = False
     result: Result[Any] | None = None
 
     @property
@@ -115,9 +115,10 @@ class State(Struct):
         unanswered: Whether the last message is a user's that came outside any turn.
         context_tokens: The size of `messages` at the latest reply, by the provider's count.
         refused: The ids of the messages that were new in a request that the provider refused.
-        keys: The turn of each idempotency key.
+        keys: The turn of each idempotency key. A message between turns belongs to the next.
         answers: The turn of each answer, by the answer's fingerprint.
-        ends: The position of the latest `Ended` of the latest turn, and of each repeatable one.
+        ends: The position of the latest `Ended` of the latest turn, and of each that was asked for.
+        asked: The latest turn that a key or an answer names; it may be yet to begin.
         fetched: A log's id, and how much of its inbox has been dealt with.
     """
 
@@ -134,4 +135,5 @@ class State(Struct):
     keys: dict[str, int] = {}
     answers: dict[str, int] = {}
     ends: dict[int, int] = {}
+    asked: int = 0
     fetched: tuple[str, int] = ("", 0)
