@@ -283,7 +283,9 @@ async def test_a_child_that_fails_or_runs_out_of_steps_is_an_error_to_its_parent
     failing = family(shop, ModelError("sk-made-up is wrong", "auth"))
     assert (await failing.run("Go.")).text == "Error: The sub-agent's model failed (auth)."
     looping = family(shop, *[call("lookup")] * 9, child={"max_steps": 2})
-    assert (await looping.run("Go.")).text == "Error: The sub-agent ended as max_steps."
+    assert (
+        await looping.run("Go.")
+    ).text == "Error: The sub-agent ended as max_steps. It had run lookup, and that stands."
 
 
 async def test_a_childs_structured_output_is_the_result():
