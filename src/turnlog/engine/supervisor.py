@@ -135,6 +135,8 @@ class Supervisor:
         for task in tasks:
             task.add_done_callback(finished)
         try:
+            if self._bell.is_set():  # it rang earlier; let the work stage its first entries
+                await asyncio.sleep(0)
             while running and not self.halted:
                 await self._bell.wait()
                 self._bell.clear()
