@@ -43,6 +43,22 @@ async def test_a_store_with_only_the_required_methods_runs_an_agent():
     assert model.requests[-1].messages[-1].text == "Be brief."
 
 
+async def test_the_list_follows_a_turn_that_does_not_rewrite_its_line_at_each_step(store_url):
+    async def look() -> str:
+        [line] = await agent.sessions(status="running")
+        return f"{line.turns} {line.title}"
+
+    model = ScriptedModel(*[call("look")] * 3, "Done.")
+    async with Agent(model, tools=[look], store=store_url) as agent:
+        await agent.run("Look.", session="s")
+        *_, last_step, _ = await agent.history("s")
+        *_, finished = await agent.events("s")
+        [line] = await agent.sessions()
+    assert last_step.results[0].output == "1 Look."
+    assert (line.status, line.reason, line.due) == ("idle", "completed", None)
+    assert line.updated_at >= finished.at
+
+
 class CompactsOnce(Middleware):
     async def on_reasoning(self, ctx, request, next):
         ctx.compact("All that came before.", len(ctx.messages) - 1)

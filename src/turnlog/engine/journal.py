@@ -16,6 +16,8 @@ from turnlog.stores.protocol import Batch, Key, SessionInfo, SessionStatus
 
 logger = logging.getLogger("turnlog")
 
+RELIST_SECONDS = 1.0  # a running turn's line in the list changes only in its time
+
 _STATUS: dict[str, SessionStatus] = {"running": "running", "suspended": "waiting", "over": "idle"}
 
 
@@ -39,6 +41,7 @@ class Journal:
         self._committed = log.state.version
         self._staged: list[tuple[e.Entry, bytes]] = []
         self._deserted: list[str] = []
+        self._listed: SessionInfo | None = None
         self._snapshot_due = log.replayed >= SNAPSHOT_AFTER
 
     def stage(self, entry: e.Entry) -> None:
@@ -69,7 +72,7 @@ class Journal:
             return
         own = not self.key.part
         release = last and own and not self._snapshot_due
-        entries, info = [data for _, data in staged], self._info() if own else None
+        entries, info = [data for _, data in staged], self._new_line() if own else None
         batch = Batch(self.log.log_id, self._committed, entries, self.lease.owner, info, release)
         deserted, self._deserted = self._deserted, []
         try:
@@ -152,13 +155,19 @@ class Journal:
                 return page.mail
             raise
 
-    def _info(self) -> SessionInfo:
-        state, turn = self.state, self.state.turn
+    def _new_line(self) -> SessionInfo | None:
+        """The session's line in the list, unless the store has just been given the same one."""
+        state, turn, listed, now = self.state, self.state.turn, self._listed, time.time()
         running = turn.status == "running"
+        if running and listed and 0 <= now - listed.updated_at < RELIST_SECONDS:
+            shown = (listed.status, listed.turns, listed.title)
+            if shown == ("running", turn.number, state.title):
+                return None
         deadlines = (wait.expires_at for wait in turn.pending if wait.expires_at is not None)
         due = 0.0 if running else min(deadlines, default=None)
         reason = turn.result.reason if turn.result and not running else None
-        return SessionInfo(
-            self.key.user, self.key.session, _STATUS[turn.status], state.created_at, time.time(),
+        self._listed = SessionInfo(
+            self.key.user, self.key.session, _STATUS[turn.status], state.created_at, now,
             turn.agent, state.title, turn.number, reason, due,
         )  # fmt: skip
+        return self._listed

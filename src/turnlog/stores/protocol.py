@@ -32,6 +32,7 @@ class SessionInfo(Record, frozen=True):
     """A line in the list of sessions. Times are Unix seconds.
 
     Attributes:
+        updated_at: The time of the latest write; within a second of it while a turn runs.
         agent: The name of the agent that ran the latest turn.
         title: The start of the first message.
         reason: How the latest turn ended.
@@ -107,7 +108,7 @@ class Batch(Record, frozen=True):
         expected: The version that the log must have.
         owner: Who must hold the session's lease; one that ran out counts until another takes it.
             `None` for an inbox, which anyone may write to.
-        info: The session's new line in the list. Only its own log has one.
+        info: The session's new line in the list. With `None`, the line stays as it is.
         release: Give up the lease in the same write.
     """
 
