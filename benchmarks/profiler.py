@@ -8,6 +8,8 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+from benchmarks.workloads import after_set_up
+
 LINES = 12
 
 
@@ -21,7 +23,15 @@ def _place(path: str) -> str:
 def profiled(function: Callable[..., Any], *arguments: object) -> tuple[Any, str]:
     """Call a function under cProfile, and return its value and the account."""
     profile = cProfile.Profile(time.thread_time)
-    process, thread = time.process_time(), time.thread_time()
+    process = thread = 0.0
+
+    def begin() -> None:
+        nonlocal process, thread
+        profile.clear()
+        process, thread = time.process_time(), time.thread_time()
+
+    after_set_up[:] = [begin]
+    begin()
     value = profile.runcall(function, *arguments)
     process, thread = time.process_time() - process, time.thread_time() - thread
     functions, packages = Counter[str](), Counter[str]()

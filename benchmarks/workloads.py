@@ -6,6 +6,7 @@ import itertools
 import resource
 import sys
 import time
+from collections.abc import Callable
 
 from benchmarks.runtimes import Heard, Runtime, Setup, connected
 from benchmarks.script import Plan
@@ -15,6 +16,15 @@ MESSAGES_A_TURN = 6
 WARM_UP = 2
 
 _sessions = (f"session-{number}" for number in itertools.count())
+
+after_set_up: list[Callable[[], object]] = []
+
+
+def end_set_up() -> None:
+    """Keep what a job has done so far out of its figures, and out of its profile."""
+    gc.collect()
+    for forget in after_set_up:
+        forget()
 
 
 def peak_mib() -> float:
@@ -43,7 +53,7 @@ async def turns(name: str, url: str, database: str | None, plan: dict, least: in
     async with connected(name, Setup(url, database)) as runtime:
         for _ in range(WARM_UP):
             await converse(runtime, TURN)
-        gc.collect()
+        end_set_up()
         count, began, deadline = 0, time.process_time(), time.monotonic() + 0.4
         while count < least or time.monotonic() < deadline:
             await converse(runtime, planned)
@@ -66,7 +76,7 @@ async def long_turns(
     async with connected(name, Setup(url, database, cached)) as runtime:
         for _ in range(WARM_UP):
             await converse(runtime, TURN, "long")
-        gc.collect()
+        end_set_up()
         began = time.process_time()
         for _ in range(count):
             await converse(runtime, plan, "long")
@@ -77,7 +87,7 @@ async def crowd(name: str, url: str, database: str | None, sessions: int) -> dic
     """CPU and wall seconds for a turn in many sessions at once, and the peak of memory."""
     async with connected(name, Setup(url, database)) as runtime:
         await converse(runtime, TURN)
-        gc.collect()
+        end_set_up()
         cpu, wall = time.process_time(), time.perf_counter()
         await asyncio.gather(*(converse(runtime, TURN) for _ in range(sessions)))
         cpu, wall = time.process_time() - cpu, time.perf_counter() - wall

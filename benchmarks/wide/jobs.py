@@ -1,7 +1,6 @@
 """The measurements of turnlog's features. Each is a job that runs inside a worker."""
 
 import asyncio
-import gc
 import itertools
 import statistics
 import time
@@ -11,7 +10,7 @@ from typing import Any
 
 from benchmarks.script import Plan, answer, lookup
 from benchmarks.wide.features import FEATURES, Case
-from benchmarks.workloads import MESSAGES_A_TURN, TURN, peak_mib
+from benchmarks.workloads import MESSAGES_A_TURN, TURN, end_set_up, peak_mib
 from turnlog import Agent, Reply, Request, Sessions, ToolCall, Usage
 from turnlog.models import Deltas, Model
 
@@ -62,7 +61,7 @@ async def feature(url: str, name: str, size: int, interface: str) -> float:
         async def talk() -> None:
             case.plan.check(await line.talk(session, case.plan.message))
 
-        gc.collect()
+        end_set_up()
         return await cost(talk, prepare, line.clock)
 
 
@@ -95,7 +94,7 @@ async def long_session(url: str, store: str, entries: int, compacted: bool) -> d
     async with case.agent(url, store) as agent:
         await agent.restore(export)
         del author, export
-        gc.collect()
+        end_set_up()
 
         def cold() -> Awaitable[None]:
             fresh = Agent(agent.model, tools=[*agent.tools.values()], store=agent.store, **options)
