@@ -201,6 +201,26 @@ async def test_a_misspelt_argument_stops_the_call_and_is_reported(caplog):
     assert "names no argument of the tool. Use: path, size" in caplog.text
 
 
+@pytest.mark.parametrize("kind", ["deny", "ask"])
+@pytest.mark.parametrize("slip", ["Write", "wirte", "writes", "writ", "WR*", Rule("WRITE", size=1)])
+async def test_a_misspelt_tool_stops_the_call_and_is_reported(kind, slip, caplog):
+    assert await decision(Permissions(**{kind: [slip]}), "write") == "error"
+    assert "looks like a slip for 'write'" in caplog.text
+    assert await decision(Permissions(**{kind: [slip]}), "shell", command="ls") == "allow"
+    assert await decision(Permissions(**{kind: [slip]}, allow=["write"]), "write") == "allow"
+
+
+async def test_a_rule_for_a_tool_with_a_similar_name_is_no_slip():
+    rules, twin = Permissions(deny=["writes", "wrote"]), tool(write, name="writes")
+    child = agent_of(call("write"), "Done.", name="child", tools=[write])
+    calls = [call("write"), call("child", task="Write.")]
+    agent = agent_of(calls, "Done.", tools=[write, twin, child], middleware=[rules])
+    await agent.run("Go.", session="s")
+    own, handed_over = await results_of(agent)
+    [inner] = await results_of(agent, child=handed_over.id)
+    assert (own.status, inner.status) == ("ok", "ok")
+
+
 def test_rules_that_could_never_work_are_refused():
     async def check(value):
         return False

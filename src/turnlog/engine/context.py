@@ -51,6 +51,10 @@ class RunContext(Context[Any]):
         return self.run.state.messages.copy()
 
     @property
+    def tool_names(self) -> list[str]:
+        return list(self.run.toolbox.tools)
+
+    @property
     def usage(self) -> Usage:
         return self.run.state.turn.usage
 

@@ -8,8 +8,10 @@ import posixpath
 import re
 import shlex
 import unicodedata
+from collections import Counter
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
+from functools import lru_cache
 
 COMMAND_ARGUMENTS = ("command", "cmd")
 
@@ -20,6 +22,14 @@ _SIMPLE_COMMAND = re.compile(r"""(?:[^;&|\n'"$`\\<>(){}#]|'[^']*'|"[^"$`\\]*")++
 _SEPARATORS = re.compile(r"[;&|\n`(){}]")
 _QUOTING = re.compile(r"""\\\n|['"\\]""")
 _COMPUTED = re.compile(r"[$`]|\{[^\s{]*(?:,|\.\.)|(?:^|[;&|\n(])[ \t]*+[^\s;&|(*?\[]*+[*?\[]")
+
+
+@lru_cache(maxsize=4096)
+def resembles(name: str, pattern: str) -> bool:
+    """Whether a tool's name fits but for case, separators, order, or one letter more or less."""
+    name, pattern = (re.sub(r"[-_.]+", "_", text.casefold()) for text in (name, pattern))
+    ours, theirs = Counter(name.replace("_", "")), Counter(pattern.replace("_", ""))
+    return fnmatchcase(name, pattern) or (ours - theirs).total() + (theirs - ours).total() <= 1
 
 
 def surely(argument: str, value: str, patterns: Sequence[str]) -> bool:

@@ -10,7 +10,7 @@ from pathlib import PurePath
 from typing import Any, Literal
 
 from turnlog import Approve, Ask, Context, Deny, InvalidInput, Middleware, Next, ToolResult, ToolUse
-from turnlog.harness.patterns import COMMAND_ARGUMENTS, is_computed, possibly, surely
+from turnlog.harness.patterns import COMMAND_ARGUMENTS, is_computed, possibly, resembles, surely
 
 Decision = Literal["allow", "ask", "deny"]
 
@@ -101,6 +101,7 @@ class Permissions(Middleware):
     ) -> ToolResult | Deny | Ask:
         if any(rule.matches(call, strictly=False) for rule in self.deny):
             return call.deny("a permission rule forbids it")
+        self._check_spelling(ctx, call.name)
         asking = [rule for rule in self.ask if rule.matches(call, strictly=False)]
         unlisted = not asking and not any(rule.matches(call, strictly=True) for rule in self.allow)
         if unlisted and self.default == "deny":
@@ -117,6 +118,23 @@ class Permissions(Middleware):
             elif call.tool.approval and not callable(call.tool.approval):
                 call = call.replace(approval=Approve(call.id))
         return await next(call)
+
+    def _check_spelling(self, ctx: Context, name: str) -> None:
+        """A slip in a tool's name must not let through the call that the rule was written for."""
+        for rule in (*self.deny, *self.ask):
+            is_stray = resembles(name, rule.tool) and not _names_a_tool(rule, ctx)
+            if is_stray and all(other.tool != name for other in self.allow):
+                raise InvalidInput(
+                    f"{rule} names no tool of this agent, and looks like a slip for {name!r}. "
+                    f"Correct it, or list {name!r} in allow= if another tool is meant."
+                )
+
+
+def _names_a_tool(rule: Rule, ctx: Context | None) -> bool:
+    if ctx is None:
+        return False
+    found = any(fnmatchcase(name, rule.tool) for name in ctx.tool_names)
+    return found or _names_a_tool(rule, ctx.parent)
 
 
 def _grant(call: ToolUse, asking: list[Rule]) -> str:

@@ -53,6 +53,11 @@ class Context(ABC, Generic[DepsT]):
 
     @property
     @abstractmethod
+    def tool_names(self) -> list[str]:
+        """The names of the run's tools. Those of toolsets are known once `on_agent` has gone on."""
+
+    @property
+    @abstractmethod
     def usage(self) -> Usage:
         """What the turn has spent so far."""
 
