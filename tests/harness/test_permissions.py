@@ -1,7 +1,9 @@
 """Rules decide by tool and by argument, and are not fooled by another way of writing it."""
 
+import re
 import sys
 from pathlib import Path
+from uuid import UUID
 
 import pytest
 
@@ -221,7 +223,29 @@ async def test_a_rule_for_a_tool_with_a_similar_name_is_no_slip():
     assert (own.status, inner.status) == ("ok", "ok")
 
 
+@pytest.mark.parametrize("wanted", [{"size": "5"}, {"size": [">1"]}, {"path": 5}])
+async def test_text_in_place_of_a_number_stops_the_call_and_is_reported(wanted, caplog):
+    rules = Permissions(deny=[Rule("write", **wanted)])
+    assert await decision(rules, "write", path="5", size=5) == "error"
+    assert "compares text with a number" in caplog.text
+
+
+@pytest.mark.parametrize("wanted", [UUID(int=7), str(UUID(int=7)), "0000*"])
+async def test_a_uuid_is_matched_as_it_is_written(wanted):
+    async def drop(id: UUID) -> str:
+        return "ran"
+
+    rules = Permissions(deny=[Rule("drop", id=wanted)])
+    agent = agent_of(call("drop", id=str(UUID(int=7))), "Done.", tools=[drop], middleware=[rules])
+    await agent.run("Go.", session="s")
+    assert await statuses(agent) == [("drop", "denied")]
+
+
 def test_rules_that_could_never_work_are_refused():
+    for wanted in re.compile("a"), [range(9)]:
+        with pytest.raises(InvalidInput, match="Use a function"):
+            Rule("write", path=wanted)
+
     async def check(value):
         return False
 

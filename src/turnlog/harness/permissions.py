@@ -2,12 +2,14 @@
 
 import hashlib
 import inspect
+import re
 import shlex
 from collections.abc import Sequence
 from enum import Enum
 from fnmatch import fnmatchcase
 from pathlib import PurePath
 from typing import Any, Literal
+from uuid import UUID
 
 from turnlog import Approve, Ask, Context, Deny, InvalidInput, Middleware, Next, ToolResult, ToolUse
 from turnlog.harness.patterns import COMMAND_ARGUMENTS, is_computed, possibly, resembles, surely
@@ -36,6 +38,11 @@ class Rule:
         for name, wanted in arguments.items():
             if inspect.iscoroutinefunction(wanted):
                 raise InvalidInput(f"The test for {name} in {self} is async. Use a plain function.")
+            if any(isinstance(choice, re.Pattern | range) for choice in _items(wanted)):
+                raise InvalidInput(
+                    f"{self} compares {name} with {wanted!r}, which no value equals. Use a "
+                    "function, such as a regular expression's .search, or a pattern with *."
+                )
             try:
                 if name in COMMAND_ARGUMENTS:
                     shlex.split(" ".join(map(str, _items(wanted))))
@@ -54,10 +61,8 @@ class Rule:
         if not fnmatchcase(call.name, self.tool):
             return False
         for name, wanted in self.arguments.items():
-            if name not in call.args:
-                self._check_spelling(call, name)
-                return False
-            if not _fits(name, call.args[name], wanted, strictly):
+            self._check_argument(call, name, wanted)
+            if name not in call.args or not _fits(name, call.args[name], wanted, strictly):
                 return False
         return True
 
@@ -69,10 +74,22 @@ class Rule:
             if name in COMMAND_ARGUMENTS
         )
 
-    def _check_spelling(self, call: ToolUse, name: str) -> None:
+    def _check_argument(self, call: ToolUse, name: str, wanted: object) -> None:
         known = call.tool.spec.parameters.get("properties")
-        if call.name == self.tool and known is not None and name not in known:
+        if call.name != self.tool or known is None:
+            return
+        if name not in known and name not in call.args:
             raise InvalidInput(f"{self} names no argument of the tool. Use: {', '.join(known)}")
+        value, choices = _plain(call.args.get(name)), _items(wanted)
+        declared = known.get(name)
+        has_one_type = isinstance(declared, dict) and isinstance(declared.get("type"), str)
+        for kind, other in (str, int | float), (int | float, str):
+            is_other = choices and all(isinstance(choice, other) for choice in choices)
+            if has_one_type and isinstance(value, kind) and is_other:
+                raise InvalidInput(
+                    f"{self} compares text with a number: {name} is of type {declared['type']}. "
+                    "Give a value of that type, or a function."
+                )
 
 
 class Permissions(Middleware):
@@ -178,7 +195,7 @@ def _plain(value: object) -> object:
     if isinstance(value, Enum):
         return value.value
     is_url = hasattr(value, "scheme") and not isinstance(value, tuple)
-    return str(value) if is_url or isinstance(value, PurePath) else value
+    return str(value) if is_url or isinstance(value, PurePath | UUID) else value
 
 
 def _rules(given: Sequence[str | Rule]) -> list[Rule]:
