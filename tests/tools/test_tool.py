@@ -4,6 +4,7 @@ import asyncio
 import datetime
 import enum
 import functools
+import sqlite3
 import threading
 from typing import Annotated, Literal
 
@@ -11,7 +12,7 @@ import pytest
 from pydantic import BaseModel, Field
 
 from tests.kit import S, agent_of, results_of, statuses
-from turnlog import Context, InvalidInput, Media, OutcomeUnknown, Tool, result_text, tool
+from turnlog import Context, InvalidInput, Media, OutcomeUnknown, Tool, ToolError, result_text, tool
 from turnlog.testing import call
 
 
@@ -157,6 +158,39 @@ IMAGE = Media("image/png", b"\x89PNG")
 async def test_outputs_are_stored_as_they_will_read_back(value, output, media):
     result = await outcome(lambda: value)
     assert (result.status, result.output, result.media) == ("ok", output, media)
+
+
+async def test_a_databases_rows_are_stored_with_their_values():
+    db = sqlite3.connect(":memory:")
+    db.row_factory = sqlite3.Row
+    rows = db.execute("SELECT 'A1' AS number, 5 AS cents").fetchall()
+    db.close()
+    assert (await outcome(lambda: rows)).output == [{"number": "A1", "cents": 5}]
+
+
+async def test_a_bare_object_is_stored_as_its_type_and_reported(caplog):
+    assert (await outcome(lambda: [1, object()])).output == [1, "<object object>"]
+    assert "no form as JSON" in caplog.text
+
+
+async def test_a_missing_await_is_not_stored_as_a_success():
+    async def charge():
+        raise ToolError("Declined.")
+
+    async def pay():
+        return charge()
+
+    result = await outcome(pay)
+    assert (result.status, result.output) == ("error", "Declined.")
+
+
+@pytest.mark.parametrize(
+    ("error", "told"),
+    [(ToolError("Declined."), "Declined."), (OSError("key=1"), "The tool failed with OSError.")],
+)
+async def test_an_error_that_is_returned_counts_as_raised(error, told):
+    result = await outcome(lambda: error)
+    assert (result.status, result.output) == ("error", told)
 
 
 @pytest.mark.parametrize("kind", ["circular", "huge", "untyped media"])

@@ -1,11 +1,14 @@
 """What a tool returns, turned into what a log can hold."""
 
+import logging
 from typing import Any
 
 import msgspec
 
 from turnlog.session.messages import Media
 from turnlog.session.text import valid
+
+logger = logging.getLogger("turnlog")
 
 
 def split_output(value: Any) -> tuple[Any, tuple[Media, ...]]:
@@ -36,5 +39,12 @@ def as_json(value: Any) -> Any:
     return msgspec.json.decode(data)
 
 
-def _plain(value: object) -> Any:
-    return msgspec.to_builtins(value) if isinstance(value, msgspec.Struct) else str(value)
+def _plain(value: Any) -> Any:
+    if isinstance(value, msgspec.Struct):
+        return msgspec.to_builtins(value)
+    if callable(getattr(type(value), "keys", None)):  # such as a database's row
+        return dict(value)
+    if (text := str(value)).lower().endswith(f"{id(value):x}>"):
+        text = f"<{type(value).__name__} object>"
+        logger.error("%s has no form as JSON or as text, so only its type is stored", text)
+    return text

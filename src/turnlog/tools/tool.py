@@ -19,7 +19,7 @@ from turnlog.models.protocol import ToolSpec
 from turnlog.session.text import valid
 from turnlog.threads import in_thread
 from turnlog.tools.context import Context
-from turnlog.tools.signals import ToolError
+from turnlog.tools.signals import Suspend, ToolError
 
 if TYPE_CHECKING:
     from turnlog.tools.schema import Shape, Signature
@@ -152,8 +152,14 @@ class Tool(Generic[P, R]):
         elif self._signature.context:
             args = {**args, self._signature.context: ctx}
         if self._is_async:
-            return await function(*positional, **args)
-        return await resolved(await in_thread(lambda: function(*positional, **args)))
+            value = await function(*positional, **args)
+        else:
+            value = await in_thread(lambda: function(*positional, **args))
+        if type(value) is not str:  # a missing `await` or `raise` must not pass for a success
+            value = await resolved(value)
+            if isinstance(value, Exception | Suspend):
+                raise value
+        return value
 
     @property
     def _returns(self) -> Shape | None:
