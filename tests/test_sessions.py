@@ -300,3 +300,14 @@ async def test_a_rewind_names_a_terminal_tool_that_did_more_than_reply():
     await agent.rewind("s", turn=1)
     await agent.run("again", **S)
     assert agent.model.requests[1].messages[0].text.endswith("close: ok")
+
+
+async def test_an_argument_of_the_wrong_type_is_named():
+    with pytest.raises(InvalidInput, match="bytes, not a str"):
+        await agent_of().restore("{}")
+    with pytest.raises(InvalidInput, match="number of seconds"):
+        await agent_of().prune("30d")
+    with pytest.raises(InvalidInput, match="instructions is text"):
+        agent_of(instructions=["Be brief."])
+    with pytest.raises(InvalidInput, match="not a JSON Schema"):
+        agent_of(output={"type": "object"})

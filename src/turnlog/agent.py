@@ -22,7 +22,7 @@ from turnlog.errors import InvalidInput
 from turnlog.loops import is_shared, run_on
 from turnlog.models import resolve
 from turnlog.models.protocol import Model, Settings
-from turnlog.session.admission import IfPending
+from turnlog.session.admission import UNNAMED, IfPending
 from turnlog.session.answers import Answer
 from turnlog.session.messages import Media, Message, new_id
 from turnlog.session.result import OutputT, Result
@@ -71,7 +71,8 @@ class Agent(Sessions, Generic[DepsT, OutputT]):
 
     Args:
         model: `"provider:name"`, or a `Model`.
-        name: Its name as a sub-agent, and in the log. `recover` takes only turns of this name.
+        name: Its name as a sub-agent, and in the log. `recover` takes only turns of this name,
+            and a named agent takes no answers for another.
         description: What a parent's model is told of it, as a sub-agent.
         instructions: The system prompt, or a function of the context that gives it.
         tools: Tools, plain functions, toolsets and other agents.
@@ -90,7 +91,7 @@ class Agent(Sessions, Generic[DepsT, OutputT]):
         self,
         model: str | Model,
         *,
-        name: str = "agent",
+        name: str = UNNAMED,
         description: str | None = None,
         instructions: str | Callable[[Context[DepsT]], str | Awaitable[str]] = "",
         tools: Tools = (),
@@ -118,6 +119,10 @@ class Agent(Sessions, Generic[DepsT, OutputT]):
         )
         if deps is not None and not callable(deps):
             raise InvalidInput(f"deps is a function of (user, session), not {deps!r:.80}.")
+        if instructions and not (isinstance(instructions, str) or callable(instructions)):
+            raise InvalidInput(f"instructions is text or a function, not {instructions!r:.80}.")
+        if isinstance(output, dict):
+            raise InvalidInput("output is a type, such as a dataclass, and not a JSON Schema.")
         check_seconds("time_budget", time_budget)
         check_seconds("expires_in", expires_in)
         if max_steps < 1:

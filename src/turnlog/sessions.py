@@ -276,7 +276,7 @@ class Sessions:
 
     async def prune(self, older_than: float, *, user: str | None = None) -> int:
         """Delete the idle sessions not written for `older_than` seconds. Returns how many."""
-        if not older_than >= 0:
+        if not (isinstance(older_than, int | float) and older_than >= 0):
             raise InvalidInput(f"older_than is a number of seconds, not {older_than!r}.")
         cutoff, count = time.time() - older_than, 0
         async for info in self._logs.scan(Query(user, "idle", updated_before=cutoff)):
@@ -300,6 +300,8 @@ class Sessions:
         self, export: bytes, *, session: str | None = None, user: str | None = None
     ) -> str:
         """Make a session from an export, under its own names unless others are given."""
+        if not isinstance(export, bytes | bytearray):
+            raise InvalidInput(f"restore takes an export's bytes, not a {type(export).__name__}.")
         header, parts = transfer.from_lines(export.split(b"\n"))
         key = key_of(
             header.user if user is None else user, header.session if session is None else session

@@ -229,3 +229,22 @@ async def test_a_wait_past_its_deadline_expires(shop, go_on):
     await go_on(agent)
     assert await statuses(agent) == [("refund", "expired")]
     assert (await agent.history("s"))[-1].text == "Too late"
+
+
+async def test_an_answer_goes_only_to_the_agent_that_waits_for_it(shop):
+    support = agent_of(call("refund", cents=5), "Refunded.", name="support", tools=shop.tools)
+    triage = agent_of(name="triage", tools=shop.tools, store=support.store)
+    [wait] = (await support.run("Refund me.", **S)).pending
+    await triage.run("Hello?", if_pending="queue", **S)
+    with pytest.raises(InvalidAnswer, match="'support' waits for this answer"):
+        await triage.run(Approve(wait.id), **S)
+    assert shop.ran == []
+    assert (await support.run(Approve(wait.id), **S)).text == "Refunded."
+
+
+@pytest.mark.parametrize(("before", "after"), [({}, {"name": "a"}), ({"name": "a"}, {})])
+async def test_an_agent_with_no_name_stands_for_any(shop, before, after):
+    first = agent_of(call("refund", cents=5), tools=shop.tools, **before)
+    [wait] = (await first.run("Refund me.", **S)).pending
+    second = agent_of("Refunded.", tools=shop.tools, store=first.store, **after)
+    assert (await second.run(Approve(wait.id), **S)).text == "Refunded."

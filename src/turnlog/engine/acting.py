@@ -12,7 +12,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 from turnlog.engine.middleware import Ask, Hook, ToolUse
-from turnlog.engine.subagents import ChildWaits, Subagent
+from turnlog.engine.subagents import ChildWaits, Subagent, cut_off_calls, with_cut_off_calls
 from turnlog.errors import InvalidInput, TurnlogError
 from turnlog.session.answers import Deny, Pending
 from turnlog.session.entries import Settled, Started, Waited
@@ -75,7 +75,7 @@ class Acting:
         return ToolUse(call.id, name, shown, tool, call.approval)
 
     def _repeats_a_cut_off_call(self) -> bool:
-        for name, args in self._run.state.turn.cut_off:
+        for name, args in cut_off_calls(self._run):
             with suppress(ToolError):
                 if name == self._tool.name and self._tool.validate(args) == self._validated:
                     return True
@@ -270,6 +270,8 @@ class Acting:
             return
         if call.phase == "orphaned":  # it began before the crash, whatever keeps it from it now
             outcome = settled(call, "unknown", reason=CRASH)
+        if self._ctx.child and isinstance(outcome, Settled):
+            outcome = with_cut_off_calls(outcome, self._ctx.child)
         if run.audience.narrator and call.terminal and self._began and self._tool.stream:
             run.audience.narrator.expect(call.id)
         try:

@@ -20,8 +20,13 @@ if TYPE_CHECKING:
 
 
 class RunContext(Context[Any]):
-    """A window on a run."""
+    """A window on a run.
 
+    Attributes:
+        child: The run of the sub-agent that this context's call has begun.
+    """
+
+    child: Run | None = None
     _stops_parents = False
 
     def __init__(

@@ -155,14 +155,13 @@ class Run:
         self.model.check(messages)
         self.toolbox = await self.setup.toolbox.opened(self.ctx, order.tools)
         self.toolbox.check()
-        news = Admission(
-            messages, answers, order.key, order.if_pending, time.time(), self.depth > 0
-        )
+        name, now = self.setup.name, time.time()
+        news = Admission(name, messages, answers, order.key, order.if_pending, now, self.depth > 0)
         news = news.check(state, self.key[:2], partial(vet, self.toolbox))
         if self.task.cancelling():
             raise asyncio.CancelledError
         if news.repeat is None:
-            self.journal.stage_all(news.entries(state, self.setup.name))
+            self.journal.stage_all(news.entries(state))
             self.admitted = True
             self.audience.expect_answers()
             self.supervisor.begin(self.setup.time_budget)

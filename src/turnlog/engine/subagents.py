@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, cast
 
 from turnlog.engine.setup import Order, Setup, Toolbox
 from turnlog.errors import InvalidAnswer, ModelError, StoreError
 from turnlog.session.answers import Approve, Pending
+from turnlog.session.entries import Settled
 from turnlog.session.state import State
 from turnlog.tools.context import Context
 from turnlog.tools.signals import OutcomeUnknown, Suspend, ToolError
@@ -17,6 +18,7 @@ from turnlog.tools.tool import Tool
 
 if TYPE_CHECKING:
     from turnlog.engine.context import RunContext
+    from turnlog.engine.run import Run
 
 MAX_DEPTH = 8
 
@@ -57,7 +59,7 @@ class Subagent(Tool[..., Any]):
         answers = [a for a in parent.state.turn.calls[call_id].answers if a.id != call_id]
         order = Order([args["task"], *answers], key="task")
         order.wait_limits = (self.expires_in, *parent.wait_limits)
-        child = parent.child(self.function(), order, caller, call_id)
+        child = caller.child = parent.child(self.function(), order, caller, call_id)
         try:
             result = await asyncio.shield(child.task)
         except asyncio.CancelledError:
@@ -92,6 +94,23 @@ def _unfinished(state: State, why: str) -> Exception:
         return OutcomeUnknown(f"{why} Its call of {state.turn.cut_off[0][0]} was cut off.")
     done = {r.name: 0 for message in state.messages for r in message.results if r.status == "ok"}
     return ToolError(f"{why} It had run {', '.join(done)}, and that stands." if done else why)
+
+
+def with_cut_off_calls(entry: Settled, child: Run) -> Settled:
+    """Hand up what was cut off in a sub-agent, whose own account of that may say anything."""
+    if not (child.turn and (calls := child.state.turn.cut_off)):
+        return entry
+    names = ", ".join(dict.fromkeys(name for name, _ in calls))
+    note = f"Cut off within this call, and may or may not have happened: {names}."
+    result = entry.result.replace(reason=entry.result.reason or note)
+    return entry.replace(result=result, cut_off=tuple(calls))
+
+
+def cut_off_calls(run: Run | None) -> Iterator[tuple[str, Any]]:
+    """The calls that no agent may repeat in this turn: the run's own, and those above it."""
+    while run:
+        yield from run.state.turn.cut_off
+        run = run.parent
 
 
 def vet(toolbox: Toolbox, wait: Pending, approval: Approve) -> None:

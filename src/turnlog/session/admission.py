@@ -14,6 +14,8 @@ from turnlog.session.steps import closed, closing, settled
 
 IfPending = Literal["raise", "cancel", "queue"]
 
+UNNAMED = "agent"
+
 _FITS = {"approval": (Approve, Deny), "external": (Provide, Deny)}
 _SUPERSEDED = "a new message came"
 
@@ -22,10 +24,12 @@ class Admission(Record, frozen=True):
     """What is new in a caller's inputs, once they have been checked against the session.
 
     Attributes:
+        agent: The name of the agent that they were given to.
         vouched: A parent has checked the answers against their deadlines, when they came.
         repeat: The turn whose result the caller gets again, if there is nothing to do.
     """
 
+    agent: str
     messages: list[Message]
     answers: list[Answer]
     key: str | None
@@ -52,6 +56,11 @@ class Admission(Record, frozen=True):
                 if isinstance(answer, Approve):
                     vet(wait, answer)
                 answers[mark] = answer
+        if answers and self.agent != turn.agent and UNNAMED not in (self.agent, turn.agent):
+            raise InvalidAnswer(
+                f"The agent {turn.agent!r} waits for this answer, and {self.agent!r} would finish "
+                "the turn with other tools and rules. Give it to an agent of that name."
+            )
         live = [] if turn.stop else [w for w in waits.values() if not w.expired(self.now)]
         if messages and self.if_pending == "cancel":
             _refuse_half_cancelled(turn, waits)
@@ -72,11 +81,11 @@ class Admission(Record, frozen=True):
             raise InvalidInput("The session has no turn to continue. Send a message.")
         return news.replace(repeat=turn.number if asked is None else asked)
 
-    def entries(self, state: State, agent: str) -> Iterator[e.Entry]:
+    def entries(self, state: State) -> Iterator[e.Entry]:
         """The entries that take the inputs in. Apply each before taking the next."""
-        turn = state.turn
+        turn, agent = state.turn, self.agent
         if turn.status != "over":
-            yield from self._reopen(turn, agent)
+            yield from self._reopen(turn)
         if _failed(turn) and not self.messages:
             yield e.Resumed(turn.number, "retry", agent)
         elif turn.status == "over":
@@ -84,9 +93,10 @@ class Admission(Record, frozen=True):
         for n, message in enumerate(self.messages):
             yield e.Said(message, None if n else self.key)
 
-    def _reopen(self, turn: Turn, agent: str) -> Iterator[e.Entry]:
+    def _reopen(self, turn: Turn) -> Iterator[e.Entry]:
         crashed, cancel = turn.status == "running", e.Stopped("cancelled", _SUPERSEDED)
         waiting = not turn.stop and any(not wait.expired(self.now) for wait in turn.pending)
+        agent = turn.agent if waiting and not self.answers else self.agent  # the waits stay its own
         if crashed:
             yield e.Resumed(turn.number, "crash", agent)
         if self.messages and not self.answers and (self.if_pending == "cancel" or not waiting):

@@ -96,10 +96,15 @@ class Woken(_Entry, frozen=True):
 
 
 class Settled(_Entry, frozen=True):
-    """A call has its one result."""
+    """A call has its one result.
+
+    Attributes:
+        cut_off: The calls that ended `unknown` within its sub-agent, as name and arguments.
+    """
 
     result: ToolResult
     started_at: float | None = None
+    cut_off: tuple[tuple[str, Any], ...] = ()
 
 
 class Stopped(_Entry, frozen=True):

@@ -188,6 +188,7 @@ def _settled(state: State, entry: e.Settled) -> None:
         turn.cut_off.append((result.name, call.request.args))
         if call.edited_args is not None:
             turn.cut_off.append((result.name, call.edited_args))
+    turn.cut_off += entry.cut_off
     turn.open -= 1
     if not turn.open and turn.reply:
         state.messages.append(Message("tool", tuple(turn.results), results_id(turn.reply)))

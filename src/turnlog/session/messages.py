@@ -123,7 +123,8 @@ class ToolResult(Record, frozen=True, gc=False, tag="tool_result"):
     Attributes:
         output: What the tool returned, as JSON, or the text of its error. Only `ok` and `error`
             have one.
-        reason: Why the call was denied, skipped, cancelled or cut off.
+        reason: Why the call was denied, skipped, cancelled or cut off; or, for a sub-agent that
+            finished, what was cut off within it.
         media: Images, audio or documents that the tool returned.
         withheld: The tool ran, but its output was not kept.
         partial: It did some work, and then waited: by `Suspend`, or as a sub-agent. That wait was

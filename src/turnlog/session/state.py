@@ -65,7 +65,7 @@ class Turn(Struct):
         reply: The model's latest reply, which `finish` and `calls` belong to.
         open: How many of those calls have no result.
         unseen: Whether the model has yet to see something that was said to it.
-        cut_off: Calls that ended `unknown` and may not be repeated, as name and arguments.
+        cut_off: Calls that ended `unknown`, here or in a sub-agent, and may not be repeated.
         crashes: How often it was taken over since it last made progress.
         result: How its latest run ended.
     """

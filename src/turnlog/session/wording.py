@@ -34,6 +34,7 @@ def result_text(result: ToolResult) -> str:
         if not isinstance(output, str):
             output = "" if output is None and result.media else to_json(output).decode()
         text = f"Error: {output}" if result.status == "error" else output
+        text += f"\n[{result.reason}]" if result.reason else ""
     if result.edited_args is not None:
         return f"[The approver set the arguments to {to_json(result.edited_args).decode()}]\n{text}"
     return text
