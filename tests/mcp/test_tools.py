@@ -143,7 +143,7 @@ async def test_a_misspelt_tool_is_an_error_on_every_run_and_nothing_is_stored(sh
     value = {"refnud": {"approval": True}} if option == "options" else ["refnud"]
     async with agent_with(shop.toolset(**{option: value})) as agent:
         for _ in range(2):
-            with pytest.raises(InvalidInput, match=f"{option}= names 'refnud'.*names: refund"):
+            with pytest.raises(MCPUnavailable, match=f"{option}= names 'refnud'.*names: refund"):
                 await agent.run("go")
         assert await agent.sessions() == []
 

@@ -44,7 +44,7 @@ _NO_ANSWER = (
 
 
 class MCPUnavailable(TurnlogError):
-    """An MCP server could not be started, reached or asked for its tools. Nothing was stored."""
+    """An MCP server is out of reach, or lacks a tool that an option names. Nothing was stored."""
 
 
 class _Failed(Exception):

@@ -15,7 +15,7 @@ from turnlog.errors import InvalidInput
 from turnlog.tools.context import Context
 from turnlog.tools.mcp.address import Address, Command, Url, redacted
 from turnlog.tools.mcp.checking import CheckedTool
-from turnlog.tools.mcp.connection import Connection
+from turnlog.tools.mcp.connection import Connection, MCPUnavailable
 from turnlog.tools.mcp.content import error_text, output_of
 from turnlog.tools.signals import ToolError
 from turnlog.tools.tool import Options, Tool, Toolset
@@ -121,7 +121,7 @@ class MCPServer(Toolset):
             named = isinstance(names, frozenset | dict)
             for name in sorted(set(names).difference(known), key=str) if named else ():
                 alike = difflib.get_close_matches(str(name), known, 10, 0)
-                raise InvalidInput(
+                raise MCPUnavailable(
                     f"{option}= names {name!r}, but the MCP server {self.name!r} has no such tool. "
                     f"Its closest names: {', '.join(alike) or 'none'}."
                 )
