@@ -178,3 +178,18 @@ async def test_an_http_exception_from_authenticate_keeps_its_headers():
     async with served(app) as client, client.request("GET", "/api/me") as response:
         assert response.status == 401
         assert response.headers.getall("www-authenticate") == ['Basic realm="shop"']
+
+
+@pytest.mark.parametrize("lifespan", ["on", "off"])
+async def test_a_missing_lifespan_is_reported_once(lifespan, caplog):
+    async with served(create_app(agent_of()), lifespan=lifespan) as client:
+        await client.get("/api/me")
+        await client.get("/api/me")
+    assert caplog.text.count("lifespan is not running") == (lifespan == "off")
+
+
+def test_a_tool_with_no_schema_is_refused_before_any_caller_meets_it():
+    def broken(*orders): ...
+
+    with pytest.raises(InvalidInput, match="cannot be given a schema"):
+        create_app(agent_of(tools=[broken]))

@@ -77,6 +77,18 @@ async def test_a_turn_that_outlasts_the_drain_is_finished_by_the_next_server(sta
     assert events[-1]["result"]["text"] == "done"
 
 
+async def test_a_stored_message_whose_turn_is_cut_off_is_not_asked_for_again(start):
+    process, client = await start(*SERVE, "--drain", "0.2")
+    async with Sessions() as sessions:
+        await sessions.append("Hello.", session="s")
+    async with client.follow(f"{S}/stream") as frames:
+        sending = asyncio.create_task(client.post(f"{S}/messages", {"text": "go", "wait": True}))
+        await frames.until("agent.tool_use")
+    process.send_signal(signal.SIGTERM)
+    accepted = await sending
+    assert (accepted["turn"], accepted["result"]) == (1, None)
+
+
 @pytest.mark.parametrize("dies", [False, True], ids=["lives", "dies"])
 async def test_a_stream_resumes_on_another_replica(start, tmp_path, postgres_url, dies):
     replicas = (start(*UVICORN, TURNLOG_STORE=postgres_url) for _ in range(2))

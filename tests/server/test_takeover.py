@@ -42,6 +42,16 @@ async def test_the_model_is_silent_until_the_hand_back_and_then_answers_the_user
     ]  # fmt: skip
 
 
+async def test_the_agent_answers_in_a_fork_of_a_session_that_is_taken_over():
+    await (agent := agent_of("hi", "here")).run("hello", session="s", user="mei")
+    async with serving(agent) as client:
+        mei = client.of("mei")
+        await client.of("boss").post(f"{S}/takeover?user=mei")
+        await mei.post(f"{S}/fork", {"to": "copy"})
+        answered = await mei.post("/api/sessions/copy/messages", {"text": "?", "wait": True})
+        assert (answered["result"]["text"], (await mei.get(S))["operator"]) == ("here", "boss")
+
+
 async def test_a_hand_back_after_the_operators_own_reply_calls_no_model():
     await (agent := agent_of("hi")).run("hello", session="s")
     async with served(create_app(agent)) as client:

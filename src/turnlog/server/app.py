@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from turnlog import Agent, InvalidInput
 from turnlog.server import agui, api, console
 from turnlog.server.access import Authenticate, Caller, Door
-from turnlog.server.lifespan import serving
+from turnlog.server.lifespan import logger, serving
 from turnlog.server.limits import Limits
 from turnlog.server.policy import Policy
 from turnlog.server.refusals import refusal_of
@@ -51,6 +51,8 @@ def create_app(
     """
     if recover_every is not None and not recover_every > 0:
         raise InvalidInput(f"recover_every is seconds above 0, or None; not {recover_every!r}.")
+    for tool in agent.tools.values():
+        _ = tool.spec  # a tool that has no schema is the application's fault, not a caller's
     service = Service(agent, policy or Policy(), limits or Limits())
     return App(service, Door(token, authenticate, origins), recover_every, drain_seconds)
 
@@ -62,6 +64,7 @@ class App:
         self, service: Service, door: Door, recover_every: float | None, drain_seconds: float
     ) -> None:
         self._service, self._door, self._timing = service, door, (recover_every, drain_seconds)
+        self._lacks_lifespan = True
         routes = [
             Route("/agui", self._guarded(agui.endpoint), methods=["POST"]),
             *(Route(op.path, self._guarded(op), methods=[op.method]) for op in api.OPERATIONS),
@@ -74,10 +77,17 @@ class App:
 
     def lifespan(self, app: object = None) -> AbstractAsyncContextManager[None]:
         """Runs the recovery sweep, and at the end drains turns and closes the agent."""
+        self._lacks_lifespan = False
         return serving(self._service, *self._timing)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
+            if self._lacks_lifespan:
+                self._lacks_lifespan = False  # say it once
+                logger.error(
+                    "turnlog's lifespan is not running, so turns are neither recovered after a "
+                    "crash nor drained at shutdown. Give the outer app lifespan=chat.lifespan."
+                )
             # With an "app" in the scope, the router raises its 404 and 405, for us to word.
             mounted = "app" in scope or "router" in scope
             scope = {"app": self, **scope, "path": _undecoded(scope), _MOUNTED: mounted}

@@ -12,6 +12,7 @@ from turnlog import (
     Approve,
     Deny,
     InvalidInput,
+    Key,
     Media,
     Message,
     Provide,
@@ -21,6 +22,7 @@ from turnlog import (
 from turnlog import events as ev
 from turnlog.server.api.events import STRIDE, Ending, ending_of
 from turnlog.server.api.operation import Call, Operations
+from turnlog.server.refusals import Refusal
 from turnlog.server.takeover import TakenOver, hand_to
 
 operations = Operations()
@@ -69,16 +71,20 @@ async def _begin(
     accepted, begun = Accepted(call.key.session), False
     options = {**options, **call.where}
     async with aclosing(call.service.run(call.view, *inputs, **options)) as batches:
-        async for batch in batches:
-            for event in batch:
-                if isinstance(event, ev.TurnStarted | ev.TurnResumed):
-                    accepted, begun = Accepted(event.session, event.turn, _before(event)), True
-                elif isinstance(event, ev.TurnFinished):  # or of a turn that this input ended
-                    if not begun:
-                        accepted = Accepted(event.session, event.result.turn, _before(event))
-                    accepted.result = ending_of(event.result, call.view)
-            if begun and not wait:
-                break
+        try:
+            async for batch in batches:
+                for event in batch:
+                    if isinstance(event, ev.TurnStarted | ev.TurnResumed):
+                        accepted, begun = Accepted(event.session, event.turn, _before(event)), True
+                    elif isinstance(event, ev.TurnFinished):  # or of a turn that this input ended
+                        if not begun:
+                            accepted = Accepted(event.session, event.result.turn, _before(event))
+                        accepted.result = ending_of(event.result, call.view)
+                if begun and not wait:
+                    break
+        except Refusal as refusal:
+            if not (begun and refusal.status == 503):  # to try again would say it twice
+                raise
     return accepted
 
 
@@ -216,8 +222,11 @@ class Forked(Struct):
 
 @operations.at("POST", "/sessions/{session}/fork", 201)
 async def fork_session(call: Call, body: Forking) -> Forked:
-    """Copy a session."""
-    return Forked(await call.agent.fork(**call.where, turn=body.turn, to=body.to))
+    """Copy a session. An operator who has taken it over keeps only the original."""
+    copy = await call.agent.fork(**call.where, turn=body.turn, to=body.to)
+    if await call.service.operator_of(copy, call.key.user) is not None:
+        await hand_to(call.agent, Key(call.key.user, copy), None)
+    return Forked(copy)
 
 
 @operations.at("DELETE", "/sessions/{session}", 204)
