@@ -177,6 +177,19 @@ async def test_a_rewind_hides_turns_but_not_their_effects(shop):
         await agent.rewind("s", turn=2)
 
 
+async def test_a_run_rewinds_once_and_only_together_with_its_message(shop):
+    agent = agent_of("a", call("refund", cents=5), "b", tools=shop.tools)
+    await agent.run("1", **S)
+    [wait] = (await agent.run("2", **S)).pending
+    for inputs, turn in (["edited"], 3), ([], 2), (["edited", Approve(wait.id)], 2):
+        with pytest.raises(InvalidInput):
+            await agent.run(*inputs, rewind=turn, **S)
+    assert await agent.pending("s") == [wait]
+    for _ in range(2):
+        assert (await agent.run("edited", rewind=2, key="k", **S)).text == "b"
+    assert (await texts(agent), await agent.pending("s")) == (["1", "a", "edited", "b"], [])
+
+
 async def test_an_export_moves_a_waiting_session_to_another_store(shop, store_url):
     child = agent_of(call("refund", cents=5), "Done", name="clerk", tools=shop.tools)
     agent = agent_of(call("clerk", task="Refund"), tools=[child])

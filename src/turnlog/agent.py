@@ -48,6 +48,8 @@ class RunOptions(TypedDict, Generic[DepsT], total=False):
         key: Makes a message safe to send twice: the same key is the same turn.
         if_pending: What a new message does while calls wait: `"raise"` `PendingCalls` (the
             default), `"cancel"` them, or `"queue"` behind them.
+        rewind: For an edit: the turn that this message replaces, with all that followed it. If
+            the message is refused or blocked, nothing is taken back.
         by: Who gives the answers, for the record.
         deps: In place of the agent's, for this run.
         tools: Beside the agent's, for this run.
@@ -59,6 +61,7 @@ class RunOptions(TypedDict, Generic[DepsT], total=False):
     user: str
     key: str | None
     if_pending: IfPending
+    rewind: int | None
     by: str | None
     deps: DepsT
     tools: Tools
@@ -262,6 +265,7 @@ class Agent(Sessions, Generic[DepsT, OutputT]):
         order = Order(
             inputs, None if key is None else name_of("key", key), if_pending, get("by"),
             get("deps"), _as_tools(get("tools") or ()), model, _checked(get("settings")),
+            get("rewind"),
         )  # fmt: skip
         name = new_id("session") if session is None else session
         return key_of(get("user", DEFAULT_USER), name), order

@@ -11,17 +11,16 @@ from turnlog.engine.cache import PAGE
 from turnlog.engine.following import event_pages
 from turnlog.engine.inputs import key_of, message_of, name_of
 from turnlog.engine.leases import Lease, next_change, watching
-from turnlog.engine.logs import Logs, known, read_all, unknown
+from turnlog.engine.logs import Logs, known, read_all, stage_rewind, unknown
 from turnlog.engine.observers import Delivery, Observer
 from turnlog.engine.values import Values
 from turnlog.errors import InvalidInput, SessionBusy, UnknownSession
 from turnlog.session import history as past
 from turnlog.session.answers import Pending
-from turnlog.session.entries import Entry, Said, Stopped, Stored, decode
+from turnlog.session.entries import Entry, Said, Stored, decode
 from turnlog.session.events import SEQ_STRIDE, Durable
 from turnlog.session.messages import Media, Message, new_id
 from turnlog.session.result import TurnInfo, located
-from turnlog.session.steps import closing
 from turnlog.stores import open_store
 from turnlog.stores.protocol import Key, Page, Query, SessionInfo, SessionStatus, Store
 from turnlog.sync import Blocking
@@ -258,14 +257,8 @@ class Sessions:
         Waiting calls are cancelled. The log keeps everything, `ctx.state` stays as it is, and the
         model is told which tools have already run, since their effects cannot be taken back.
         """
-        key = key_of(user, session)
-        async with self._logs.writing(key) as journal:
-            entries = await self._entries(key)
-            if journal.state.turn.status != "over":
-                for entry in closing(journal.state.turn, Stopped("cancelled")):
-                    journal.stage(entry)
-                    entries.append(entry)
-            journal.stage(past.rewind(entries, journal.state, turn))
+        async with self._logs.writing(key_of(user, session)) as journal:
+            await stage_rewind(journal, turn)
 
     async def delete(self, session: str, *, user: str = DEFAULT_USER) -> None:
         """Remove a session with its inbox, snapshots and sub-agents, once no turn runs in it."""

@@ -462,3 +462,11 @@ async def test_on_agent_may_clean_up_after_a_cancel_but_not_run_the_turn_again(s
     await agent.cancel("s")
     await turn.result()
     assert seen == ["cancelled"]
+
+
+async def test_an_on_agent_that_forgets_to_return_keeps_the_text():
+    class Forgetful(Middleware):
+        async def on_agent(self, ctx, inputs, next):
+            await next(inputs)
+
+    assert (await agent_of("Hi", middleware=[Forgetful()]).run("Hello")).text == "Hi"

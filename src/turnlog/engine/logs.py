@@ -10,8 +10,10 @@ from turnlog.engine.cache import PAGE, Cache, Folded, catch_up, tail_of
 from turnlog.engine.journal import Journal
 from turnlog.engine.leases import Lease
 from turnlog.errors import SessionBusy, StoreError, UnknownSession
-from turnlog.session.entries import Entry, decode
+from turnlog.session.entries import Entry, Stopped, decode
 from turnlog.session.events import Event
+from turnlog.session.history import rewind, standing, start_of
+from turnlog.session.steps import closing
 from turnlog.stores.protocol import INBOX, Key, Page, Query, SessionInfo, Store
 
 logger = logging.getLogger("turnlog")
@@ -101,6 +103,19 @@ async def read_all(store: Store, key: Key) -> list[Entry]:
             return entries
         page = await store.read(key, len(entries), PAGE)
     return await read_all(store, key)  # it was deleted while we read
+
+
+async def stage_rewind(journal: Journal, turn: int) -> None:
+    """Stage what takes the conversation back to before `turn`, or raise and stage nothing."""
+    entries, latest = await read_all(journal.store, journal.key), journal.state.turn
+    if not entries:
+        raise unknown(journal.key)
+    start_of(standing(entries), turn)
+    if latest.status != "over":
+        for entry in closing(latest, Stopped("cancelled")):
+            journal.stage(entry)
+            entries.append(entry)
+    journal.stage(rewind(entries, journal.state, turn))
 
 
 def known(key: Key, page: Page) -> Page:

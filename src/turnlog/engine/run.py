@@ -12,7 +12,7 @@ from turnlog.engine.audience import Audience, Emit
 from turnlog.engine.context import RunContext
 from turnlog.engine.inputs import split_inputs
 from turnlog.engine.journal import Journal
-from turnlog.engine.logs import Logs, unknown
+from turnlog.engine.logs import Logs, stage_rewind, unknown
 from turnlog.engine.loop import take_steps
 from turnlog.engine.middleware import Hooks, Inputs
 from turnlog.engine.reasoning import is_refusal
@@ -20,7 +20,7 @@ from turnlog.engine.setup import Order, Setup
 from turnlog.engine.subagents import vet
 from turnlog.engine.supervisor import Supervisor
 from turnlog.engine.wrapping import Wrapping
-from turnlog.errors import ModelError, TurnlogError
+from turnlog.errors import InvalidInput, ModelError, TurnlogError
 from turnlog.session import events as ev
 from turnlog.session import steps
 from turnlog.session.admission import Admission
@@ -155,6 +155,10 @@ class Run:
         self.model.check(messages)
         self.toolbox = await self.setup.toolbox.opened(self.ctx, order.tools)
         self.toolbox.check()
+        if order.rewind is not None and order.key not in state.keys:
+            if answers or not messages:
+                raise InvalidInput("rewind= goes with a message, and with no answer.")
+            await stage_rewind(self.journal, order.rewind)
         name, now = self.setup.name, time.time()
         news = Admission(name, messages, answers, order.key, order.if_pending, now, self.depth > 0)
         news = news.check(state, self.key[:2], partial(vet, self.toolbox))
@@ -189,7 +193,8 @@ class Run:
             self.journal.stage_all(steps.closing(turn, failed, refused=is_refusal(ending)))
         else:
             result = steps.outcome(turn, ending)
-            text = str(given.text) if isinstance(given, Result) else ""
+            text = "" if self.supervisor.stop else result.text
+            text = str(given.text) if isinstance(given, Result) else text
             result = result if text == result.text else result.replace(text=text)
             self.journal.stage(Ended(result))
         await self.journal.commit(last=True)

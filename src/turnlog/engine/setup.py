@@ -73,4 +73,5 @@ class Order:
     tools: Sequence[Tool | Toolset] = ()
     model: Model | None = None
     settings: Settings | None = None
+    rewind: int | None = None
     wait_limits: tuple[float | None, ...] = ()

@@ -55,8 +55,7 @@ def start_of(entries: Sequence[e.Entry], turn: int) -> int:
 
 
 def rewind(entries: Sequence[e.Entry], state: State, turn: int) -> e.Rewound:
-    """The entry that takes the conversation, now at `state`, back to before `turn`."""
-    start_of(standing(entries), turn)
+    """The entry that takes the conversation, now at `state`, back to before a standing turn."""
     start = start_of(entries, turn)
     then = fold(entries[:start]).messages
     if effects := _effects(entries[start:]):

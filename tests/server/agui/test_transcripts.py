@@ -8,7 +8,7 @@ import pytest
 
 from tests.kit import Gate, Process, statuses
 from tests.server.agui.tabs import CONFIRM, Tab, post, result, user
-from turnlog import ModelError
+from turnlog import Middleware, ModelError
 from turnlog.testing import call
 
 LOST = ModelError("lost")
@@ -61,6 +61,34 @@ async def test_an_edit_replaces_its_message_and_all_that_followed(two_turns, kee
     assert tab.chat == retry.chat == [*before, "Edited", "New"]
     await tab.say("And")
     assert asked(agent) == [*before, "Edited", "New", "And"]
+
+
+class Guard(Middleware):
+    async def on_agent(self, ctx, inputs, next):
+        said = [each.text for each in inputs]
+        if "Raises" in said:
+            raise RuntimeError
+        return ctx.stop("no") if "Blocked" in said else await next(inputs)
+
+
+@pytest.mark.parametrize("edit", ["Blocked", "Raises"])
+async def test_an_edit_that_is_not_let_in_takes_nothing_back(two_turns, edit):
+    agent, tab = await two_turns(call("refund", cents=5), middleware=[Guard()])
+    await tab.say("Refund")
+    before = await agent.events("s", user="boss")
+    tab.messages[2:] = [user(edit, tab.messages[2]["id"])]
+    await tab.run(resume=[{"interruptId": tab.interrupts[0]["id"], "status": "cancelled"}])
+    assert await agent.events("s", user="boss") == before
+    assert len(await agent.pending("s", user="boss")) == 1
+    assert tab.chat[:5] == ["U1", "A1", "U2", "A2", "Refund"]
+    assert len(tab.interrupts) == 1
+
+
+async def test_a_message_on_which_a_guard_raises_does_not_jam_the_chat(two_turns):
+    _, tab = await two_turns("A3", middleware=[Guard()])
+    assert "RUN_ERROR" in (await tab.say("Raises")).types
+    await tab.say("U3")
+    assert tab.chat == ["U1", "A1", "U2", "A2", "U3", "A3"]
 
 
 @pytest.mark.parametrize("keep", [1, 3])

@@ -9,7 +9,7 @@ from msgspec.structs import astuple
 from starlette.requests import Request
 from starlette.responses import Response
 
-from turnlog import InvalidInput, Message, Provide, TurnInfo, TurnlogError, UnknownSession, Usage
+from turnlog import Message, Provide, TurnInfo, TurnlogError, UnknownSession, Usage
 from turnlog import events as ev
 from turnlog.server.access import Caller
 from turnlog.server.agui.intent import Intent, intent_of, is_covered
@@ -56,12 +56,12 @@ class Exchange:
             async with aclosing(self._answer()) as chunks:
                 async for chunk in chunks:
                     yield chunk
-        except InvalidInput as error:
-            with suppress(TurnlogError):  # left in the client, the message would come every time
-                await self._snapshot()
-            screen.fail(refusal_of(error))
         except Exception as error:
-            screen.fail(refusal_of(error))
+            refusal = refusal_of(error)
+            if refusal.code == "invalid_input" or (refusal.code == "internal" and not screen.began):
+                with suppress(TurnlogError):  # left in the client, the message would fail each time
+                    await self._snapshot()
+            screen.fail(refusal)
         yield screen.flush()
 
     async def _answer(self) -> Chunks:
@@ -115,7 +115,9 @@ class Exchange:
 
     async def _run(self, intent: Intent) -> Chunks:
         screen, stage = self._screen, self._screen.stage
-        await self._prepare(intent)
+        if intent.rewind and self._turn.status == "running":
+            self._agent.model.check(intent.messages)
+            await self._agent.cancel(self._session, user=self._user)
         screen.sent = {message.id: message for message in intent.messages}
         stage.given = {a.id for a in intent.answers if isinstance(a, Provide)} & {
             message.tool_call_id or "" for message in self._request.conversation
@@ -127,7 +129,8 @@ class Exchange:
         theirs = self._declared | {wait.name for wait in self._waits().frontend}
         run = self._service.run(
             self._service.view(self._caller, theirs), *intent.answers, *intent.messages,
-            session=self._session, key=intent.key, tools=tools, if_pending="queue",
+            session=self._session, key=intent.key, rewind=intent.rewind, tools=tools,
+            if_pending="queue",
         )  # fmt: skip
         yield screen.flush()
         async with aclosing(run) as batches:
@@ -135,22 +138,20 @@ class Exchange:
                 is_first, first = not screen.began, batch[0]
                 if is_first and isinstance(first, ev.DurableEvent) and not intent.rewind:
                     stage.stale |= first.seq > screen.seq + ev.SEQ_STRIDE  # others came between
-                screen.show(batch, self._view)
+                screen.show(self._after_rewind(batch) if intent.rewind else batch, self._view)
                 if stage.stale and screen.began:
                     await self._snapshot()
                 if is_first and screen.began:
                     screen.mark()
                 yield screen.flush()
 
-    async def _prepare(self, intent: Intent) -> None:
-        """Check the messages before anything is taken back for them."""
-        self._agent.model.check(intent.messages)
-        if intent.rewind:
-            if self._turn.status == "running":
-                await self._agent.cancel(self._session, user=self._user)
-            with suppress(InvalidInput):  # a twin of this request has just taken the turn back
-                await self._agent.rewind(self._session, turn=intent.rewind, user=self._user)
-            self._turn = _NO_TURN
+    def _after_rewind(self, batch: list[ev.Event]) -> list[ev.Event]:
+        """The events without the end of the turn that an edit takes back: the client dropped it."""
+        for place, event in enumerate(batch):
+            if isinstance(event, ev.RewindEvent):
+                self._turn = _NO_TURN
+                return batch[place + 1 :]
+        return batch
 
     async def _conclude(self) -> None:
         """End a run that was taken in, blocked by a guard, or kept for an operator."""
