@@ -11,7 +11,7 @@ from turnlog.engine.cache import PAGE
 from turnlog.engine.following import event_pages
 from turnlog.engine.inputs import key_of, message_of, name_of
 from turnlog.engine.leases import Lease, next_change, watching
-from turnlog.engine.logs import Logs, known, read_all, stage_rewind, unknown
+from turnlog.engine.logs import Logs, known, read_known, stage_rewind
 from turnlog.engine.observers import Delivery, Observer
 from turnlog.engine.values import Values
 from turnlog.errors import InvalidInput, SessionBusy, UnknownSession
@@ -89,7 +89,7 @@ class Sessions:
         self, session: str, *, user: str = DEFAULT_USER, child: str | None = None
     ) -> list[Message]:
         """The whole conversation; with `child`, that of the sub-agent that ran for that call."""
-        return past.history(await self._entries(key_of(user, session, child)))
+        return past.history(await read_known(self.store, key_of(user, session, child)))
 
     async def pending(self, session: str, *, user: str = DEFAULT_USER) -> list[Pending]:
         """The calls that wait for an answer, those of sub-agents included."""
@@ -243,7 +243,7 @@ class Sessions:
         A turn that is still open is cancelled in the copy, so no approval is live in both.
         """
         key = key_of(user, session)
-        entries = await self._entries(key)
+        entries = await read_known(self.store, key)
         if turn is not None:  # a log exists by its first entry, so keep one that says nothing
             entries = entries[: past.start_of(entries, turn)] or [Stored()]
         parts = await transfer.with_children(self.store, key, entries)
@@ -286,7 +286,7 @@ class Sessions:
         """The session as JSON Lines, once no turn runs in it. `restore` reads it into any store."""
         key = key_of(user, session)
         async with self._logs.writing(key):
-            parts = await transfer.with_children(self.store, key, await self._entries(key))
+            parts = await transfer.with_children(self.store, key, await read_known(self.store, key))
         return b"".join(transfer.to_lines(key, parts))
 
     async def restore(
@@ -305,11 +305,6 @@ class Sessions:
     async def create(self, entries: Iterable[Entry], *, session: str, user: str) -> None:
         """Make a session from entries, whole or not at all. It never overwrites one."""
         await transfer.create(self._logs, key_of(user, session), {"": list(entries)})
-
-    async def _entries(self, key: Key) -> list[Entry]:
-        if entries := await read_all(self.store, key):
-            return entries
-        raise unknown(key)
 
     async def _post(self, key: Key, item: inbox.Cancel | inbox.Steer) -> None:
         await inbox.post(self.store, key, item)

@@ -105,11 +105,16 @@ async def read_all(store: Store, key: Key) -> list[Entry]:
     return await read_all(store, key)  # it was deleted while we read
 
 
+async def read_known(store: Store, key: Key) -> list[Entry]:
+    """Every entry of a log that must exist."""
+    if entries := await read_all(store, key):
+        return entries
+    raise unknown(key)
+
+
 async def stage_rewind(journal: Journal, turn: int) -> None:
     """Stage what takes the conversation back to before `turn`, or raise and stage nothing."""
-    entries, latest = await read_all(journal.store, journal.key), journal.state.turn
-    if not entries:
-        raise unknown(journal.key)
+    entries, latest = await read_known(journal.store, journal.key), journal.state.turn
     start_of(standing(entries), turn)
     if latest.status != "over":
         for entry in closing(latest, Stopped("cancelled")):

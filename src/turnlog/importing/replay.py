@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from turnlog.errors import InvalidInput
 from turnlog.importing.conversation import Call, Conversation, Notes, Outcome, Step
 from turnlog.session import entries as e
+from turnlog.session.admission import UNNAMED
 from turnlog.session.answers import Pending
 from turnlog.session.events import MAX_CALLS
 from turnlog.session.fold import apply
@@ -12,7 +13,6 @@ from turnlog.session.messages import Message, ToolResult, new_id
 from turnlog.session.state import State, Turn
 from turnlog.session.steps import Finish, outcome
 
-AGENT = "agent"
 NO_RESULT = "the imported history has no result for it"
 NO_REPLY = "the imported history has no final reply for this turn"
 
@@ -42,7 +42,7 @@ def _entries(
         at = step.at
         # What follows the last reply is outside any turn, so that `run()` answers it.
         if state.turn.status == "over" and (n <= last or step.role == "summary"):
-            yield e.Began(turn.number + 1, AGENT, at=at)
+            yield e.Began(turn.number + 1, UNNAMED, at=at)
         if step.role == "summary" and state.messages and not turn.open:
             yield e.Compacted(len(state.messages), _message(step).text, at=at)
         elif step.role != "assistant":

@@ -12,7 +12,7 @@ from temporalio.service import RPCError, RPCStatusCode
 from turnlog.agent import Input
 from turnlog.engine.inputs import key_of, name_of, split_inputs
 from turnlog.errors import InvalidInput
-from turnlog.session.admission import IfPending
+from turnlog.session.admission import UNNAMED, IfPending
 from turnlog.session.messages import new_id
 from turnlog.session.result import Result
 from turnlog.sessions import DEFAULT_USER
@@ -40,7 +40,7 @@ class TemporalAgent:
     def __init__(
         self,
         client: Client,
-        name: str = "agent",
+        name: str = UNNAMED,
         *,
         task_queue: str | None = None,
         heartbeat_seconds: float = 15.0,
