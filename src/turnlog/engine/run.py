@@ -193,9 +193,10 @@ class Run:
             self.journal.stage_all(steps.closing(turn, failed, refused=is_refusal(ending)))
         else:
             result = steps.outcome(turn, ending)
-            text = "" if self.supervisor.stop else result.text
-            text = str(given.text) if isinstance(given, Result) else text
-            result = result if text == result.text else result.replace(text=text)
+            if isinstance(given, Result):
+                result = result.replace(text=str(given.text))
+            elif self.supervisor.stop:
+                result = result.replace(text="")
             self.journal.stage(Ended(result))
         await self.journal.commit(last=True)
         assert turn.result

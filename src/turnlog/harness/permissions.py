@@ -80,16 +80,13 @@ class Rule:
             return
         if name not in known and name not in call.args:
             raise InvalidInput(f"{self} names no argument of the tool. Use: {', '.join(known)}")
-        value, choices = _plain(call.args.get(name)), _items(wanted)
         declared = known.get(name)
-        has_one_type = isinstance(declared, dict) and isinstance(declared.get("type"), str)
-        for kind, other in (str, int | float), (int | float, str):
-            is_other = choices and all(isinstance(choice, other) for choice in choices)
-            if has_one_type and isinstance(value, kind) and is_other:
-                raise InvalidInput(
-                    f"{self} compares text with a number: {name} is of type {declared['type']}. "
-                    "Give a value of that type, or a function."
-                )
+        kind = declared.get("type") if isinstance(declared, dict) else None
+        if isinstance(kind, str) and _text_against_numbers(call.args.get(name), wanted):
+            raise InvalidInput(
+                f"{self} compares text with a number: {name} is of type {kind}. "
+                "Give a value of that type, or a function."
+            )
 
 
 class Permissions(Middleware):
@@ -179,6 +176,15 @@ def _fits(name: str, value: object, wanted: object, strictly: bool) -> bool:
     test = surely if strictly else possibly
     found = [test(name, v, patterns) if isinstance(v, str) else v in choices for v in values]
     return bool(found) and all(found) if strictly else any(found)
+
+
+def _text_against_numbers(value: object, wanted: object) -> bool:
+    """Whether the value is text and all that is wanted is numbers, or the reverse."""
+    value, choices = _plain(value), _items(wanted)
+    if not (choices and isinstance(value, str | int | float)):
+        return False
+    other = int | float if isinstance(value, str) else str
+    return all(isinstance(choice, other) for choice in choices)
 
 
 def _command(value: object) -> str:

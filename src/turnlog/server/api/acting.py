@@ -65,27 +65,39 @@ class Accepted(Struct):
     result: Ending | None = None
 
 
+class _Receipt:
+    """What a run's events have said so far of the input that began it."""
+
+    def __init__(self, call: Call) -> None:
+        self.accepted, self.begun = Accepted(call.key.session), False
+        self._view = call.view
+
+    def note(self, batch: list[ev.Event]) -> None:
+        for event in batch:
+            if isinstance(event, ev.TurnStarted | ev.TurnResumed):
+                self.accepted = Accepted(event.session, event.turn, _before(event))
+                self.begun = True
+            elif isinstance(event, ev.TurnFinished):  # or of a turn that this input ended
+                if not self.begun:
+                    self.accepted = Accepted(event.session, event.result.turn, _before(event))
+                self.accepted.result = ending_of(event.result, self._view)
+
+
 async def _begin(
     call: Call, *inputs: Message | Answer, wait: bool, **options: Unpack[RunOptions[Any]]
 ) -> Accepted:
-    accepted, begun = Accepted(call.key.session), False
+    receipt = _Receipt(call)
     options = {**options, **call.where}
-    async with aclosing(call.service.run(call.view, *inputs, **options)) as batches:
-        try:
+    try:
+        async with aclosing(call.service.run(call.view, *inputs, **options)) as batches:
             async for batch in batches:
-                for event in batch:
-                    if isinstance(event, ev.TurnStarted | ev.TurnResumed):
-                        accepted, begun = Accepted(event.session, event.turn, _before(event)), True
-                    elif isinstance(event, ev.TurnFinished):  # or of a turn that this input ended
-                        if not begun:
-                            accepted = Accepted(event.session, event.result.turn, _before(event))
-                        accepted.result = ending_of(event.result, call.view)
-                if begun and not wait:
+                receipt.note(batch)
+                if receipt.begun and not wait:
                     break
-        except Refusal as refusal:
-            if not (begun and refusal.status == 503):  # to try again would say it twice
-                raise
-    return accepted
+    except Refusal as refusal:
+        if not (receipt.begun and refusal.status == 503):  # to try again would say it twice
+            raise
+    return receipt.accepted
 
 
 def _before(event: ev.Durable) -> int:
