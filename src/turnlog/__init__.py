@@ -1,9 +1,6 @@
 """turnlog: however a turn ends, the session is whole and true."""
 
 from turnlog.agent import Agent, RunOptions
-from turnlog.engine.middleware import Ask, Inputs, Middleware, Next, ToolUse
-from turnlog.engine.observers import Observer
-from turnlog.engine.stream import StartedTurn, Stream
 from turnlog.errors import (
     Conflict,
     IllegalEntry,
@@ -19,14 +16,17 @@ from turnlog.errors import (
     UnknownSession,
 )
 from turnlog.models.protocol import Model, Reply, Request, Settings, ToolSpec
+from turnlog.runtime.middleware import Ask, Inputs, Middleware, Next, ToolUse
+from turnlog.runtime.stream import StartedTurn, Stream
 from turnlog.session import events
 from turnlog.session.answers import Answer, Approve, Deny, Pending, Provide
 from turnlog.session.events import Event
 from turnlog.session.messages import Media, Message, Text, Thinking, ToolCall, ToolResult, Usage
+from turnlog.session.prompts import result_text
 from turnlog.session.result import Result, TurnInfo
-from turnlog.session.wording import result_text
 from turnlog.sessions import Sessions
 from turnlog.stores.protocol import Batch, Key, SessionInfo, Store
+from turnlog.streaming.observers import Observer
 from turnlog.tools import OutcomeUnknown, Suspend, Tool, ToolError, Toolset, tool
 from turnlog.tools.context import Context
 

@@ -8,20 +8,19 @@ from typing import Any, Generic, Unpack
 
 from typing_extensions import TypedDict
 
-from turnlog.engine.audience import Emit
-from turnlog.engine.inputs import key_of, name_of
-from turnlog.engine.journal import Journal
-from turnlog.engine.middleware import Hooks, Middleware
-from turnlog.engine.observers import Observer
-from turnlog.engine.recovery import Sweep
-from turnlog.engine.run import Run
-from turnlog.engine.setup import Order, Setup, Toolbox
-from turnlog.engine.stream import StartedTurn, Stream
-from turnlog.engine.subagents import Subagent
 from turnlog.errors import InvalidInput
+from turnlog.log.journal import Journal
 from turnlog.loops import is_shared, run_on
 from turnlog.models import resolve
 from turnlog.models.protocol import Model, Settings
+from turnlog.runtime.audience import Emit
+from turnlog.runtime.inputs import key_of, name_of
+from turnlog.runtime.middleware import Hooks, Middleware
+from turnlog.runtime.recovery import Sweep
+from turnlog.runtime.run import Run
+from turnlog.runtime.setup import Order, Setup, Toolbox
+from turnlog.runtime.stream import StartedTurn, Stream
+from turnlog.runtime.subagents import Subagent
 from turnlog.session.admission import UNNAMED, IfPending
 from turnlog.session.answers import Answer
 from turnlog.session.messages import Media, Message, new_id
@@ -30,6 +29,7 @@ from turnlog.session.steps import Rules
 from turnlog.sessions import DEFAULT_USER, Sessions
 from turnlog.stores import open_store
 from turnlog.stores.protocol import Key, Store
+from turnlog.streaming.observers import Observer
 from turnlog.sync import block_on
 from turnlog.tools.context import Context, DepsT
 from turnlog.tools.structured import OutputTool

@@ -6,15 +6,14 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any, Self
 
 from turnlog import transfer
-from turnlog.engine import inbox
-from turnlog.engine.cache import PAGE
-from turnlog.engine.following import event_pages
-from turnlog.engine.inputs import key_of, message_of, name_of
-from turnlog.engine.leases import Lease, next_change, watching
-from turnlog.engine.logs import Logs, known, read_known, stage_rewind
-from turnlog.engine.observers import Delivery, Observer
-from turnlog.engine.values import Values
 from turnlog.errors import InvalidInput, SessionBusy, UnknownSession
+from turnlog.log import inbox
+from turnlog.log.cache import PAGE
+from turnlog.log.follow import event_pages
+from turnlog.log.lease import Lease, next_change, watching
+from turnlog.log.logs import Logs, known, read_known, stage_rewind
+from turnlog.runtime.inputs import key_of, message_of, name_of
+from turnlog.runtime.values import Values
 from turnlog.session import history as past
 from turnlog.session.answers import Pending
 from turnlog.session.entries import Entry, Said, Stored, decode
@@ -23,6 +22,7 @@ from turnlog.session.messages import Media, Message, new_id
 from turnlog.session.result import TurnInfo, located
 from turnlog.stores import open_store
 from turnlog.stores.protocol import Key, Page, Query, SessionInfo, SessionStatus, Store
+from turnlog.streaming.observers import Delivery, Observer
 from turnlog.sync import Blocking
 
 DEFAULT_USER = "default"

@@ -8,9 +8,9 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import suppress
 from typing import Any, Self, TypeVar
 
-from turnlog.engine.stream import StartedTurn, Stream
 from turnlog.errors import TurnlogError
 from turnlog.loops import background_loop
+from turnlog.runtime.stream import StartedTurn, Stream
 
 T = TypeVar("T")
 

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 
 import msgspec
 
-from turnlog.engine.inputs import is_call_id
-from turnlog.engine.logs import Logs, read_all
 from turnlog.errors import IllegalEntry, InvalidInput, TurnlogError
+from turnlog.log.logs import Logs, read_all
+from turnlog.runtime.inputs import is_call_id
 from turnlog.session.entries import FORMAT, Entry, Started, Stopped, decode, encode
 from turnlog.session.fold import fold
 from turnlog.session.steps import closing

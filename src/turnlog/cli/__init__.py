@@ -35,8 +35,8 @@ COMMANDS = {
         "fork": ("managing:fork", "Copy a session."),
         "delete": ("managing:delete", "Delete a session."),
         "prune": ("managing:prune", "Delete old idle sessions."),
-        "export": ("moving:export", "Write a session as JSON Lines."),
-        "import": ("moving:import_", "Read an export, or a history from another runtime."),
+        "export": ("import_export:export", "Write a session as JSON Lines."),
+        "import": ("import_export:import_", "Read an export, or a history from another runtime."),
     },
 }
 INTERRUPTED = 130

@@ -15,8 +15,8 @@ from turnlog.models.remote import RemoteModel, encoded_once
 from turnlog.models.schemas import fit, wire_name
 from turnlog.models.transcript import IMAGE_TYPES, PDF, Item, Transcript, absent
 from turnlog.session.messages import Media, Message, Opaque, Text, Thinking, ToolCall, Usage
+from turnlog.session.prompts import result_text
 from turnlog.session.text import to_json
-from turnlog.session.wording import result_text
 
 DEFAULT_MAX_TOKENS = 16384
 

@@ -21,8 +21,8 @@ from turnlog.models.transcript import (
     spoken,
 )
 from turnlog.session.messages import Media, Message, Text, Thinking, ToolCall, Usage
+from turnlog.session.prompts import result_text
 from turnlog.session.text import to_json
-from turnlog.session.wording import result_text
 
 _AUDIO_FORMATS = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/mpeg": "mp3", "audio/mp3": "mp3"}
 _BROKEN_OFF = {

@@ -22,7 +22,7 @@ from turnlog.models.transcript import (
     spoken,
 )
 from turnlog.session.messages import Media, Message, Opaque, Text, Thinking, ToolCall, Usage
-from turnlog.session.wording import result_text
+from turnlog.session.prompts import result_text
 
 _NEVER_REASONS = re.compile(r"(ft:)?(chat)?gpt-[34]")
 _ITEM_KINDS: dict[str, Kind] = {"message": "text", "reasoning": "thinking", "function_call": "call"}

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
 from turnlog.models.hosts import Host
-from turnlog.session import wording
+from turnlog.session import prompts
 from turnlog.session.messages import Block, Media, Message, Text, ToolCall
 from turnlog.session.text import to_json
 
@@ -86,7 +86,7 @@ class Transcript(ABC):
                 own = message.model == self.model_id
                 # The model's own reply goes after what it was sent, so the prefix stays the same.
                 if self.awaits_user() and (own or (self.parts_key and not self._speaker)):
-                    self._say("user", self.user(wording.CONTINUE))
+                    self._say("user", self.user(prompts.CONTINUE))
                 self._say("assistant", self.assistant(message, own))
             elif message.role == "tool":
                 self._say("user", self.results(message))
@@ -107,7 +107,7 @@ class Transcript(ABC):
         """What follows `encoded` in a request."""
         items = self.items
         if self.awaits_user():
-            prompt = self.user(wording.CONTINUE)
+            prompt = self.user(prompts.CONTINUE)
             items = items + ([self._turn("user", prompt)] if self.parts_key else prompt)
         return to_json(items)[1:-1]
 

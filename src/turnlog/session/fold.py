@@ -9,7 +9,7 @@ import msgspec
 
 from turnlog.errors import IllegalEntry
 from turnlog.session import entries as e
-from turnlog.session import wording
+from turnlog.session import prompts
 from turnlog.session.answers import Answer
 from turnlog.session.messages import Message
 from turnlog.session.state import Call, Phase, State, Turn
@@ -63,7 +63,7 @@ def without(messages: Iterable[Message], ids: tuple[str, ...]) -> list[Message]:
 
 def _emptied(message: Message) -> Message:
     results = [r.replace(output=None, media=(), withheld=True) for r in message.results]
-    return message.replace(content=tuple(results)) if results else wording.REFUSED
+    return message.replace(content=tuple(results)) if results else prompts.REFUSED
 
 
 def _require(condition: object, rule: str) -> None:
@@ -83,7 +83,7 @@ def _call(state: State, id: str, to: str) -> Call:
 def _show(state: State, message: Message) -> None:
     if message.role == "user":
         state.turn.unseen = True
-    state.messages.append(wording.system_note(message) if message.role == "system" else message)
+    state.messages.append(prompts.system_note(message) if message.role == "system" else message)
 
 
 def _began(state: State, entry: e.Began) -> None:
@@ -144,7 +144,7 @@ def _replied(state: State, entry: e.Replied) -> None:
 def _reminded(state: State, entry: e.Reminded) -> None:
     _require(not state.turn.open, "Nothing can come between a call and its result.")
     state.turn.reminders += 1
-    _show(state, wording.REMINDER)
+    _show(state, prompts.REMINDER)
 
 
 def _started(state: State, entry: e.Started) -> None:
@@ -233,7 +233,7 @@ def _compacted(state: State, entry: e.Compacted) -> None:
     _require(not state.turn.open, "A compaction cannot touch an open call.")
     _require(0 < entry.upto <= len(state.messages), "A compaction replaces messages that exist.")
     _require(not kept or kept[0].role != "tool", "A compaction cannot part a call from its result.")
-    state.messages, state.context_tokens = [wording.summary_note(entry.summary), *kept], 0
+    state.messages, state.context_tokens = [prompts.summary_note(entry.summary), *kept], 0
 
 
 def _withheld(state: State, entry: e.Withheld) -> None:

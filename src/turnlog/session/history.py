@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from turnlog.errors import InvalidInput
 from turnlog.session import entries as e
-from turnlog.session import wording
+from turnlog.session import prompts
 from turnlog.session.fold import fold, results_id
 from turnlog.session.messages import Message, ToolResult
 from turnlog.session.state import State
@@ -59,7 +59,7 @@ def rewind(entries: Sequence[e.Entry], state: State, turn: int) -> e.Rewound:
     start = start_of(entries, turn)
     then = fold(entries[:start]).messages
     if effects := _effects(entries[start:]):
-        then.append(wording.rewind_note(effects))
+        then.append(prompts.rewind_note(effects))
     same = (old == new for old, new in zip(then, state.messages, strict=False))
     keep = [*same, False].index(False)
     return e.Rewound(turn, keep, tuple(then[keep:]))

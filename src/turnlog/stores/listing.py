@@ -2,7 +2,7 @@
 
 import msgspec
 
-from turnlog.stores.naming import session_id, user_id
+from turnlog.stores.keys import session_id, user_id
 from turnlog.stores.protocol import Query, SessionInfo
 
 Row = tuple[str, str, float, float | None, bytes]

@@ -9,8 +9,6 @@ from temporalio import activity
 from temporalio.common import RawValue
 
 from turnlog.agent import Agent
-from turnlog.engine.recovery import MAX_CRASHES
-from turnlog.engine.stream import StartedTurn
 from turnlog.errors import (
     InvalidAnswer,
     InvalidInput,
@@ -21,6 +19,8 @@ from turnlog.errors import (
     TurnlogError,
     UnknownSession,
 )
+from turnlog.runtime.recovery import MAX_CRASHES
+from turnlog.runtime.stream import StartedTurn
 from turnlog.session.result import Result, TurnInfo
 from turnlog.temporal.orders import ACTIVITY, Failure, Order, Outcome, fits, pack, unpack
 from turnlog.tools.output import as_json

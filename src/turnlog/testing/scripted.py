@@ -7,8 +7,8 @@ from typing import Any
 
 from turnlog.models.protocol import Deltas, Model, Reply, Request, Retry
 from turnlog.session.messages import Block, Message, Text, Thinking, ToolCall, Usage
+from turnlog.session.prompts import result_text
 from turnlog.session.text import to_json
-from turnlog.session.wording import result_text
 from turnlog.tools.tool import resolved
 
 Part = str | Block

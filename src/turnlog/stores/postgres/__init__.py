@@ -7,9 +7,9 @@ from typing import TypeVar
 from turnlog.loops import PerLoop
 from turnlog.stores import listing
 from turnlog.stores.endpoint import Endpoint
-from turnlog.stores.feed import Feed
 from turnlog.stores.fencing import refusal
-from turnlog.stores.naming import session_id, topic
+from turnlog.stores.keys import session_id, topic
+from turnlog.stores.notifications import Notifications
 from turnlog.stores.pool import Pool
 from turnlog.stores.postgres.connection import FAILURES, LOST, Link, dial, subscribe
 from turnlog.stores.protocol import Batch, Key, Page, Query, SessionInfo, Store
@@ -37,7 +37,7 @@ class PostgresStore(Store):
         endpoint.timeout = endpoint.take_number("connect_timeout") or endpoint.timeout
         size = endpoint.take_pool_size()
         self._pools = PerLoop(lambda: aclosing(Pool(lambda: dial(endpoint), LOST, size)))
-        self._feed = Feed(endpoint, lambda watchers: subscribe(endpoint, watchers))
+        self._feed = Notifications(endpoint, lambda watchers: subscribe(endpoint, watchers))
 
     def __repr__(self) -> str:
         return f"PostgresStore({self._endpoint.name!r})"

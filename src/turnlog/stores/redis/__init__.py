@@ -11,10 +11,10 @@ from typing import Any
 from turnlog.errors import InvalidInput
 from turnlog.loops import PerLoop
 from turnlog.stores.endpoint import Endpoint
-from turnlog.stores.feed import Feed
 from turnlog.stores.fencing import refusal
+from turnlog.stores.keys import session_id, topic, user_id
 from turnlog.stores.listing import bound, decode_info, encode_info
-from turnlog.stores.naming import session_id, topic, user_id
+from turnlog.stores.notifications import Notifications
 from turnlog.stores.protocol import Batch, Key, Page, Query, SessionInfo, Store
 from turnlog.stores.redis.connection import FAILURES, Argument, Dialer
 from turnlog.stores.redis.routing import Router, Routes
@@ -44,7 +44,9 @@ class RedisStore(Store):
         dialer = Dialer(endpoint, expires=self._lifetime > 0)
         routes, prefix = Routes(dialer.seed), self._prefix
         self._routers = PerLoop(lambda: aclosing(Router(dialer, routes, size)))
-        self._feed = Feed(endpoint, lambda watchers: routes.subscribe(dialer, prefix, watchers))
+        self._feed = Notifications(
+            endpoint, lambda watchers: routes.subscribe(dialer, prefix, watchers)
+        )
 
     def __repr__(self) -> str:
         return f"RedisStore({self._endpoint.name!r})"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from turnlog.errors import InvalidInput
 from turnlog.stores import listing
-from turnlog.stores.naming import session_id, topic
+from turnlog.stores.keys import session_id, topic
 from turnlog.stores.protocol import Batch, Key, Page, Query, SessionInfo, Store
 from turnlog.stores.sqlite import tables
 from turnlog.stores.sqlite.worker import Access, Worker

@@ -11,9 +11,9 @@ from copy import deepcopy
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
-from turnlog.engine.middleware import Ask, Hook, ToolUse
-from turnlog.engine.subagents import ChildWaits, Subagent, cut_off_calls, with_cut_off_calls
 from turnlog.errors import InvalidInput, TurnlogError
+from turnlog.runtime.middleware import Ask, Hook, ToolUse
+from turnlog.runtime.subagents import ChildWaits, Subagent, cut_off_calls, with_cut_off_calls
 from turnlog.session.answers import Deny, Pending
 from turnlog.session.entries import Settled, Started, Waited
 from turnlog.session.messages import Status, ToolResult
@@ -24,7 +24,7 @@ from turnlog.tools.signals import OutcomeUnknown, Suspend, ToolError
 from turnlog.tools.tool import Tool, resolved
 
 if TYPE_CHECKING:
-    from turnlog.engine.run import Run
+    from turnlog.runtime.run import Run
 
 logger = logging.getLogger("turnlog")
 

@@ -8,12 +8,12 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from turnlog.engine.narration import Narrator
 from turnlog.session import events as ev
 from turnlog.session.result import Result
+from turnlog.streaming.deltas import Narrator
 
 if TYPE_CHECKING:
-    from turnlog.engine.run import Run
+    from turnlog.runtime.run import Run
 
 logger = logging.getLogger("turnlog")
 

@@ -7,20 +7,20 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
-from turnlog.engine import inbox
-from turnlog.engine.audience import Audience, Emit
-from turnlog.engine.context import RunContext
-from turnlog.engine.inputs import split_inputs
-from turnlog.engine.journal import Journal
-from turnlog.engine.logs import Logs, stage_rewind, unknown
-from turnlog.engine.loop import take_steps
-from turnlog.engine.middleware import Hooks, Inputs
-from turnlog.engine.reasoning import is_refusal
-from turnlog.engine.setup import Order, Setup
-from turnlog.engine.subagents import vet
-from turnlog.engine.supervisor import Supervisor
-from turnlog.engine.wrapping import Wrapping
 from turnlog.errors import InvalidInput, ModelError, TurnlogError
+from turnlog.log import inbox
+from turnlog.log.journal import Journal
+from turnlog.log.logs import Logs, stage_rewind, unknown
+from turnlog.runtime.audience import Audience, Emit
+from turnlog.runtime.context import RunContext
+from turnlog.runtime.inputs import split_inputs
+from turnlog.runtime.loop import take_steps
+from turnlog.runtime.middleware import Hooks, Inputs
+from turnlog.runtime.reasoning import is_refusal
+from turnlog.runtime.setup import Order, Setup
+from turnlog.runtime.subagents import vet
+from turnlog.runtime.supervisor import Supervisor
+from turnlog.runtime.wrapping import Wrapping
 from turnlog.session import events as ev
 from turnlog.session import steps
 from turnlog.session.admission import Admission

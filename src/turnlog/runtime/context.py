@@ -5,9 +5,9 @@ from __future__ import annotations
 from copy import copy
 from typing import TYPE_CHECKING, Any
 
-from turnlog.engine.logs import read_all
-from turnlog.engine.reasoning import ask
+from turnlog.log.logs import read_all
 from turnlog.models.protocol import Reply, Request
+from turnlog.runtime.reasoning import ask
 from turnlog.session.entries import Compacted, Stopped
 from turnlog.session.events import ToolProgress
 from turnlog.session.history import history
@@ -16,7 +16,7 @@ from turnlog.tools.context import Context
 from turnlog.tools.output import split_output
 
 if TYPE_CHECKING:
-    from turnlog.engine.run import Run
+    from turnlog.runtime.run import Run
 
 
 class RunContext(Context[Any]):

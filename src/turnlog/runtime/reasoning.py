@@ -5,20 +5,20 @@ from __future__ import annotations
 import time
 from typing import TYPE_CHECKING
 
-from turnlog.engine.middleware import Next, chain
-from turnlog.engine.narration import Attempt, NarratedAttempt
 from turnlog.errors import ModelError, TurnlogError
 from turnlog.models.protocol import Deltas, Reply, Request
+from turnlog.runtime.middleware import Next, chain
 from turnlog.session.entries import Replied, Withheld
 from turnlog.session.events import MAX_CALLS
 from turnlog.session.fold import without
 from turnlog.session.messages import Block, Message, ToolCall, Usage
 from turnlog.session.steps import settled
 from turnlog.session.text import valid_text
+from turnlog.streaming.deltas import Attempt, NarratedAttempt
 from turnlog.tools.tool import resolved
 
 if TYPE_CHECKING:
-    from turnlog.engine.run import Run
+    from turnlog.runtime.run import Run
 
 
 def is_refusal(error: BaseException) -> bool:

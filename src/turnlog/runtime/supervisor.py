@@ -9,10 +9,10 @@ from collections.abc import Callable, Coroutine, Iterable
 from contextlib import suppress
 from typing import Any
 
-from turnlog.engine import inbox
-from turnlog.engine.journal import Journal
-from turnlog.engine.values import Values
 from turnlog.errors import StoreError, TurnlogError
+from turnlog.log import inbox
+from turnlog.log.journal import Journal
+from turnlog.runtime.values import Values
 from turnlog.session.entries import Stopped
 from turnlog.stores.protocol import INBOX
 from turnlog.tools.signals import Suspend

@@ -9,15 +9,15 @@ from __future__ import annotations
 import asyncio
 from typing import TYPE_CHECKING, Any
 
-from turnlog.engine.leases import next_change
-from turnlog.engine.middleware import Inputs, Next, chain
-from turnlog.engine.supervisor import GRACE_SECONDS, raise_failure
 from turnlog.errors import TurnlogError
+from turnlog.log.lease import next_change
+from turnlog.runtime.middleware import Inputs, Next, chain
+from turnlog.runtime.supervisor import GRACE_SECONDS, raise_failure
 from turnlog.session.entries import Stopped
 from turnlog.session.result import Result
 
 if TYPE_CHECKING:
-    from turnlog.engine.run import Run
+    from turnlog.runtime.run import Run
 
 POLL_SECONDS = 0.1
 

@@ -5,9 +5,9 @@ import logging
 import time
 from collections.abc import Callable, Iterable
 
-from turnlog.engine.cache import SNAPSHOT_AFTER, Cache, Folded, catch_up, save_snapshot, tail_of
-from turnlog.engine.leases import Lease
 from turnlog.errors import Conflict, StoreError
+from turnlog.log.cache import SNAPSHOT_AFTER, Cache, Folded, catch_up, save_snapshot, tail_of
+from turnlog.log.lease import Lease
 from turnlog.session import entries as e
 from turnlog.session.events import Durable, events_of
 from turnlog.session.fold import apply

@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import Callable, Hashable
 from typing import Generic, Self
 
-from turnlog.engine.audience import Emit
-from turnlog.engine.run import Run
+from turnlog.runtime.audience import Emit
+from turnlog.runtime.run import Run
 from turnlog.session import events as ev
 from turnlog.session.result import OutputT, Result
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, cast
 
-from turnlog.engine.setup import Order, Setup, Toolbox
 from turnlog.errors import InvalidAnswer, ModelError, StoreError
+from turnlog.runtime.setup import Order, Setup, Toolbox
 from turnlog.session.answers import Approve, Pending
 from turnlog.session.entries import Settled
 from turnlog.session.state import State
@@ -17,8 +17,8 @@ from turnlog.tools.signals import OutcomeUnknown, Suspend, ToolError
 from turnlog.tools.tool import Tool
 
 if TYPE_CHECKING:
-    from turnlog.engine.context import RunContext
-    from turnlog.engine.run import Run
+    from turnlog.runtime.context import RunContext
+    from turnlog.runtime.run import Run
 
 MAX_DEPTH = 8
 

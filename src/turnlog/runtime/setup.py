@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from turnlog.engine.middleware import Hooks, Inputs
 from turnlog.errors import InvalidInput
 from turnlog.models.protocol import Model, Settings, ToolSpec
+from turnlog.runtime.middleware import Hooks, Inputs
 from turnlog.session.admission import IfPending
 from turnlog.session.steps import Rules
 from turnlog.tools.context import Context

@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from turnlog.engine.journal import Journal
-from turnlog.engine.logs import Logs
-from turnlog.engine.run import Run
 from turnlog.errors import SessionBusy, StoreError
+from turnlog.log.journal import Journal
+from turnlog.log.logs import Logs
+from turnlog.runtime.run import Run
 from turnlog.session.admission import needs_recovery
 from turnlog.session.entries import Stopped
 from turnlog.session.result import Result

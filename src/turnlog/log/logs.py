@@ -5,11 +5,11 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 
-from turnlog.engine import inbox
-from turnlog.engine.cache import PAGE, Cache, Folded, catch_up, tail_of
-from turnlog.engine.journal import Journal
-from turnlog.engine.leases import Lease
 from turnlog.errors import SessionBusy, StoreError, UnknownSession
+from turnlog.log import inbox
+from turnlog.log.cache import PAGE, Cache, Folded, catch_up, tail_of
+from turnlog.log.journal import Journal
+from turnlog.log.lease import Lease
 from turnlog.session.entries import Entry, Stopped, decode
 from turnlog.session.events import Event
 from turnlog.session.history import rewind, standing, start_of

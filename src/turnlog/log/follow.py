@@ -4,9 +4,9 @@ import asyncio
 import time
 from collections.abc import AsyncIterator
 
-from turnlog.engine.leases import RETRY_SECONDS
-from turnlog.engine.logs import known, unknown
 from turnlog.errors import InvalidInput, StoreError
+from turnlog.log.lease import RETRY_SECONDS
+from turnlog.log.logs import known, unknown
 from turnlog.session.entries import decode
 from turnlog.session.events import SEQ_STRIDE, Durable, events_of
 from turnlog.stores.protocol import Key, Page, Store

@@ -2,9 +2,9 @@
 
 import msgspec
 
-from turnlog.engine.cache import PAGE
-from turnlog.engine.journal import Journal
 from turnlog.errors import Conflict, StoreError
+from turnlog.log.cache import PAGE
+from turnlog.log.journal import Journal
 from turnlog.session.entries import Fetched, Said, Stopped
 from turnlog.session.messages import Message, Record, new_id
 from turnlog.session.steps import closing

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, assert_never
 
-from turnlog.engine.acting import Acting
-from turnlog.engine.reasoning import Reasoning
+from turnlog.runtime.acting import Acting
+from turnlog.runtime.reasoning import Reasoning
 from turnlog.session.entries import Stopped
 from turnlog.session.messages import ToolResult
 from turnlog.session.steps import CallModel, Finish, Review, RunCalls, Write, next_step
 from turnlog.tools.tool import resolved
 
 if TYPE_CHECKING:
-    from turnlog.engine.run import Run
+    from turnlog.runtime.run import Run
 
 
 async def take_steps(run: Run) -> Finish:

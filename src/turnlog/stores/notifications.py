@@ -8,7 +8,7 @@ from typing import NoReturn, Protocol
 
 from turnlog.loops import background_loop
 from turnlog.stores.endpoint import Endpoint
-from turnlog.stores.naming import channel
+from turnlog.stores.keys import channel
 from turnlog.stores.pool import Connection
 from turnlog.stores.watchers import Watchers
 
@@ -25,7 +25,7 @@ class Subscription(Connection, Protocol):
         """Change the channels. Return only when the server has answered, even with no change."""
 
 
-class Feed:
+class Notifications:
     """Keeps a subscription standing while anyone watches, and wakes them all after a gap."""
 
     def __init__(

@@ -1,0 +1,1 @@
+"""Events on their way out: deltas, back-pressure and observers."""
