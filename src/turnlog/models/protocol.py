@@ -1,13 +1,13 @@
 """What the engine asks of a model, and what it gets back."""
 
 import asyncio
-import random
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Literal
 
 import msgspec
 
+from turnlog import backoff
 from turnlog.errors import InvalidInput, ModelError
 from turnlog.session.messages import Block, Message, Record, Text, ToolCall, Usage, new_id
 
@@ -140,7 +140,7 @@ class Retry(Record, frozen=True):
             return None
         if error.retry_after is not None:
             return error.retry_after if error.retry_after <= self.max_hint else None
-        return min(self.delay * 2.0 ** (attempt - 1), self.max_delay) * random.uniform(0.75, 1)
+        return backoff.pause(attempt, self.delay, self.max_delay)
 
 
 Send = Callable[[Request], Awaitable[Reply]]
