@@ -107,6 +107,12 @@ def test_an_address_in_code_gets_only_its_owners_key(monkeypatch, url, owner):
     assert OpenAIChat("m", url).id == f"{owner or 'openai'}:m"
 
 
+def test_a_model_tells_its_address_without_a_key():
+    assert resolve("anthropic:m").address == ("api.anthropic.com", 443)
+    assert resolve("ollama:m").address == ("localhost", 11434)
+    assert resolve("azure:m").address is None
+
+
 def test_a_name_may_hold_colons():
     assert resolve("ollama:qwen3:8b").name == "qwen3:8b"
 

@@ -39,6 +39,9 @@ async def test_a_recording_gives_its_reply_and_the_reply_can_be_sent_back(provid
     assert reply.text == heard.said == expected["text"]
     assert [{"name": call.name, "args": call.args} for call in reply.calls] == expected["calls"]
     assert heard.calls == {call.id: [call.name, call.arguments] for call in reply.calls}
+    if "snowflake" not in path.name:  # its id is empty
+        assert f'"{reply.response_id}"' in path.read_text("utf-8")
+        assert f'"{reply.response_model}"' in path.read_text("utf-8")
     assert reply.usage.input_tokens or b"_tokens" not in path.read_bytes()
     assert (await ask(model, HELLO, *stored(reply), HELLO, tools=[NOW])).text == "Done."
 

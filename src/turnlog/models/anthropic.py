@@ -175,6 +175,8 @@ class _Usage(Wire):
 
 
 class _Start(Wire):
+    id: Any = None
+    model: Any = None
     usage: _Usage | None = None
 
 
@@ -238,6 +240,7 @@ class _Reader(Reader[_Event]):
             case "content_block_start":
                 self._start(event.index, event.content_block or {})
             case "message_start" if event.message:
+                self.identify(event.message.id, event.message.model)
                 self._usage = updated(self._usage, event.message.usage)
             case "message_delta":
                 self._usage = updated(self._usage, event.usage)

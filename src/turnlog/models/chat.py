@@ -160,6 +160,8 @@ class _Groq(Wire):
 
 
 class _Chunk(Wire):
+    id: Any = None
+    model: Any = None
     choices: tuple[_Choice, ...] | None = None
     usage: _Usage | None = None
     x_groq: _Groq | None = None
@@ -200,6 +202,7 @@ class _Reader(Reader[_Chunk]):
                     if delta.extra_content and (last := self._calls.get(None)):
                         last.opaque = last.opaque or {"extra_content": delta.extra_content}
                 if choice.finish_reason or choice.error:
+                    self.identify(chunk.id, chunk.model)
                     self._finish(choice)
 
     def usage(self) -> Usage:

@@ -70,6 +70,14 @@ class Access:
         url = f"{address}?{query}" if query else address
         return Endpoint(address, advice, url, headers, proxy, tuple(filter(None, secrets)))
 
+    def address(self, name: str) -> tuple[str, int] | None:
+        """The host and port of the base URL, or `None` if there is no usable one."""
+        try:
+            base = urlsplit(self._base(name))
+        except ModelError:
+            return None
+        return base.hostname or "", base.port or (443 if base.scheme == "https" else 80)
+
     def _base(self, name: str) -> str:
         host = self.host
         variable, url = _first_set(host.url_variables)

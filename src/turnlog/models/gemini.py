@@ -115,6 +115,8 @@ class _Feedback(_Camel):
 
 
 class _Chunk(_Camel):
+    response_id: Any = None
+    model_version: Any = None
     candidates: tuple[_Candidate, ...] | None = None
     usage_metadata: _Usage | None = None
     prompt_feedback: _Feedback | None = None
@@ -150,6 +152,7 @@ class _Reader(Reader[_Chunk]):
                     else:
                         self._part(part)
                 if candidate.finish_reason:
+                    self.identify(chunk.response_id, chunk.model_version)
                     self._stop(candidate.finish_reason, candidate.finish_message or "")
 
     def usage(self) -> Usage:

@@ -80,12 +80,16 @@ class Reply(Record, frozen=True):
     Attributes:
         finish: `"length"` if it hit the output limit; `"pause"` if it wants to be called again.
         model: The `Model.id` of its author.
+        response_id: The provider's id for the reply, if it gave one.
+        response_model: The provider's name for the model that answered, which may be a dated one.
     """
 
     content: tuple[Block, ...]
     usage: Usage = Usage()
     finish: Finish = "stop"
     model: str | None = None
+    response_id: str | None = None
+    response_model: str | None = None
 
     @classmethod
     def of(cls, text: str) -> "Reply":
@@ -155,6 +159,11 @@ class Model(ABC):
 
     id: str
     retry: Retry = Retry()
+
+    @property
+    def address(self) -> tuple[str, int] | None:
+        """The host and port that requests go to, if they are known."""
+        return None
 
     @abstractmethod
     async def generate(self, request: Request, deltas: Deltas) -> Reply:

@@ -56,6 +56,7 @@ class Reader(ABC, Generic[E]):
     Attributes:
         finish: Why the model stopped, once it has said so.
         done: The protocol's last event has arrived.
+        identity: The provider's id for the reply, and its name for the model.
     """
 
     decoder: msgspec.json.Decoder[E]
@@ -64,6 +65,7 @@ class Reader(ABC, Generic[E]):
         self.parts: list[Part] = []
         self.finish: Finish | None = None
         self.done = False
+        self.identity: tuple[str | None, str | None] = None, None
         self._model_id = model_id
         self._tools = tools
         self._deltas = deltas
@@ -87,6 +89,11 @@ class Reader(ABC, Generic[E]):
             self.read(events)
         finally:
             self.flush()
+
+    def identify(self, response_id: object, model: object) -> None:
+        """Note the id and the model that an event names, if they are text."""
+        if isinstance(response_id, str) and response_id:
+            self.identity = response_id, model if isinstance(model, str) and model else None
 
     def open(self, part: Part) -> Part:
         """Begin the next part."""
@@ -145,7 +152,7 @@ class Reader(ABC, Generic[E]):
         if self.finish == "length" and parts and parts[-1].kind == "call" and not parts[-1].pieces:
             parts.pop()  # cut off before its arguments, it would pass for a call that has none
         blocks = tuple(filter(None, map(self._block, parts)))
-        return Reply(blocks, self.usage(), self.finish, self._model_id)
+        return Reply(blocks, self.usage(), self.finish, self._model_id, *self.identity)
 
     @cached_property
     def _names(self) -> dict[str, str]:

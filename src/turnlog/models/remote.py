@@ -78,11 +78,18 @@ class RemoteModel(Model, Generic[T]):
         self._access = Access(
             host, base_url, api_key, {**self._protocol_headers, **(headers or {})}
         )
+        self._address: tuple[str, int] | None = None
         self._timeout = timeout
         self._max_concurrency = max_concurrency
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.id!r})"
+
+    @property
+    def address(self) -> tuple[str, int] | None:
+        """The host and port that requests go to, if a base URL is set."""
+        self._address = self._address or self._access.address(self.name)
+        return self._address
 
     async def generate(self, request: Request, deltas: Deltas) -> Reply:
         """Make one request, with no retry."""

@@ -118,6 +118,8 @@ class _Usage(Wire):
 
 
 class _Response(Wire):
+    id: Any = None
+    model: Any = None
     status: str | None = None
     output: list[Item] | None = None
     usage: _Usage | None = None
@@ -263,6 +265,7 @@ class _Reader(Reader[_Event]):
             raise ModelError("the reply was stopped by a content filter", "filtered")
         if cut and reason not in ("max_output_tokens", "max_tokens"):
             raise ModelError(f"the reply is incomplete, with the reason {reason!r}")
+        self.identify(response.id, response.model)
         self._catch_up(response.output or [])
         self._usage = response.usage or self._usage
         if self._limit and self._usage.output_tokens == self._limit:
