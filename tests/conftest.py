@@ -1,12 +1,18 @@
 """Rules for the whole suite: no test touches the developer's store, and in CI none may skip."""
 
 import os
+import signal
 
 import pytest
 
 from tests.kit import Shop
 
 pytest_plugins = ["tests.servers"]
+
+
+def pytest_configure():
+    # A shell's background job ignores SIGINT, and so would every process that a test starts.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
