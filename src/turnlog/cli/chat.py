@@ -11,10 +11,10 @@ from turnlog import Agent, InvalidInput, Pending, PendingCalls, UnknownSession
 from turnlog.agent import Input
 from turnlog.cli.keyboard import Keyboard
 from turnlog.cli.options import model_option, opened_agent, store_option, user_option
+from turnlog.cli.printer import Printer
 from turnlog.cli.screen import Screen
 from turnlog.cli.target import load_agent
 from turnlog.cli.text import explain, one_line
-from turnlog.cli.transcript import Transcript
 from turnlog.cli.watching import watch
 from turnlog.session.messages import new_id
 
@@ -61,7 +61,7 @@ class Chat:
     def run(self) -> None:
         """Talk until the input ends."""
         click.secho(one_line(f"{self.agent.model.id}, session {self.session}"), dim=True, err=True)
-        Transcript(self.screen).waits(self._pending())
+        Printer(self.screen).waits(self._pending())
         with suppress(EOFError):
             while True:
                 self._attempt(self._pending())
@@ -81,7 +81,7 @@ class Chat:
             if not self.keyboard.interactive:
                 raise
             if isinstance(error, PendingCalls):  # from another process, while the user typed
-                Transcript(self.screen).waits(error.pending)
+                Printer(self.screen).waits(error.pending)
                 self.screen.line("Your message was not sent. Answer first.", "red")
             elif isinstance(error, Exception):
                 self.screen.line(f"Error: {explain(error)}", "red")

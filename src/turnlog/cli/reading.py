@@ -19,9 +19,9 @@ from turnlog.cli.options import (
     store_option,
     user_option,
 )
+from turnlog.cli.printer import Printer, waiting_call
 from turnlog.cli.screen import Screen
 from turnlog.cli.text import json_text, one_line
-from turnlog.cli.transcript import Transcript, waiting_call
 from turnlog.sessions import DEFAULT_USER
 from turnlog.stores.protocol import SessionStatus
 
@@ -107,13 +107,13 @@ def show(session: str, user: str, as_json: bool, store: str | None) -> None:
             click.echo(json_text(_document(opened, user, session, events), indent=2))
             return
     screen, running = Screen(), False
-    transcript = Transcript(screen, full=True)
+    printer = Printer(screen, full=True)
     for event in events:
         if isinstance(event, ev.TurnStarted):
             screen.line(one_line(f"── turn {event.turn}, {_when(event.at)} ──"), "dim")
         if isinstance(event, ev.TurnStarted | ev.TurnResumed | ev.TurnFinished):
             running = not isinstance(event, ev.TurnFinished)
-        transcript.show(event)
+        printer.show(event)
     if running:
         screen.line("! the turn has not ended: it still runs, or its process died", "yellow")
 

@@ -12,7 +12,7 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 
 from turnlog import InvalidInput
-from turnlog.server.refusals import Refusal
+from turnlog.server.errors import HTTPError
 
 _FORWARDING = re.compile(r"forwarded|via|x-forwarded-.*|x-real-ip|(cf-connecting|true-client)-ip")
 _PORT = re.compile(r":\d*$")
@@ -41,7 +41,7 @@ Authenticate = Callable[[Request], Awaitable[Caller | None] | Caller | None]
 OWNER = Caller("default", operator=True)
 
 
-class Door:
+class AuthGuard:
     """Checks where a request comes from, and names its caller."""
 
     def __init__(
@@ -57,11 +57,11 @@ class Door:
             )
 
     async def admit(self, request: Request, *, mounted: bool) -> Caller:
-        """The caller of a request, or a `Refusal`."""
+        """The caller of a request, or an `HTTPError`."""
         self._check_origin(request)
         if self._token is None and self._authenticate is None:
             if doubt := "the app is mounted in another" if mounted else _not_local(request):
-                raise Refusal(
+                raise HTTPError(
                     403,
                     "not_local",
                     f"This server trusts only direct callers on its own machine, and {doubt}. "
@@ -72,7 +72,7 @@ class Door:
             return OWNER
         if caller := await self._identified(request):
             return caller
-        raise Refusal(401, "unauthenticated", "The request's credentials are missing or wrong.")
+        raise HTTPError(401, "unauthenticated", "The request's credentials are missing or wrong.")
 
     def _check_origin(self, request: Request) -> None:
         headers = request.headers
@@ -83,7 +83,7 @@ class Door:
         site = headers.get("sec-fetch-site")
         if site == "same-origin" if site else origin.partition("://")[2] == headers.get("host"):
             return
-        raise Refusal(
+        raise HTTPError(
             403,
             "foreign_origin",
             f"Pages at {origin!r:.100} may not call this server. To allow it, list it in origins=.",

@@ -14,11 +14,11 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from turnlog import Agent, InvalidInput
 from turnlog.server import agui, api, console
-from turnlog.server.access import Authenticate, Caller, Door
+from turnlog.server.access import Authenticate, AuthGuard, Caller
+from turnlog.server.errors import http_error_of
 from turnlog.server.lifespan import logger, serving
 from turnlog.server.limits import Limits
 from turnlog.server.policy import Policy
-from turnlog.server.refusals import refusal_of
 from turnlog.server.service import Service
 
 Endpoint = Callable[[Request, Service, Caller], Awaitable[Response]]
@@ -54,16 +54,16 @@ def create_app(
     for tool in agent.tools.values():
         _ = tool.spec  # a tool that has no schema is the application's fault, not a caller's
     service = Service(agent, policy or Policy(), limits or Limits())
-    return App(service, Door(token, authenticate, origins), recover_every, drain_seconds)
+    return App(service, AuthGuard(token, authenticate, origins), recover_every, drain_seconds)
 
 
 class App:
     """What `create_app` returns. To mount it, give its `lifespan` to the outer app."""
 
     def __init__(
-        self, service: Service, door: Door, recover_every: float | None, drain_seconds: float
+        self, service: Service, auth: AuthGuard, recover_every: float | None, drain_seconds: float
     ) -> None:
-        self._service, self._door, self._timing = service, door, (recover_every, drain_seconds)
+        self._service, self._auth, self._timing = service, auth, (recover_every, drain_seconds)
         self._lacks_lifespan = True
         routes = [
             Route("/agui", self._guarded(agui.endpoint), methods=["POST"]),
@@ -72,8 +72,8 @@ class App:
             *console.routes(),
         ]
         self._app: ASGIApp = Router(routes, redirect_slashes=False, lifespan=self.lifespan)
-        if door.origins:
-            self._app = CORSMiddleware(self._app, door.origins, ["*"], ["*"], True)
+        if auth.origins:
+            self._app = CORSMiddleware(self._app, auth.origins, ["*"], ["*"], True)
 
     def lifespan(self, app: object = None) -> AbstractAsyncContextManager[None]:
         """Runs the recovery sweep, and at the end drains turns and closes the agent."""
@@ -94,15 +94,15 @@ class App:
         try:
             await self._app(scope, receive, send)
         except HTTPException as error:
-            await refusal_of(error).response()(scope, receive, send)
+            await http_error_of(error).response()(scope, receive, send)
 
     def _guarded(self, endpoint: Endpoint) -> Callable[[Request], Awaitable[Response]]:
         async def handle(request: Request) -> Response:
             try:
-                caller = await self._door.admit(request, mounted=request.scope[_MOUNTED])
+                caller = await self._auth.admit(request, mounted=request.scope[_MOUNTED])
                 return await endpoint(request, self._service, caller)
             except Exception as error:
-                return refusal_of(error).response()
+                return http_error_of(error).response()
 
         return handle
 

@@ -31,7 +31,7 @@ class Drafts:
 
     def __init__(self) -> None:
         self._open: dict[Key, dict[tuple[Kind, str], Draft]] = {}
-        self._bells: dict[Key, set[asyncio.Event]] = {}
+        self._wakeups: dict[Key, set[asyncio.Event]] = {}
 
     def of(self, key: Key) -> Iterable[Draft]:
         """The session's open drafts."""
@@ -54,21 +54,21 @@ class Drafts:
                     drafts.pop(name).retracted = type(event) is ev.Retracted
         if not drafts:
             del self._open[key]
-        for bell in self._bells.get(key, ()):
-            bell.set()
+        for wakeup in self._wakeups.get(key, ()):
+            wakeup.set()
         return after
 
     @contextmanager
-    def ringing(self, key: Key, bell: asyncio.Event) -> Iterator[None]:
-        """Within the block, set `bell` whenever the session's drafts may have changed."""
-        bells = self._bells.setdefault(key, set())
-        bells.add(bell)
+    def watching(self, key: Key, wakeup: asyncio.Event) -> Iterator[None]:
+        """Within the block, set `wakeup` whenever the session's drafts may have changed."""
+        wakeups = self._wakeups.setdefault(key, set())
+        wakeups.add(wakeup)
         try:
             yield
         finally:
-            bells.remove(bell)
-            if not bells:
-                del self._bells[key]
+            wakeups.remove(wakeup)
+            if not wakeups:
+                del self._wakeups[key]
 
 
 def ended_by(event: Event) -> str | None:

@@ -8,7 +8,7 @@ import msgspec
 from starlette.requests import ClientDisconnect, Request
 
 from turnlog import InvalidInput
-from turnlog.server.refusals import Refusal
+from turnlog.server.errors import HTTPError
 from turnlog.session.text import valid
 
 T = TypeVar("T")
@@ -43,23 +43,23 @@ class Limits:
 async def read_body(request: Request, shape: type[T], limits: Limits) -> T:
     """The request's JSON as a value of `shape`. An empty body reads as `{}`."""
     data = await _bytes(request, limits.body_bytes) or b"{}"
-    too_deep = Refusal(400, "too_deep", f"The body nests deeper than {limits.nesting} levels.")
+    too_deep = HTTPError(400, "too_deep", f"The body nests deeper than {limits.nesting} levels.")
     try:
         value = _decoded(data)
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
-        raise Refusal(400, "invalid_json", f"The body is not JSON: {error}") from None
+        raise HTTPError(400, "invalid_json", f"The body is not JSON: {error}") from None
     if data.count(b"{") + data.count(b"[") > limits.nesting and _deeper(value, limits.nesting):
         raise too_deep
     try:
         return msgspec.convert(value, shape)
     except msgspec.ValidationError as error:
-        raise Refusal(400, "invalid_input", f"The body is wrong: {error!s:.300}") from None
+        raise HTTPError(400, "invalid_input", f"The body is wrong: {error!s:.300}") from None
 
 
 async def _bytes(request: Request, limit: int) -> bytearray:
-    too_large = Refusal(413, "too_large", f"The body is over the limit of {limit:,} bytes.")
+    too_large = HTTPError(413, "too_large", f"The body is over the limit of {limit:,} bytes.")
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
     data = bytearray()
@@ -69,7 +69,7 @@ async def _bytes(request: Request, limit: int) -> bytearray:
             if len(data) > limit:
                 raise too_large
     except ClientDisconnect:
-        raise Refusal(400, "invalid_json", "The body was cut off.") from None
+        raise HTTPError(400, "invalid_json", "The body was cut off.") from None
     return data
 
 

@@ -22,7 +22,7 @@ from turnlog import (
 )
 from turnlog import events as ev
 from turnlog.server.access import Caller
-from turnlog.server.refusals import Refusal
+from turnlog.server.errors import HTTPError
 
 Tools = Collection[str] | Literal[True]
 
@@ -90,7 +90,7 @@ class View:
         named = {answer.id for answer in answers}
         for wait in pending:
             if wait.id in named and not self.may_answer(wait):
-                raise Refusal(
+                raise HTTPError(
                     403, "forbidden", f"Only an operator may answer {wait.name} ({wait.id})."
                 )
 

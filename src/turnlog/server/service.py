@@ -11,9 +11,9 @@ from starlette.requests import Request
 from turnlog import Agent, Answer, Context, Event, Key, Message, RunOptions, Sessions, Tool, Toolset
 from turnlog.server.access import Caller
 from turnlog.server.drafts import Drafts
+from turnlog.server.errors import HTTPError, http_error_of
 from turnlog.server.limits import Limits, read_body
 from turnlog.server.policy import Policy, View
-from turnlog.server.refusals import Refusal, refusal_of
 from turnlog.server.sse import EventStream
 from turnlog.server.takeover import TakenOver, keep, operator_of, refuse_if_taken
 
@@ -78,7 +78,7 @@ class Service:
     ) -> None:
         """Read a run to its end, whether anyone else does or not."""
         after = 0
-        failure: Refusal | None = _shutting_down()  # nothing else cancels a run
+        failure: HTTPError | None = _shutting_down()  # nothing else cancels a run
         try:
             try:
                 stream = self.agent.stream(*inputs, **options)
@@ -90,7 +90,7 @@ class Service:
                 await keep(self.agent, key, refusal, options.get("key"))
             failure = None
         except Exception as error:
-            failure = refusal_of(error)
+            failure = http_error_of(error)
         finally:
             relay.end(failure)
 
@@ -104,7 +104,7 @@ class Service:
             full = f"You have {limits.runs_per_user} turns running"
         else:
             return
-        raise Refusal(429, "too_many_runs", f"{full}, which is the limit. Try again shortly.")
+        raise HTTPError(429, "too_many_runs", f"{full}, which is the limit. Try again shortly.")
 
     def _hold(self, user: str, pump: asyncio.Task[None]) -> None:
         def release(pump: asyncio.Task[None]) -> None:
@@ -145,7 +145,7 @@ class Relay:
         self._batch: list[Event] = []
         self._ready, self._taken = asyncio.Event(), asyncio.Event()
         self._left = self._ended = False
-        self._failure: Refusal | None = None
+        self._failure: HTTPError | None = None
 
     async def give(self, batch: list[Event]) -> None:
         """Pass a batch on, once the one before it was taken."""
@@ -155,7 +155,7 @@ class Relay:
         self._batch = batch
         self._ready.set()
 
-    def end(self, failure: Refusal | None) -> None:
+    def end(self, failure: HTTPError | None) -> None:
         """There will be no more."""
         self._ended, self._failure = True, failure
         self._ready.set()
@@ -177,5 +177,5 @@ class Relay:
         self._taken.set()
 
 
-def _shutting_down() -> Refusal:
-    return Refusal(503, "shutting_down", "The server is shutting down. Try again.")
+def _shutting_down() -> HTTPError:
+    return HTTPError(503, "shutting_down", "The server is shutting down. Try again.")

@@ -5,12 +5,12 @@ from contextlib import suppress
 from typing import Any
 
 from turnlog import Answer, Context, Key, Media, Message, Sessions, UnknownSession
-from turnlog.server.refusals import Refusal
+from turnlog.server.errors import HTTPError
 
 _OPERATOR = "turnlog.operator"  # in the session's state
 
 
-class TakenOver(Refusal):
+class TakenOver(HTTPError):
     """A run was refused, with nothing stored, because an operator has the session.
 
     Attributes:

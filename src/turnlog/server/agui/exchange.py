@@ -12,12 +12,12 @@ from starlette.responses import Response
 from turnlog import Message, Provide, TurnInfo, TurnlogError, UnknownSession, Usage
 from turnlog import events as ev
 from turnlog.server.access import Caller
+from turnlog.server.agui.client_state import ClientState
 from turnlog.server.agui.intent import Intent, intent_of, is_covered
 from turnlog.server.agui.request import CLIENT_RUNS_IT, RunInput
-from turnlog.server.agui.screen import Screen
-from turnlog.server.agui.transcript import Transcript, read_back
+from turnlog.server.agui.thread import Thread, read_back
 from turnlog.server.agui.waits import Waits
-from turnlog.server.refusals import Refusal, refusal_of
+from turnlog.server.errors import HTTPError, http_error_of
 from turnlog.server.service import Service
 
 Chunks = AsyncGenerator[bytes, None]
@@ -45,27 +45,27 @@ class Exchange:
         self._agent, self._session, self._user = service.agent, request.thread_id, caller.user
         self._declared = {tool.name for tool in request.tools or ()}
         self._view = service.view(caller, self._declared)
-        self._screen = Screen(request)
+        self._client = ClientState(request)
         self._turn = _NO_TURN
 
     async def chunks(self) -> Chunks:
         """The response's body."""
         _input.set(self._request)
-        screen = self._screen
+        client = self._client
         try:
             async with aclosing(self._answer()) as chunks:
                 async for chunk in chunks:
                     yield chunk
         except Exception as error:
-            refusal = refusal_of(error)
-            if refusal.code == "invalid_input" or (refusal.code == "internal" and not screen.began):
+            refusal = http_error_of(error)
+            if refusal.code == "invalid_input" or (refusal.code == "internal" and not client.began):
                 with suppress(TurnlogError):  # left in the client, the message would fail each time
                     await self._snapshot()
-            screen.fail(refusal)
-        yield screen.flush()
+            client.fail(refusal)
+        yield client.flush()
 
     async def _answer(self) -> Chunks:
-        screen = self._screen
+        client = self._client
         intent = await self._intent(lambda log: is_covered(self._request, log))
         for _ in range(2):
             if not (intent.messages or intent.answers or self._is_stuck()):
@@ -73,18 +73,18 @@ class Exchange:
             async with aclosing(self._run(intent)) as chunks:
                 async for chunk in chunks:
                     yield chunk
-            if screen.began or not (screen.finished and screen.finished.seq):
+            if client.began or not (client.finished and client.finished.seq):
                 await self._conclude()
                 return
             # The session has had this message before, further back than was read.
-            screen.finished, intent = None, await self._intent(lambda log: False)
+            client.finished, intent = None, await self._intent(lambda log: False)
         async with aclosing(self._catch_up()) as chunks:
             async for chunk in chunks:
                 yield chunk
 
-    async def _intent(self, enough: Callable[[Transcript], bool]) -> Intent:
+    async def _intent(self, enough: Callable[[Thread], bool]) -> Intent:
         log = await self._read(enough)
-        self._screen.last = log.last
+        self._client.last = log.last
         offered = [w for w in self._turn.pending if (w.id, w.name, w.reason) in log.waits]
         waits = Waits(offered, self._view, self._declared)
         # Only a rewind or an answer depends on a takeover, so a plain message does not ask.
@@ -95,16 +95,16 @@ class Exchange:
         operator = await self._service.operator_of(self._session, self._user)
         return intent_of(self._request, log, waits, taken_over=operator is not None)
 
-    async def _read(self, enough: Callable[[Transcript], bool]) -> Transcript:
-        agent, screen = self._agent, self._screen
+    async def _read(self, enough: Callable[[Thread], bool]) -> Thread:
+        agent, client = self._agent, self._client
         with suppress(UnknownSession):
             while True:
-                screen.seq = await agent.head(self._session, user=self._user)
+                client.seq = await agent.head(self._session, user=self._user)
                 self._turn = await agent.latest_turn(self._session, user=self._user)
-                log = await read_back(agent, self._session, self._user, screen.seq, enough)
+                log = await read_back(agent, self._session, self._user, client.seq, enough)
                 if log.turns >= self._turn.number:  # or else a turn began between the first two
                     return log
-        return Transcript()
+        return Thread()
 
     def _is_stuck(self) -> bool:
         """Whether the client is trying again at a turn that failed, or whose wait has expired."""
@@ -114,15 +114,15 @@ class Exchange:
         return late or (failed and bool(request.conversation or request.resume))
 
     async def _run(self, intent: Intent) -> Chunks:
-        screen, stage = self._screen, self._screen.stage
+        client, buffer = self._client, self._client.buffer
         if intent.rewind and self._turn.status == "running":
             self._agent.model.check(intent.messages)
             await self._agent.cancel(self._session, user=self._user)
-        screen.sent = {message.id: message for message in intent.messages}
-        stage.given = {a.id for a in intent.answers if isinstance(a, Provide)} & {
+        client.sent = {message.id: message for message in intent.messages}
+        buffer.given = {a.id for a in intent.answers if isinstance(a, Provide)} & {
             message.tool_call_id or "" for message in self._request.conversation
         }
-        stage.stale, screen.watched = intent.stale, {w.id for w in self._waits().statuses}
+        buffer.stale, client.watched = intent.stale, {w.id for w in self._waits().statuses}
         own = self._agent.tools
         tools = [tool.tool() for tool in self._request.tools or () if tool.name not in own]
         # The caller may answer a call of their client's even if it no longer declares the tool.
@@ -132,18 +132,18 @@ class Exchange:
             session=self._session, key=intent.key, rewind=intent.rewind, tools=tools,
             if_pending="queue",
         )  # fmt: skip
-        yield screen.flush()
+        yield client.flush()
         async with aclosing(run) as batches:
             async for batch in batches:
-                is_first, first = not screen.began, batch[0]
+                is_first, first = not client.began, batch[0]
                 if is_first and isinstance(first, ev.DurableEvent) and not intent.rewind:
-                    stage.stale |= first.seq > screen.seq + ev.SEQ_STRIDE  # others came between
-                screen.show(self._after_rewind(batch) if intent.rewind else batch, self._view)
-                if stage.stale and screen.began:
+                    buffer.stale |= first.seq > client.seq + ev.SEQ_STRIDE  # others came between
+                client.show(self._after_rewind(batch) if intent.rewind else batch, self._view)
+                if buffer.stale and client.began:
                     await self._snapshot()
-                if is_first and screen.began:
-                    screen.mark()
-                yield screen.flush()
+                if is_first and client.began:
+                    client.mark()
+                yield client.flush()
 
     def _after_rewind(self, batch: list[ev.Event]) -> list[ev.Event]:
         """The events without the end of the turn that an edit takes back: the client dropped it."""
@@ -155,63 +155,65 @@ class Exchange:
 
     async def _conclude(self) -> None:
         """End a run that was taken in, blocked by a guard, or kept for an operator."""
-        screen, finished = self._screen, self._screen.finished
+        client, finished = self._client, self._client.finished
         if finished is None:
-            if screen.stage.stale:
+            if client.buffer.stale:
                 await self._look_again()
-            screen.finish(None, self._waits(), None)
+            client.finish(None, self._waits(), None)
             return
         result, before = self._view.result(finished.result), self._turn.result
-        if not screen.began:
+        if not client.began:
             await self._look_again()
-            screen.voice.reply(Message.assistant(result.text, id=f"reply:{self._request.run_id}"))
-            screen.finish(result, self._waits(), None)
+            client.encoder.reply(Message.assistant(result.text, id=f"reply:{self._request.run_id}"))
+            client.finish(result, self._waits(), None)
             return
         usage = result.usage
         if before and before.turn == result.turn:  # earlier runs of the turn have told their part
             usage = Usage(*map(int.__sub__, astuple(usage), astuple(before.usage)))
-        screen.finish(result, Waits(result.pending, self._view, self._declared), usage)
+        client.finish(result, Waits(result.pending, self._view, self._declared), usage)
 
     async def _catch_up(self) -> Chunks:
         """Show the log as it is, and then the rest of a turn that is running, in any process."""
-        screen = self._screen
-        if not screen.seq and self._request.conversation:
-            raise Refusal(400, "invalid_input", "A new thread must end with a message of the user.")
+        client = self._client
+        if not client.seq and self._request.conversation:
+            raise HTTPError(
+                400, "invalid_input", "A new thread must end with a message of the user."
+            )
         result = self._turn.result
         if self._turn.status != "running":
             await self._look_again()  # the turn may have ended since `seq` was read
         else:
             await self._snapshot()
-            yield screen.flush()
+            yield client.flush()
             view = self._service.view(self._caller)
-            events = self._agent.follow(self._session, user=self._user, after=screen.seq)
+            events = self._agent.follow(self._session, user=self._user, after=client.seq)
             async with aclosing(events):
                 async for event in events:
-                    screen.show([event], view)
-                    if screen.finished and screen.finished.result.turn >= self._turn.number:
-                        result = screen.finished.result
+                    client.show([event], view)
+                    if client.finished and client.finished.result.turn >= self._turn.number:
+                        result = client.finished.result
                         break
-                    yield screen.flush()
+                    yield client.flush()
             if result and result.reason == "failed":
-                raise Refusal(502, "turn_failed", "The turn failed. Send it again to retry.")
-            if screen.stage.stale or (result and result.pending):
+                raise HTTPError(502, "turn_failed", "The turn failed. Send it again to retry.")
+            if client.buffer.stale or (result and result.pending):
                 await self._snapshot()
         waits = Waits(result.pending if result else (), self._view, self._declared)
-        screen.finish(result and self._view.result(result), waits, None)
+        client.finish(result and self._view.result(result), waits, None)
 
     async def _look_again(self) -> None:
         with suppress(UnknownSession):
-            self._screen.seq = await self._agent.head(self._session, user=self._user)
+            self._client.seq = await self._agent.head(self._session, user=self._user)
         await self._snapshot()
 
     async def _snapshot(self) -> None:
-        screen = self._screen
-        events = await self._agent.events(self._session, user=self._user) if screen.seq else []
-        log = Transcript(event for event in events if event.seq <= screen.seq)
+        client = self._client
+        events = await self._agent.events(self._session, user=self._user) if client.seq else []
+        log = Thread(event for event in events if event.seq <= client.seq)
         # To declare a toolset's name must not uncover its calls. A run refuses such a name.
         proven = {name for _, name, reason in log.waits if reason == CLIENT_RUNS_IT}
-        names = self._declared if screen.began else self._declared & proven
-        screen.snapshot(log, self._service.view(self._caller, names))
+        names = self._declared if client.began else self._declared & proven
+        client.snapshot(log, self._service.view(self._caller, names))
 
     def _waits(self) -> Waits:
         return Waits(self._turn.pending, self._view, self._declared)

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from turnlog import Answer, Deny, InvalidAnswer, InvalidInput, Media, Message, Provide
 from turnlog.server.agui.frames import result_id
 from turnlog.server.agui.request import ClientMessage, Resume, RunInput
-from turnlog.server.agui.transcript import Line, Transcript
+from turnlog.server.agui.thread import Line, Thread
 from turnlog.server.agui.waits import Waits, answer_of, call_of, interrupt_id
-from turnlog.server.refusals import Refusal
+from turnlog.server.errors import HTTPError
 
 _LATER_PART = re.compile(r"#\d+\Z")
 
@@ -29,7 +29,7 @@ class Intent:
     stale: bool = False
 
 
-def is_covered(request: RunInput, log: Transcript) -> bool:
+def is_covered(request: RunInput, log: Thread) -> bool:
     """Whether this much of the log is enough to tell what the request means."""
     waited = {id for id, _, _ in log.waits}
     if any(call_of(resume) not in waited for resume in request.resume or ()):
@@ -39,7 +39,7 @@ def is_covered(request: RunInput, log: Transcript) -> bool:
     return only_new or any(_id_in_log(message) in log.places for message in reversed(theirs))
 
 
-def intent_of(request: RunInput, log: Transcript, waits: Waits, *, taken_over: bool) -> Intent:
+def intent_of(request: RunInput, log: Thread, waits: Waits, *, taken_over: bool) -> Intent:
     """Take from the request what is new and is the client's to say, and nothing else.
 
     While the session is `taken_over`, nothing is rewound, and a message leaves the waits open.
@@ -89,7 +89,7 @@ def _id_in_log(message: ClientMessage) -> str:
     return _LATER_PART.sub("", message.id) if message.role == "assistant" else message.id
 
 
-def _last_shared(theirs: list[ClientMessage], log: Transcript) -> tuple[int, int | None]:
+def _last_shared(theirs: list[ClientMessage], log: Thread) -> tuple[int, int | None]:
     """The place of the last message that both have: in the client's transcript, and in the log."""
     for index in reversed(range(len(theirs))):
         if (place := log.places.get(_id_in_log(theirs[index]))) is None:
@@ -121,7 +121,7 @@ def _key(message: Message, rewound: dict[str, Line]) -> str:
 
 
 def _edited(
-    request: RunInput, tail: list[ClientMessage], log: Transcript, anchor: int
+    request: RunInput, tail: list[ClientMessage], log: Thread, anchor: int
 ) -> list[Message] | None:
     """The transcript's last message, if it is one of the user's that has new content."""
     if len(tail) > 1 or tail[0].role != "user":
@@ -132,7 +132,7 @@ def _edited(
 
 
 def _redo(
-    request: RunInput, tail: list[ClientMessage], log: Transcript, anchor: int, new: list[Message]
+    request: RunInput, tail: list[ClientMessage], log: Thread, anchor: int, new: list[Message]
 ) -> Intent | None:
     """A transcript that stops short is an edit only if the client once had what it leaves out.
 
@@ -159,7 +159,7 @@ def _redo(
     return _from(log, again, anchor, [question]) if held else None
 
 
-def _goes_back(request: RunInput, log: Transcript, again: int, asked: list[int]) -> bool:
+def _goes_back(request: RunInput, log: Thread, again: int, asked: list[int]) -> bool:
     """Whether a whole transcript ends at an earlier question. A retry would end at the latest."""
     return (
         asked[0] < again < asked[-1]
@@ -171,7 +171,7 @@ def _goes_back(request: RunInput, log: Transcript, again: int, asked: list[int])
 
 
 def _branches(
-    tail: list[ClientMessage], log: Transcript, anchor: int, replaced: int, new: list[Message]
+    tail: list[ClientMessage], log: Thread, anchor: int, replaced: int, new: list[Message]
 ) -> bool:
     """Whether a transcript puts its new messages right after a reply, in the place of whole turns.
 
@@ -188,7 +188,7 @@ def _branches(
     )
 
 
-def _from(log: Transcript, place: int, anchor: int, messages: list[Message]) -> Intent | None:
+def _from(log: Thread, place: int, anchor: int, messages: list[Message]) -> Intent | None:
     """Put messages in the place of a line and of all that follows it."""
     line = log.lines[place]
     if line.turn is None:
@@ -203,7 +203,7 @@ def _from(log: Transcript, place: int, anchor: int, messages: list[Message]) -> 
 # Answers
 
 
-def _answers(request: RunInput, log: Transcript, waits: Waits) -> list[Answer]:
+def _answers(request: RunInput, log: Thread, waits: Waits) -> list[Answer]:
     """Answers to calls that wait now. No other is passed on: its call might come to wait."""
     open_ids = {interrupt_id(wait) for wait in waits.interrupts}
     answers: list[Answer] = []
@@ -216,13 +216,13 @@ def _answers(request: RunInput, log: Transcript, waits: Waits) -> list[Answer]:
     return answers + [results[wait.id].provided() for wait in waits.frontend if wait.id in results]
 
 
-def _check_closed(resume: Resume, log: Transcript, waits: Waits) -> None:
+def _check_closed(resume: Resume, log: Thread, waits: Waits) -> None:
     """Let a repeat pass, and a cancel too, which is a client's only way past a dead interrupt."""
     id = call_of(resume)
     if answer_of(resume) in [answer.replace(by=None) for answer in log.answers.get(id, ())]:
         return
     if any(interrupt_id(wait) == resume.interrupt_id for wait in waits.statuses):
-        raise Refusal(403, "forbidden", f"Only an operator may answer {id}.")
+        raise HTTPError(403, "forbidden", f"Only an operator may answer {id}.")
     if all(id != waited for waited, _, _ in log.waits):
         raise InvalidAnswer(f"This thread has no interrupt {resume.interrupt_id!r:.80}.")
     if resume.status != "cancelled":
@@ -237,7 +237,7 @@ def _require_cover(waits: Waits, answers: list[Answer]) -> None:
     if missing := [
         f"{w.name} ({interrupt_id(w)})" for w in waits.interrupts if w.id not in answered
     ]:
-        raise Refusal(
+        raise HTTPError(
             409,
             "pending_interrupts",
             f"`resume` must answer every open interrupt, and leaves out {', '.join(missing)}.",
@@ -250,7 +250,7 @@ def _passed_over(waits: Waits, answers: list[Answer]) -> list[Answer]:
     return [Deny(wait.id, moved_on) for wait in waits.frontend if wait.id not in answered]
 
 
-def _refuse_stray_result(theirs: list[ClientMessage], log: Transcript) -> None:
+def _refuse_stray_result(theirs: list[ClientMessage], log: Thread) -> None:
     if theirs and theirs[-1].role == "tool" and _id_in_log(theirs[-1]) not in log.places:
         raise InvalidAnswer(
             f"No call {theirs[-1].tool_call_id!r:.80} waits for a result from this client."

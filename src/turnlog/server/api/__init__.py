@@ -8,7 +8,7 @@ from starlette.responses import Response
 
 from turnlog.server.api import acting, reading
 from turnlog.server.api.openapi import describe
-from turnlog.server.refusals import Json
+from turnlog.server.errors import Json
 
 OPERATIONS = (*reading.operations, *acting.operations)
 

@@ -22,7 +22,7 @@ from turnlog import (
 from turnlog import events as ev
 from turnlog.server.api.events import STRIDE, Ending, ending_of
 from turnlog.server.api.operation import Call, Operations
-from turnlog.server.refusals import Refusal
+from turnlog.server.errors import HTTPError
 from turnlog.server.takeover import TakenOver, hand_to
 
 operations = Operations()
@@ -94,7 +94,7 @@ async def _begin(
                 receipt.note(batch)
                 if receipt.begun and not wait:
                     break
-    except Refusal as refusal:
+    except HTTPError as refusal:
         if not (receipt.begun and refusal.status == 503):  # to try again would say it twice
             raise
     return receipt.accepted

@@ -12,8 +12,8 @@ from turnlog import events as ev
 from turnlog.server.api.events import Delta, Retraction, seq_before, session_events
 from turnlog.server.api.operation import Frames
 from turnlog.server.drafts import Draft, ended_by
+from turnlog.server.errors import Cause, Failure, http_error_of
 from turnlog.server.policy import View
-from turnlog.server.refusals import Cause, Failure, refusal_of
 from turnlog.server.service import Service
 
 AHEAD = 64  # events read from the log before the client has taken them
@@ -28,7 +28,7 @@ class Follower:
         self._service, self._view, self._key = service, view, key
         self._after, self._seq, self._deltas = after, seq_before(after), deltas
         self._queue: asyncio.Queue[ev.Durable] = asyncio.Queue(AHEAD)
-        self._bell = asyncio.Event()
+        self._wakeup = asyncio.Event()
         self._places: dict[Draft, int] = {}
         self._ended: deque[str | None] = deque(maxlen=AHEAD)
 
@@ -37,11 +37,11 @@ class Follower:
         reading = asyncio.create_task(self._read())
         try:
             drafts = self._service.drafts
-            with drafts.ringing(self._key, self._bell) if self._deltas else nullcontext():
+            with drafts.watching(self._key, self._wakeup) if self._deltas else nullcontext():
                 yield b"retry: 1000\n\n"
                 while not (reading.done() and self._queue.empty()):
-                    await self._bell.wait()
-                    self._bell.clear()
+                    await self._wakeup.wait()
+                    self._wakeup.clear()
                     yield b"".join([*self._retractions(), *self._durable(), *self._provisional()])
             yield b"event: error\ndata: %b\n\n" % _encode(reading.result())
         finally:
@@ -56,12 +56,12 @@ class Follower:
             async with aclosing(events):
                 async for event in events:
                     await self._queue.put(event)
-                    self._bell.set()
+                    self._wakeup.set()
         except Exception as error:
-            refusal = refusal_of(error)
+            refusal = http_error_of(error)
             return Failure(Cause(refusal.code, refusal.message))
         finally:
-            self._bell.set()
+            self._wakeup.set()
         return None
 
     def _durable(self) -> Iterator[bytes]:

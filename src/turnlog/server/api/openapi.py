@@ -10,7 +10,7 @@ import msgspec
 import turnlog
 from turnlog.server.api.events import Provisional, SessionEvent
 from turnlog.server.api.operation import Frames, Operation
-from turnlog.server.refusals import Failure
+from turnlog.server.errors import Failure
 
 Schemas = dict[Any, dict[str, Any]]
 

@@ -12,8 +12,8 @@ from starlette.responses import Response
 
 from turnlog import Agent, InvalidInput, Key
 from turnlog.server.access import Caller
+from turnlog.server.errors import HTTPError, Json
 from turnlog.server.policy import View
-from turnlog.server.refusals import Json, Refusal
 from turnlog.server.service import Service
 
 Handler = Callable[..., Awaitable[Any]]
@@ -68,7 +68,7 @@ class Call:
 
     def require_operator(self, action: str) -> None:
         if not self.caller.operator:
-            raise Refusal(403, "forbidden", f"Only an operator may {action}.")
+            raise HTTPError(403, "forbidden", f"Only an operator may {action}.")
 
 
 @dataclass(frozen=True)

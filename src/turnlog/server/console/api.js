@@ -2,7 +2,7 @@
 
 const TOKEN = `turnlog.token ${location.pathname}`;
 
-export class Refusal extends Error {
+export class HTTPError extends Error {
   constructor(status, message) {
     super(message);
     this.status = status; // 0 if the server was not reached
@@ -30,11 +30,11 @@ async function send(method, path, { query = {}, body, key, signal } = {}) {
   if (key) headers["idempotency-key"] = key;
   const options = { method, headers, signal, body: body && JSON.stringify(body) };
   const response = await fetch(`api/${path}?${new URLSearchParams(query)}`, options).catch(() => {
-    throw new Refusal(0, "The server cannot be reached.");
+    throw new HTTPError(0, "The server cannot be reached.");
   });
   if (response.ok) return response;
   const failure = await response.json().catch(() => null);
-  throw new Refusal(response.status, failure?.error?.message ?? `HTTP ${response.status}`);
+  throw new HTTPError(response.status, failure?.error?.message ?? `HTTP ${response.status}`);
 }
 
 export async function request(method, path, options) {

@@ -61,7 +61,7 @@ class Failure(msgspec.Struct):
     error: Cause
 
 
-class Refusal(TurnlogError):
+class HTTPError(TurnlogError):
     """A failure in words that the caller may read. Raise it in any endpoint."""
 
     def __init__(
@@ -76,21 +76,21 @@ class Refusal(TurnlogError):
         return Json(Failure(Cause(self.code, self.message)), self.status, self._headers)
 
 
-def refusal_of(error: Exception) -> Refusal:
+def http_error_of(error: Exception) -> HTTPError:
     """What may be said of any error. One whose text is withheld is logged."""
     for kind, (status, code) in _CALLERS_FAULT.items():
         if isinstance(error, kind):
-            return Refusal(status, code, str(error))
+            return HTTPError(status, code, str(error))
     match error:
-        case Refusal():
+        case HTTPError():
             return error
         case HTTPException(status_code=status, detail=detail, headers=headers):
-            return Refusal(status, f"http_{status}", str(detail), headers)
+            return HTTPError(status, f"http_{status}", str(detail), headers)
         case ModelError():
             logger.warning("The model failed: %s", error)
-            return Refusal(502, f"model_{error.kind}", f"The model failed ({error.kind}).")
+            return HTTPError(502, f"model_{error.kind}", f"The model failed ({error.kind}).")
         case StoreError():
             logger.warning("The store failed: %s", error)
-            return Refusal(503, "store_unavailable", "The session store failed. Try again.")
+            return HTTPError(503, "store_unavailable", "The session store failed. Try again.")
     logger.error("A request failed", exc_info=error)
-    return Refusal(500, "internal", "The server failed. Its log has the cause.")
+    return HTTPError(500, "internal", "The server failed. Its log has the cause.")

@@ -6,20 +6,20 @@ from typing import Any
 
 from turnlog import Event, Message, Result, Usage
 from turnlog import events as ev
+from turnlog.server.agui.encoder import EventEncoder, FrameBuffer
 from turnlog.server.agui.frames import Json, frame, messages_json, present
 from turnlog.server.agui.intent import differs
 from turnlog.server.agui.request import RunInput
-from turnlog.server.agui.transcript import Transcript, messages_of
-from turnlog.server.agui.voice import Stage, Voice
+from turnlog.server.agui.thread import Thread, messages_of
 from turnlog.server.agui.waits import STATUS, Waits, interrupt_id
+from turnlog.server.errors import HTTPError
 from turnlog.server.policy import View
-from turnlog.server.refusals import Refusal
 
 # A snapshot with this takes down the statuses, and leaves the client's other activities alone.
 _OWNS_STATUSES = {"@ag-ui/client": {"authoritativeActivityTypes": [STATUS]}}
 
 
-class Screen:
+class ClientState:
     """Collects the frames of one run.
 
     Attributes:
@@ -33,8 +33,8 @@ class Screen:
 
     def __init__(self, request: RunInput) -> None:
         self._request = request
-        self.stage = Stage({message.id for message in request.messages})
-        self.voice = Voice(self.stage)
+        self.buffer = FrameBuffer({message.id for message in request.messages})
+        self.encoder = EventEncoder(self.buffer)
         self.seq = 0
         self.last: str | None = None
         self.sent: dict[str, Message] = {}
@@ -44,23 +44,23 @@ class Screen:
         self._marked = request.seen
         self._reply, self._output = "", None
         self._ids = {"threadId": request.thread_id, "runId": request.run_id}
-        self.stage.out.append(frame("RUN_STARTED", **self._ids, protocolVersion="1.0"))
+        self.buffer.out.append(frame("RUN_STARTED", **self._ids, protocolVersion="1.0"))
 
     def flush(self) -> bytes:
         """The frames since the last flush."""
-        chunk = b"".join(self.stage.out)
-        self.stage.out.clear()
+        chunk = b"".join(self.buffer.out)
+        self.buffer.out.clear()
         return chunk
 
     def show(self, events: Iterable[Event], view: View) -> None:
         """Show events, as far as the view allows."""
         for event in events:
             if type(event) is ev.TextDelta:
-                self.voice.take(event)
+                self.encoder.take(event)
                 continue
             shown = view.event(event)
             if isinstance(event, ev.SubagentEvent):
-                child = self.voice.child(event.id, event.name)
+                child = self.encoder.child(event.id, event.name)
                 if shown is None and isinstance(event.event, ev.Suspended):
                     child.take(event.event)
             elif isinstance(event, ev.DurableEvent):
@@ -68,22 +68,22 @@ class Screen:
             if isinstance(shown, ev.ToolResultEvent) and shown.status == "ok":
                 self._output = shown.output
             if shown:
-                self.voice.take(shown)
+                self.encoder.take(shown)
 
-    def snapshot(self, log: Transcript, view: View) -> None:
+    def snapshot(self, log: Thread, view: View) -> None:
         """Replace the client's messages with the log's, and those that are still being written."""
         viewed = filter(None, (view.message(line.message) for line in log.lines))
         messages = [each for message in viewed for each in messages_json(message)]
-        messages += self.voice.unlogged()
+        messages += self.encoder.unlogged()
         # A client keeps its own order and puts what it lacks last, so first cut it back to the gap.
-        held = self.stage.held
+        held = self.buffer.held
         start = list(takewhile(lambda m: m["id"] in held or m["role"] == "tool", messages))
         if any(message["id"] in held for message in messages[len(start) :]):
-            self.stage.out.append(frame("MESSAGES_SNAPSHOT", messages=start))
-        self.stage.out.append(
+            self.buffer.out.append(frame("MESSAGES_SNAPSHOT", messages=start))
+        self.buffer.out.append(
             frame("MESSAGES_SNAPSHOT", messages=messages, metadata=_OWNS_STATUSES)
         )
-        self.stage.held, self.stage.stale = {message["id"] for message in messages}, False
+        self.buffer.held, self.buffer.stale = {message["id"] for message in messages}, False
         self.last = log.last
 
     def mark(self) -> None:
@@ -93,33 +93,33 @@ class Screen:
         self._marked, mark = self.last, {"seen": self.last}
         if isinstance(self._request.state, dict):
             patch = [{"op": "add", "path": "/turnlog", "value": mark}]
-            self.stage.out.append(frame("STATE_DELTA", delta=patch))
+            self.buffer.out.append(frame("STATE_DELTA", delta=patch))
         elif self._request.state is None:
-            self.stage.out.append(frame("STATE_SNAPSHOT", snapshot={"turnlog": mark}))
+            self.buffer.out.append(frame("STATE_SNAPSHOT", snapshot={"turnlog": mark}))
 
     def finish(self, result: Result[Any] | None, waits: Waits, usage: Usage | None) -> None:
         """End the run."""
-        self.voice.close([interrupt_id(wait) for wait in waits.interrupts])
-        self.stage.out.append(waits.status_frames())
+        self.encoder.close([interrupt_id(wait) for wait in waits.interrupts])
+        self.buffer.out.append(waits.status_frames())
         self.mark()
         cancelled = result is not None and result.reason == "cancelled"
-        self.stage.out.append(
+        self.buffer.out.append(
             frame(
                 "RUN_FINISHED",
                 **self._ids,
-                outcome={"type": "cancelled"} if cancelled else waits.outcome(self.stage.owners),
+                outcome={"type": "cancelled"} if cancelled else waits.outcome(self.buffer.owners),
                 result=self._output if result and result.tool else None,
                 usage=usage and [_tokens(usage)],
                 metadata=result and present(reason=result.reason, stopReason=result.stop_reason),
             )
         )
 
-    def fail(self, refusal: Refusal) -> None:
+    def fail(self, refusal: HTTPError) -> None:
         """End the run with an error."""
-        self.voice.close(error=refusal.message)
+        self.encoder.close(error=refusal.message)
         if self.began:
             self.mark()
-        self.stage.out.append(frame("RUN_ERROR", message=refusal.message, code=refusal.code))
+        self.buffer.out.append(frame("RUN_ERROR", message=refusal.message, code=refusal.code))
 
     def _note(self, event: ev.Durable) -> None:
         self.seq = max(self.seq, event.seq)
@@ -130,12 +130,12 @@ class Screen:
                 self._reply = "" if message.calls else message.text
             elif message.role == "user":  # someone else's, or one that a middleware changed
                 sent = self.sent.get(message.id)
-                self.stage.stale |= sent is None or differs(sent, message)
+                self.buffer.stale |= sent is None or differs(sent, message)
         if isinstance(event, ev.ToolResultEvent):
-            self.stage.stale |= event.id in self.watched
+            self.buffer.stale |= event.id in self.watched
         elif isinstance(event, ev.TurnFinished):
             self.finished = event
-            self.stage.stale |= event.result.text not in ("", self._reply)
+            self.buffer.stale |= event.result.text not in ("", self._reply)
 
 
 def _tokens(usage: Usage) -> Json:

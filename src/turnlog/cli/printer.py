@@ -28,7 +28,7 @@ def waiting_call(wait: Pending) -> str:
     return " › ".join([*wait.path, signature(wait.name, wait.args)])
 
 
-class Transcript:
+class Printer:
     """Prints events. Where text cannot be erased, it prints only what has been committed.
 
     Args:
@@ -45,7 +45,7 @@ class Transcript:
         self._streamed: set[str] = set()
         self._drafted: set[str] = set()
         self._held: dict[str, ev.ToolCallEvent] = {}
-        self._children: dict[str, Transcript] = {}
+        self._children: dict[str, Printer] = {}
 
     def show(self, event: ev.Event) -> None:
         """Print one event."""
@@ -153,12 +153,12 @@ class Transcript:
             text += f", with the arguments {json_text(answer.args)}"
         self._note(text)
 
-    def _child(self, event: ev.SubagentEvent) -> "Transcript":
+    def _child(self, event: ev.SubagentEvent) -> "Printer":
         if call := self._held.pop(event.id, None):
             self._call(call)
         if event.id not in self._children:
             margin = f"{self._margin} │ {event.name} │".replace("│ │", "│")
-            self._children[event.id] = Transcript(self._screen, full=self._full, margin=margin)
+            self._children[event.id] = Printer(self._screen, full=self._full, margin=margin)
         return self._children[event.id]
 
     def _finish(self, result: Result[Any]) -> None:

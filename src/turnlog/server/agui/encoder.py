@@ -10,13 +10,13 @@ from turnlog import Event, Message
 from turnlog import events as ev
 from turnlog.server.agui import frames
 from turnlog.server.agui.frames import Json, delta_frame, frame, present
-from turnlog.server.agui.transcript import result_of
+from turnlog.server.agui.thread import result_of
 
 Role = Literal["assistant", "reasoning"]
 
 
 @dataclass
-class Stage:
+class FrameBuffer:
     """What the agents of one run share.
 
     Attributes:
@@ -59,16 +59,16 @@ class _Draft:
         return present(id=self.id, role=self.role, content=content, toolCalls=calls or None)
 
 
-class Voice:
+class EventEncoder:
     """The session's agent, or with a `tag` the sub-agent that runs for that call."""
 
-    def __init__(self, stage: Stage, tag: str | None = None) -> None:
-        self._stage, self._tag = stage, tag
+    def __init__(self, buffer: FrameBuffer, tag: str | None = None) -> None:
+        self._buffer, self._tag = buffer, tag
         self._drafts: dict[str, _Draft] = {}
         self._open: _Draft | None = None
         self._parts = 1
         self._results: list[Json] = []
-        self._children: dict[str, Voice] = {}
+        self._children: dict[str, EventEncoder] = {}
         self._waits: list[str] = []
         self._ended = False
 
@@ -96,12 +96,12 @@ class Voice:
             case ev.Suspended() if self._tag:
                 self._waits = [wait.id for wait in event.pending]
                 for id in self._waits:
-                    self._stage.owners.setdefault(id, self._tag)
+                    self._buffer.owners.setdefault(id, self._tag)
 
-    def child(self, call_id: str, name: str) -> "Voice":
+    def child(self, call_id: str, name: str) -> "EventEncoder":
         """The sub-agent that runs for a call, announced if it is new."""
         if call_id not in self._children:
-            self._children[call_id] = child = Voice(self._stage, call_id)
+            self._children[call_id] = child = EventEncoder(self._buffer, call_id)
             child._send(
                 "SUBAGENT_STARTED",
                 name=name,
@@ -118,10 +118,10 @@ class Voice:
         for call in message.calls:
             arguments = call.arguments or "{}"
             if call.id in streamed:
-                self._stage.stale |= "".join(streamed[call.id].pieces) != arguments
+                self._buffer.stale |= "".join(streamed[call.id].pieces) != arguments
             else:
                 self._argue(message.id, call.id, call.name, arguments)
-        self._stage.stale |= bool(streamed.keys() - {call.id for call in message.calls})
+        self._buffer.stale |= bool(streamed.keys() - {call.id for call in message.calls})
         self._commit(message.id)
 
     def close(self, interrupts: Collection[str] = (), error: str | None = None) -> None:
@@ -152,7 +152,7 @@ class Voice:
         if draft is None or draft.attempt != attempt or draft.role != role:
             draft = self._begin(role, attempt)
         draft.pieces.append(text)
-        self._stage.out.append(draft.template % encode(text))
+        self._buffer.out.append(draft.template % encode(text))
 
     def _begin(self, role: Role, attempt: str) -> _Draft:
         self._pause()
@@ -187,14 +187,14 @@ class Voice:
             template = delta_frame("TOOL_CALL_ARGS", toolCallId=id, subagentRunId=self._tag)
             call = draft.calls[id] = _Call(name, template)
         call.pieces.append(text)
-        self._stage.out.append(call.template % encode(text))
+        self._buffer.out.append(call.template % encode(text))
 
     def _result(self, event: ev.ToolResultEvent) -> None:
         if child := self._children.get(event.id):
             child.close(error=None if event.status == "ok" else f"It ended as {event.status}.")
-        if event.id not in self._stage.given:
+        if event.id not in self._buffer.given:
             result = frames.result_json(result_of(event))
-            self._stage.held.add(result["id"])
+            self._buffer.held.add(result["id"])
             if self._tag:
                 self._results.append(result)
             fields = {name: value for name, value in result.items() if name != "id"}
@@ -214,7 +214,7 @@ class Voice:
 
     def _retract(self, attempt: str) -> None:
         for draft in self._end(attempt):
-            self._stage.stale = True
+            self._buffer.stale = True
             if draft.role == "reasoning":  # a snapshot without any would leave it standing
                 draft.pieces.clear()
             else:
@@ -232,9 +232,9 @@ class Voice:
         return drafts
 
     def _draft(self, draft: _Draft) -> _Draft:
-        self._stage.held.add(draft.id)
+        self._buffer.held.add(draft.id)
         self._drafts[draft.id] = draft
         return draft
 
     def _send(self, type: str, **fields: Any) -> None:
-        self._stage.out.append(frame(type, **fields, subagentRunId=self._tag))
+        self._buffer.out.append(frame(type, **fields, subagentRunId=self._tag))

@@ -38,7 +38,7 @@ def messages_of(event: ev.Durable) -> list[Message]:
     return []
 
 
-class Transcript:
+class Thread:
     """The fold of a log's events, or of those from the start of some turn on.
 
     Attributes:
@@ -111,17 +111,17 @@ class Transcript:
 
 
 async def read_back(
-    sessions: Sessions, session: str, user: str, head: int, enough: Callable[[Transcript], bool]
-) -> Transcript:
+    sessions: Sessions, session: str, user: str, head: int, enough: Callable[[Thread], bool]
+) -> Thread:
     """The end of a log up to `head`: its latest turn, and more only until that is `enough`."""
     events: list[ev.Durable] = []
     end, size = head, _FIRST_LOOK
     while True:
         start = max(end - size * ev.SEQ_STRIDE, 0)
         events[:0] = await _between(sessions, session, user, start, end)
-        transcript = Transcript(events, whole=start < ev.SEQ_STRIDE)
-        if transcript.whole or (transcript.lines and enough(transcript)):
-            return transcript
+        thread = Thread(events, whole=start < ev.SEQ_STRIDE)
+        if thread.whole or (thread.lines and enough(thread)):
+            return thread
         end, size = start, size * 4
 
 
