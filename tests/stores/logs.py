@@ -9,7 +9,7 @@ KEY = Key("ada", "s1")
 
 
 async def write(store, key=KEY, entry=b"entry", status="idle", due=None):
-    """Lease, append one entry with a line for the list, and release."""
+    """Lease, append one entry with a row for the list, and release."""
     page = await store.acquire(key, "writer", 0.2, 0, 0)
     info = SessionInfo(key.user, key.session, status, 1.0, time.time(), due=due)
     await store.append(key, Batch("log", page.version, [entry], "writer", info, release=True))

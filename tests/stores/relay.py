@@ -11,17 +11,21 @@ class Relay:
 
     Attributes:
         round_trips: How often a client has sent something after an answer, or as its first word.
+        connections: How many clients have connected.
         refusing: While set, new connections are closed at once.
         lose_reply_to: The next request with these bytes arrives, and its connection is then cut.
+        delay: The seconds that a round trip takes.
     """
 
     def __init__(self, url):
         self._target = url
         self._port = int(re.search(r"127\.0\.0\.1:(\d+)", url)[1])
         self._writers = set()
-        self.round_trips = self.bytes = 0
+        self.round_trips = self.bytes = self.connections = 0
         self.refusing = False
         self.lose_reply_to = None
+        self.delay = 0
+        self._silenced = set()
 
     def __enter__(self):
         started = threading.Event()
@@ -40,6 +44,10 @@ class Relay:
         """Break every open connection."""
         asyncio.run_coroutine_threadsafe(self._cut(), self._loop).result()
 
+    def silence(self):
+        """Drop all that the open connections carry from now on. New connections work."""
+        self._silenced = set(self._writers)
+
     async def _cut(self):
         for writer in list(self._writers):
             writer.transport.abort()
@@ -57,6 +65,7 @@ class Relay:
 
     async def _relay(self, requests, client):
         answered, doomed = True, False
+        self.connections += 1
 
         def on_request(data):
             nonlocal answered, doomed
@@ -85,8 +94,12 @@ class Relay:
         with suppress(OSError):
             while not (self.refusing or self._stop.is_set()):
                 data = await reader.read(1 << 18)
+                if data and writer in self._silenced:
+                    continue
                 if not data or not passes(data):
                     break
+                if self.delay:
+                    await asyncio.sleep(self.delay / 2)
                 self.bytes += len(data)
                 writer.write(data)
                 await writer.drain()

@@ -125,3 +125,33 @@ async def test_each_operation_is_one_round_trip(url, connect):
             await store.renew(KEY, "writer", 1)
             await store.delete(KEY)
         assert relay.round_trips - before == 5
+
+
+async def test_connections_that_go_silent_cost_one_failure(url, connect):
+    with Relay(url) as relay:
+        store = connect(impatient(relay.url))
+        await write(store)
+        await asyncio.gather(*(entries(store) for _ in range(5)))
+        relay.silence()
+        with pytest.raises(StoreError, match="no answer"):
+            await entries(store)
+        assert await asyncio.gather(*(entries(store) for _ in range(5))) == [[b"entry"]] * 5
+
+
+async def test_a_queue_for_connections_is_not_taken_for_a_silent_server(url, connect):
+    with Relay(url) as relay:
+        store = connect(impatient(relay.url) + "&connections=1")
+        await write(store)
+        relay.delay = 0.05
+        assert await asyncio.gather(*(entries(store) for _ in range(40))) == [[b"entry"]] * 40
+
+
+async def test_a_queue_for_connections_fails_together_while_it_is_frozen(server, url, connect):
+    store = connect(impatient(url) + "&connections=1")
+    await write(connect(url))
+    server.freeze()
+    try:  # One after another, these would outlast the suite's time-out.
+        calls = (entries(store) for _ in range(500))
+        assert set(map(type, await asyncio.gather(*calls, return_exceptions=True))) == {StoreError}
+    finally:
+        server.thaw()

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from tests.stores.logs import KEY, entries, until, write
-from turnlog.errors import StoreError
+from turnlog.errors import InvalidInput, StoreError
 from turnlog.stores import Key, Query
 
 
@@ -52,8 +52,48 @@ async def test_writes_are_synced_and_ordered_whatever_the_defaults(
     assert settings == "on, read committed"
 
 
-async def test_the_url_may_carry_libpqs_connect_timeout(postgres_url, connect):
-    assert await connect(f"{postgres_url}?connect_timeout=30").sessions(Query()) == []
+@pytest.mark.parametrize(
+    "options",
+    [
+        "connect_timeout=30",
+        "connect_timeout=0&ssl=false&client_encoding=utf8&fallback_application_name=shop",
+        "pgbouncer=true&connection_limit=1&pool_timeout=20&supa=base-pooler.x",
+        "keepalives=1&keepalives_idle=30&keepalives_interval=10&keepalives_count=5",
+        "sslmode=prefer&channel_binding=prefer&gssencmode=disable&tcp_user_timeout=9000&sslsni=1",
+        "options=-c%20statement_timeout%3D9000&target_session_attrs=read-write",
+    ],
+)
+async def test_the_url_may_carry_what_hosted_services_print(postgres_url, connect, options):
+    store = connect(f"{postgres_url}?{options}")
+    await write(store)
+    assert await entries(store) == [b"entry"]
+
+
+@pytest.mark.parametrize(
+    "option", ["channel_binding=require", "gssencmode=require", "require_auth=scram-sha-256"]
+)
+def test_a_safeguard_that_cannot_be_honoured_is_named(postgres_url, connect, option):
+    with pytest.raises(InvalidInput, match=f"{option} .*cannot be honoured.*verify-full"):
+        connect(f"{postgres_url}?sslmode=require&{option}")
+
+
+@pytest.mark.parametrize(
+    ("option", "cause"), [("sslrootcert=system", "rejected SSL"), ("pgbounce=1", "pgbounce.*URL")]
+)
+async def test_an_option_that_the_server_cannot_meet(postgres_url, connect, option, cause):
+    with pytest.raises(StoreError, match=cause):
+        await entries(connect(f"{postgres_url}?{option}"))
+
+
+async def test_a_store_waits_for_connections_that_another_has_to_spare(
+    postgres_server, postgres_url, schema, connect, monkeypatch
+):
+    monkeypatch.setattr("turnlog.stores.pool.SPARE_SECONDS", 0)
+    postgres_server.sql(f"ALTER ROLE {schema} CONNECTION LIMIT 4")
+    first, second = connect(postgres_url), connect(postgres_url + "?timeout=60")
+    await asyncio.gather(*(write(first, Key("ada", str(number))) for number in range(30)))
+    await write(second)
+    assert len(await second.sessions(Query())) == 31
 
 
 async def test_the_url_can_choose_a_schema(postgres_server, connect):

@@ -21,6 +21,9 @@ def server(request):
     ("server", "options", "setting"),
     [
         ({"appendonly": "no"}, "", "appendonly yes"),
+        ({"appendfsync": "everysec"}, "", "appendfsync is everysec"),
+        ({"no_appendfsync_on_rewrite": "yes"}, "", "no-appendfsync-on-rewrite no"),
+        ({"rename_command": "CONFIG hidden"}, "", "appendfsync cannot be read"),
         ({"maxmemory_policy": "allkeys-lru"}, "", "maxmemory-policy is allkeys-lru"),
         ({"maxmemory_policy": "volatile-ttl"}, "&expire=60", "maxmemory-policy is volatile-ttl"),
     ],
@@ -51,6 +54,13 @@ async def test_a_full_server_refuses_an_append_whole(server, connect):
     assert await entries(store) == [b"entry"]
     await store.delete(KEY)
     assert server.cli("DBSIZE") == "0"
+
+
+async def test_callers_wait_for_a_connection_to_a_full_server(server, connect):
+    server.cli("CONFIG", "SET", "maxclients", 3)
+    store, keys = connect(server.url), [Key("ada", str(number)) for number in range(30)]
+    await asyncio.gather(*(write(store, key) for key in keys))
+    assert len(await store.sessions(Query())) == 30
 
 
 async def test_a_user_with_only_the_prefixs_keys_and_no_channels(server, connect):

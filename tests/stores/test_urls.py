@@ -21,6 +21,7 @@ from turnlog.stores import open_store
         ("rediss://127.0.0.1:1?durable=False&expire=1.5&prefix=a", "RedisStore"),
         ("postgres://me:secret@127.0.0.1:1/db", "PostgresStore"),
         ("postgresql://me:secret@127.0.0.1:1,127.0.0.1:2/db?timeout=3", "PostgresStore"),
+        ("postgresql+asyncpg://me:secret@127.0.0.1:1/db", "PostgresStore"),
         ("postgresql://me:secret@[::1]:2/db", "PostgresStore"),
         ("postgresql:///db?host=/nowhere&password=secret", "PostgresStore"),
     ],

@@ -11,6 +11,7 @@ from turnlog.agent import Agent
 from turnlog.errors import InvalidInput
 from turnlog.sessions import DEFAULT_USER, Sessions
 from turnlog.stores import SQLiteStore
+from turnlog.sync import block_on
 
 store_option = click.option(
     "--store",
@@ -61,11 +62,12 @@ def opened_agent(
 @contextmanager
 def _opened(sessions: Sessions, create: bool) -> Iterator[None]:
     store = sessions.store
-    if isinstance(store, SQLiteStore) and not (create or store.path.exists()):
-        raise InvalidInput(
-            f"There is no store at {store.path}. Name one with --store or TURNLOG_STORE."
-        )
     try:
+        if not (create or block_on(store.is_set_up)):
+            place = store.path if isinstance(store, SQLiteStore) else repr(store)
+            raise InvalidInput(
+                f"There is no store at {place}. Name one with --store or TURNLOG_STORE."
+            )
         yield
     finally:
         sessions.sync.aclose()

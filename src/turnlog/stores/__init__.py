@@ -69,7 +69,7 @@ def _open_url(url: str, source: str) -> Store:
             raise InvalidInput(f'{source} needs three slashes before the path: "sqlite:///" + path')
         case "redis" | "rediss" as scheme, rest:
             return _load("RedisStore", f"{scheme}://{rest}")
-        case "postgresql" | "postgres", rest:
+        case "postgresql" | "postgres" | "postgresql+asyncpg", rest:
             return _load("PostgresStore", f"postgresql://{rest}")
     raise InvalidInput(f"{source} has the unknown scheme {parts[1]!r}. {_CHOICES}")
 

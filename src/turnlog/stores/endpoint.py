@@ -1,14 +1,18 @@
 """A server's URL: our options in it, and failures told in bounded time and without its password."""
 
 import asyncio
-import math
-from collections.abc import Awaitable
-from typing import TypeVar
+from collections.abc import Coroutine, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
 from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 
 from turnlog.errors import InvalidInput, StoreError
 
 T = TypeVar("T")
+
+
+class NoAnswer(TimeoutError):
+    """The server did not answer in time."""
 
 
 class Endpoint:
@@ -17,6 +21,7 @@ class Endpoint:
     Attributes:
         name: The URL with no credentials and no options.
         database: Its path, without slashes around it.
+        options: Those in its query that have not been taken.
         timeout: The seconds that one operation may take.
     """
 
@@ -33,8 +38,8 @@ class Endpoint:
                 f"The {product} URL cannot be read. Check its port, and percent-encode any "
                 "@ / ? # [ ] in its password and options."
             )
-        self._options = dict(parse_qsl(parts.query, keep_blank_values=True))
-        passwords = [value for name, value in self._options.items() if "password" in name]
+        self.options = dict(parse_qsl(parts.query, keep_blank_values=True))
+        passwords = [value for name, value in self.options.items() if "password" in name]
         self._secrets = [parts.password or "", unquote(parts.password or ""), *passwords]
         self.name = f"{parts.scheme}://{self._hosts()}{parts.path}"
         self.database = parts.path.strip("/")
@@ -47,18 +52,18 @@ class Endpoint:
     def url(self) -> str:
         """The URL without the options that were taken."""
         scheme, netloc, path, *_ = self._parts
-        query = urlencode(self._options, quote_via=quote)
+        query = urlencode(self.options, quote_via=quote)
         return f"{scheme}://{netloc}{path}?{query}".removesuffix("?")
 
     def take(self, name: str, default: str) -> str:
         """Remove an option from the URL, and return its value."""
-        return self._options.pop(name, default)
+        return self.options.pop(name, default)
 
     def take_number(self, name: str) -> float | None:
         """`take` for a positive number."""
-        if name not in self._options:
+        if name not in self.options:
             return None
-        text = self._options.pop(name)
+        text = self.options.pop(name)
         try:
             if 0 < float(text) < 1e10:
                 return float(text)
@@ -66,25 +71,41 @@ class Endpoint:
             pass
         raise InvalidInput(f"{name}={text!r} in {self.name} must be a positive number.")
 
-    def take_pool_size(self) -> int:
-        """`take` for the most connections that one event loop opens to one server."""
-        return math.ceil(self.take_number("connections") or 10)
-
-    async def bounded(self, operation: Awaitable[T]) -> T:
+    async def bounded(self, operation: Coroutine[Any, Any, T]) -> T:
         """The operation's result, or `StoreError` if the driver fails or the time is up."""
+        with self.explaining():
+            return await self.within(self.timeout, operation)
+
+    async def within(self, seconds: float, operation: Coroutine[Any, Any, T]) -> T:
+        """The operation's result, or `NoAnswer` after so many seconds."""
+        if seconds <= 0:
+            operation.close()
+            raise self.no_answer()
         loop = asyncio.get_running_loop()
         limit = asyncio.timeout(None)
         # In two stages, so that a loop that was itself blocked gets time to read the answer.
-        half = self.timeout / 2
-        timer = loop.call_later(half, lambda: limit.reschedule(loop.time() + half))
+        timer = loop.call_later(seconds / 2, lambda: limit.reschedule(loop.time() + seconds / 2))
         try:
             async with limit:
                 return await operation
-        except self._failures as error:
-            late = f"no answer in {self.timeout:g} s"
-            raise self.failure(late if limit.expired() else self.describe(error)) from None
+        except self._failures:
+            if limit.expired():
+                raise self.no_answer() from None
+            raise
         finally:
             timer.cancel()
+
+    @contextmanager
+    def explaining(self) -> Iterator[None]:
+        """Turn the failures of the driver and the network into `StoreError`."""
+        try:
+            yield
+        except self._failures as error:
+            raise self.failure(self.describe(error)) from None
+
+    def no_answer(self) -> NoAnswer:
+        """The error for a time-out."""
+        return NoAnswer(f"no answer in {self.timeout:g} s")
 
     def failure(self, problem: str) -> StoreError:
         """An error that names the server."""

@@ -23,6 +23,6 @@ def topic(key: Key) -> str:
 def channel(topic: str) -> str:
     """The server channel for a topic.
 
-    Every long turn watches its inbox and few get mail, so all inboxes share one subscription.
+    Every long turn watches its inbox, which is rarely written, so all inboxes share a subscription.
     """
     return INBOX if topic[32:] == INBOX else topic[:32]

@@ -1,19 +1,53 @@
-"""The list of sessions: how a line is stored, where a page starts, and the SQL that reads one."""
+"""The list of sessions: how an index row is stored, and how a page of them is read."""
+
+import logging
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from typing import Any
 
 import msgspec
 
 from turnlog.stores.keys import session_id, user_id
 from turnlog.stores.protocol import Query, SessionInfo
 
+logger = logging.getLogger("turnlog")
+
 Row = tuple[str, str, float, float | None, bytes]
 
 encode_info = msgspec.json.Encoder().encode
-decode_info = msgspec.json.Decoder(SessionInfo).decode
+_decode_info = msgspec.json.Decoder(SessionInfo).decode
 
 
 def row(info: SessionInfo) -> Row:
     """The columns user_id, status, updated_at, due and info."""
     return user_id(info.user), info.status, info.updated_at, info.due, encode_info(info)
+
+
+def decode_rows(rows: Iterable[Sequence[Any]]) -> list[SessionInfo]:
+    """The sessions in rows of an id and an `info`. A damaged one is reported and left out."""
+    found = []
+    for session, info in rows:
+        try:
+            found.append(_decode_info(info))
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            logger.warning(
+                "The index row %r is damaged (%s), so its session is not listed until it is next "
+                "written. The row begins %r.",
+                *(session, error, info[:120]),
+            )
+    return found
+
+
+async def page(
+    query: Query, fetch: Callable[[Query], Awaitable[Sequence[Sequence[Any]]]]
+) -> list[SessionInfo]:
+    """Answer the query from the rows that `fetch` gives, with further ones for any damaged."""
+    wider = query
+    while True:
+        rows = await fetch(wider)
+        found = decode_rows(rows)
+        if len(found) >= query.limit or len(rows) < wider.limit:
+            return found[: query.limit]
+        wider = query.replace(limit=wider.limit * 2)
 
 
 def bound(query: Query) -> tuple[float, str] | None:
@@ -24,7 +58,7 @@ def bound(query: Query) -> tuple[float, str] | None:
     return min(bounds, default=None)
 
 
-def select(query: Query, marker: str) -> tuple[str, list[object]]:
+def select(query: Query, marker: str, info: str = "info") -> tuple[str, list[object]]:
     """The statement and its parameters, which are numbered after `marker`: `?1` or `$1`."""
     values: list[object] = []
 
@@ -48,7 +82,7 @@ def select(query: Query, marker: str) -> tuple[str, list[object]]:
     if below := bound(query):
         tests.append(f"({time}, id) < ({bind(below[0])}, {bind(below[1])})")
     return (
-        f"SELECT info FROM turnlog_sessions WHERE {' AND '.join(tests)} "
+        f"SELECT id, {info} FROM turnlog_sessions WHERE {' AND '.join(tests)} "
         f"ORDER BY {time} DESC, id DESC LIMIT {bind(query.limit)}",
         values,
     )

@@ -20,7 +20,7 @@ class _Session:
     expires: float = 0.0
 
     @property
-    def mail(self) -> int:
+    def inbox_version(self) -> int:
         return len(self.logs[INBOX][1]) if INBOX in self.logs else 0
 
 
@@ -40,7 +40,7 @@ class MemoryStore(Store):
         with _lock:
             session = self._find(key)
             log_id, entries = session.logs.get(key.part) or ("", [])
-            return Page(log_id, len(entries), entries[after : after + limit], session.mail)
+            return Page(log_id, len(entries), entries[after : after + limit], session.inbox_version)
 
     async def append(self, key: Key, batch: Batch) -> int:
         with _lock:
@@ -55,7 +55,7 @@ class MemoryStore(Store):
             self._watchers.wake([key])
             if batch.release:
                 self._release(key, session)
-            return session.mail
+            return session.inbox_version
 
     async def lease(self, key: Key, owner: str, seconds: float) -> bool:
         with _lock:
@@ -89,8 +89,8 @@ class MemoryStore(Store):
 
     async def sessions(self, query: Query) -> list[SessionInfo]:
         with _lock:
-            lines = [session.info for session in self._sessions.values() if session.info]
-        return query.select(lines)
+            rows = [session.info for session in self._sessions.values() if session.info]
+        return query.select(rows)
 
     def watch(self, key: Key, wake: Callable[[], object]) -> Callable[[], object]:
         return self._watchers.add(key, wake)

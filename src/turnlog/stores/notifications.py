@@ -2,10 +2,11 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from typing import NoReturn, Protocol
+from typing import Any, NoReturn, Protocol
 
+from turnlog.backoff import pause
 from turnlog.loops import background_loop
 from turnlog.stores.endpoint import Endpoint
 from turnlog.stores.keys import channel
@@ -29,7 +30,9 @@ class Notifications:
     """Keeps a subscription standing while anyone watches, and wakes them all after a gap."""
 
     def __init__(
-        self, endpoint: Endpoint, subscribe: Callable[[Watchers[str]], Awaitable[Subscription]]
+        self,
+        endpoint: Endpoint,
+        subscribe: Callable[[Watchers[str]], Coroutine[Any, Any, Subscription]],
     ) -> None:
         self._endpoint, self._subscribe = endpoint, subscribe
         self._watchers = Watchers[str]()
@@ -67,16 +70,19 @@ class Notifications:
             await asyncio.wait([task])
 
     async def _run(self) -> None:
+        failures = 0  # of tries to connect: a server that only refuses to notify is polled briskly
         while self._watchers:
             try:
-                await self._follow()
+                failures += 1
+                subscription = await self._endpoint.bounded(self._subscribe(self._watchers))
+                failures = 0
+                await self._follow(subscription)
             except Exception:
                 _logger.debug("Lost notifications from %s", self._endpoint.name, exc_info=True)
                 self._watchers.wake_all()  # Until a subscription stands again, this is a poll.
-                await asyncio.sleep(0.25)
+                await asyncio.sleep(pause(max(failures, 1), 0.25, 2))
 
-    async def _follow(self) -> None:
-        subscription = await self._endpoint.bounded(self._subscribe(self._watchers))
+    async def _follow(self, subscription: Subscription) -> None:
         self._channels = set()
         try:
             async with asyncio.TaskGroup() as tasks:

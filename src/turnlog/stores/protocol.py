@@ -2,7 +2,7 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import ClassVar, Literal, NamedTuple
 
 from turnlog.session.messages import Record
@@ -29,7 +29,7 @@ class Key(NamedTuple):
 
 
 class SessionInfo(Record, frozen=True):
-    """A line in the list of sessions. Times are Unix seconds.
+    """A row in the list of sessions. Times are Unix seconds.
 
     Attributes:
         updated_at: The time of the latest write; within a second of it while a turn runs.
@@ -92,12 +92,15 @@ class Page(Record, frozen=True):
     Attributes:
         version: The number of entries in the whole log.
         mail: The version of the session's inbox. Optional: it saves the engine a round trip.
+        now: The time on the store's clock, in Unix seconds. Deadlines follow it, so that workers
+            need not agree on the time. Optional: without it, each worker uses its own clock.
     """
 
     log_id: str = ""
     version: int = 0
     entries: Sequence[bytes] = ()
     mail: int | None = None
+    now: float | None = None
 
 
 class Batch(Record, frozen=True):
@@ -108,7 +111,7 @@ class Batch(Record, frozen=True):
         expected: The version that the log must have.
         owner: Who must hold the session's lease; one that ran out counts until another takes it.
             `None` for an inbox, which anyone may write to.
-        info: The session's new line in the list. With `None`, the line stays as it is.
+        info: The session's new row in the list. With `None`, the row stays as it is.
         release: Give up the lease in the same write.
     """
 
@@ -135,7 +138,10 @@ class Store(ABC):
 
     @abstractmethod
     async def read(self, key: Key, after: int, limit: int) -> Page:
-        """Up to `limit` entries (it may be 0) that follow the first `after`, in one reading."""
+        """Up to `limit` entries (it may be 0) that follow the first `after`, in one reading.
+
+        It may stop early to keep the page small in bytes, though not before the first entry.
+        """
 
     @abstractmethod
     async def append(self, key: Key, batch: Batch) -> int | None:
@@ -154,7 +160,7 @@ class Store(ABC):
 
     @abstractmethod
     async def delete(self, key: Key) -> None:
-        """Remove one part, or for a key with no part the whole session: logs, line and lease."""
+        """Remove one part, or for a key with no part the whole session: logs, row and lease."""
 
     @abstractmethod
     async def sessions(self, query: Query) -> list[SessionInfo]:
@@ -167,6 +173,19 @@ class Store(ABC):
         if await self.lease(key, owner, seconds):
             return await self.read(key, after, limit)
         return None
+
+    async def renew_many(self, leases: Sequence[tuple[Key, str]], seconds: float) -> list[bool]:
+        """`renew` for each key and owner, for more than 0 seconds. Override it to batch them."""
+        renewals = (self.renew(key, owner, seconds) for key, owner in leases)
+        return await asyncio.gather(*renewals)
+
+    async def is_set_up(self) -> bool:
+        """Whether the store exists already. Unlike other methods, it creates no file or table."""
+        return True
+
+    def fingerprint(self) -> Hashable:
+        """A value that is equal only for store objects that hold the same sessions."""
+        return id(self)
 
     def watch(self, key: Key, wake: Callable[[], object]) -> Callable[[], object]:
         """Call `wake` on this loop whenever the log may have changed. Returns a way to stop.

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
@@ -12,7 +13,7 @@ from turnlog.stores.protocol import INBOX, Batch, Key, Query, SessionInfo, Sessi
 T = TypeVar("T")
 
 KEY = Key("ada", "s1")
-MAIL = KEY.sibling(INBOX)
+INBOX_KEY = KEY.sibling(INBOX)
 LONG = 600
 PATIENCE = 30
 
@@ -56,38 +57,47 @@ class StoreSuite:
         _same(await _log(store, KEY, 0, 20_000), ("log", len(entries), entries))
 
     @_check
+    async def test_large_entries_come_whole_though_in_short_pages(self, store: Store) -> None:
+        entries = [b"a", *(bytes([number]) * 3_000_000 for number in range(4)), b"z"]
+        await store.append(KEY, Batch("log", 0, entries))
+        found: list[bytes] = []
+        while page := (await store.read(KEY, len(found), 100)).entries:
+            found += page
+        _same(found, entries)
+
+    @_check
     async def test_names_are_any_text_and_never_collide(self, store: Store) -> None:
         long = "".join(chr(0x20000 + number * 7) for number in range(4095))
         names = ["", "a", "A", "a ", "a\0", "a\0b", "\0b", "a:b", "b", ":b", "a:", "é", "e\u0301"]
         names += ["{a}", "*", "%", "'; --", "../a", "\n", INBOX, long + "1", long + "2"]
         pairs = [(a, b) for name in names for a, b in ((name, "b"), ("a", name), (name, name))]
         keys = [Key(*pair) for pair in dict.fromkeys([*pairs, ("ab", ""), ("", "ab")])]
-        lines = [_line(key, number).replace(title=key.session) for number, key in enumerate(keys)]
-        for key, line in zip(keys, lines, strict=True):
-            await _list(store, line, repr(key).encode())
+        rows = [_row(key, number).replace(title=key.session) for number, key in enumerate(keys)]
+        for key, row in zip(keys, rows, strict=True):
+            await _list(store, row, repr(key).encode())
         for key in keys:
             _same(await _log(store, key), ("log", 1, [repr(key).encode()]))
         for name in names:
-            own = [line for line in reversed(lines) if line.user == name]
+            own = [row for row in reversed(rows) if row.user == name]
             _same(await store.sessions(Query(user=name)), own)
 
     @_check
     async def test_a_wrong_version_or_log_id_is_refused_whole(self, store: Store) -> None:
         await _refused(store.append(KEY, Batch("log", 1, [b"early"])))
         await store.lease(KEY, "writer", LONG)
-        await store.append(KEY, Batch("log", 0, [b"a", b"b"], "writer", _line(KEY, 1)))
+        await store.append(KEY, Batch("log", 0, [b"a", b"b"], "writer", _row(KEY, 1)))
         for log_id, expected in ("log", 0), ("log", 1), ("log", 3), ("other", 0), ("other", 2):
-            batch = Batch(log_id, expected, [b"x", b"y"], "writer", _line(KEY, 2), release=True)
+            batch = Batch(log_id, expected, [b"x", b"y"], "writer", _row(KEY, 2), release=True)
             await _refused(store.append(KEY, batch))
         _same(await _log(store, KEY), ("log", 2, [b"a", b"b"]))
-        _same(await store.sessions(Query()), [_line(KEY, 1)])
+        _same(await store.sessions(Query()), [_row(KEY, 1)])
         _same(await store.lease(KEY, "rival", LONG), False)
 
     @_check
     async def test_one_of_many_racing_appends_wins(self, store: Store) -> None:
         async def attempt(entry: bytes, version: int) -> list[bytes]:
             try:
-                await store.append(MAIL, Batch("log", version, [entry, entry]))
+                await store.append(INBOX_KEY, Batch("log", version, [entry, entry]))
             except Conflict:
                 return []
             return [entry, entry]
@@ -96,7 +106,7 @@ class StoreSuite:
         for version in 0, 2, 4:
             results = await _race(store, [attempt(b"%d" % n, version) for n in range(8)])
             written += [entry for result in results for entry in result]
-            _same(await _log(store, MAIL), ("log", version + 2, written))
+            _same(await _log(store, INBOX_KEY), ("log", version + 2, written))
 
     @_check
     async def test_one_of_many_racing_owners_gets_the_lease(self, store: Store) -> None:
@@ -112,7 +122,7 @@ class StoreSuite:
         _same(await store.lease(Key("bob", KEY.session), "second", LONG), True)
         await _refused(store.append(child, Batch("log", 0, [b"a"], "second")))
         await store.append(child, Batch("child", 0, [b"c"], "first"))
-        await store.append(MAIL, Batch("mail", 0, [b"m"]))
+        await store.append(INBOX_KEY, Batch("inbox", 0, [b"m"]))
         _same(await _log(store, child), ("child", 1, [b"c"]))
         _same(await _log(store, KEY), ("", 0, []))
 
@@ -134,6 +144,23 @@ class StoreSuite:
             await _refused(store.append(KEY, Batch("log", 0, [b"a"], "first")))
             _same([await store.renew(KEY, "first", seconds) for seconds in (LONG, 0)], [False] * 2)
             _same(await store.renew(KEY, "second", 0), second_holds)
+
+    @_check
+    async def test_leases_are_renewed_together(self, store: Store) -> None:
+        keys = [Key("ada", f"s{number}") for number in range(60)]
+        for key in keys[:-1]:
+            await store.lease(key, key.session, 0.01)
+        await asyncio.sleep(0.05)
+        owners = [key.session if number % 3 else "other" for number, key in enumerate(keys)]
+        held = [owner != "other" for owner in owners[:-1]] + [False]
+        _same(await store.renew_many(list(zip(keys, owners, strict=True)), LONG), held)
+        _same([not await store.lease(key, "rival", LONG) for key in keys], held)
+
+    @_check
+    async def test_the_time_is_in_unix_seconds_if_it_is_given(self, store: Store) -> None:
+        for page in await store.read(KEY, 0, 0), await store.acquire(KEY, "writer", LONG, 0, 0):
+            if page and page.now is not None:
+                _same(abs(page.now - time.time()) < 86400, True)
 
     @_check
     async def test_an_append_can_release_the_lease(self, store: Store) -> None:
@@ -160,50 +187,50 @@ class StoreSuite:
 
     @_check
     async def test_the_inbox_version_is_true_if_it_is_given(self, store: Store) -> None:
-        for mail in 0, 1, 2:
+        for count in 0, 1, 2:
             page = await store.acquire(KEY, "writer", LONG, 0, 0)
-            appended = await store.append(KEY, Batch("log", mail, [b"a"], "writer"))
+            appended = await store.append(KEY, Batch("log", count, [b"a"], "writer"))
             given = {page and page.mail, appended, (await store.read(KEY, 0, 0)).mail}
-            _same(given | {None, mail}, {None, mail})
-            posted = await store.append(MAIL, Batch("mail", mail, [b"m"]))
-            _same({posted, None, mail + 1}, {None, mail + 1})
+            _same(given | {None, count}, {None, count})
+            posted = await store.append(INBOX_KEY, Batch("inbox", count, [b"m"]))
+            _same({posted, None, count + 1}, {None, count + 1})
 
     @_check
     async def test_deleting_a_part_leaves_the_rest(self, store: Store) -> None:
         snapshot = KEY.sibling("snapshot")
         await store.lease(KEY, "writer", LONG)
-        await store.append(KEY, Batch("log", 0, [b"a"], "writer", _line(KEY, 1)))
+        await store.append(KEY, Batch("log", 0, [b"a"], "writer", _row(KEY, 1)))
         await store.append(snapshot, Batch("old", 0, [b"1", b"2"], "writer"))
         await store.delete(snapshot)
         await store.append(snapshot, Batch("new", 0, [b"3"], "writer"))
         _same(await _log(store, snapshot), ("new", 1, [b"3"]))
         _same(await _log(store, KEY), ("log", 1, [b"a"]))
-        _same(await store.sessions(Query()), [_line(KEY, 1)])
+        _same(await store.sessions(Query()), [_row(KEY, 1)])
 
     @_check
     async def test_deleting_a_session_removes_all_of_it_and_no_more(self, store: Store) -> None:
         neighbour = Key(KEY.user, KEY.session + "0")
-        await _list(store, _line(neighbour, 1))
+        await _list(store, _row(neighbour, 1))
         await store.lease(KEY, "old", LONG)
-        await store.append(KEY, Batch("log", 0, [b"a"], "old", _line(KEY, 2, "waiting", due=0)))
+        await store.append(KEY, Batch("log", 0, [b"a"], "old", _row(KEY, 2, "waiting", due=0)))
         for part in INBOX, "child":
             await store.append(KEY.sibling(part), Batch("log", 0, [b"a"]))
         await store.delete(KEY)
         await store.delete(KEY)
         for part in "", INBOX, "child":
             _same(await _log(store, KEY.sibling(part)), ("", 0, []))
-        _same(await store.sessions(Query()), [_line(neighbour, 1)])
+        _same(await store.sessions(Query()), [_row(neighbour, 1)])
         _same(await store.sessions(Query(due=9)) + await store.sessions(Query(None, "waiting")), [])
         await _refused(store.append(KEY, Batch("log", 0, [b"b"], "old")))
-        await _list(store, _line(KEY, 3), b"new")
+        await _list(store, _row(KEY, 3), b"new")
         _same(await _log(store, KEY), ("log", 1, [b"new"]))
         _same(await _log(store, neighbour), ("log", 1, [b"a"]))
 
     @_check
-    async def test_the_list_shows_the_latest_line_only(self, store: Store) -> None:
+    async def test_the_list_shows_the_latest_row_only(self, store: Store) -> None:
         await store.lease(KEY, "writer", LONG)
-        await store.append(KEY, Batch("log", 0, [b"a"], "writer", _line(KEY, 2, "running", due=0)))
-        done = _line(KEY, 1).replace(agent="support", title="你好", turns=1, reason="completed")
+        await store.append(KEY, Batch("log", 0, [b"a"], "writer", _row(KEY, 2, "running", due=0)))
+        done = _row(KEY, 1).replace(agent="support", title="你好", turns=1, reason="completed")
         await store.append(KEY, Batch("log", 1, [b"b"], "writer", done))
         await store.append(KEY, Batch("log", 2, [b"c"], "writer"))
         _same(await store.sessions(Query()), [done])
@@ -212,28 +239,28 @@ class StoreSuite:
     @_check
     async def test_the_list_filters_and_pages_through_ties(self, store: Store) -> None:
         statuses: list[SessionStatus] = ["idle", "running", "waiting", "waiting"]
-        lines = [
-            _line(Key(f"u{n % 3}", f"s{n}"), 1.7e9 + n // 5 / 1e6, statuses[n % 4], due)
+        rows = [
+            _row(Key(f"u{n % 3}", f"s{n}"), 1.7e9 + n // 5 / 1e6, statuses[n % 4], due)
             for n, due in enumerate([None, 0, 50.5, None, None, 0, 99, 70] * 5)
         ]
-        for line in lines:
-            await _list(store, line)
+        for row in rows:
+            await _list(store, row)
         for query in (
             *(Query(), Query(user="u1"), Query(user="nobody"), Query(status="idle")),
             Query(limit=2**63 - 1),
             *(Query(status="waiting"), Query(user="u2", status="running"), Query(due=0)),
-            *(Query(due=70), Query(user="u0", due=60), Query(updated_before=lines[17].updated_at)),
+            *(Query(due=70), Query(user="u0", due=60), Query(updated_before=rows[17].updated_at)),
         ):
-            whole, expected = await store.sessions(query), query.select(lines)
+            whole, expected = await store.sessions(query), query.select(rows)
             _same(set(whole), set(expected))
-            _same([line.updated_at for line in whole], [line.updated_at for line in expected])
+            _same([row.updated_at for row in whole], [row.updated_at for row in expected])
             for start in range(0, len(whole) + 1, 3):
                 page = query.replace(after=whole[start - 1] if start else None, limit=3)
                 _same(await store.sessions(page), whole[start : start + 3])
 
     @_check
     async def test_a_watcher_sees_appends_to_a_log_and_to_an_inbox(self, store: Store) -> None:
-        for key in KEY, MAIL:
+        for key in KEY, INBOX_KEY:
             for version in 0, 1:
                 async with _noticed(store, key):
                     await store.append(key, Batch("log", version, [b"a"]))
@@ -293,16 +320,16 @@ async def _log(
     return page.log_id, page.version, list(page.entries)
 
 
-def _line(
-    key: Key, time: float, status: SessionStatus = "idle", due: float | None = None
+def _row(
+    key: Key, at: float, status: SessionStatus = "idle", due: float | None = None
 ) -> SessionInfo:
-    return SessionInfo(key.user, key.session, status, 1.0, float(time), due=due)
+    return SessionInfo(key.user, key.session, status, 1.0, float(at), due=due)
 
 
-async def _list(store: Store, line: SessionInfo, entry: bytes = b"a") -> None:
-    key = Key(line.user, line.session)
+async def _list(store: Store, row: SessionInfo, entry: bytes = b"a") -> None:
+    key = Key(row.user, row.session)
     _same(await store.lease(key, "writer", LONG), True)
-    await store.append(key, Batch("log", 0, [entry], "writer", line, release=True))
+    await store.append(key, Batch("log", 0, [entry], "writer", row, release=True))
 
 
 async def _race(store: Store, calls: list[Coroutine[Any, Any, T]]) -> list[T]:

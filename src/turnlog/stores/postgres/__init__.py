@@ -1,8 +1,9 @@
 """A store in Postgres, reached directly or through a transaction pooler."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 from contextlib import aclosing
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 from turnlog.loops import PerLoop
 from turnlog.stores import listing
@@ -10,15 +11,20 @@ from turnlog.stores.endpoint import Endpoint
 from turnlog.stores.fencing import refusal
 from turnlog.stores.keys import session_id, topic
 from turnlog.stores.notifications import Notifications
-from turnlog.stores.pool import Pool
-from turnlog.stores.postgres.connection import FAILURES, LOST, Link, dial, subscribe
+from turnlog.stores.pages import PAGE_BYTES, page_of
+from turnlog.stores.pool import Pool, PoolTerms
+from turnlog.stores.postgres import schema
+from turnlog.stores.postgres.connection import FAILURES, LOST, Link, connect, dial, subscribe
+from turnlog.stores.postgres.options import take_options
 from turnlog.stores.protocol import Batch, Key, Page, Query, SessionInfo, Store
+from turnlog.stores.renewals import RenewalConnection
 
 T = TypeVar("T")
 
-_READ = "SELECT * FROM turnlog_read($1, $2, $3, $4, $5, $6)"
+_READ = "SELECT * FROM turnlog_read_page($1, $2, $3, $4, $5, $6, $7)"
 _APPEND = "SELECT * FROM turnlog_append($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13)"
 _RENEW = "SELECT turnlog_renew($1, $2, $3)"
+_RENEW_MANY = "SELECT * FROM turnlog_renew_many($1, $2, $3)"
 _DELETE = "SELECT turnlog_delete($1, $2)"
 
 
@@ -26,18 +32,18 @@ class PostgresStore(Store):
     """Keeps sessions in Postgres, in tables named `turnlog_…` that it creates at first use.
 
     Args:
-        url: `postgresql://`, with asyncpg's connection options, `timeout` and `connections`.
+        url: `postgresql://`, with libpq's connection options, `timeout` and `connections`.
     """
 
     any_loop = True
 
     def __init__(self, url: str) -> None:
         self._endpoint = endpoint = Endpoint(url, "Postgres", FAILURES)
-        # libpq's name, which hosted URLs carry. asyncpg would send it on as a server setting.
-        endpoint.timeout = endpoint.take_number("connect_timeout") or endpoint.timeout
-        size = endpoint.take_pool_size()
-        self._pools = PerLoop(lambda: aclosing(Pool(lambda: dial(endpoint), LOST, size)))
-        self._feed = Notifications(endpoint, lambda watchers: subscribe(endpoint, watchers))
+        self._options = options = take_options(endpoint)
+        terms = PoolTerms(endpoint)
+        self._pools = PerLoop(lambda: aclosing(Pool(lambda: dial(endpoint, options), LOST, terms)))
+        self._renewals = RenewalConnection(lambda: self.renew_many([], 1))
+        self._feed = Notifications(endpoint, partial(subscribe, endpoint, options))
 
     def __repr__(self) -> str:
         return f"PostgresStore({self._endpoint.name!r})"
@@ -53,12 +59,12 @@ class PostgresStore(Store):
         )
 
         async def write(link: Link) -> int:
-            [(mail, holder, log_id, version)] = await link.call(_APPEND, *values)
+            [(inbox_version, holder, log_id, version)] = await link.call(_APPEND, *values)
             if conflict := refusal(batch, holder, log_id, version or 0):
                 raise conflict
-            return int(mail)
+            return int(inbox_version)
 
-        return await self._run(write)
+        return await self._run(write, sum(map(len, batch.entries)))
 
     async def lease(self, key: Key, owner: str, seconds: float) -> bool:
         return await self.acquire(key, owner, seconds, 0, 0) is not None
@@ -66,38 +72,64 @@ class PostgresStore(Store):
     async def acquire(
         self, key: Key, owner: str, seconds: float, after: int, limit: int
     ) -> Page | None:
+        await self._renewals.open()
         return await self._read(key, after, limit, owner, seconds)
 
     async def renew(self, key: Key, owner: str, seconds: float) -> bool:
         [(held,)] = await self._run(lambda link: link.call(_RENEW, session_id(key), owner, seconds))
         return bool(held)
 
+    async def renew_many(self, leases: Sequence[tuple[Key, str]], seconds: float) -> list[bool]:
+        sessions, owners = [session_id(key) for key, _ in leases], [owner for _, owner in leases]
+        rows = await self._run(lambda link: link.call(_RENEW_MANY, sessions, owners, seconds))
+        held = set(map(tuple, rows))
+        return [lease in held for lease in zip(sessions, owners, strict=True)]
+
     async def delete(self, key: Key) -> None:
         await self._run(lambda link: link.call(_DELETE, session_id(key), key.part))
 
     async def sessions(self, query: Query) -> list[SessionInfo]:
-        # Not prepared, because the best index depends on the values.
-        statement, values = listing.select(query, "$")
-        rows = await self._run(lambda link: link.connection.fetch(statement, *values))
-        return [listing.decode_info(info) for (info,) in rows]
+        async def fetch(query: Query) -> list[Any]:
+            # Not prepared, because the best index depends on the values.
+            statement, values = listing.select(query, "$")
+            return await self._run(lambda link: link.connection.fetch(statement, *values))
+
+        return await listing.page(query, fetch)
+
+    async def is_set_up(self) -> bool:
+        async def look() -> bool:
+            link = await connect(self._endpoint, self._options)
+            try:
+                return await schema.is_set_up(link.connection)
+            finally:
+                await link.abort()
+
+        return await self._endpoint.bounded(look())
+
+    def fingerprint(self) -> Hashable:
+        return self._endpoint.url
 
     def watch(self, key: Key, wake: Callable[[], object]) -> Callable[[], object]:
         return self._feed.watch(topic(key), wake)
 
     async def aclose(self) -> None:
         await self._feed.aclose()
+        self._renewals.closed()
         await self._pools.aclose()
 
     async def _read(
         self, key: Key, after: int, limit: int, owner: str | None, seconds: float | None
     ) -> Page | None:
-        values = session_id(key), key.part, after, limit, owner, seconds
+        values = session_id(key), key.part, after, limit, PAGE_BYTES, owner, seconds
         rows = await self._run(lambda link: link.call(_READ, *values))
         if not rows:
             return None
-        log_id, version, mail, _ = rows[0]
-        return Page(log_id, version, [row[3] for row in rows if row[3] is not None], mail)
+        log_id, version, inbox_version, now, *_ = rows[0]
+        numbered = (row[4:] for row in rows if row[4])
+        entries = page_of(numbered, after, min(version, after + limit))
+        return Page(log_id, version, entries, inbox_version, now)
 
-    async def _run(self, operation: Callable[[Link], Awaitable[T]]) -> T:
+    async def _run(self, operation: Callable[[Link], Awaitable[T]], sends: int = 0) -> T:
         pool = await self._pools.get()
-        return await self._endpoint.bounded(pool.run(operation))
+        with self._endpoint.explaining():
+            return await pool.run(operation, sends)

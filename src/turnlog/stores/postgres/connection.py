@@ -2,29 +2,28 @@
 
 import asyncio
 import time
-from importlib.resources import files
 from typing import Any, NoReturn
 
 from turnlog.errors import needs_extra
 from turnlog.stores.endpoint import Endpoint
+from turnlog.stores.pool import ServerFull
+from turnlog.stores.postgres import schema
+from turnlog.stores.postgres.options import Options
 from turnlog.stores.protocol import INBOX, Store
 from turnlog.stores.watchers import Watchers
 
 with needs_extra("postgres"):
     import asyncpg
 
-SCHEMA_VERSION = 1
-
 FAILURES = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError)
 LOST = (
     asyncpg.PostgresConnectionError,
     asyncpg.OperatorInterventionError,
+    asyncpg.ReadOnlySQLTransactionError,  # after a failover, a new connection finds the primary
     asyncpg.InterfaceError,
     asyncpg.InternalClientError,
 )
 
-_SCHEMA = files(__package__).joinpath("schema.sql").read_text("utf-8")
-_GREETING = "SELECT pg_backend_pid(), to_regclass('turnlog_schema') IS NOT NULL"
 _STAMPS = """
 SELECT topic, number, version + releases FROM unnest($1::text[]) AS topic
 LEFT JOIN turnlog_logs ON session = left(topic, 32) AND part = substr(topic, 33)
@@ -57,21 +56,29 @@ class Link:
         self.connection.terminate()
 
 
-async def dial(endpoint: Endpoint) -> Link:
-    """A new connection to a database that has the store's tables."""
-    link = Link(await asyncpg.connect(endpoint.url, statement_cache_size=0))
+async def connect(endpoint: Endpoint, options: Options) -> Link:
+    """A new connection, on which nothing has been done."""
     try:
-        [(backend, installed)] = await link.call(_GREETING)
-        if not installed:
-            await link.connection.execute(_SCHEMA)
-        [(version,)] = await link.call("SELECT max(version) FROM turnlog_schema")
-        if version != SCHEMA_VERSION:
-            raise endpoint.failure(
-                f"the tables have schema version {version}, and this turnlog reads version "
-                f"{SCHEMA_VERSION}. Upgrade turnlog."
-            )
+        return Link(
+            await asyncpg.connect(endpoint.url, statement_cache_size=0, **options.arguments)
+        )
+    except asyncpg.PostgresError as error:
+        # The second is how PgBouncer says it.
+        if isinstance(error, asyncpg.TooManyConnectionsError) or "max_client_conn" in str(error):
+            raise ServerFull(str(error)) from None
+        if isinstance(error, asyncpg.UndefinedObjectError):
+            raise endpoint.failure(f"{error}. Remove that option from the URL.") from None
+        raise
+
+
+async def dial(endpoint: Endpoint, options: Options) -> Link:
+    """A new connection to a database whose tables are up to date."""
+    link = await connect(endpoint, options)
+    try:
+        await schema.migrate(link.connection, endpoint.name)
         # A pooler greets its client with a process id that it has made up.
-        link.direct = backend == link.connection.get_server_pid()
+        [(backend,)] = await link.call("SELECT pg_backend_pid()")
+        link.direct = backend == link.connection.get_server_pid() and not options.pooled
         if link.direct:
             await link.connection.execute("SET default_transaction_isolation = 'read committed'")
     except BaseException:
@@ -141,7 +148,9 @@ class Poller:
         """There are no channels to change, and each poll tests the connection."""
 
 
-async def subscribe(endpoint: Endpoint, watchers: Watchers[str]) -> Listener | Poller:
+async def subscribe(
+    endpoint: Endpoint, options: Options, watchers: Watchers[str]
+) -> Listener | Poller:
     """A new connection that wakes `watchers`."""
-    link = await dial(endpoint)
+    link = await dial(endpoint, options)
     return (Listener if link.direct else Poller)(link, watchers, endpoint)

@@ -1,23 +1,25 @@
 """A store in Redis, on one server or a Cluster."""
 
-import asyncio
 import math
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import aclosing
 from heapq import nlargest
 from typing import Any
 
 from turnlog.errors import InvalidInput
 from turnlog.loops import PerLoop
+from turnlog.stores import listing
 from turnlog.stores.endpoint import Endpoint
 from turnlog.stores.fencing import refusal
 from turnlog.stores.keys import session_id, topic, user_id
-from turnlog.stores.listing import bound, decode_info, encode_info
 from turnlog.stores.notifications import Notifications
+from turnlog.stores.pages import PAGE_BYTES
+from turnlog.stores.pool import PoolTerms
 from turnlog.stores.protocol import Batch, Key, Page, Query, SessionInfo, Store
-from turnlog.stores.redis.connection import FAILURES, Argument, Dialer
+from turnlog.stores.redis.connection import FAILURES, Argument, Dialer, Operation
 from turnlog.stores.redis.routing import Router, Routes
+from turnlog.stores.renewals import RenewalConnection
 
 _BUCKETS = 32
 _RANK_DIGITS = 48
@@ -40,10 +42,11 @@ class RedisStore(Store):
         if "{" in self._prefix or "}" in self._prefix:
             raise InvalidInput(f"prefix={self._prefix[:-1]!r} must have no braces.")
         self._lifetime = _milliseconds(endpoint.take_number("expire") or 0)
-        size = endpoint.take_pool_size()
+        terms = PoolTerms(endpoint)
         dialer = Dialer(endpoint, expires=self._lifetime > 0)
         routes, prefix = Routes(dialer.seed), self._prefix
-        self._routers = PerLoop(lambda: aclosing(Router(dialer, routes, size)))
+        self._routers = PerLoop(lambda: aclosing(Router(dialer, routes, terms)))
+        self._renewals = RenewalConnection(lambda: self.read(Key("", ""), 0, 0))
         self._feed = Notifications(
             endpoint, lambda watchers: routes.subscribe(dialer, prefix, watchers)
         )
@@ -52,7 +55,7 @@ class RedisStore(Store):
         return f"RedisStore({self._endpoint.name!r})"
 
     async def read(self, key: Key, after: int, limit: int) -> Page:
-        return _page(await self._on(session_id(key), "read", key.part, after, limit))
+        return _page(await self._on(session_id(key), "read", key.part, after, limit, PAGE_BYTES))
 
     async def append(self, key: Key, batch: Batch) -> int:
         def accept(reply: Any) -> int:
@@ -64,14 +67,15 @@ class RedisStore(Store):
             raise conflict
 
         session = session_id(key)
-        mail: int = await self._on(
+        inbox_version: int = await self._on(
             session,
             *("append", self._prefix, session, key.part, batch.log_id, batch.expected),
-            *(batch.owner or "", int(batch.release), *self._line(session, batch.info)),
+            *(batch.owner or "", int(batch.release), *self._index_row(session, batch.info)),
             *batch.entries,
             accept=accept,
+            sends=sum(map(len, batch.entries)),
         )
-        return mail
+        return inbox_version
 
     async def lease(self, key: Key, owner: str, seconds: float) -> bool:
         return await self.acquire(key, owner, seconds, 0, 0) is not None
@@ -79,67 +83,100 @@ class RedisStore(Store):
     async def acquire(
         self, key: Key, owner: str, seconds: float, after: int, limit: int
     ) -> Page | None:
-        span = _milliseconds(seconds)
-        reply = await self._on(session_id(key), "acquire", key.part, after, limit, owner, span)
+        await self._renewals.open()
+        arguments = key.part, after, limit, PAGE_BYTES, owner, _milliseconds(seconds)
+        reply = await self._on(session_id(key), "acquire", *arguments)
         return None if reply is None else _page(reply)
 
     async def renew(self, key: Key, owner: str, seconds: float) -> bool:
         session, span = session_id(key), _milliseconds(seconds)
         return bool(await self._on(session, "renew", self._prefix, session, owner, span))
 
+    async def renew_many(self, leases: Sequence[tuple[Key, str]], seconds: float) -> list[bool]:
+        wanted = [(session_id(key), owner) for key, owner in leases]
+        arguments: dict[int, list[Argument]] = {}
+        for lease in wanted:
+            start: list[Argument] = ["renew_many", _milliseconds(seconds)]
+            arguments.setdefault(_bucket(lease[0]), start).extend(lease)
+        held = {b: iter(reply) for b, reply in (await self._on_buckets(arguments)).items()}
+        return [bool(next(held[_bucket(session)])) for session, _ in wanted]
+
     async def delete(self, key: Key) -> None:
         session = session_id(key)
         await self._on(session, "delete", self._prefix, session, key.part)
 
     async def sessions(self, query: Query) -> list[SessionInfo]:
+        async def fetch(query: Query) -> list[tuple[str, bytes]]:
+            group = ("" if query.user is None else user_id(query.user)) + (query.status or "")[:1]
+            time, session = listing.bound(query) or (math.inf, "")
+            limit = min(query.limit, 2**32)  # Lua would pass a huge one on as a float.
+            found = await self._list("sessions", group, _sortable(time) + session, limit)
+            return _rows(nlargest(limit, found))
+
         if query.due is not None:
-            lines = await self._lines("due", query.due)
-            return query.select([decode_info(line[_RANK_DIGITS:]) for line in lines])
-        group = ("" if query.user is None else user_id(query.user)) + (query.status or "")[:1]
-        time, session = bound(query) or (math.inf, "")
-        limit = min(query.limit, 2**32)  # Lua would pass a huge one on as a float.
-        lines = await self._lines("sessions", group, _sortable(time) + session, limit)
-        return [decode_info(line[_RANK_DIGITS:]) for line in nlargest(limit, lines)]
+            return query.select(listing.decode_rows(_rows(await self._list("due", query.due))))
+        return await listing.page(query, fetch)
+
+    def fingerprint(self) -> Hashable:
+        return self._endpoint.name, self._prefix
 
     def watch(self, key: Key, wake: Callable[[], object]) -> Callable[[], object]:
         return self._feed.watch(topic(key), wake)
 
     async def aclose(self) -> None:
         await self._feed.aclose()
+        self._renewals.closed()
         await self._routers.aclose()
 
-    def _line(self, session: str, info: SessionInfo | None) -> tuple[Argument, ...]:
+    def _index_row(self, session: str, info: SessionInfo | None) -> tuple[Argument, ...]:
         if info is None:
             return "", "", "", 0
         stem = user_id(info.user) + info.status[0] + _sortable(info.updated_at) + session
         lifetime = self._lifetime if info.status == "idle" and info.due is None else 0
-        return encode_info(info), stem, "" if info.due is None else info.due, lifetime
+        return listing.encode_info(info), stem, "" if info.due is None else info.due, lifetime
 
-    async def _lines(self, *arguments: Argument) -> list[bytes]:
-        replies = await asyncio.gather(
-            *(self._on("", *arguments, bucket=bucket) for bucket in range(_BUCKETS))
-        )
-        return [line for reply in replies for line in reply.splitlines()]
+    async def _list(self, *arguments: Argument) -> list[bytes]:
+        """What a listing finds in all buckets: for each session, its rank and then its row."""
+        replies = await self._on_buckets(dict.fromkeys(range(_BUCKETS), arguments))
+        return [found for reply in replies.values() for found in reply.splitlines()]
 
     async def _on(
         self,
         session: str,
         *arguments: Argument,
-        bucket: int | None = None,
         accept: Callable[[Any], Any] = lambda reply: reply,
+        sends: int = 0,
     ) -> Any:
-        """Run an operation of the script on a session, or else on a whole bucket."""
-        if bucket is None:
-            bucket = int(session[:2], 16) % _BUCKETS
+        """Run an operation of the script on a session."""
+        router = await self._routers.get()
+        with self._endpoint.explaining():
+            operation = self._operation(_bucket(session), session, arguments)
+            return await router.run(operation, accept, sends)
+
+    async def _on_buckets(self, arguments: Mapping[int, Sequence[Argument]]) -> dict[int, Any]:
+        """Run an operation of the script on each of these buckets."""
+        router = await self._routers.get()
+        with self._endpoint.explaining():
+            return await router.run_many([self._operation(b, "", a) for b, a in arguments.items()])
+
+    def _operation(self, bucket: int, session: str, arguments: Sequence[Argument]) -> Operation:
         start = f"{self._prefix}{{{bucket}}}:"
         keys = [start + name for name in (session, "index", "due", "expiry")]
-        router = await self._routers.get()
-        return await self._endpoint.bounded(router.run(bucket, keys, arguments, accept))
+        return Operation(bucket, keys, arguments)
+
+
+def _bucket(session: str) -> int:
+    return int(session[:2], 16) % _BUCKETS
+
+
+def _rows(found: Iterable[bytes]) -> list[tuple[str, bytes]]:
+    """The session's id and its `info`, from each that a listing found."""
+    return [(one[16:_RANK_DIGITS].decode(errors="replace"), one[_RANK_DIGITS:]) for one in found]
 
 
 def _page(reply: list[Any]) -> Page:
-    log_id, version, mail, *entries = reply
-    return Page(log_id.decode(), version, entries, mail)
+    log_id, version, inbox_version, now, *entries = reply
+    return Page(log_id.decode(), version, entries, inbox_version, float(now))
 
 
 def _milliseconds(seconds: float) -> int:

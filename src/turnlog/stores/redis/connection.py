@@ -2,12 +2,14 @@
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import closing, suppress
 from hashlib import sha1
 from importlib.resources import files
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from turnlog.errors import InvalidInput, needs_extra
 from turnlog.stores.endpoint import Endpoint
+from turnlog.stores.pool import ServerFull
 from turnlog.stores.watchers import Watchers
 
 with needs_extra("redis"):
@@ -23,8 +25,21 @@ LOST = (exceptions.ConnectionError, exceptions.TimeoutError, exceptions.ReadOnly
 Moved = exceptions.MovedError
 UNSETTLED = (exceptions.AskError, exceptions.TryAgainError, exceptions.ClusterDownError)
 
+_FULL = "max number of clients"
 _SCRIPT = files(__package__).joinpath("store.lua").read_bytes()
 _DIGEST = sha1(_SCRIPT, usedforsecurity=False).hexdigest()
+
+
+class Operation(NamedTuple):
+    """One run of the store's script, on the keys of one bucket."""
+
+    bucket: int
+    keys: Sequence[str]
+    arguments: Sequence[Argument]
+
+    @property
+    def parameters(self) -> tuple[Argument, ...]:
+        return len(self.keys), *self.keys, *self.arguments
 
 
 class Link:
@@ -38,12 +53,25 @@ class Link:
         await self.connection.send_command(*command)
         return await self.connection.read_response()
 
-    async def evaluate(self, keys: Sequence[str], arguments: Sequence[Argument]) -> Any:
+    async def evaluate(self, operation: Operation) -> Any:
         """Run the store's script."""
         try:
-            return await self.call("EVALSHA", _DIGEST, len(keys), *keys, *arguments)
+            return await self.call("EVALSHA", _DIGEST, *operation.parameters)
         except exceptions.NoScriptError:
-            return await self.call("EVAL", _SCRIPT, len(keys), *keys, *arguments)
+            return await self.call("EVAL", _SCRIPT, *operation.parameters)
+
+    async def evaluate_many(self, operations: Sequence[Operation]) -> list[Any]:
+        """Run the script many times in one round trip. An error takes the place of its reply."""
+        commands = [("EVALSHA", _DIGEST, *operation.parameters) for operation in operations]
+        commands[0] = ("EVAL", _SCRIPT, *operations[0].parameters)  # the server may not have it
+        await self.connection.send_packed_command(self.connection.pack_commands(commands))
+        replies = []
+        for _ in commands:
+            try:
+                replies.append(await self.connection.read_response())
+            except exceptions.ResponseError as error:
+                replies.append(error)
+        return replies
 
     async def abort(self) -> None:
         await self.connection.disconnect(nowait=True)
@@ -77,25 +105,48 @@ class Dialer:
         link = Link(self._class(host=address[0], port=address[1], **self._options))
         try:
             await link.connection.connect()  # type: ignore[no-untyped-call]
-            if self._durable:
-                self._check((await link.call("INFO")).decode())
-        except BaseException:
+            if self._durable and (danger := await self._danger(link)):
+                raise self._endpoint.failure(f"{danger}, or add ?durable=false to the URL.")
+        except BaseException as error:
             await link.abort()
+            if isinstance(error, exceptions.ConnectionError) and await _is_full(address):
+                raise ServerFull(f"{_FULL} reached") from None
             raise
         return link
 
-    def _check(self, info: str) -> None:
-        # INFO, because hosted servers often forbid CONFIG.
+    async def _danger(self, link: Link) -> str | None:
+        """How the node could lose data, and the remedy."""
+        info = (await link.call("INFO")).decode()
         facts = dict(line.split(":", 1) for line in info.splitlines() if ":" in line)
         policy = facts.get("maxmemory_policy", "noeviction")
         if facts.get("aof_enabled") != "1":
-            risk, remedy = "appendonly is no, so a restart loses turns", "appendonly yes"
-        elif policy.startswith("allkeys") or (policy.startswith("volatile") and self._expires):
-            risk = f"maxmemory-policy is {policy}, so sessions may be evicted"
-            remedy = "maxmemory-policy noeviction"
-        else:
-            return
-        raise self._endpoint.failure(f"{risk}. Set `{remedy}`, or add ?durable=false to the URL.")
+            return "appendonly is no, so a restart loses turns. Set `appendonly yes`"
+        if policy.startswith("allkeys") or (policy.startswith("volatile") and self._expires):
+            return (
+                f"maxmemory-policy is {policy}, so sessions may be evicted. "
+                "Set `maxmemory-policy noeviction`"
+            )
+        try:
+            reply = [word.decode() for word in await link.call("CONFIG", "GET", "*appendfsync*")]
+        except exceptions.ResponseError:
+            reply = []
+        settings = dict(zip(reply[::2], reply[1::2], strict=True))
+        for name, safe in ("appendfsync", "always"), ("no-appendfsync-on-rewrite", "no"):
+            if name not in settings:
+                return f"{name} cannot be read, so a crash may lose turns. Allow `CONFIG GET`"
+            if settings[name] != safe:
+                return f"{name} is {settings[name]}, so a crash loses turns. Set `{name} {safe}`"
+        return None
+
+
+async def _is_full(address: Address) -> bool:
+    """A full server says so and hangs up, which a client that speaks first may never read."""
+    with suppress(OSError):
+        async with asyncio.timeout(0.5):
+            reader, writer = await asyncio.open_connection(*address)
+            with closing(writer):
+                return _FULL.encode() in await reader.readline()
+    return False
 
 
 class Listener:

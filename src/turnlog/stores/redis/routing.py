@@ -1,22 +1,26 @@
 """Sends each bucket's operations to the node that holds it. A lone server never redirects."""
 
 import asyncio
+import math
+import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from turnlog.backoff import pause
 from turnlog.errors import Conflict
-from turnlog.stores.pool import Pool
+from turnlog.stores.pool import Pool, PoolTerms
 from turnlog.stores.redis.connection import (
     LOST,
     UNSETTLED,
     Address,
-    Argument,
     Dialer,
     Link,
     Listener,
     Moved,
+    Operation,
 )
 from turnlog.stores.watchers import Watchers
 
@@ -28,10 +32,14 @@ class Routes:
         self._nodes = [seed]
         self._holders: dict[int, Address] = {}
 
+    def holder(self, bucket: int) -> Address:
+        """The node that holds the bucket, as far as this process knows."""
+        return self._holders.get(bucket) or self._nodes[0]
+
     @contextmanager
     def visit(self, bucket: int) -> Iterator[Address]:
         """The node to ask. If it fails, the next visit asks another who holds the bucket now."""
-        node = self._holders.get(bucket) or self._nodes[0]
+        node = self.holder(bucket)
         try:
             yield node
         except Moved as moved:
@@ -55,30 +63,48 @@ class Routes:
 class Router:
     """One event loop's connections to the nodes."""
 
-    def __init__(self, dialer: Dialer, routes: Routes, size: int) -> None:
-        self._dialer, self._routes, self._size = dialer, routes, size
+    def __init__(self, dialer: Dialer, routes: Routes, terms: PoolTerms) -> None:
+        self._dialer, self._routes, self._terms = dialer, routes, terms
         self._pools: dict[Address, Pool[Link]] = {}
 
     async def run(
         self,
-        bucket: int,
-        keys: Sequence[str],
-        arguments: Sequence[Argument],
-        accept: Callable[[Any], Any],
+        operation: Operation,
+        accept: Callable[[Any], Any] = lambda reply: reply,
+        sends: int = 0,
     ) -> Any:
         """Run the script, and return what `accept` makes of its reply."""
 
         async def evaluate(link: Link) -> Any:
-            return accept(await link.evaluate(keys, arguments))
+            return accept(await link.evaluate(operation))
 
-        pause = 0.0
+        redirections, deadline = 0, math.inf
         while True:
             try:
-                with self._routes.visit(bucket) as node:
-                    return await self._pool(node).run(evaluate)
+                with self._routes.visit(operation.bucket) as node:
+                    return await self._pool(node).run(evaluate, sends)
             except (Moved, *UNSETTLED):  # The script did not run. Its slot has moved, or is moving.
-                await asyncio.sleep(pause)
-                pause = 0.05
+                deadline = min(deadline, time.monotonic() + self._terms.endpoint.timeout)
+                if time.monotonic() >= deadline:
+                    raise
+                redirections += 1
+                await asyncio.sleep(pause(redirections, 0.002, 0.1))
+
+    async def run_many(self, operations: Sequence[Operation]) -> dict[int, Any]:
+        """The replies by bucket to one operation for each, with one round trip to each node."""
+        by_node = defaultdict(list)
+        for operation in operations:
+            by_node[self._routes.holder(operation.bucket)].append(operation)
+        parts = await asyncio.gather(*map(self._run_together, by_node.values()))
+        return {bucket: reply for part in parts for bucket, reply in part.items()}
+
+    async def _run_together(self, operations: list[Operation]) -> dict[int, Any]:
+        with self._routes.visit(operations[0].bucket) as node:
+            replies = await self._pool(node).run(lambda link: link.evaluate_many(operations))
+        found = {op.bucket: reply for op, reply in zip(operations, replies, strict=True)}
+        failed = [op for op in operations if isinstance(found[op.bucket], Exception)]
+        again = await asyncio.gather(*map(self.run, failed))  # alone, each follows its redirection
+        return found | {op.bucket: reply for op, reply in zip(failed, again, strict=True)}
 
     async def aclose(self) -> None:
         for pool in list(self._pools.values()):
@@ -86,5 +112,5 @@ class Router:
 
     def _pool(self, node: Address) -> Pool[Link]:
         if node not in self._pools:
-            self._pools[node] = Pool(partial(self._dialer.dial, node), LOST, self._size)
+            self._pools[node] = Pool(partial(self._dialer.dial, node), LOST, self._terms)
         return self._pools[node]

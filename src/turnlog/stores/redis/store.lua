@@ -2,7 +2,7 @@
 --
 -- A session is one hash, so that it expires and is deleted whole. Its fields:
 --   owner, expires          the lease
---   info, stem              its line in the list, and where that is indexed
+--   info, stem              its row in the list, and where that is indexed
 --   id:PART, version:PART   a log
 --   N:PART                  a log's Nth entry
 --
@@ -42,7 +42,10 @@ local function expire_at(time, stem)
   call('ZADD', expiry, time, stem)
 end
 
+-- A server at its maxmemory lets a script go on once it has written, and HDEL is always allowed. So
+-- leases work there, and with them the deletions that make room.
 local function hold(owner, span)
+  call('HDEL', session, 'expires')
   call('HSET', session, 'owner', owner, 'expires', now + span)
   local left = call('PTTL', session)
   if left >= 0 and left < tonumber(span) then
@@ -60,20 +63,24 @@ local function state(part)
   return log[1] or '', tonumber(log[2]) or 0, tonumber(log[3]) or 0
 end
 
-function op.read(part, after, limit)
-  local log_id, version, mail = state(part)
-  local page = {log_id, version, mail}
+-- The page ends with the entry that reaches `bytes`. An entry that has gone missing reads as empty.
+function op.read(part, after, limit, bytes)
+  local log_id, version, inbox_version = state(part)
+  local page = {log_id, version, inbox_version, string.format('%d.%06d', clock[1], clock[2])}
+  local room = tonumber(bytes)
   for number = after + 1, math.min(version, after + limit) do
-    page[#page + 1] = call('HGET', session, number .. ':' .. part)
+    page[#page + 1] = call('HGET', session, number .. ':' .. part) or ''
+    room = room - #page[#page]
+    if room <= 0 then break end
   end
   return page
 end
 
-function op.acquire(part, after, limit, owner, span)
+function op.acquire(part, after, limit, bytes, owner, span)
   local holder, expires = unpack(call('HMGET', session, 'owner', 'expires'))
   if holder and holder ~= owner and tonumber(expires) > now then return false end
   hold(owner, span)
-  return op.read(part, after, limit)
+  return op.read(part, after, limit, bytes)
 end
 
 function op.renew(prefix, id, owner, span)
@@ -85,6 +92,18 @@ function op.renew(prefix, id, owner, span)
     hold(owner, span)
   end
   return 1
+end
+
+-- `session` is the start of the name of each session in the bucket. Ids and owners follow `span`.
+function op.renew_many(span)
+  local start, held = session, {}
+  for argument = 3, #ARGV, 2 do
+    session = start .. ARGV[argument]
+    local ours = redis.pcall('HGET', session, 'owner') == ARGV[argument + 1]
+    if ours then hold(ARGV[argument + 1], span) end
+    held[#held + 1] = ours and 1 or 0
+  end
+  return held
 end
 
 local function list(info, stem, due_at, lifetime)
@@ -104,7 +123,7 @@ end
 -- The entries follow the named arguments. Returns the inbox's version, or what refused the write.
 function op.append(prefix, id, part, log_id, expected, owner, release, info, stem, due_at, lifetime)
   local holder = call('HGET', session, 'owner')
-  local found, version, mail = state(part)
+  local found, version, inbox_version = state(part)
   if (owner ~= '' and owner ~= holder) or version ~= tonumber(expected)
     or (version > 0 and found ~= log_id) then
     return {holder or '', found, version}
@@ -118,7 +137,7 @@ function op.append(prefix, id, part, log_id, expected, owner, release, info, ste
   if info ~= '' then list(info, stem, due_at, lifetime) end
   announce(prefix, id, part)
   if release == '1' and part ~= '' then announce(prefix, id, '') end
-  return part == 'inbox' and version or mail
+  return part == 'inbox' and version or inbox_version
 end
 
 function op.delete(prefix, id, part)
@@ -136,10 +155,10 @@ function op.delete(prefix, id, part)
 end
 
 -- For the two listings, `session` is the start of the name of each session in the bucket.
--- Both return lines of text: a rank, then the session's line.
+-- Both return lines of text: a rank, then the session's row.
 local function add_line(lines, rank)
-  local stem, info = unpack(call('HMGET', session .. rank:sub(17), 'stem', 'info'))
-  if stem and stem:sub(34) == rank then lines[#lines + 1] = rank .. info end
+  local stem, info = unpack(redis.pcall('HMGET', session .. rank:sub(17), 'stem', 'info'))
+  if stem and stem:sub(34) == rank then lines[#lines + 1] = rank .. (info or '') end
 end
 
 function op.sessions(group, below, limit)

@@ -1,14 +1,17 @@
 """A store in one SQLite file, which the processes of one machine can share."""
 
+import asyncio
 import os
-from collections.abc import Callable
+import sqlite3
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from pathlib import Path
 
-from turnlog.errors import InvalidInput
+from turnlog.errors import InvalidInput, StoreError
 from turnlog.stores import listing
 from turnlog.stores.keys import session_id, topic
 from turnlog.stores.protocol import Batch, Key, Page, Query, SessionInfo, Store
-from turnlog.stores.sqlite import tables
+from turnlog.stores.sqlite import file, tables
 from turnlog.stores.sqlite.worker import Access, Worker
 
 
@@ -27,6 +30,7 @@ class SQLiteStore(Store):
         if path in ("", ":memory:"):
             raise InvalidInput(f'{path!r} names no file. Give a path, or use "memory://".')
         self.path = Path(path or ".turnlog/sessions.db").expanduser().absolute()
+        self._timeout = timeout
         self._worker = Worker(self.path, hide=path is None, timeout=timeout)
 
     def __repr__(self) -> str:
@@ -46,6 +50,10 @@ class SQLiteStore(Store):
     async def renew(self, key: Key, owner: str, seconds: float) -> bool:
         return await self._worker.run(Access.LEASE, tables.renew, session_id(key), owner, seconds)
 
+    async def renew_many(self, leases: Sequence[tuple[Key, str]], seconds: float) -> list[bool]:
+        rows = [(session_id(key), owner) for key, owner in leases]
+        return await self._worker.run(Access.LEASE, tables.renew_many, rows, seconds)
+
     async def acquire(
         self, key: Key, owner: str, seconds: float, after: int, limit: int
     ) -> Page | None:
@@ -58,7 +66,16 @@ class SQLiteStore(Store):
         await self._worker.run(access, tables.delete, session_id(key), key.part)
 
     async def sessions(self, query: Query) -> list[SessionInfo]:
-        return await self._worker.run(Access.READ, tables.sessions, *listing.select(query, "?"))
+        return await listing.page(query, partial(self._worker.run, Access.READ, tables.sessions))
+
+    async def is_set_up(self) -> bool:
+        try:
+            return await asyncio.to_thread(file.is_set_up, self.path, self._timeout)
+        except (sqlite3.Error, OSError) as error:
+            raise StoreError(f"SQLite cannot use {self.path}: {error}") from None
+
+    def fingerprint(self) -> Hashable:
+        return self.path
 
     def watch(self, key: Key, wake: Callable[[], object]) -> Callable[[], object]:
         return self._worker.watch(topic(key), wake)

@@ -1,42 +1,14 @@
-"""Opens the SQLite file, and creates it and its tables if they are not there."""
+"""Opens the SQLite file, creates it if it is not there, and brings its tables up to date."""
 
 import os
 import sqlite3
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
-from turnlog.errors import StoreError
+from turnlog.stores import migrations
 from turnlog.stores.forks import fork_safe_lock
 
-SCHEMA_VERSION = 1
-
-_SCHEMA = f"""
-BEGIN IMMEDIATE;
-CREATE TABLE IF NOT EXISTS turnlog_schema (version INTEGER PRIMARY KEY);
-INSERT OR IGNORE INTO turnlog_schema VALUES ({SCHEMA_VERSION});
-
-CREATE TABLE IF NOT EXISTS turnlog_logs (
-    number INTEGER PRIMARY KEY, session TEXT NOT NULL, part TEXT NOT NULL, id TEXT NOT NULL,
-    UNIQUE (session, part)
-);
--- An entry's place is its log's number times 2^32, plus its own number from 1.
-CREATE TABLE IF NOT EXISTS turnlog_entries (place INTEGER PRIMARY KEY, body BLOB NOT NULL);
-CREATE TABLE IF NOT EXISTS turnlog_leases (
-    session TEXT PRIMARY KEY, owner TEXT NOT NULL, expires REAL NOT NULL
-) WITHOUT ROWID;
-CREATE TABLE IF NOT EXISTS turnlog_changes (number INTEGER PRIMARY KEY, topic TEXT NOT NULL);
-
-CREATE TABLE IF NOT EXISTS turnlog_sessions (
-    id TEXT PRIMARY KEY, user_id TEXT NOT NULL, status TEXT NOT NULL,
-    updated_at REAL NOT NULL, due REAL, info BLOB NOT NULL
-);
-CREATE INDEX IF NOT EXISTS turnlog_by_time ON turnlog_sessions (updated_at, id);
-CREATE INDEX IF NOT EXISTS turnlog_by_user ON turnlog_sessions (user_id, updated_at, id);
-CREATE INDEX IF NOT EXISTS turnlog_by_status ON turnlog_sessions (status, updated_at, id, user_id)
-    WHERE status <> 'idle';
-CREATE INDEX IF NOT EXISTS turnlog_by_due ON turnlog_sessions (due) WHERE due IS NOT NULL;
-COMMIT;
-"""
+STEPS = migrations.steps(__package__)
 
 # Closing any descriptor of a file drops all of this process's locks on it. So no thread may
 # connect while another has the new file open to set its mode.
@@ -53,18 +25,45 @@ def connect(path: Path, hide: bool, busy_seconds: float) -> sqlite3.Connection:
             "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON;"
             "PRAGMA secure_delete = ON; PRAGMA journal_size_limit = 16777216"
         )
-        if not db.execute("SELECT 1 FROM sqlite_master WHERE name = 'turnlog_schema'").fetchall():
-            db.executescript(_SCHEMA)
-        [(version,)] = db.execute("SELECT max(version) FROM turnlog_schema")
-        if version != SCHEMA_VERSION:
-            raise StoreError(
-                f"{path} has schema version {version}, and this turnlog reads version "
-                f"{SCHEMA_VERSION}. Upgrade turnlog."
-            )
+        _migrate(db, path)
     except BaseException:
         db.close()
         raise
     return db
+
+
+def is_set_up(path: Path, busy_seconds: float) -> bool:
+    """Whether the file is there and has the tables of any version. It is left as it is."""
+    with _creating:
+        if not path.exists():
+            return False
+    with closing(sqlite3.connect(path, timeout=busy_seconds)) as db:
+        return _has_table(db, "turnlog_schema")
+
+
+def _migrate(db: sqlite3.Connection, path: Path) -> None:
+    if _has_table(db, "turnlog_schema"):
+        [(version,)] = db.execute("SELECT max(version) FROM turnlog_schema")
+        migrations.check_version(version, path)
+    db.execute("CREATE TABLE IF NOT EXISTS turnlog_migrations (number INTEGER PRIMARY KEY)")
+    for number, sql in STEPS.items():
+        if _is_done(db, number):
+            continue
+        record = f"INSERT INTO turnlog_migrations VALUES ({number})"
+        try:
+            db.executescript(f"BEGIN IMMEDIATE; {record};\n{sql}\nCOMMIT;")
+        except sqlite3.IntegrityError:
+            db.execute("ROLLBACK")
+            if not _is_done(db, number):  # or else another process was first
+                raise
+
+
+def _is_done(db: sqlite3.Connection, step: int) -> bool:
+    return bool(db.execute("SELECT 1 FROM turnlog_migrations WHERE number = ?", (step,)).fetchall())
+
+
+def _has_table(db: sqlite3.Connection, name: str) -> bool:
+    return bool(db.execute("SELECT 1 FROM sqlite_master WHERE name = ?", (name,)).fetchall())
 
 
 def _create(path: Path, hide: bool) -> None:

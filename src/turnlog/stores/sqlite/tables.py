@@ -1,11 +1,13 @@
 """The store's operations in SQL. Each runs inside a transaction that the worker opens."""
 
 import time
+from contextlib import closing
 from sqlite3 import Connection
 
 from turnlog.stores import listing
 from turnlog.stores.fencing import refusal
-from turnlog.stores.protocol import INBOX, Batch, Page, SessionInfo
+from turnlog.stores.pages import page_of
+from turnlog.stores.protocol import INBOX, Batch, Page, Query
 
 _SPAN = 1 << 32
 _CHANGES_KEPT = 4096
@@ -36,19 +38,21 @@ ON CONFLICT (session) DO UPDATE SET owner = ?2, expires = ?3 + ?4 WHERE owner = 
 
 
 def read(db: Connection, session: str, part: str, after: int, limit: int) -> Page:
-    [(_, number, log_id, version, mail)] = db.execute(_STATE, (session, part))
+    [(_, number, log_id, version, inbox_version)] = db.execute(_STATE, (session, part))
     last = min(version, after + limit)
     if last <= after:
-        return Page(log_id, version, (), mail)
+        return Page(log_id, version, (), inbox_version)
     rows = db.execute(
-        "SELECT body FROM turnlog_entries WHERE place > ? AND place <= ? ORDER BY place",
+        f"SELECT place % {_SPAN}, CAST(body AS BLOB) FROM turnlog_entries "
+        "WHERE place > ? AND place <= ? ORDER BY place",
         (number * _SPAN + after, number * _SPAN + last),
     )
-    return Page(log_id, version, [body for (body,) in rows], mail)
+    with closing(rows):
+        return Page(log_id, version, page_of(rows, after, last), inbox_version)
 
 
 def append(db: Connection, session: str, part: str, batch: Batch) -> int:
-    [(holder, number, log_id, version, mail)] = db.execute(_STATE, (session, part))
+    [(holder, number, log_id, version, inbox_version)] = db.execute(_STATE, (session, part))
     if conflict := refusal(batch, holder, log_id, version):
         raise conflict
     if number is None:
@@ -65,7 +69,7 @@ def append(db: Connection, session: str, part: str, batch: Batch) -> int:
         _release(db, session)
     if part or not batch.release:
         _announce(db, session + part)
-    return version + len(batch.entries) if part == INBOX else mail  # type: ignore[no-any-return]
+    return int(version) + len(batch.entries) if part == INBOX else int(inbox_version)
 
 
 def lease(db: Connection, session: str, owner: str, seconds: float) -> bool:
@@ -88,6 +92,10 @@ def renew(db: Connection, session: str, owner: str, seconds: float) -> bool:
     return held == 1
 
 
+def renew_many(db: Connection, leases: list[tuple[str, str]], seconds: float) -> list[bool]:
+    return [renew(db, session, owner, seconds) for session, owner in leases]
+
+
 def delete(db: Connection, session: str, part: str) -> None:
     logs = db.execute(
         "SELECT number, part FROM turnlog_logs WHERE session = ? AND ? IN ('', part)",
@@ -105,8 +113,8 @@ def delete(db: Connection, session: str, part: str) -> None:
         _release(db, session)
 
 
-def sessions(db: Connection, statement: str, values: list[object]) -> list[SessionInfo]:
-    return [listing.decode_info(info) for (info,) in db.execute(statement, values)]
+def sessions(db: Connection, query: Query) -> list[tuple[str, bytes]]:
+    return db.execute(*listing.select(query, "?", "CAST(info AS BLOB)")).fetchall()
 
 
 def changes(db: Connection, seen: int | None) -> tuple[int, set[str] | None]:

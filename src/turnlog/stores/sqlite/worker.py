@@ -14,9 +14,11 @@ from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 from weakref import WeakSet
 
+from turnlog.backoff import pause
 from turnlog.errors import Conflict, StoreError
 from turnlog.stores.forks import around_fork
 from turnlog.stores.sqlite import file, tables
+from turnlog.stores.sqlite.headroom import Headroom
 from turnlog.stores.watchers import Watchers, call_on
 
 T = TypeVar("T")
@@ -24,6 +26,7 @@ T = TypeVar("T")
 _POLL_SECONDS = 0.05
 _BUSY_SECONDS = 0.008
 _IDLE_SECONDS = 15
+_NO_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN)
 
 
 class Access(Enum):
@@ -52,7 +55,7 @@ class Worker:
 
     def __init__(self, path: Path, hide: bool, timeout: float) -> None:
         self._path, self._hide, self._timeout = path, hide, timeout
-        self._watchers = Watchers[str]()
+        self._watchers, self._headroom = Watchers[str](), Headroom(path)
         self._reset()
         with _starting:
             _workers.add(self)
@@ -64,7 +67,7 @@ class Worker:
         self._db: sqlite3.Connection | None = None
         self._synced = True
         self._seen: int | None = None
-        self._next_poll = 0.0
+        self._next_poll, self._failed_polls = 0.0, 0
 
     def run(self, access: Access, call: Callable[..., T], *arguments: object) -> asyncio.Future[T]:
         """The result of `call(connection, *arguments)`, once its transaction has committed."""
@@ -143,9 +146,9 @@ class Worker:
     def _attempt(self, jobs: list[_Job]) -> list[_Job]:
         """Run jobs as one transaction. Returns those that wait for another process."""
         try:
-            self._transact(jobs)
+            self._transact_with_room(jobs)
         except Exception as error:
-            busy = getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY
+            busy = _code(error) == sqlite3.SQLITE_BUSY
             if not busy:
                 self._disconnect()
                 if len(jobs) > 1:  # One job's fault must not fail the others.
@@ -155,6 +158,34 @@ class Worker:
                 job.error = self._explain(error, busy)
             return [job for job in jobs if busy and job.deadline > now]
         return []
+
+    def _transact_with_room(self, jobs: list[_Job]) -> None:
+        """On a full disk, borrow the headroom. Appends may then use only the file's free pages."""
+        appends = any(job.access is Access.WRITE for job in jobs)
+        try:
+            self._transact(jobs)
+        except sqlite3.Error as error:
+            if _code(error) not in _NO_ROOM:
+                raise
+            with self._headroom.lent():
+                self._checkpoint()
+                if appends:  # SQLite raises a lower limit to the file's present size
+                    self._connection().execute("PRAGMA max_page_count = 1").fetchall()
+                try:
+                    self._transact(jobs)
+                    self._checkpoint()
+                finally:
+                    self._try_pragma(f"max_page_count = {2**32 - 2}")
+        if appends:
+            self._headroom.top_up()
+
+    def _checkpoint(self) -> None:
+        """Empty the WAL, if that can be done."""
+        self._try_pragma("wal_checkpoint(TRUNCATE)")
+
+    def _try_pragma(self, pragma: str) -> None:
+        with suppress(sqlite3.Error):  # Jobs may be committed, and must then not be run again.
+            self._connection().execute(f"PRAGMA {pragma}").fetchall()
 
     def _transact(self, jobs: list[_Job]) -> None:
         db = self._connection()
@@ -177,8 +208,7 @@ class Worker:
             if db.in_transaction:
                 db.execute("ROLLBACK")
         if any(job.access is Access.ERASE for job in jobs):
-            with suppress(sqlite3.Error):  # The jobs are committed, and must not be run again.
-                db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+            self._checkpoint()
 
     def _explain(self, error: Exception, busy: bool) -> Exception:
         if busy:
@@ -197,7 +227,10 @@ class Worker:
             self._next_poll = time.monotonic() + _POLL_SECONDS
             try:
                 self._seen, topics = tables.changes(self._connection(), self._seen)
+                self._failed_polls = 0
             except (sqlite3.Error, OSError, StoreError):
+                self._failed_polls += 1
+                self._next_poll += pause(self._failed_polls, _POLL_SECONDS, 2)
                 topics = None  # Their own reads will tell the watchers what is wrong.
             if topics is None:
                 self._watchers.wake_all()
@@ -214,6 +247,11 @@ class Worker:
             with suppress(sqlite3.Error):
                 self._db.close()
             self._db = None
+
+
+def _code(error: Exception) -> int:
+    """SQLite's primary result code, or 0 for an error that is not SQLite's."""
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
 
 
 def _finish(jobs: list[_Job]) -> None:

@@ -1,14 +1,6 @@
 -- The store's tables, and its operations as functions. Each operation is one statement, so a
 -- client that freezes holds no lock, and a transaction pooler may give each to another backend.
 
-SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
--- Processes that start together wait here, and then find everything in place.
-SELECT pg_advisory_xact_lock(hashtextextended('turnlog_schema', 0));
-
-DO $schema$ BEGIN
-IF EXISTS (SELECT FROM pg_tables WHERE schemaname = current_schema() AND tablename = 'turnlog_schema')
-THEN RETURN; END IF;
-
 CREATE TABLE turnlog_schema (version integer PRIMARY KEY);
 INSERT INTO turnlog_schema VALUES (1);
 
@@ -51,8 +43,8 @@ CREATE FUNCTION turnlog_lock(_session text) RETURNS void LANGUAGE plpgsql AS $$ 
     IF current_setting('synchronous_commit') = 'off' THEN SET LOCAL synchronous_commit = on; END IF;
 END $$;
 
--- Transactions that notify commit one at a time, each with its own sync. So apart from mail, which
--- is rare, a change is announced only if a listener has asked for that session.
+-- Transactions that notify commit one at a time, each with its own sync. So apart from the inbox,
+-- which is rarely written, a change is announced only if a listener has asked for its session.
 CREATE FUNCTION turnlog_announce(_session text, _part text) RETURNS void LANGUAGE plpgsql AS $$ BEGIN
     IF _part = 'inbox' THEN
         PERFORM pg_notify('turnlog_inbox', _session || _part);
@@ -166,5 +158,3 @@ RETURNS void LANGUAGE plpgsql AS $$ DECLARE _log turnlog_logs; BEGIN
         PERFORM turnlog_release(_session);
     END IF;
 END $$;
-
-END $schema$;
