@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from weakref import WeakValueDictionary
 
@@ -11,6 +12,7 @@ from turnlog.errors import SessionBusy, StoreError
 from turnlog.loops import after_fork, background_loop
 from turnlog.session.messages import new_id
 from turnlog.stores.protocol import Key, Page, Store
+from turnlog.stores.watchers import call_on
 
 logger = logging.getLogger("turnlog")
 
@@ -22,8 +24,12 @@ RELEASE_SECONDS = 2.0  # a store that has just failed is not waited for a second
 _kept: dict[float, set["Lease"]] = {}
 after_fork(_kept.clear)
 
-# One loop's callers stand in line for a session, and only the first asks the store.
-_lines: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
+# Who in this process has each session's lease, or else has asked for it first.
+_holders: dict[Hashable, "Lease"] = {}
+after_fork(_holders.clear)
+
+# One loop's callers queue for a session, and only the first asks the store.
+_queues: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
 
 
 class Lease:
@@ -41,21 +47,23 @@ class Lease:
         self.failure: StoreError | None = None
         self.on_failure: Callable[[], object] | None = None
         self._loop = asyncio.get_running_loop()
-        self._renewed = 0.0
+        self._place = _place_of(store, key)
+        self._asked_at, self._granted = 0.0, False
 
     async def acquire(self, patience: float, after: int = 0, limit: int = 0) -> Page:
         """Take the lease and read the log, or raise `SessionBusy` after `patience` seconds."""
-        place = (self._loop, id(self.store), self.key)
-        page = None if patience > 0 and place in _lines else await self._try(after, limit)
+        place = (self._loop, self._place)
+        page = None if patience > 0 and place in _queues else await self._try(after, limit)
         if page is None and patience > 0:
-            deadline, line = self._loop.time() + patience, _lines.setdefault(place, asyncio.Lock())
+            deadline = self._loop.time() + patience
+            queue = _queues.setdefault(place, asyncio.Lock())
             with suppress(TimeoutError):
                 async with asyncio.timeout_at(deadline):
-                    await line.acquire()
+                    await queue.acquire()
                 try:
                     page = await self._wait(deadline, after, limit)
                 finally:
-                    line.release()
+                    queue.release()
         if page is None:
             raise SessionBusy(
                 f"Another caller has held session {self.key.session!r} for the {patience:g} s "
@@ -76,7 +84,7 @@ class Lease:
     def released(self) -> None:
         """Note that the lease is gone."""
         self.held, self.on_failure = False, None
-        _kept.get(self.seconds, set()).discard(self)
+        self._stop_renewing()
 
     def fail(self, error: StoreError) -> None:
         """Stop every writer under this lease."""
@@ -93,43 +101,89 @@ class Lease:
         return page
 
     async def _try(self, after: int, limit: int) -> Page | None:
+        if await self._is_held_here():
+            return None
         self.held = True  # if the request is cut off, it may still have been granted
-        page = await self.store.acquire(self.key, self.owner, self.seconds, after, limit)
-        self.held = page is not None
-        if self.held:
-            self._renewed = time.monotonic()
-            alone = {self}
-            if (group := _kept.setdefault(self.seconds, alone)) is alone:
-                background_loop("leases").call_soon_threadsafe(_keep, self.seconds)
-            group.add(self)
+        self._start_renewing()  # already, since this loop may be blocked when the store grants it
+        try:
+            page = await self.store.acquire(self.key, self.owner, self.seconds, after, limit)
+        except BaseException:
+            self._stop_renewing()
+            raise
+        if page is None:
+            self.held = False
+            self._stop_renewing()
+        else:
+            self._granted, _holders[self._place] = True, self
         return page
 
-    def _renew_if_due(self) -> None:
-        if self._loop.is_closed():
-            self.released()
-        elif time.monotonic() - self._renewed > self.seconds / 5:
-            self._renewed = time.monotonic()
-            loop = asyncio.get_running_loop() if self.store.any_loop else self._loop
-            asyncio.run_coroutine_threadsafe(self._renew(), loop)
+    async def _is_held_here(self) -> bool:
+        """Whether a live writer in this process has the lease, even if it has let it run out.
 
-    async def _renew(self) -> None:
-        try:
-            if await self.store.renew(self.key, self.owner, self.seconds):
-                return
-        except StoreError as error:  # the lease stays ours until another writer takes it
-            logger.warning("Could not renew the lease of session %r: %s", self.key.session, error)
-            return
-        self._loop.call_soon_threadsafe(self._lost)
+        That happens when a tool holds the GIL, and the store would then hand it to us.
+        """
+        other = _holders.get(self._place)
+        if other is None or other._loop.is_closed():
+            return False
+        if not other._granted and time.monotonic() - other._asked_at < other.seconds / 2:
+            return False
+        return await self.store.renew(self.key, other.owner, other.seconds)
+
+    def _start_renewing(self) -> None:
+        self._asked_at = time.monotonic()
+        _holders.setdefault(self._place, self)
+        alone = {self}
+        if (group := _kept.setdefault(self.seconds, alone)) is alone:
+            background_loop("leases").call_soon_threadsafe(_keep, self.seconds)
+        group.add(self)
+
+    def _stop_renewing(self) -> None:
+        _kept.get(self.seconds, set()).discard(self)
+        if _holders.get(self._place) is self:
+            _holders.pop(self._place, None)
 
     def _lost(self) -> None:
         if self.held and not self.releasing:
             self.fail(StoreError(f"Another writer has taken over session {self.key.session!r}."))
 
 
+def is_held_here(store: Store, key: Key) -> bool:
+    """Whether a writer in this process has the session's lease, as far as it knows."""
+    lease = _holders.get(_place_of(store, key))
+    return bool(lease and lease._granted and not lease.releasing and not lease._loop.is_closed())
+
+
+def _place_of(store: Store, key: Key) -> Hashable:
+    return store.fingerprint(), key.user, key.session
+
+
 def _keep(seconds: float) -> None:
-    asyncio.get_running_loop().call_later(seconds / 4, _keep, seconds)
+    """Renew the leases of this length, in one batch for each store, and come back to do it again.
+
+    A round does not wait for the one before it, whose connection may have gone silent.
+    """
+    here = asyncio.get_running_loop()
+    here.call_later(seconds / 4, _keep, seconds)
+    batches, fresh = defaultdict(list), time.monotonic() - seconds / 5
     for lease in _kept[seconds].copy():
-        lease._renew_if_due()
+        if lease._loop.is_closed():
+            lease.released()
+        elif lease._asked_at < fresh:
+            batches[id(lease.store), here if lease.store.any_loop else lease._loop].append(lease)
+    for (_, loop), leases in batches.items():
+        asyncio.run_coroutine_threadsafe(_renew(leases, seconds), loop)
+
+
+async def _renew(leases: list[Lease], seconds: float) -> None:
+    granted = [lease._granted for lease in leases]
+    try:
+        held = await leases[0].store.renew_many([(one.key, one.owner) for one in leases], seconds)
+    except StoreError as error:  # a lease stays ours until another writer takes it
+        logger.warning("Could not renew the leases of %d sessions: %s", len(leases), error)
+        return
+    for lease, was_ours, is_ours in zip(leases, granted, held, strict=True):
+        if was_ours and not is_ours:
+            call_on(lease._loop, lease._lost)
 
 
 @contextmanager
