@@ -3,7 +3,6 @@
 import asyncio
 import hmac
 import logging
-import random
 import re
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -14,6 +13,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 from turnlog import Event, InvalidInput
+from turnlog.backoff import pause
 from turnlog.loops import PerLoop
 from turnlog.observe.notices import Json, notices_of
 
@@ -86,12 +86,12 @@ class Webhook:
         """Returns what went wrong last, if the body was never taken."""
         import aiohttp
 
-        http, pause, problem, hint = await self._http.get(), self._delay, None, ""
+        http, problem, hint = await self._http.get(), None, ""
         for attempt in range(self._attempts):
             if attempt:
-                seconds = int(hint) if hint.isdecimal() else pause * random.uniform(0.75, 1)
-                await asyncio.sleep(min(seconds, MAX_PAUSE_SECONDS))
-                pause *= 2
+                asked = min(int(hint), MAX_PAUSE_SECONDS) if hint.isdecimal() else None
+                usual = pause(attempt, self._delay, MAX_PAUSE_SECONDS)
+                await asyncio.sleep(usual if asked is None else asked)
             headers = self._headers | self._signature(body)
             try:
                 post = http.post(self._url, data=body, headers=headers, allow_redirects=False)
