@@ -116,3 +116,8 @@ def test_an_interrupt_cancels_the_turn_and_stops_piped_input(spawn, until, store
 def test_a_command_is_never_taken_for_an_answer(chat, stored, message, command, code):
     chat(message, command, "y", code=code)
     assert len(stored.pending("s")) == 1
+
+
+def test_the_waits_of_one_step_are_answered_in_one_run(chat, stored):
+    assert chat("pay 1 2 3", "y", "n", "y").stdout.endswith("denied None, ok 'paid 3'\n")
+    assert [event.type for event in stored.events("s")].count("turn_resumed") == 1

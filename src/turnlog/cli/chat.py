@@ -72,7 +72,7 @@ class Chat:
     def _attempt(self, waits: list[Pending]) -> None:
         try:
             if waits:
-                self._answer(waits[0])
+                self._answer(waits)
             else:
                 self._say()
         except EOFError:
@@ -95,14 +95,21 @@ class Chat:
             raise
         self._send(*([] if line.lower() == "/retry" else [line]))
 
-    def _answer(self, wait: Pending) -> None:
+    def _answer(self, waits: list[Pending]) -> None:
+        """Ask about each wait, and go on with all the answers in one run."""
+        answers: list[Input] = []
         try:
-            answer = self.keyboard.answer(wait)
+            for wait in waits:
+                answers.append(self.keyboard.answer(wait).replace(by=self.user))
         except KeyboardInterrupt:
             if self.agent.sync.cancel(self.session, user=self.user):
                 self.screen.line("! the turn ended: cancelled", "yellow")
             raise
-        self._send(answer.replace(by=self.user))
+        except (EOFError, InvalidInput):  # the answers so far still count
+            if answers:
+                self._send(*answers)
+            raise
+        self._send(*answers)
 
     def _send(self, *inputs: Input) -> None:
         watch(self.agent, self.screen, *inputs, session=self.session, user=self.user)
