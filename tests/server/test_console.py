@@ -349,3 +349,35 @@ async def test_on_a_dark_phone_everything_fits_and_is_in_reach(console, shop):
         await button(page, "Menu").tap()
         await button(page, "Light or dark").tap()
         await expect(page.locator("body")).to_have_css("background-color", "rgb(255, 255, 255)")
+
+
+@pytest.mark.parametrize("count", [1, 2])
+async def test_a_second_click_does_not_answer_the_card_that_slid_under_it(console, shop, count):
+    refunds = [call("refund", cents=1), call("refund", cents=2)]
+    await (agent := agent_of(refunds, "Paid", tools=shop.tools)).run("go", session="s")
+    async with console(agent, SESSION) as page:
+        await expect(page.locator(".wait")).to_have_count(2)
+        await page.clock.install()
+        await page.clock.pause_at(await page.evaluate("Date.now() / 1000 + 1"))
+        await button(page, "Approve").first.click()
+        while await page.locator(".wait").count() > 1:
+            await page.clock.run_for(1)  # frames go on, far slower than the server does
+        place = await button(page, "Approve").bounding_box()
+        await page.mouse.move(place["x"] + 5, place["y"] + 5)
+        await page.mouse.down(click_count=count)
+        await page.mouse.up(click_count=count)
+        await expect(button(page, "Approve")).to_be_enabled()
+        assert shop.ran == ["refund 1"]
+        await page.clock.resume()
+        await button(page, "Approve").click()
+        await expect(page.locator(".wait")).to_have_count(0)
+
+
+async def test_the_page_starts_anew_when_the_cookie_is_someone_elses(console):
+    await (agent := agent_of("Private")).run("Hello", session="s", user="mei")
+    app = create_app(agent, authenticate=lambda request: Caller(request.cookies.get("me", "mei")))
+    async with console(agent, "#session=s", app) as page:
+        await expect(replies(page)).to_have_text(["Private"])
+        await page.evaluate("document.cookie = 'me=omar'")
+        await expect(page.locator("hgroup")).to_contain_text("omar")
+        assert "Private" not in await page.content()

@@ -134,7 +134,9 @@ export class Chat {
     const { signal } = (this.#connection = new AbortController());
     let problem = t("Reconnecting…");
     try {
+      const began = Date.now();
       for await (const event of this.session.follow(this.#log.after, signal)) this.#take(event);
+      if (Date.now() - began > RECONNECT_MS) return this.#follow(); // it asks for our cookie again
     } catch (error) {
       if (error.status >= 400 && error.status < 500) problem = error.message;
     }

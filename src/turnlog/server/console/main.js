@@ -58,7 +58,16 @@ class Shell {
     this.#loading = false;
   }
 
+  /** What is on the screen belongs to one caller, so the page starts anew for any other. */
+  async #checkCaller() {
+    const me = await request("GET", "me").catch((error) => {
+      if (error.status !== 401) throw error;
+    });
+    if (JSON.stringify(me) !== JSON.stringify(this.me)) location.reload();
+  }
+
   async #load() {
+    await this.#checkCaller();
     const sessions = new Map();
     let cursor = "";
     for (let n = 0; n < this.#pages && cursor !== null; n++) {

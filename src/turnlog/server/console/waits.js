@@ -7,6 +7,20 @@ import { clock, literal, t } from "./words.js";
 export const waitKey = (wait) =>
   JSON.stringify([wait.user, wait.session, wait.id, wait.created_at]);
 
+const DOUBLE_CLICK_MS = 700;
+let aiming = 0;
+
+/** A click answers only the call that it was aimed at, whatever then slides under the pointer. */
+function aim(event) {
+  if (!event.detail || !event.target.closest("button")) return; // the keyboard, or a field
+  if (event.detail > 1) return event.stopPropagation();
+  document.querySelector(".aimed")?.classList.remove("aimed");
+  event.currentTarget.classList.add("aimed");
+  document.body.classList.add("aiming");
+  clearTimeout(aiming);
+  aiming = setTimeout(() => document.body.classList.remove("aiming"), DOUBLE_CLICK_MS);
+}
+
 export function waitCard(wait, { source, onAnswered }) {
   const title = t(wait.kind === "approval" ? "Needs approval" : "Needs a result");
   const name = [...wait.path, wait.name].join(" › ");
@@ -14,7 +28,7 @@ export function waitCard(wait, { source, onAnswered }) {
     h("dt", {}, literal(key)),
     h("dd", {}, literal(value)),
   ]);
-  return h(
+  const card = h(
     "section.wait",
     { "aria-label": `${title}: ${name}` },
     h("header", {}, h("span.kind", {}, title), h("code", {}, name), source),
@@ -23,6 +37,8 @@ export function waitCard(wait, { source, onAnswered }) {
     wait.answerable ? controls(wait, onAnswered) : h("p.quiet", {}, t("Waiting for an operator.")),
     wait.expires_at && h("p.quiet", {}, t("Expires {}", clock(wait.expires_at))),
   );
+  card.addEventListener("click", aim, { capture: true });
+  return card;
 }
 
 function controls(wait, onAnswered) {
