@@ -4,7 +4,7 @@ import asyncio
 from pathlib import Path
 
 from turnlog import Agent, tool
-from turnlog.server import create_app
+from turnlog.server import Caller, create_app
 from turnlog.testing import ScriptedModel, call
 
 
@@ -21,3 +21,4 @@ def line(request):
 
 agent = Agent(ScriptedModel(then=line), tools=[slow], lease_seconds=1.5)
 app = create_app(agent, recover_every=0.1)
+shared = create_app(agent, authenticate=lambda request: Caller(request.headers["x-user"]))

@@ -3,8 +3,8 @@
 import pytest
 from fastapi import FastAPI, HTTPException
 
-from tests.kit import agent_of
-from tests.server.live import by_header, served
+from tests.kit import Gate, agent_of
+from tests.server.live import agui_input, by_header, served
 from turnlog import InvalidInput
 from turnlog.server import Caller, Limits, create_app
 
@@ -193,3 +193,38 @@ def test_a_tool_with_no_schema_is_refused_before_any_caller_meets_it():
 
     with pytest.raises(InvalidInput, match="cannot be given a schema"):
         create_app(agent_of(tools=[broken]))
+
+
+def rechecking(agent, logins):
+    def authenticate(request):
+        return logins.get(request.headers.get("x-user") or request.cookies.get("login"))
+
+    limits = Limits(reauthenticate_seconds=0.05)
+    return served(create_app(agent, authenticate=authenticate, limits=limits))
+
+
+@pytest.mark.parametrize("now", [None, Caller("ann"), Caller("bob", operator=True)])
+async def test_open_streams_end_when_their_caller_is_no_longer_the_same(now):
+    gate, logins = Gate(), {"ann": Caller("ann", operator=True)}
+    async with rechecking(agent_of(gate.line("secret")), logins) as client:
+        ann = client.of("ann")
+        async with ann.request("POST", "/agui", json=agui_input("go")) as run:
+            await gate.reached.wait()
+            async with ann.follow("/api/sessions/s/stream") as frames:
+                logins["ann"] = now
+                ends = [await frames.response.text(), await run.text()]
+        gate.opened.set()
+    assert all('"unauthenticated"' in text.splitlines()[-2] for text in ends)
+    assert "RUN_ERROR" in ends[1]
+
+
+async def test_a_stream_opened_with_a_cookie_ends_so_that_the_browser_shows_its_cookie_again():
+    await (agent := agent_of("hi")).run("go", session="s", user="mei")
+    async with rechecking(agent, {"mei": Caller("mei")}) as client:
+        path = "/api/sessions/s/stream"
+        async with client.of("mei").follow(path) as kept:
+            async with client.follow(path, headers={"cookie": "login=mei"}) as frames:
+                assert "error" not in await frames.response.text()
+            await agent.append("later", session="s", user="mei")
+            await kept.until("session.status_idle")
+            assert (await kept.next())["text"] == "later"

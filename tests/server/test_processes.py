@@ -1,6 +1,7 @@
 """Real server processes: `turnlog serve`, plain uvicorn, signals and replicas."""
 
 import asyncio
+import io
 import os
 import re
 import signal
@@ -13,6 +14,7 @@ import pytest
 from click.testing import CliRunner
 
 from tests.server.live import agui_input, connected
+from tests.server.test_limits import READS, unread
 from turnlog import Sessions
 from turnlog.cli import main
 
@@ -124,3 +126,23 @@ def test_a_port_in_use_is_one_clear_line():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         result = CliRunner().invoke(main, ["serve", "--port", str(taken.getsockname()[1])])
     assert result.exit_code == 1 and "Cannot listen" in result.output
+
+
+def peak_mib(process):
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return int(re.search(r"VmHWM:\s+(\d+)", status)[1]) / 1024
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads a process's memory from /proc")
+@pytest.mark.parametrize("count", [1, 200])
+async def test_at_the_default_limits_a_careless_user_costs_little_memory(start, count):
+    async with Sessions() as sessions:
+        await sessions.append(*["x" * (20 * 2**20 // count)] * count, session="s", user="mei")
+    process, client = await start("uvicorn", "--port", "0", "--no-access-log", "replica:shared")
+    async with asyncio.timeout(60), AsyncExitStack() as stack:
+        junk = io.BytesIO(b"[" + b"[]," * 10_000_000 + b"[]]")
+        await client.of("mei").call("POST", f"{S}/messages", 413, data=junk)
+        for read in READS * 20:
+            stack.enter_context(await unread(client, *read))
+        await client.of("omar").get("/api/sessions")
+        assert peak_mib(process) < 600

@@ -1,7 +1,9 @@
 """The ASGI application: its routes, and the checks that come before each of them."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, ExitStack
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from urllib.parse import quote
 
@@ -14,14 +16,16 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from turnlog import Agent, InvalidInput
 from turnlog.server import agui, api, console
-from turnlog.server.access import Authenticate, AuthGuard, Caller
+from turnlog.server.access import Authenticate, AuthGuard
+from turnlog.server.connection import PIECE_BYTES, Connection
 from turnlog.server.errors import http_error_of
+from turnlog.server.health import Health
 from turnlog.server.lifespan import logger, serving
 from turnlog.server.limits import Limits
 from turnlog.server.policy import Policy
 from turnlog.server.service import Service
 
-Endpoint = Callable[[Request, Service, Caller], Awaitable[Response]]
+Endpoint = Callable[[Connection, Service], Awaitable[Response]]
 
 _MOUNTED = "turnlog.mounted"
 
@@ -46,6 +50,7 @@ def create_app(
         authenticate: A function of the request, sync or async, that gives a `Caller` or `None`.
         origins: The origins of other sites whose pages may call it.
         policy: What end users may see and answer.
+        limits: How much a caller may ask.
         recover_every: Seconds between recovery sweeps; `None` for no sweep.
         drain_seconds: How long running turns may go on after SIGTERM.
     """
@@ -63,12 +68,14 @@ class App:
     def __init__(
         self, service: Service, auth: AuthGuard, recover_every: float | None, drain_seconds: float
     ) -> None:
-        self._service, self._auth, self._timing = service, auth, (recover_every, drain_seconds)
+        self._service, self._timing = service, (recover_every, drain_seconds)
+        guarded = partial(_Guarded, service, auth)
         self._lacks_lifespan = True
         routes = [
-            Route("/agui", self._guarded(agui.endpoint), methods=["POST"]),
-            *(Route(op.path, self._guarded(op), methods=[op.method]) for op in api.OPERATIONS),
+            Route("/agui", guarded(agui.endpoint), methods=["POST"]),
+            *(Route(op.path, guarded(op), methods=[op.method]) for op in api.OPERATIONS),
             Route("/openapi.json", api.document),
+            *Health(service).routes(),
             *console.routes(),
         ]
         self._app: ASGIApp = Router(routes, redirect_slashes=False, lifespan=self.lifespan)
@@ -96,15 +103,30 @@ class App:
         except HTTPException as error:
             await http_error_of(error).response()(scope, receive, send)
 
-    def _guarded(self, endpoint: Endpoint) -> Callable[[Request], Awaitable[Response]]:
-        async def handle(request: Request) -> Response:
-            try:
-                caller = await self._auth.admit(request, mounted=request.scope[_MOUNTED])
-                return await endpoint(request, self._service, caller)
-            except Exception as error:
-                return http_error_of(error).response()
 
-        return handle
+@dataclass
+class _Guarded:
+    """An endpoint for callers who are let in, within their limits."""
+
+    service: Service
+    auth: AuthGuard
+    endpoint: Endpoint
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        service, request = self.service, Request(scope, receive)
+        admit = partial(self.auth.admit, request, mounted=scope[_MOUNTED])
+        with ExitStack() as stack:
+            try:
+                caller = await admit()
+                account = None if caller.operator else service.accounts.of(caller.user)
+                connection = Connection(request, caller, service.limits, account, admit)
+                response = await self.endpoint(stack.enter_context(connection), service)
+                if (size := len(getattr(response, "body", b""))) > PIECE_BYTES:
+                    connection.buffer(size)
+            except Exception as error:
+                await http_error_of(error).response()(scope, receive, send)
+            else:
+                await connection.respond(response, send)
 
 
 def _undecoded(scope: Scope) -> str:

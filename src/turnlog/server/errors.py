@@ -71,9 +71,14 @@ class HTTPError(TurnlogError):
         self.status, self.code, self.message = status, code, message
         self._headers = headers or _HEADERS.get(status)
 
+    @property
+    def body(self) -> Failure:
+        """What the caller reads."""
+        return Failure(Cause(self.code, self.message))
+
     def response(self) -> Response:
-        """The refusal as an HTTP response."""
-        return Json(Failure(Cause(self.code, self.message)), self.status, self._headers)
+        """The error as an HTTP response."""
+        return Json(self.body, self.status, self._headers)
 
 
 def http_error_of(error: Exception) -> HTTPError:

@@ -4,20 +4,15 @@ import asyncio
 from collections import Counter
 from collections.abc import AsyncGenerator, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar, Unpack
-
-from starlette.requests import Request
+from typing import Any, Unpack
 
 from turnlog import Agent, Answer, Context, Event, Key, Message, RunOptions, Sessions, Tool, Toolset
 from turnlog.server.access import Caller
 from turnlog.server.drafts import Drafts
 from turnlog.server.errors import HTTPError, http_error_of
-from turnlog.server.limits import Limits, read_body
+from turnlog.server.limits import Accounts, Limits
 from turnlog.server.policy import Policy, View
-from turnlog.server.sse import EventStream
 from turnlog.server.takeover import TakenOver, keep, operator_of, refuse_if_taken
-
-T = TypeVar("T")
 
 
 class Service:
@@ -30,7 +25,7 @@ class Service:
 
     def __init__(self, agent: Agent[Any, Any], policy: Policy, limits: Limits) -> None:
         self.agent, self.policy, self.limits = agent, policy, limits
-        self.drafts = Drafts()
+        self.accounts, self.drafts = Accounts(limits), Drafts()
         self.closing, self.closed = asyncio.Event(), asyncio.Event()
         self._pumps: set[asyncio.Task[None]] = set()
         self._held: Counter[str] = Counter()
@@ -38,14 +33,6 @@ class Service:
     def view(self, caller: Caller, declared: Collection[str] = ()) -> View:
         """What this caller sees and may answer. `declared` names the tools of their client."""
         return View(self.policy, caller, set(declared) - self.agent.tools.keys())
-
-    async def body(self, request: Request, shape: type[T]) -> T:
-        """The request's JSON, within the limits, as a value of `shape`."""
-        return await read_body(request, shape, self.limits)
-
-    def sse(self, chunks: AsyncGenerator[bytes, None], *, endless: bool = False) -> EventStream:
-        """A response of these frames. An `endless` one is closed as soon as shutdown begins."""
-        return EventStream(chunks, self.limits, self.closing if endless else self.closed)
 
     async def operator_of(self, session: str, user: str) -> str | None:
         """The operator who has taken the session over, if one has."""

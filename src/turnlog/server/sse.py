@@ -1,37 +1,52 @@
 """A response of server-sent events, which keeps itself alive and notices a client that left."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing, suppress
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from turnlog.server.limits import Limits
+from turnlog.server.connection import END, PIECE_BYTES, Connection, pieces, start_of
+from turnlog.server.errors import HTTPError, http_error_of
 
 KEEP_ALIVE = b": keep-alive\n\n"
-_END = {"type": "http.response.body"}
+
+Frames = AsyncGenerator[bytes, None]
 
 
 class EventStream(Response):
     """Sends each chunk, which is any number of whole frames, as it comes.
 
-    The generator is cancelled and closed when the client leaves or stalls, or `until` is set.
+    The generator is cancelled and closed when the client leaves or stalls, when the caller is no
+    longer let in, or when `until` is set.
+
+    Args:
+        error_frame: The last frame of a stream that fails.
+        resumable: Whether its client connects again by itself, and goes on where it was.
     """
 
     media_type = "text/event-stream"
 
     def __init__(
-        self, chunks: AsyncGenerator[bytes, None], limits: Limits, until: asyncio.Event
+        self,
+        chunks: Frames,
+        connection: Connection,
+        error_frame: Callable[[HTTPError], bytes],
+        *,
+        until: asyncio.Event,
+        resumable: bool = False,
     ) -> None:
+        connection.open_stream()
         self.status_code, self.background = 200, None
         self.init_headers({"cache-control": "no-store, no-transform", "x-accel-buffering": "no"})
-        self._chunks, self._limits, self._until = chunks, limits, until
+        self._chunks, self._connection, self._limits = chunks, connection, connection.limits
+        self._error_frame, self._until, self._resumable = error_frame, until, resumable
         self._sent = self._sending = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        ends = self._write(send), _departure(receive), self._until.wait()
+        await send(start_of(self))
+        ends = self._write(send), self._guard(), self._connection.departure(), self._until.wait()
         tasks = [asyncio.ensure_future(end) for end in ends]
         try:
             await self._attend(tasks, send)
@@ -40,16 +55,20 @@ class EventStream(Response):
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
-        if not tasks[0].cancelled():
-            tasks[0].result()
+        errors = [task.exception() for task in tasks if not task.cancelled()]
+        last = [self._error_frame(http_error_of(e)) for e in errors if isinstance(e, Exception)]
         if not stalled:
             with suppress(TimeoutError):
-                await asyncio.wait_for(send(_END), self._limits.keep_alive_seconds)
+                async with asyncio.timeout(self._limits.keep_alive_seconds):
+                    await send({**END, "body": b"".join(last[:1])})
+                return
+        await self._connection.drop()
 
     async def _attend(self, tasks: Sequence[asyncio.Task[object]], send: Send) -> None:
         """Wait for one of the tasks to end. One timer serves both silence and stalls."""
-        tick, stuck = self._limits.keep_alive_seconds, 0.0
-        while stuck < self._limits.stall_seconds:
+        limits, stuck = self._limits, 0.0
+        tick = min(limits.keep_alive_seconds, limits.stall_seconds)
+        while stuck < limits.stall_seconds:
             before = self._sent
             done, _ = await asyncio.wait(tasks, timeout=tick, return_when=asyncio.FIRST_COMPLETED)
             if done:
@@ -61,19 +80,27 @@ class EventStream(Response):
                 except TimeoutError:
                     return
 
+    async def _guard(self) -> None:
+        """Ends, or raises, when the caller may no longer be who opened the stream."""
+        connection, every = self._connection, self._limits.reauthenticate_seconds
+        while True:
+            await asyncio.sleep(every)
+            if self._resumable and "cookie" in connection.request.headers:
+                return  # only a new request can show that the browser's cookie has changed
+            await connection.reauthenticate(seconds=max(every / 4, 1))
+
     async def _write(self, send: Send) -> None:
         async with aclosing(self._chunks) as chunks:
             async for chunk in chunks:
-                if chunk:
+                if len(chunk) > PIECE_BYTES:
+                    with self._connection.buffering(chunk):
+                        await self._send(send, chunk)
+                elif chunk:
                     await self._send(send, chunk)
 
     async def _send(self, send: Send, chunk: bytes) -> None:
         self._sending += 1
-        await send({"type": "http.response.body", "body": chunk, "more_body": True})
+        for piece in pieces(chunk):
+            await send(piece)
+            self._sent += 1
         self._sending -= 1
-        self._sent += 1
-
-
-async def _departure(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass

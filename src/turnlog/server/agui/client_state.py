@@ -7,7 +7,7 @@ from typing import Any
 from turnlog import Event, Message, Result, Usage
 from turnlog import events as ev
 from turnlog.server.agui.encoder import EventEncoder, FrameBuffer
-from turnlog.server.agui.frames import Json, frame, messages_json, present
+from turnlog.server.agui.frames import Json, error_frame, frame, messages_json, present
 from turnlog.server.agui.intent import differs
 from turnlog.server.agui.request import RunInput
 from turnlog.server.agui.thread import Thread, messages_of
@@ -119,7 +119,7 @@ class ClientState:
         self.encoder.close(error=refusal.message)
         if self.began:
             self.mark()
-        self.buffer.out.append(frame("RUN_ERROR", message=refusal.message, code=refusal.code))
+        self.buffer.out.append(error_frame(refusal))
 
     def _note(self, event: ev.Durable) -> None:
         self.seq = max(self.seq, event.seq)

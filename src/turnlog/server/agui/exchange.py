@@ -1,26 +1,25 @@
 """One AG-UI request, from its transcript to its last frame."""
 
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import Callable
 from contextlib import aclosing, suppress
 from contextvars import ContextVar
 
 from msgspec.structs import astuple
-from starlette.requests import Request
 from starlette.responses import Response
 
 from turnlog import Message, Provide, TurnInfo, TurnlogError, UnknownSession, Usage
 from turnlog import events as ev
-from turnlog.server.access import Caller
 from turnlog.server.agui.client_state import ClientState
+from turnlog.server.agui.frames import error_frame
 from turnlog.server.agui.intent import Intent, intent_of, is_covered
 from turnlog.server.agui.request import CLIENT_RUNS_IT, RunInput
 from turnlog.server.agui.thread import Thread, read_back
 from turnlog.server.agui.waits import Waits
+from turnlog.server.connection import Connection
 from turnlog.server.errors import HTTPError, http_error_of
 from turnlog.server.service import Service
-
-Chunks = AsyncGenerator[bytes, None]
+from turnlog.server.sse import EventStream, Frames
 
 _NO_TURN = TurnInfo(0, "over", [], 0, None)
 
@@ -32,23 +31,25 @@ def current_input() -> RunInput | None:
     return _input.get()
 
 
-async def endpoint(request: Request, service: Service, caller: Caller) -> Response:
+async def endpoint(connection: Connection, service: Service) -> Response:
     """`POST /agui`."""
-    return service.sse(Exchange(await service.body(request, RunInput), service, caller).chunks())
+    exchange = Exchange(await connection.body(RunInput), service, connection)
+    return EventStream(exchange.chunks(), connection, error_frame, until=service.closed)
 
 
 class Exchange:
     """Works out what a request means, does it, and shows the client what came of it."""
 
-    def __init__(self, request: RunInput, service: Service, caller: Caller) -> None:
-        self._request, self._service, self._caller = request, service, caller
+    def __init__(self, request: RunInput, service: Service, connection: Connection) -> None:
+        self._request, self._service, self._connection = request, service, connection
+        self._caller = caller = connection.caller
         self._agent, self._session, self._user = service.agent, request.thread_id, caller.user
         self._declared = {tool.name for tool in request.tools or ()}
         self._view = service.view(caller, self._declared)
         self._client = ClientState(request)
         self._turn = _NO_TURN
 
-    async def chunks(self) -> Chunks:
+    async def chunks(self) -> Frames:
         """The response's body."""
         _input.set(self._request)
         client = self._client
@@ -58,13 +59,14 @@ class Exchange:
                     yield chunk
         except Exception as error:
             refusal = http_error_of(error)
-            if refusal.code == "invalid_input" or (refusal.code == "internal" and not client.began):
+            is_bad = refusal.code in ("invalid_input", "too_large")
+            if is_bad or (refusal.code == "internal" and not client.began):
                 with suppress(TurnlogError):  # left in the client, the message would fail each time
                     await self._snapshot()
             client.fail(refusal)
         yield client.flush()
 
-    async def _answer(self) -> Chunks:
+    async def _answer(self) -> Frames:
         client = self._client
         intent = await self._intent(lambda log: is_covered(self._request, log))
         for _ in range(2):
@@ -113,8 +115,10 @@ class Exchange:
         late = turn.status == "suspended" and any(w.expired(time.time()) for w in turn.pending)
         return late or (failed and bool(request.conversation or request.resume))
 
-    async def _run(self, intent: Intent) -> Chunks:
+    async def _run(self, intent: Intent) -> Frames:
         client, buffer = self._client, self._client.buffer
+        declared = self._request.tools or ()
+        self._connection.store_inputs([*intent.answers, *intent.messages, *declared])
         if intent.rewind and self._turn.status == "running":
             self._agent.model.check(intent.messages)
             await self._agent.cancel(self._session, user=self._user)
@@ -124,7 +128,7 @@ class Exchange:
         }
         buffer.stale, client.watched = intent.stale, {w.id for w in self._waits().statuses}
         own = self._agent.tools
-        tools = [tool.tool() for tool in self._request.tools or () if tool.name not in own]
+        tools = [tool.tool() for tool in declared if tool.name not in own]
         # The caller may answer a call of their client's even if it no longer declares the tool.
         theirs = self._declared | {wait.name for wait in self._waits().frontend}
         run = self._service.run(
@@ -172,7 +176,7 @@ class Exchange:
             usage = Usage(*map(int.__sub__, astuple(usage), astuple(before.usage)))
         client.finish(result, Waits(result.pending, self._view, self._declared), usage)
 
-    async def _catch_up(self) -> Chunks:
+    async def _catch_up(self) -> Frames:
         """Show the log as it is, and then the rest of a turn that is running, in any process."""
         client = self._client
         if not client.seq and self._request.conversation:
@@ -208,7 +212,8 @@ class Exchange:
 
     async def _snapshot(self) -> None:
         client = self._client
-        events = await self._agent.events(self._session, user=self._user) if client.seq else []
+        async with self._connection.reading():
+            events = await self._agent.events(self._session, user=self._user) if client.seq else []
         log = Thread(event for event in events if event.seq <= client.seq)
         # To declare a toolset's name must not uncover its calls. A run refuses such a name.
         proven = {name for _, name, reason in log.waits if reason == CLIENT_RUNS_IT}

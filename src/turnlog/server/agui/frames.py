@@ -5,6 +5,7 @@ from typing import Any
 from msgspec.json import encode
 
 from turnlog import Media, Message, Text, Thinking, ToolResult, result_text
+from turnlog.server.errors import HTTPError
 
 Json = dict[str, Any]
 
@@ -23,6 +24,11 @@ def delta_frame(type: str, **fields: Any) -> bytes:
     """An event that is encoded once for all its deltas: `template % encode(delta)`."""
     head = encode(present(type=type, **fields))[:-1].replace(b"%", b"%%")
     return b'data: %b,"delta":%%b}\n\n' % head
+
+
+def error_frame(error: HTTPError) -> bytes:
+    """The event that ends a run which has failed."""
+    return frame("RUN_ERROR", message=error.message, code=error.code)
 
 
 def reasoning_id(message_id: str) -> str:

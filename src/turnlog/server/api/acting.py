@@ -86,6 +86,7 @@ class _Receipt:
 async def _begin(
     call: Call, *inputs: Message | Answer, wait: bool, **options: Unpack[RunOptions[Any]]
 ) -> Accepted:
+    call.connection.store_inputs(inputs)
     receipt = _Receipt(call)
     options = {**options, **call.where}
     try:
@@ -216,7 +217,9 @@ async def steer_turn(call: Call, body: Words) -> None:
     """Give the model a message at its next step. If no turn runs, it is kept for the next."""
     if not call.service.policy.steer:
         call.require_operator("steer a turn, unless the policy has steer=True")
-    await call.agent.steer(_users(call, body), **call.where)
+    message = _users(call, body)
+    call.connection.store_inputs([message])
+    await call.agent.steer(message, **call.where)
 
 
 class Forking(_Body):
@@ -235,10 +238,21 @@ class Forked(Struct):
 @operations.at("POST", "/sessions/{session}/fork", 201)
 async def fork_session(call: Call, body: Forking) -> Forked:
     """Copy a session. An operator who has taken it over keeps only the original."""
-    copy = await call.agent.fork(**call.where, turn=body.turn, to=body.to)
+    async with call.connection.reading():
+        if not call.caller.operator:
+            call.connection.store(await _size(call))
+        copy = await call.agent.fork(**call.where, turn=body.turn, to=body.to)
     if await call.service.operator_of(copy, call.key.user) is not None:
         await hand_to(call.agent, Key(call.key.user, copy), None)
     return Forked(copy)
+
+
+async def _size(call: Call) -> int:
+    """The bytes of the session's own log."""
+    size = count = 0
+    while entries := (await call.agent.store.read(call.key, count, 1000)).entries:
+        size, count = size + sum(map(len, entries)), count + len(entries)
+    return size
 
 
 @operations.at("DELETE", "/sessions/{session}", 204)

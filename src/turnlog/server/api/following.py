@@ -10,13 +10,13 @@ import msgspec
 from turnlog import Key
 from turnlog import events as ev
 from turnlog.server.api.events import Delta, Retraction, seq_before, session_events
-from turnlog.server.api.operation import Frames
+from turnlog.server.connection import PIECE_BYTES
 from turnlog.server.drafts import Draft, ended_by
-from turnlog.server.errors import Cause, Failure, http_error_of
 from turnlog.server.policy import View
 from turnlog.server.service import Service
+from turnlog.server.sse import Frames
 
-AHEAD = 64  # events read from the log before the client has taken them
+RECENT = 64  # how many finished messages are remembered, lest a draft of one be sent after it
 
 _encode = msgspec.json.encode
 
@@ -27,27 +27,28 @@ class Follower:
     def __init__(self, service: Service, view: View, key: Key, after: int, deltas: bool) -> None:
         self._service, self._view, self._key = service, view, key
         self._after, self._seq, self._deltas = after, seq_before(after), deltas
-        self._queue: asyncio.Queue[ev.Durable] = asyncio.Queue(AHEAD)
-        self._wakeup = asyncio.Event()
+        self._unsent = bytearray()
+        self._wakeup, self._taken = asyncio.Event(), asyncio.Event()
         self._places: dict[Draft, int] = {}
-        self._ended: deque[str | None] = deque(maxlen=AHEAD)
+        self._ended: deque[str | None] = deque(maxlen=RECENT)
 
     async def frames(self) -> Frames:
-        """Frames for ever. If the session is deleted or the store fails, the last is an error."""
+        """Frames for ever. Raises if the session is deleted or the store fails."""
         reading = asyncio.create_task(self._read())
         try:
             drafts = self._service.drafts
             with drafts.watching(self._key, self._wakeup) if self._deltas else nullcontext():
                 yield b"retry: 1000\n\n"
-                while not (reading.done() and self._queue.empty()):
+                while not (reading.done() and not self._unsent):
                     await self._wakeup.wait()
                     self._wakeup.clear()
-                    yield b"".join([*self._retractions(), *self._durable(), *self._provisional()])
-            yield b"event: error\ndata: %b\n\n" % _encode(reading.result())
+                    yield b"".join([*self._retractions(), self._take(), *self._provisional()])
+            reading.result()
         finally:
             reading.cancel()
+            await asyncio.gather(reading, return_exceptions=True)
 
-    async def _read(self) -> Failure | None:
+    async def _read(self) -> None:
         user, session, child = self._key
         events = self._service.agent.follow(
             session, user=user, after=self._seq, child=child or None
@@ -55,22 +56,24 @@ class Follower:
         try:
             async with aclosing(events):
                 async for event in events:
-                    await self._queue.put(event)
+                    self._add(event)
                     self._wakeup.set()
-        except Exception as error:
-            refusal = http_error_of(error)
-            return Failure(Cause(refusal.code, refusal.message))
+                    if len(self._unsent) > PIECE_BYTES:
+                        self._taken.clear()
+                        await self._taken.wait()
         finally:
             self._wakeup.set()
-        return None
 
-    def _durable(self) -> Iterator[bytes]:
-        while not self._queue.empty():
-            event = self._queue.get_nowait()
-            self._seq = event.seq
-            self._ended.append(ended_by(event))
-            for each in session_events(event, self._view, self._after):
-                yield b"id: %d\ndata: %b\n\n" % (each.event_id, _encode(each))
+    def _add(self, event: ev.Durable) -> None:
+        self._seq = event.seq
+        self._ended.append(ended_by(event))
+        for each in session_events(event, self._view, self._after):
+            self._unsent += b"id: %d\ndata: %b\n\n" % (each.event_id, _encode(each))
+
+    def _take(self) -> bytearray:
+        frames, self._unsent = self._unsent, bytearray()
+        self._taken.set()
+        return frames
 
     def _retractions(self) -> Iterator[bytes]:
         for attempt in {draft.attempt for draft in self._places if draft.retracted}:

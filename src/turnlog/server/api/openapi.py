@@ -9,8 +9,9 @@ import msgspec
 
 import turnlog
 from turnlog.server.api.events import Provisional, SessionEvent
-from turnlog.server.api.operation import Frames, Operation
+from turnlog.server.api.operation import Operation
 from turnlog.server.errors import Failure
+from turnlog.server.sse import Frames
 
 Schemas = dict[Any, dict[str, Any]]
 

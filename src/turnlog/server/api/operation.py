@@ -1,6 +1,7 @@
 """An operation is a typed function. Its annotations drive both its parsing and its description."""
 
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypedDict, get_type_hints
@@ -12,12 +13,13 @@ from starlette.responses import Response
 
 from turnlog import Agent, InvalidInput, Key
 from turnlog.server.access import Caller
+from turnlog.server.connection import Connection
 from turnlog.server.errors import HTTPError, Json
 from turnlog.server.policy import View
 from turnlog.server.service import Service
+from turnlog.server.sse import EventStream, Frames
 
 Handler = Callable[..., Awaitable[Any]]
-Frames = AsyncGenerator[bytes, None]
 
 
 class Where(TypedDict):
@@ -31,9 +33,13 @@ class Where(TypedDict):
 class Call:
     """One request of a known caller."""
 
-    request: Request
+    connection: Connection
     service: Service
     view: View
+
+    @property
+    def request(self) -> Request:
+        return self.connection.request
 
     @property
     def agent(self) -> Agent[Any, Any]:
@@ -90,19 +96,25 @@ class Operation:
         """The types of `query`, `body` and `return`, as far as the handler has them."""
         return get_type_hints(self.handler)
 
-    async def __call__(self, request: Request, service: Service, caller: Caller) -> Response:
-        given = {}
+    async def __call__(self, connection: Connection, service: Service) -> Response:
+        request, given = connection.request, {}
         if shape := self.types.get("query"):
             try:
                 given["query"] = msgspec.convert(dict(request.query_params), shape, strict=False)
             except msgspec.ValidationError as error:
                 raise InvalidInput(f"The query is wrong: {error!s:.300}") from None
         if shape := self.types.get("body"):
-            given["body"] = await service.body(request, shape)
-        reply = await self.handler(Call(request, service, service.view(caller)), **given)
+            given["body"] = await connection.body(shape)
+        call = Call(connection, service, service.view(connection.caller))
+        async with connection.reading() if self.method == "GET" else nullcontext():
+            reply = await self.handler(call, **given)
         if self.types["return"] == Frames:
-            return service.sse(reply, endless=True)
+            return EventStream(reply, connection, _error, until=service.closing, resumable=True)
         return Response(status_code=self.status) if reply is None else Json(reply, self.status)
+
+
+def _error(error: HTTPError) -> bytes:
+    return b"event: error\ndata: %b\n\n" % msgspec.json.encode(error.body)
 
 
 class Operations(list[Operation]):

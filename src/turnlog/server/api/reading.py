@@ -18,7 +18,8 @@ from turnlog.server.api.events import (
     wait_of,
 )
 from turnlog.server.api.following import Follower
-from turnlog.server.api.operation import Call, Frames, Operations
+from turnlog.server.api.operation import Call, Operations
+from turnlog.server.sse import Frames
 
 operations = Operations()
 
