@@ -1,12 +1,15 @@
 """What a tool returns, turned into what a log can hold."""
 
 import logging
+from collections.abc import ItemsView, KeysView, ValuesView
+from datetime import datetime
 from typing import Any
 
 import msgspec
 
 from turnlog.session.messages import Media
 from turnlog.session.text import valid
+from turnlog.tools.tables import as_builtins
 
 logger = logging.getLogger("turnlog")
 
@@ -31,19 +34,36 @@ def as_json(value: Any) -> Any:
         data = pydantic_core.to_json(
             value, bytes_mode="base64", inf_nan_mode="null", fallback=_plain
         )
-    except ValueError:  # perhaps only half of a surrogate pair
+    except ValueError:  # perhaps only for what `_mended` puts right
         try:
-            data = msgspec.json.encode(valid(pydantic_core.to_jsonable_python(valid(value))))
+            plain = pydantic_core.to_jsonable_python(
+                _mended(value), bytes_mode="base64", fallback=lambda each: _mended(_plain(each))
+            )
+            data = msgspec.json.encode(valid(plain))
         except (RecursionError, TypeError) as error:
             raise ValueError(str(error)) from error
     return msgspec.json.decode(data)
 
 
+def _mended(value: Any) -> Any:
+    """The value without half a surrogate pair, or pandas' `NaT`, a datetime that is no time."""
+    match value:
+        case dict():
+            return {_mended(key): _mended(item) for key, item in value.items()}
+        case list() | tuple():
+            return tuple(map(_mended, value))
+        case datetime() if value != value:
+            return None
+    return valid(value)
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, msgspec.Struct):
         return msgspec.to_builtins(value)
-    if callable(getattr(type(value), "keys", None)):  # such as a database's row
-        return dict(value)
+    if isinstance(value, KeysView | ValuesView | ItemsView):
+        return list(value)
+    if (plain := as_builtins(value)) is not value:
+        return plain
     if (text := str(value)).lower().endswith(f"{id(value):x}>"):
         text = f"<{type(value).__name__} object>"
         logger.error("%s has no form as JSON or as text, so only its type is stored", text)

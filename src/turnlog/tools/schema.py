@@ -6,16 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
 from types import SimpleNamespace, UnionType
-from typing import (
-    Annotated,
-    Any,
-    NamedTuple,
-    NotRequired,
-    Union,
-    get_args,
-    get_origin,
-    get_type_hints,
-)
+from typing import Annotated, Any, NotRequired, Union, get_args, get_origin, get_type_hints
 
 from pydantic import Field, PydanticUserError, TypeAdapter, ValidationError, with_config
 from pydantic.fields import FieldInfo
@@ -24,15 +15,39 @@ from typing_extensions import TypedDict
 
 from turnlog.errors import InvalidInput
 from turnlog.session.text import to_json
+from turnlog.tools.arguments import decoded
 from turnlog.tools.context import Context
+from turnlog.tools.descriptions import annotated, docstring_of, fields_of, joined
 from turnlog.tools.signals import ToolError
 
 MAX_PROBLEMS = 10
 
 
-class _Untitled(GenerateJsonSchema):
+class _ForModels(GenerateJsonSchema):
+    """Schemas without titles, and with the descriptions of fields that pydantic passes over."""
+
     def field_title_should_be_set(self, schema: object) -> bool:
         return False  # a title repeats the name, at a cost in tokens
+
+    def model_schema(self, schema: Any) -> dict[str, Any]:
+        return _with_fields(super().model_schema(schema), schema["cls"])
+
+    def dataclass_schema(self, schema: Any) -> dict[str, Any]:
+        return _with_fields(super().dataclass_schema(schema), schema["cls"])
+
+    def typed_dict_schema(self, schema: Any) -> dict[str, Any]:
+        return _with_fields(super().typed_dict_schema(schema), schema.get("cls"))
+
+
+def _with_fields(schema: dict[str, Any], cls: type | None) -> dict[str, Any]:
+    if cls is None or cls.__module__ == __name__:  # a tool's own parameters have theirs
+        return schema
+    fields = getattr(cls, "model_fields", {})
+    for name, text in fields_of(cls).items():
+        alias = fields[name].alias if name in fields else None
+        if text and (field := schema.get("properties", {}).get(alias or name)) is not None:
+            field.setdefault("description", text)
+    return schema
 
 
 @contextmanager
@@ -53,7 +68,7 @@ class Shape:
     @cached_property
     def schema(self) -> dict[str, Any]:
         with _described():
-            schema = self._adapter.json_schema(schema_generator=_Untitled)
+            schema = self._adapter.json_schema(schema_generator=_ForModels)
         if reference := schema.pop("$ref", None):  # a recursive type; providers want an object here
             schema |= schema["$defs"][reference.rpartition("/")[2]]
         schema.pop("title", None)
@@ -64,30 +79,33 @@ class Shape:
         try:
             return self._adapter.validate_json(to_json(value))
         except ValidationError as error:
+            if (unquoted := self._unquoted(value)) != value:
+                return self.read(unquoted)
             problems = [
                 f"{'.'.join(map(str, problem['loc'])) or 'arguments'}: {problem['msg']}"
                 for problem in error.errors()[:MAX_PROBLEMS]
             ]
             raise ToolError("Invalid arguments. " + "; ".join(problems)) from None
 
-
-class Docs(NamedTuple):
-    description: str
-    parameters: dict[str, str]
+    def _unquoted(self, value: Any) -> Any:
+        try:
+            return decoded(value, self.schema)
+        except InvalidInput:  # a return type may be checked, and yet have no schema
+            return value
 
 
 class Signature:
     """A function's parameters, as a tool's. `scope` has local names for string annotations."""
 
     def __init__(self, function: Callable[..., Any], name: str, scope: dict[str, Any]) -> None:
-        target = function.func if isinstance(function, partial) else function
-        target = target if inspect.isroutine(target) else type(target).__call__
-        self._docs = _docs(inspect.cleandoc(target.__doc__ or ""))
-        self._names = getattr(inspect.unwrap(target), "__globals__", {}), scope
-        self.description = self._docs.description
+        self._names = _globals(function), scope
         self.context: str | None = None
         try:
             self._signature = inspect.signature(function)
+            # The parameters that a partial has bound by position are gone from its signature.
+            written = inspect.signature(function.func) if isinstance(function, partial) else None
+            self._docs = docstring_of(function, (written or self._signature).parameters)
+            self.description = self._docs.description
             bound = function.keywords if isinstance(function, partial) else {}
             parameters = self._signature.parameters.values()
             self.shape = Shape(self._arguments([p for p in parameters if p.name not in bound]))
@@ -119,11 +137,11 @@ class Signature:
                 self.context = name
                 continue
             kind = self._type(parameter.annotation)
-            if name in self._docs.parameters:
-                kind = Annotated[kind, Field(description=self._docs.parameters[name])]
             if isinstance(default, FieldInfo):
                 kind = Annotated[kind, default]
-            elif default is not parameter.empty:
+            if description := joined([self._docs.parameters.get(name), *annotated(kind)]):
+                kind = Annotated[kind, Field(description=description)]
+            if default is not parameter.empty and not isinstance(default, FieldInfo):
                 kind = NotRequired[Annotated[kind, Field(default=default)]]
             fields[name] = kind
         return with_config(extra="forbid")(TypedDict("Arguments", fields))  # type: ignore[operator]
@@ -140,17 +158,8 @@ class Signature:
         return (get_origin(kind) or kind) is Context
 
 
-def _docs(docstring: str) -> Docs:
-    if "\n" not in docstring:
-        return Docs(docstring, {})
-    import docstring_parser  # slow to import, and most tools have one line
-
-    parsed = docstring_parser.parse(docstring)
-    described = {p.arg_name: p.description for p in parsed.params if p.description}
-    if not described:
-        return Docs(docstring, {})
-    # The parser drops sections that it does not know, and a model should read those too.
-    section = re.search(r"^(?:Args|Arguments|Parameters):\n(?:[ \t].*\n?|\n)*", docstring, re.M)
-    if section:
-        return Docs(docstring.replace(section[0], "").strip(), described)
-    return Docs((parsed.description or "").strip(), described)
+def _globals(function: Any) -> dict[str, Any]:
+    """The names of the module in which a callable's annotations were written."""
+    target = inspect.unwrap(function.func if isinstance(function, partial) else function)
+    target = target if inspect.isroutine(target) else inspect.unwrap(type(target).__call__)
+    return getattr(target, "__globals__", {})

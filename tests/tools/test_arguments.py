@@ -1,0 +1,70 @@
+"""Arguments that a model has put in quotes, though their schema asks for something else."""
+
+from typing import Any, Literal
+
+import pytest
+from pydantic import BaseModel
+
+from tests.kit import agent_of, results_of
+from turnlog import ToolError, tool
+from turnlog.testing import call
+
+
+class Line(BaseModel):
+    sku: str
+    tags: list[str] = []
+    parts: list["Line"] = []
+
+
+def read(kind, value):
+    def function(given): ...
+
+    function.__annotations__["given"] = kind
+    return tool(function).validate({"given": value})["given"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "given", "meant"),
+    [
+        (list[Line], '[{"sku": "M1"}]', [Line(sku="M1")]),
+        (list[Line], ['{"sku": "M1"}'], [Line(sku="M1")]),
+        (list[Line] | None, "null", None),
+        (Line, {"sku": "[1]", "tags": '["[]"]'}, Line(sku="[1]", tags=["[]"])),
+        (
+            Line,
+            '{"sku": "1", "parts": "[{\\"sku\\": \\"2\\"}]"}',
+            Line(sku="1", parts=[{"sku": "2"}]),
+        ),
+        (dict[str, list[int]], {"a": "[1]"}, {"a": [1]}),
+        (tuple[str, list[int]], '["[1]", "[1]"]', ("[1]", [1])),
+        (set[str], '"[\\"a\\"]"', {"a"}),
+        (Literal[1, 2], "2", 2),
+    ],
+)
+def test_a_string_is_decoded_where_the_schema_allows_none(kind, given, meant):
+    assert read(kind, given) == meant
+
+
+@pytest.mark.parametrize("kind", [str, Any, list[str] | str, str | None, Literal["[1]", 1]])
+def test_a_string_stays_one_where_it_may_be_one(kind):
+    assert read(tuple[kind, list[int]], ["[1]", "[1]"]) == ("[1]", [1])
+
+
+@pytest.mark.parametrize(
+    ("given", "complaint"),
+    [("[{'sku': 'M1'}]", "given: .* valid array"), ("[{}]", "given.0.sku: Field required")],
+)
+def test_what_is_still_wrong_is_named(given, complaint):
+    with pytest.raises(ToolError, match=complaint):
+        read(list[Line], given)
+
+
+async def test_a_tool_runs_and_an_output_is_read_from_quoted_json():
+    def order(lines: list[Line]) -> str:
+        return lines[0].sku
+
+    quoted = '[{"sku": "M1"}]'
+    script = call("order", lines=quoted), call("final_result", result=quoted)
+    async with agent_of(*script, tools=[order], output=list[Line]) as agent:
+        assert (await agent.run("go", session="s")).value == [Line(sku="M1")]
+        assert (await results_of(agent))[0].output == "M1"
