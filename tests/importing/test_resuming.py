@@ -3,9 +3,9 @@
 import pytest
 
 from tests.importing.histories import FORMATS, chat, java, message, use, user
-from tests.kit import Shop
+from tests.kit import Shop, agent_of, statuses
 from tests.models.mock import PROTOCOLS, MockProvider
-from turnlog import Agent, Approve, Provide
+from turnlog import Agent, Approve, Deny, Provide
 from turnlog.importing import import_history
 
 HERE = {"session": "s", "user": "u"}
@@ -64,3 +64,32 @@ async def test_a_mended_history_is_taken_and_its_last_message_answered(agent, sh
     ]
     await import_history(history, agent, **HERE)
     assert ((await agent.run(**HERE)).text, shop.ran) == ("Done.", [])
+
+
+@pytest.mark.parametrize(
+    ("kind", "first", "sibling", "waits"),
+    [
+        ("tool_call", "asking", "pending", ["approval", "approval"]),
+        ("tool_call", "submitted", "pending", ["external", "approval"]),
+        ("tool_use", "asking", "allowed", ["approval", "approval"]),
+        ("tool_use", "ASKING", "PENDING", ["approval", "approval"]),
+        ("tool_call", "asking", "allowed", ["approval"]),  # Python may have been running it
+        ("tool_use", "allowed", "allowed", []),
+    ],
+)
+async def test_a_call_that_never_began_becomes_an_approval(kind, first, sibling, waits):
+    sent = []
+
+    def send(prompt: str) -> str:
+        sent.append(prompt)
+        return "sent"
+
+    calls = use("a", type=kind, state=first), use("b", "send", type=kind, state=sibling)
+    async with agent_of("Done.", tools=[send]) as agent:
+        file = [user("Go"), message("ASSISTANT", *calls)]
+        made = await import_history(file, agent, session="s")
+        assert ([wait.kind for wait in made.pending], sent) == (waits, [])
+        if len(waits) == 2:
+            await agent.run(Deny(made.pending[0].id), Approve(made.pending[1].id), session="s")
+        assert ("send", "ok" if len(waits) == 2 else "unknown") in await statuses(agent)
+    assert sent == ["When?"] * (len(waits) == 2)

@@ -8,9 +8,9 @@ from typing import Any
 
 from turnlog.errors import InvalidInput
 from turnlog.importing import files
-from turnlog.importing.conversation import Conversation
-from turnlog.importing.layouts import read_conversation
-from turnlog.importing.replay import replay
+from turnlog.importing.builder import HistoryBuilder
+from turnlog.importing.entries import entries_of
+from turnlog.importing.layouts import read_history
 from turnlog.session.answers import Pending
 from turnlog.session.messages import Record, new_id
 from turnlog.sessions import DEFAULT_USER, Sessions
@@ -60,14 +60,14 @@ async def import_history(
         user, notes = header["user"] if user is None else user, []
     else:
         tools = {external} if isinstance(external, str) else set(external)
-        conversation = Conversation()
+        history = HistoryBuilder()
         try:
-            await asyncio.to_thread(read_conversation, chain([first], documents), conversation)
-            entries = await asyncio.to_thread(replay, conversation, tools)
-            session = (conversation.session or new_id("session")) if session is None else session
-            user = (conversation.user or DEFAULT_USER) if user is None else user
+            await asyncio.to_thread(read_history, chain([first], documents), history)
+            entries = await asyncio.to_thread(entries_of, history, tools)
+            session = (history.session or new_id("session")) if session is None else session
+            user = (history.user or DEFAULT_USER) if user is None else user
             await into.create(entries, session=session, user=user)
         except RecursionError as error:
             raise InvalidInput("The history holds a value that is nested too deeply.") from error
-        notes = conversation.notes.lines()
+        notes = history.notes.lines()
     return Imported(session, user, await into.pending(session, user=user), notes)

@@ -5,7 +5,7 @@ import mimetypes
 from collections.abc import Iterator
 from urllib.parse import unquote_to_bytes
 
-from turnlog.importing.conversation import Notes
+from turnlog.importing.builder import Notes
 from turnlog.importing.files import Node
 from turnlog.session.messages import Block, Media, Opaque, Text, Thinking
 

@@ -3,13 +3,16 @@
 from typing import Any
 
 from turnlog.importing.blocks import block_of
-from turnlog.importing.conversation import Conversation, Notes, Outcome
+from turnlog.importing.builder import HistoryBuilder, Notes, Outcome
 from turnlog.importing.files import Node
+from turnlog.importing.injected import marked
 from turnlog.session.messages import Media, Opaque, Status, Text, Thinking, ToolCall, new_id
 from turnlog.session.text import to_json
 
 PLACEHOLDER = "[Awaiting external execution]"
+TRUNCATED = "[The imported history has only this much of the result.]"
 
+_CALL_IDS = ("tool_call_id", "toolCallId", "tool_use_id", "call_id", "id", "name")
 _SUSPENDED = "agentscope_suspended"
 _ENDING = "agentscope_generate_reason"  # how the reply ended, as TOOL_SUSPENDED
 _INTERRUPTED = "The tool call has been interrupted by the user."  # AgentScope 1 has no states
@@ -19,14 +22,14 @@ _STATUSES: dict[str, Status | None] = {
 }  # fmt: skip
 
 
-def read_call(node: Node, conversation: Conversation) -> None:
+def read_call(node: Node, history: HistoryBuilder) -> None:
     """Add a call. The oldest form in the chat API has no id, and is paired by its name."""
     body = node.child("function", "custom") if node.has("function") or node.has("custom") else node
     name = body.need(str, "name")
-    wire_id = node.get(str, "call_id", "id")
+    wire_id = node.get(str, "call_id", "toolCallId", "id")
     wire_id = name if wire_id is None else wire_id
     request = ToolCall(new_id("call"), name, _arguments(node, body), wire_id)
-    call = conversation.call(request, node.place)
+    call = history.call(request, node.place)
     state = (node.get(str, "state") or "").strip().lower()
     if state == "asking":
         call.waits_for = "approval"
@@ -34,7 +37,12 @@ def read_call(node: Node, conversation: Conversation) -> None:
         call.waits_for = "external"  # only AgentScope Python uses this state, and for just that
     elif call.waits_for == "approval":
         call.waits_for = None  # an earlier copy asked, and this one has its answer
-    conversation.notes.unread(node)
+    if node.value.get("type") == "tool_call":  # in Python, an `allowed` call may be running
+        call.queued = "surely" if state == "pending" else None
+    else:  # Java runs no call of a reply until all that ask have their answers
+        call.queued = "if another asks" if state in ("pending", "allowed") else None
+    call.truncated = _is_truncated(node, history.notes)
+    history.notes.unread(node)
 
 
 def _arguments(node: Node, body: Node) -> str:
@@ -49,32 +57,41 @@ def _arguments(node: Node, body: Node) -> str:
     return given if isinstance(given, str) else to_json({} if given is None else given).decode()
 
 
-def read_result(node: Node, conversation: Conversation) -> None:
+def read_result(node: Node, history: HistoryBuilder) -> None:
     """Settle a call, or note that it is suspended."""
-    if not any(map(node.has, ids := ("tool_call_id", "tool_use_id", "call_id", "id", "name"))):
+    if not any(map(node.has, _CALL_IDS)):
         raise node.error("a result must name its call, as in 'tool_call_id'")
-    wire_id = node.need(str, *ids)
+    wire_id = node.need(str, *_CALL_IDS)
     node.child("name")  # the call has it
     state = (node.get(str, "state") or "running").strip().lower()
     if state not in _STATUSES:
         raise node.error(f"the state {state!r:.40} is not one of {', '.join(_STATUSES)}")
-    output, media = _output(node.child("output", "content"), conversation.notes)
+    output, media = _output(node.child("output", "content"), history.notes)
     text = output if isinstance(output, str) else ""
-    metadata = node.value.get("metadata")
-    marked = isinstance(metadata, dict) and str(metadata.get(_SUSPENDED)).lower() == "true"
-    if state == "suspended" or (marked and state == "running") or text == PLACEHOLDER:
-        conversation.suspend(wire_id, _reason(node.get(dict, "metadata") or {}, text), node.place)
-        conversation.notes.add(node.place, "a suspended call's placeholder is not kept as a result")
+    if _is_truncated(node, history.notes):
+        output = f"{text}\n{TRUNCATED}"
+    suspended = state == "suspended" or (state == "running" and marked(node, _SUSPENDED))
+    if suspended or text == PLACEHOLDER:
+        history.suspend(wire_id, _reason(node.get(dict, "metadata") or {}, text), node.place)
+        history.notes.add(node.place, "a suspended call's placeholder is not kept as a result")
     elif node.has("tool_use_id") and node.get(str, "status") == "running":
-        conversation.suspend(wire_id, None, node.place)
-        conversation.notes.add(node.place, "an interim result of a running call is left out")
+        history.suspend(wire_id, None, node.place)
+        history.notes.add(node.place, "an interim result of a running call is left out")
     elif (status := _STATUSES[state] or _unstated(node)) in ("ok", "error"):
-        conversation.settle(wire_id, Outcome(status, output, media=media), node.place)
+        history.settle(wire_id, Outcome(status, output, media=media), node.place)
     else:
-        conversation.settle(wire_id, Outcome(status, reason=text or None, media=media), node.place)
+        history.settle(wire_id, Outcome(status, reason=text or None, media=media), node.place)
         if status == "unknown":
-            conversation.notes.add(node.place, "an interrupted call is settled as unknown")
-    conversation.notes.unread(node)
+            history.notes.add(node.place, "an interrupted call is settled as unknown")
+    history.notes.unread(node)
+
+
+def _is_truncated(node: Node, notes: Notes) -> bool:
+    """Java's session log keeps only the start of long arguments and results."""
+    if truncated := node.child("truncated").value is True:
+        node.child("originalSize")
+        notes.add(node.place, "the file has only the start of a call's arguments or result")
+    return truncated
 
 
 def _unstated(node: Node) -> Status:

@@ -3,10 +3,9 @@
 from collections.abc import Iterable, Iterator
 
 from turnlog.errors import InvalidInput
-from turnlog.importing.blocks import content_of
-from turnlog.importing.conversation import Conversation
+from turnlog.importing.builder import HistoryBuilder
 from turnlog.importing.files import Node
-from turnlog.importing.messages import read_content, read_message
+from turnlog.importing.messages import REMINDER_NOTE, read_content, read_message, read_summary
 from turnlog.session.messages import Opaque
 
 # AgentScope's state; a chat or Messages request; a Responses request; AgentScope 1's memory.
@@ -19,23 +18,23 @@ _MAX_DEPTH = 3
 Path = list[Node]
 
 
-def read_conversation(documents: Iterable[Node], conversation: Conversation) -> None:
+def read_history(documents: Iterable[Node], history: HistoryBuilder) -> None:
     """Read the one conversation that these JSON values make up."""
     whole = False
     for number, document in enumerate(documents):
         if _is_message(document) and not whole:
-            read_message(document, conversation)
+            read_message(document, history)
         elif whole:
             raise document.error("a second conversation begins. Import each from a file of its own")
         elif number:
             raise document.error("expected a message with a role, as on the lines before")
         elif isinstance(document.value, list):
             whole = True
-            _read_list(document, None, conversation)
+            _read_list(document, None, history)
         else:
             whole = True
-            _read_state(_only_state(document), conversation)
-    if all(type(block) is Opaque for step in conversation.steps for block in step.blocks):
+            _read_state(_only_state(document), history)
+    if all(type(block) is Opaque for draft in history.drafts for block in draft.blocks):
         raise InvalidInput("The file holds no messages.")
 
 
@@ -67,18 +66,18 @@ def _states(path: Path) -> Iterator[Path]:
                 yield from _states([*path, node.child(name)])
 
 
-def _read_state(path: Path, conversation: Conversation) -> None:
+def _read_state(path: Path, history: HistoryBuilder) -> None:
     for node in path:
-        conversation.session = _name(node, "session_id") or conversation.session
-        conversation.user = _name(node, "user_id") or conversation.user
-        read_content(node.child(*_PROMPTS), "system", conversation)
-        conversation.end_message()
-    if conversation.user == _NO_USER:
-        conversation.user = None
+        history.session = _name(node, "session_id") or history.session
+        history.user = _name(node, "user_id") or history.user
+        read_content(node.child(*_PROMPTS), "system", history)
+        history.end_message()
+    if history.user == _NO_USER:
+        history.user = None
     state = path[-1]
-    _read_list(state.child(*_LISTS), state.child(*_SUMMARIES), conversation)
+    _read_list(state.child(*_LISTS), state.child(*_SUMMARIES), history)
     for node in path:
-        conversation.notes.unread(node)
+        history.notes.unread(node)
 
 
 def _name(node: Node, field: str) -> str | None:
@@ -86,23 +85,21 @@ def _name(node: Node, field: str) -> str | None:
     return str(name.value) if type(name.value) is int else node.get(str, field)
 
 
-def _read_list(messages: Node, summary: Node | None, conversation: Conversation) -> None:
+def _read_list(messages: Node, summary: Node | None, history: HistoryBuilder) -> None:
     """AgentScope 1 pairs each message with its marks, and keeps those that its summary replaced."""
     items, replaced = [], 0
     for item in messages.items():
         match item.value:
+            case [dict(), list(marks)] if "hint" in marks:
+                history.notes.add(item.place, REMINDER_NOTE)
             case [dict(), list(marks)]:
                 items.append(next(item.items()))
                 replaced = len(items) if "compressed" in marks else replaced
             case _:
                 items.append(item)
     for item in items[:replaced]:
-        read_message(item, conversation)
+        read_message(item, history)
     if summary and summary.value:
-        for block in content_of(summary, conversation.notes):
-            conversation.add("summary" if replaced else "user", block)
-        conversation.end_message()
-        if not replaced:
-            conversation.notes.add(summary.place, "the summary becomes a message of the user's")
+        read_summary(summary, "summary" if replaced else "user", history)
     for item in items[replaced:]:
-        read_message(item, conversation)
+        read_message(item, history)

@@ -11,7 +11,7 @@ from turnlog.session.messages import Block, Media, Role, Status, Thinking, ToolC
 # Fields that only number, order or label things, and that turnlog makes anew.
 _BOOKKEEPING = {
     "id", "type", "object", "index", "status", "created_at", "finished_at", "updated_at",
-    "cache_control", "reply_id", "cur_iter",
+    "cache_control", "reply_id", "cur_iter", "parentId",
 }  # fmt: skip
 
 
@@ -54,19 +54,26 @@ class Outcome:
 
 @dataclass
 class Call:
-    """A call, with all that the file says of it anywhere."""
+    """A call, with all that the file says of it anywhere.
+
+    Attributes:
+        queued: AgentScope had yet to run it: for sure, or only if another call of its reply asks.
+        truncated: The file has only the start of its arguments.
+    """
 
     request: ToolCall
     place: str
-    step: "Step"
+    draft: "Draft"
     waits_for: Literal["approval", "external"] | None = None
     reason: str | None = None
     outcome: Outcome | None = None
+    queued: Literal["surely", "if another asks"] | None = None
+    truncated: bool = False
 
 
 @dataclass(eq=False)
-class Step:
-    """One message. A `summary` stands, for the model, for all that came before it."""
+class Draft:
+    """A message as read so far. For the model, a `summary` stands for all that came before it."""
 
     role: Role | Literal["summary"]
     at: float
@@ -75,41 +82,41 @@ class Step:
     usage: Usage = field(default_factory=Usage)
 
 
-class Conversation:
+class HistoryBuilder:
     """Takes blocks, calls and results in the file's order."""
 
     def __init__(self) -> None:
         self.session: str | None = None
         self.user: str | None = None
-        self.steps: list[Step] = []
+        self.drafts: list[Draft] = []
         self.notes = Notes()
         self._at: float | None = None
-        self._open = False  # whether the latest step takes more blocks
-        self._answered: Step | None = None  # the latest step when a result last came
+        self._open = False  # whether the latest draft takes more blocks
+        self._answered: Draft | None = None  # the latest draft when a result last came
         self._unsettled: dict[str, deque[Call]] = {}
 
     def set_time(self, at: float) -> None:
         """Date what comes next. The first date also serves for what came before it."""
-        for step in self.steps if self._at is None else ():
-            step.at = at
+        for draft in self.drafts if self._at is None else ():
+            draft.at = at
         self._at = at
 
     def end_message(self) -> None:
         """What comes next is another message, unless this one is only the reasoning for it."""
-        if self._open and not all(type(block) is Thinking for block in self.steps[-1].blocks):
+        if self._open and not all(type(block) is Thinking for block in self.drafts[-1].blocks):
             self._open = False
 
-    def add(self, role: Role | Literal["summary"], block: Block) -> Step:
+    def add(self, role: Role | Literal["summary"], block: Block) -> Draft:
         """Add a block to the message that is being read."""
-        if not (self._open and self.steps[-1].role == role):
-            self.steps.append(Step(role, time.time() if self._at is None else self._at))
+        if not (self._open and self.drafts[-1].role == role):
+            self.drafts.append(Draft(role, time.time() if self._at is None else self._at))
         self._open = True
-        self.steps[-1].blocks.append(block)
-        return self.steps[-1]
+        self.drafts[-1].blocks.append(block)
+        return self.drafts[-1]
 
     def join_reply(self) -> None:
         """What comes next belongs to the latest reply, unless that has had a result since."""
-        self._open = bool(self.steps) and self.steps[-1] is not self._answered
+        self._open = bool(self.drafts) and self.drafts[-1] is not self._answered
 
     def call(self, request: ToolCall, place: str) -> Call:
         """Add a call. An id may be used again by a later call, or by a copy of this one."""
@@ -117,21 +124,21 @@ class Conversation:
         if request.wire_id and same_id and self._is_copy(request, earlier := same_id[-1]):
             self.notes.add(place, "a second copy of a call is merged with the first")
             return earlier
-        step = self.add("assistant", request)
-        if same_id and same_id[-1].step is not step:
+        draft = self.add("assistant", request)
+        if same_id and same_id[-1].draft is not draft:
             same_id.clear()
-        step.calls.append(call := Call(request, place, step))
+        draft.calls.append(call := Call(request, place, draft))
         same_id.append(call)
         return call
 
     def settle(self, wire_id: str, outcome: Outcome, place: str) -> None:
         """Give the call with this id its result."""
         if call := self._find(wire_id, place):
-            if call.step is not self.steps[-1]:
+            if call.draft is not self.drafts[-1]:
                 self.notes.add(place, "a result that came late is moved up to its call")
             call.outcome = outcome
             self._unsettled[wire_id].popleft()
-            self._answered = latest = self.steps[-1]
+            self._answered = latest = self.drafts[-1]
             # A result ends the reply, unless a call of it waits: then no model has spoken since.
             self._open = self._open and any(c.waits_for and not c.outcome for c in latest.calls)
 
@@ -151,14 +158,14 @@ class Conversation:
         """Whether a call repeats one of the latest reply. If so, that reply is open again."""
         if (request.name, request.args) != (earlier.request.name, earlier.request.args):
             return False
-        reply, latest = earlier.step, self.steps[-1]
-        if self._open and self.steps[-2:-1] == [reply] and latest.role == "assistant":
-            self.steps.pop()  # it is the start of the message that holds the copy
+        reply, latest = earlier.draft, self.drafts[-1]
+        if self._open and self.drafts[-2:-1] == [reply] and latest.role == "assistant":
+            self.drafts.pop()  # it is the start of the message that holds the copy
             reply.blocks += [block for block in latest.blocks if block not in reply.blocks]
             for call in latest.calls:
-                call.step = reply
+                call.draft = reply
                 reply.calls.append(call)
-        if self.steps[-1] is not reply:
+        if self.drafts[-1] is not reply:
             return False
         self._open = True
         return True
