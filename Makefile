@@ -13,7 +13,7 @@ demo: .venv-demo/installed
 serve: .venv-demo/installed
 	.venv-demo/bin/turnlog serve --open
 
-test: $(VENV)/installed $(AGUI_CLIENT)/node_modules .cache/mcp/node_modules
+test: $(VENV)/installed $(AGUI_CLIENT)/node_modules .cache/mcp/node_modules .cache/conformance/node_modules
 	$(BIN)/pytest -n 2 -rs $(ARGS)
 
 lint: $(VENV)/installed
@@ -53,3 +53,6 @@ $(AGUI_CLIENT)/node_modules: $(AGUI_CLIENT)/package.json
 
 .cache/mcp/node_modules:
 	if command -v npm >/dev/null; then $(NPM) --prefix .cache/mcp @modelcontextprotocol/server-everything@2026.8.31; fi
+
+.cache/conformance/node_modules:
+	if command -v npm >/dev/null; then $(NPM) --prefix .cache/conformance @modelcontextprotocol/conformance@0.1.16; fi

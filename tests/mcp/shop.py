@@ -159,5 +159,5 @@ if __name__ == "__main__":
     if (kind := sys.argv[1]) == "stdio":
         shop.run()
     else:
-        app = shop.sse_app(sse_path="/mcp") if kind == "sse" else shop.streamable_http_app()
+        app = shop.sse_app() if kind == "sse" else shop.streamable_http_app()
         uvicorn.run(front(app, kind == "sessions"), port=int(sys.argv[2]), log_level="critical")

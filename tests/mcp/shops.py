@@ -5,6 +5,8 @@ import os
 import sys
 from pathlib import Path
 
+import httpx2
+
 from tests.servers import Server
 from turnlog import Agent
 from turnlog.testing import ScriptedModel, call
@@ -33,7 +35,8 @@ class StdioShop(Ledger):
 class HttpShop(Ledger, Server):
     def __init__(self, kind):
         super().__init__()
-        self.kind, self.url = kind, f"http://127.0.0.1:{self.port}/mcp"
+        self.kind = kind
+        self.url = f"http://127.0.0.1:{self.port}/{'sse' if kind == 'sse' else 'mcp'}"
 
     def command(self):
         return [sys.executable, SHOP, self.kind, str(self.port)]
@@ -58,6 +61,12 @@ async def use(agent, name, /, **args):
     turn = await agent.run("go")
     (result,) = [each for message in await agent.history(turn.session) for each in message.results]
     return result
+
+
+async def browse(url):
+    """Stands for a person whose browser opens a sign-in page, and who agrees at once."""
+    async with httpx2.AsyncClient(follow_redirects=True, timeout=60) as browser:
+        await browser.get(url)
 
 
 async def until(condition):

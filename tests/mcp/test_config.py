@@ -8,7 +8,7 @@ import pytest
 from tests.mcp.shops import SHOP, agent_with, use
 from turnlog import InvalidInput
 from turnlog.testing import call
-from turnlog.tools.mcp import MCPConfig
+from turnlog.tools.mcp import MCPConfig, MCPUnavailable
 
 
 @pytest.fixture
@@ -63,6 +63,75 @@ async def test_other_spellings_and_encodings_read_the_same(file, shop, text, enc
     assert await names(MCPConfig(file)) == ["店__pid"]
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"$schema": "x", "s": {"type": "http", "url": "URL", "only": ["pid"]}}',
+        '{"mcp": {"s": {"type": "remote", "url": "URL", "enabledTools": ["pid"]}}}',
+        '{"editor.tabSize": 2, "mcp": {"servers": {"s": {"url": "URL", "tools": ["pid"]}}}}',
+        '{"context_servers": {"s": {"url": "URL", "tools": ["*"], "only": ["pid"]}}}',
+        '{"mcpServers": {"s": {"transport": {"type": "http", "url": "URL"}, "only": ["pid"]}}}',
+        '{"mcp": {"allowed": ["s", "t"], "excluded": ["t"]}, "mcpServers": {'
+        '"s": {"httpUrl": "URL", "only": ["pid"]}, "t": {"url": "URL"}, "u": {"url": "URL"}}}',
+        '{"s": {"url": "URL", "only": ["pid"]}, "off": {"envFile": ".env", "enabled": false}}',
+        """{ // "quoted
+          "inputs": [{"id": "unused",},], /* // */
+          "servers": {"s": {"url": "URL", "headers": {"A": "/* \\" ,}"}, "only": ["pid",],
+          // "t": {},
+        },},}""",
+    ],
+)
+async def test_the_layouts_of_other_clients_read_the_same(file, shop, text):
+    file.write_text(text.replace("URL", shop.url))
+    assert await names(MCPConfig(file)) == ["s__pid"]
+
+
+@pytest.mark.parametrize(
+    ("place", "entry", "field"),
+    [
+        (".vscode/mcp.json", {"type": "local", "command": [sys.executable, SHOP, "stdio"]}, "env"),
+        (
+            ".mcp.json",
+            {"command": {"path": sys.executable, "args": [SHOP, "stdio"]}},
+            "environment",
+        ),
+    ],
+)
+async def test_commands_and_the_variables_of_editors(tmp_path, monkeypatch, place, entry, field):
+    monkeypatch.setenv("HOME", str(home := tmp_path / "home"))
+    monkeypatch.setenv("WORD", "${not expanded again}")
+    variables = "${workspaceFolder}${/}a ${CLAUDE_PLUGIN_ROOT} ${userHome} {env:WORD} {kept}"
+    (file := tmp_path / place).parent.mkdir(exist_ok=True)
+    write(file, s=entry | {field: {"A": variables}, "cwd": "${workspaceFolder}"})
+    async with agent_with(MCPConfig(file)) as agent:
+        told = (await use(agent, "s__variable", name="A")).output
+    assert told == f"{tmp_path}/a {tmp_path} {home} ${{not expanded again}} {{kept}}"
+
+
+async def test_a_file_for_all_projects_does_not_hand_a_server_the_home_folder(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (file := tmp_path / ".cursor/mcp.json").parent.mkdir()
+    write(file, files={"command": "x", "args": ["${workspaceFolder}"]})
+    with pytest.raises(InvalidInput, match="belongs to no project"):
+        await names(MCPConfig(file))
+
+
+@pytest.mark.parametrize("shop", ["sse"], indirect=True)
+async def test_a_url_that_ends_in_sse_means_the_older_transport(file, shop):
+    write(file, s={"url": f"{shop.url}?key=1", "only": ["pid"]})
+    assert await names(MCPConfig(file)) == ["s__pid"]
+    write(file, s={"httpUrl": shop.url})
+    with pytest.raises(MCPUnavailable, match=r'HTTP 405.*"type": "sse"'):
+        await names(MCPConfig(file))
+
+
+async def test_a_whole_command_line_is_an_error_that_says_what_to_change(file):
+    with pytest.raises(MCPUnavailable, match='belong in "args"'):
+        await names(MCPConfig(write(file, s={"command": "no-such-program -y shop"})))
+
+
 async def test_the_caller_cannot_bring_back_a_tool_that_the_file_leaves_out(file, shop):
     chosen = {"includeTools": ["pid", "fail", "pack", "grow"], "disabledTools": ["pack"]}
     write(file, s={"url": shop.url, **chosen})
@@ -74,9 +143,13 @@ async def test_the_caller_cannot_bring_back_a_tool_that_the_file_leaves_out(file
     ("text", "complaint"),
     [
         ("", "line 1 column 1"),
-        ('{"mcpServers": {\n// a comment\n}}', "without comments.*line 2"),
+        ('{"mcpServers": { /* a\ncomment */ oops}}', "not JSON.*line 2 column 12"),
         ("[]", "Expected a JSON object"),
-        ('{"shop": {"command": "x"}}', 'no "mcpServers"'),
+        ('{"shop": {"program": "x"}}', 'no "mcpServers"'),
+        ('{"a": {"command": "x"}, "b": {"program": "x"}}', "server 'b'.*either a command"),
+        ('{"a": {"command": "${input:key}"}}', "'input:key'.*environment variable"),
+        ('{"a": {"command": "{file:./key}"}}', "'file:./key'.*environment variable"),
+        ('{"a": {"url": "http://a", "headersHelper": "x"}}', "not supported"),
         ('{"mcpServers": {"a": {"command": "x"}, "a": {"command": "y"}}}', "'a' is given twice"),
         ('{"mcpServers": {"a": {}}}', "server 'a'.*either a command"),
         ('{"mcpServers": {"a": {"command": "x", "args": "-y"}}}', r"server 'a'.*\$\.args"),

@@ -117,7 +117,7 @@ class Url:
             # A call sent on a connection just as the server drops it is of unknown outcome, so
             # drop idle ones first.
             limits=httpx2.Limits(max_connections=None, keepalive_expiry=1.5),
-            event_hooks={"response": [_note]},
+            event_hooks={"request": [_note_request], "response": [_note_response]},
         )
 
 
@@ -132,7 +132,12 @@ def redacted(text: str, address: Address) -> str:
     return text
 
 
-async def _note(response: httpx2.Response) -> None:
+async def _note_request(request: httpx2.Request) -> None:
+    # A call that is sent again with a new token may run, though its first try was refused.
+    if (current := exchange.get(None)) and request.method == "POST":
+        current.status, current.in_session = 0, MCP_SESSION_ID in request.headers
+
+
+async def _note_response(response: httpx2.Response) -> None:
     if (current := exchange.get(None)) and response.request.method == "POST":
         current.status = response.status_code
-        current.in_session = MCP_SESSION_ID in response.request.headers

@@ -22,7 +22,7 @@ class CheckedTool(Tool[..., Any]):
     """What cannot be checked here, such as a pattern in another dialect, is left to the server."""
 
     def validate(self, args: dict[str, Any]) -> dict[str, Any]:
-        args, problems = decoded(args, self.schema or {}), []
+        args, problems = dict(decoded(args, self.schema or {})), []
         if self._validator:
             with suppress(Unresolvable, re.error, RecursionError):
                 for error in islice(self._validator.iter_errors(args), MAX_PROBLEMS):

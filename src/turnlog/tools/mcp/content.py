@@ -1,26 +1,27 @@
 """An MCP result as a tool's output."""
 
 import base64
+from contextlib import suppress
 from typing import Any, assert_never
 
 import mcp_types
+import msgspec
 
 from turnlog.session.messages import Media
 from turnlog.session.text import to_json
 
 
 def output_of(result: mcp_types.CallToolResult, *, structured: bool = False) -> Any:
-    """The result's text and media.
+    """The result's text and media, and its structured content unless the text repeats that.
 
-    Its structured form stands in for the text if there is none, or if `structured` asks for it.
+    The structured content stands alone if there is no text, or if `structured` asks for it.
     """
     parts = [_part(block) for block in result.content]
     media = [part for part in parts if isinstance(part, Media)]
-    value: Any = "\n".join(part for part in parts if isinstance(part, str))
-    data = result.structured_content
-    wrapped = data == {"result": value}  # how the SDK's servers give a plain string
-    if data is not None and not wrapped and (structured or not value):
-        value = data
+    texts, data = [part for part in parts if isinstance(part, str)], result.structured_content
+    wrapped = data == {"result": "\n".join(texts)}  # how the SDK's servers give a plain string
+    alone = data is not None and not wrapped and (structured or not any(texts))
+    value = data if alone else _joined(texts, data)
     if not media:
         return value
     return media if value == "" else [value, *media]
@@ -29,9 +30,27 @@ def output_of(result: mcp_types.CallToolResult, *, structured: bool = False) -> 
 def error_text(result: mcp_types.CallToolResult) -> str:
     """What a failed result says."""
     texts = [part for part in map(_part, result.content) if isinstance(part, str)]
-    if not any(texts) and result.structured_content is not None:
-        return to_json(result.structured_content).decode()
-    return "\n".join(texts) or "The tool failed, and its server did not say why."
+    said = _joined(texts, result.structured_content).strip()
+    return said or "The tool failed, and its server did not say why."
+
+
+def _joined(texts: list[str], data: Any) -> str:
+    """Text may be the data again, or only a caption such as "Found 2 orders."."""
+    text = "\n".join(texts)
+    if data is None or data == {}:
+        return text
+    # Only an object could be structured content, so servers wrap other values in one.
+    values = [data, *data.values()] if isinstance(data, dict) and len(data) == 1 else [data]
+    decoded = [_decoded(each) for each in texts]
+    if any(value in (text, texts, decoded, *decoded) for value in values):
+        return text
+    return f"{text}\n{to_json(data).decode()}"
+
+
+def _decoded(text: str) -> Any:
+    with suppress(ValueError, RecursionError):
+        return msgspec.json.decode(text)
+    return text
 
 
 def _part(block: mcp_types.ContentBlock) -> str | Media:

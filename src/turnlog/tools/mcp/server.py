@@ -3,24 +3,34 @@
 import difflib
 import os
 import weakref
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, Self, Unpack
 
 import httpx2
+import mcp
 import mcp_types
+from mcp.client.oauth import BrowserAuth
 from typing_extensions import TypedDict
 
 from turnlog.errors import InvalidInput
+from turnlog.session.text import valid_text
 from turnlog.tools.context import Context
+from turnlog.tools.mcp import resources
 from turnlog.tools.mcp.address import Address, Command, Url, redacted
 from turnlog.tools.mcp.checking import CheckedTool
-from turnlog.tools.mcp.connection import Connection, MCPUnavailable
+from turnlog.tools.mcp.connection import Connection, Listing
 from turnlog.tools.mcp.content import error_text, output_of
+from turnlog.tools.mcp.failures import MCPUnavailable
 from turnlog.tools.signals import ToolError
 from turnlog.tools.tool import Options, Tool, Toolset
 
 _FLAGS = ("approval", "terminal", "idempotent")
+
+CONNECT_SECONDS = 60.0
+SIGN_IN_SECONDS = 300.0  # how long the SDK waits for a person at the browser
+
+Send = Callable[[Context[Any], dict[str, Any], mcp.Client], Awaitable[mcp_types.CallToolResult]]
 
 
 class ServerOptions(TypedDict, total=False):
@@ -33,10 +43,13 @@ class ServerOptions(TypedDict, total=False):
         idempotent: The tools that may be sent again when their outcome is unknown.
         only: Offer no tools but these.
         exclude: Do not offer these.
+        resources: Offer the tools `list_resources` and `read_resource`, if the server has any.
+        instructions: `False` leaves out what the server says of how to use its tools.
         options: Any keywords of `@tool`, for single tools. They win over the rest.
         prefix: Begins each tool's name. By default the server's name and two underscores.
         timeout: Seconds after which a call is settled `unknown`. By default 600.
-        connect_timeout: Seconds for connecting, and for listing the tools. By default 60.
+        connect_timeout: Seconds for connecting, and for listing the tools. By default 60, and 360
+            if a person may have to sign in with a browser.
     """
 
     approval: bool | Collection[str] | Callable[[Context[Any], dict[str, Any]], Any]
@@ -44,6 +57,8 @@ class ServerOptions(TypedDict, total=False):
     idempotent: bool | Collection[str]
     only: Collection[str]
     exclude: Collection[str]
+    resources: bool
+    instructions: bool
     options: Mapping[str, Options]
     prefix: str
     timeout: float | None
@@ -89,8 +104,10 @@ class MCPServer(Toolset):
             )
         self.name = name
         self._options = _checked(options)
-        self._connection = Connection(name, self._address, options.get("connect_timeout", 60.0))
-        self._offer: tuple[list[mcp_types.Tool] | None, tuple[Tool, ...]] = (None, ())
+        patience = CONNECT_SECONDS + (SIGN_IN_SECONDS if isinstance(auth, BrowserAuth) else 0)
+        self._connection = Connection(name, self._address, options.get("connect_timeout", patience))
+        self._prefix = options.get("prefix", f"{name}__")
+        self._offer: tuple[Listing | None, tuple[Tool, ...]] = (None, ())
         self._made: dict[str, tuple[mcp_types.Tool, Tool]] = {}
         weakref.finalize(self, self._connection.drop).atexit = False
 
@@ -99,12 +116,29 @@ class MCPServer(Toolset):
 
     async def tools(self, ctx: Context[Any] | None = None) -> Sequence[Tool]:
         """The tools as they are now. Raises `MCPUnavailable` if they have never been listed."""
-        listed = await self._connection.tools()
-        if listed is not self._offer[0]:
-            self._check_names([each.name for each in listed])
-            made = {each.name: (each, self._tool(each)) for each in listed if self._offers(each)}
-            self._made, self._offer = made, (listed, tuple(tool for _, tool in made.values()))
+        listing = await self._connection.listing()
+        if listing is not self._offer[0]:
+            listed = {each.name: each for each in listing.tools}
+            if self._options.get("resources") and listing.has_resources:
+                listed = {each.name: each for each in (resources.LIST, resources.READ)} | listed
+            self._check_names(list(listed))
+            offered = filter(self._offers, listed.values())
+            self._made = made = {each.name: (each, self._tool(each)) for each in offered}
+            self._offer = listing, tuple(tool for _, tool in made.values())
         return self._offer[1]
+
+    async def instructions(self, ctx: Context[Any] | None = None) -> str:
+        """What the server says of how to use its tools, under a line that names it as the source.
+
+        Raises:
+            MCPUnavailable: The tools have never been listed.
+        """
+        if not (self._options.get("instructions", True) and await self.tools(ctx)):
+            return ""
+        if not (text := valid_text((await self._connection.listing()).instructions).strip()):
+            return ""
+        names = f", whose names here begin with {self._prefix}" if self._prefix else ""
+        return f"The MCP server {self.name!r} says this of its tools{names}:\n{text}"
 
     async def aclose(self) -> None:
         """Disconnect, and end a stdio server's process. The next run connects again."""
@@ -128,7 +162,8 @@ class MCPServer(Toolset):
 
     def _offers(self, listed: mcp_types.Tool) -> bool:
         name, get = listed.name, self._options.get
-        return name in get("only", [name]) and name not in get("exclude", ())
+        chosen = name in get("only", [name]) or _reads_resources(listed)
+        return chosen and name not in get("exclude", ()) and _is_for_models(listed)
 
     def _tool(self, listed: mcp_types.Tool) -> Tool:
         """Nothing here reads the server's annotations: a hint grants nothing."""
@@ -136,32 +171,59 @@ class MCPServer(Toolset):
         if name in self._made and self._made[name][0] == listed:
             return self._made[name][1]
         options: dict[str, Any] = {
-            "name": get("prefix", f"{self.name}__") + name,
+            "name": self._prefix + name,
             "description": listed.description or listed.title,
             "timeout": get("timeout", 600.0),
         }
         for flag in _FLAGS:
             chosen = get(flag, False)
             options[flag] = name in chosen if isinstance(chosen, frozenset) else chosen
+        send: Send = partial(_call_tool, name)
+        if _reads_resources(listed):
+            send = resources.REQUESTS[name]
+            options |= {"idempotent": True, "terminal": False}
         options |= get("options", {}).get(name, {})
         how = options["idempotent"], options["terminal"]
-        body = partial(_call, self._connection, self._address, name, *how)
+        body = partial(_call, self._connection, self._address, send, *how)
         return CheckedTool(body, schema=listed.input_schema, **options)
 
 
 async def _call(
     connection: Connection,
     address: Address,
-    name: str,
+    send: Send,
     idempotent: bool,
     terminal: bool,
     ctx: Context[Any],
     args: dict[str, Any],
 ) -> Any:
-    result = await connection.call(name, args, ctx, idempotent)
+    result = await connection.request(partial(send, ctx, args), idempotent)
     if result.is_error:
         raise ToolError(redacted(error_text(result), address))
     return output_of(result, structured=terminal)
+
+
+async def _call_tool(
+    name: str, ctx: Context[Any], args: dict[str, Any], client: mcp.Client
+) -> mcp_types.CallToolResult:
+    async def report(progress: float, total: float | None, message: str | None) -> None:
+        ctx.progress(message or "", progress, total)
+
+    return await client.call_tool(name, args, progress_callback=report)
+
+
+def _reads_resources(listed: mcp_types.Tool) -> bool:
+    return listed is resources.LIST or listed is resources.READ
+
+
+def _is_for_models(listed: mcp_types.Tool) -> bool:
+    """A server keeps some tools for the buttons of its own app, such as one that confirms."""
+    match listed.meta:
+        case {"ui": {"visibility": list() | str() as audience}}:
+            return "model" in audience
+        case {"openai/visibility": "private"}:
+            return False
+    return True
 
 
 def _checked(given: ServerOptions) -> dict[str, Any]:
