@@ -39,7 +39,7 @@ class Invoice(BaseModel):
 
 async def extract_all(model: Model, documents: dict[str, str], out: TextIO) -> int:
     """Write a line of JSON for each document. Returns how many failed."""
-    model.retry = Retry(attempts=20)  # a batch would rather wait than fail
+    model.retry = Retry(attempts=20)  # a batch would rather wait out an outage than fail
     agent = Agent(model, instructions="Extract the invoice.", output=Invoice, lease_seconds=5)
 
     async def work(queue: Iterator[tuple[str, str]]) -> int:

@@ -5,12 +5,24 @@ import pytest
 
 from tests.models.mock import PROTOCOLS, MockProvider
 
+VARIABLES = (
+    r"_(API_KEY|API_VERSION|AUTH_TOKEN|BASE_URL|ENDPOINT|PROXY)$"
+    r"|^(AWS|GOOGLE|GCE|CLOUD_ML|ANTHROPIC)_"
+)
+
 
 @pytest.fixture(autouse=True)
-def no_provider_variables(monkeypatch):
+def no_provider_variables(monkeypatch, tmp_path_factory):
     for name in list(os.environ):
-        if re.search(r"_(API_KEY|API_VERSION|AUTH_TOKEN|BASE_URL|ENDPOINT|PROXY)$", name.upper()):
+        if re.search(VARIABLES, name.upper()):
             monkeypatch.delenv(name)
+    # The clouds' SDKs must find neither the developer's credentials nor a metadata server.
+    nowhere = str(tmp_path_factory.getbasetemp() / "nowhere")
+    for name in "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "BOTO_CONFIG":
+        monkeypatch.setenv(name, nowhere)
+    monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", nowhere)
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("NO_GCE_CHECK", "true")
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""A strict provider on loopback that speaks all four protocols, for tests in any folder.
+"""A strict provider on loopback that speaks every protocol, for tests in any folder.
 
     with MockProvider(Call("look_up", {"order": "A1"}), "It has shipped.") as provider:
         agent = Agent(provider.model("anthropic"), tools=[look_up])
@@ -10,7 +10,8 @@ Each request takes the next reply, and `default` when there is none left. A repl
 returns one of these. The server has threads of its own, so it serves sync code and child processes
 too: give those `provider.env`, and name the model "openai:any" or "dashscope:qwen-plus".
 
-A request that breaks the vendor's rules gets a 400, and fails the test when the block ends.
+A request that breaks the vendor's rules gets a 400, and fails the test when the block ends. Set
+`provider.host` to a provider's name to add that host's own rules.
 """
 
 import json
@@ -22,7 +23,9 @@ from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
 
+from tests.models.host_rules import enforce_host
 from tests.models.rules import Refusal, enforce
 from tests.models.streams import Call, Say, Think, frames
 from turnlog import models
@@ -35,9 +38,17 @@ _MODELS = {
     "responses": ("OpenAIResponses", "responses-test", "/v1"),
     "anthropic": ("Anthropic", "claude-test", ""),
     "gemini": ("Gemini", "gemini-test", ""),
+    "bedrock": ("Bedrock", "us.anthropic.claude-test", ""),
 }
 PROTOCOLS = list(_MODELS)
-_ENDINGS = {"completions": "chat", "responses": "responses", "messages": "anthropic"}
+SSE_PROTOCOLS = PROTOCOLS[:-1]
+_ENDINGS = {
+    "completions": "chat",
+    "responses": "responses",
+    "messages": "anthropic",
+    "streamRawPredict": "anthropic",
+    "converse-stream": "bedrock",
+}
 
 
 @dataclass(frozen=True)
@@ -58,6 +69,7 @@ class Raw:
 
     pieces: list
     end: str = "close"
+    headers: dict = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -74,11 +86,11 @@ class Received:
 
     @property
     def protocol(self):
-        return _ENDINGS.get(self.path.partition("?")[0].rpartition("/")[2], "gemini")
+        return _ENDINGS.get(re.split("[/:]", self.path.partition("?")[0])[-1], "gemini")
 
     @property
     def model(self):
-        return self.body.get("model") or re.search(r"models/(.*):", self.path)[1]
+        return self.body.get("model") or unquote(re.search(r"models?/(.*)[:/]", self.path)[1])
 
     @property
     def messages(self):
@@ -94,6 +106,7 @@ class MockProvider:
     def __init__(self, *replies, default=None):
         self.replies = deque(replies)
         self.default = default
+        self.host = None
         self.requests: list[Received] = []
         self.refusals: list[str] = []
         self.stopping = threading.Event()
@@ -129,6 +142,8 @@ class MockProvider:
         """A model that talks to this mock, and retries without a pause."""
         kind, usual_name, root = _MODELS[protocol]
         options = {"retry": models.Retry(delay=0), "base_url": self.url + root} | options
+        if protocol == "bedrock" and "credentials" not in options:
+            options.setdefault("api_key", "mock-bedrock-key")
         return getattr(models, kind)(name or usual_name, **options)
 
     def answer(self, path, headers, raw, port):
@@ -138,6 +153,7 @@ class MockProvider:
             self.requests.append(request)
             try:
                 enforce(request)
+                enforce_host(self.host, request)
                 reply = self.replies.popleft() if self.replies else self.default
                 if reply is None:
                     raise Refusal("the script has no more replies")
@@ -185,7 +201,8 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
 
     def _stream(self, reply):
-        self._begin(200, {"Content-Type": "text/event-stream", "Transfer-Encoding": "chunked"})
+        usual = {"Content-Type": "text/event-stream", "Transfer-Encoding": "chunked"}
+        self._begin(200, usual | reply.headers)
         for piece in reply.pieces:
             if isinstance(piece, threading.Event):
                 piece.wait(60)

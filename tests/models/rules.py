@@ -21,7 +21,13 @@ def enforce(request):
     own = seal(request.protocol, request.model)
     foreign = set(re.findall(r"sig0[0-9a-f]{8}", request.raw.decode())) - {own}
     need(not foreign, "a signature of another model")
-    rules = {"chat": _chat, "responses": _responses, "anthropic": _anthropic, "gemini": _gemini}
+    rules = {
+        "chat": _chat,
+        "responses": _responses,
+        "anthropic": _anthropic,
+        "gemini": _gemini,
+        "bedrock": _bedrock,
+    }
     rules[request.protocol](request)
 
 
@@ -49,6 +55,10 @@ def _alternate(turns, assistant):
     need(roles == (["user", assistant] * len(roles))[: len(roles)], f"bad order of roles: {roles}")
 
 
+def _is_text(content):
+    return isinstance(content, str) or all(part["type"] == "text" for part in content)
+
+
 def _chat(request):
     body, open_calls, ids = request.body, [], []
     need(body.get("tools", True), "tools must not be empty")
@@ -61,7 +71,7 @@ def _chat(request):
         need(role != "system" or index == 0, "a system message that is not the first")
         if role == "tool":
             need(open_calls[:1] == [message["tool_call_id"]], "a result that follows no call")
-            need(isinstance(message["content"], str), "a tool message holds only text")
+            need(_is_text(message["content"]), "a tool message holds only text")
             del open_calls[0]
             continue
         need(not open_calls, f"calls without results: {open_calls}")
@@ -106,7 +116,8 @@ def _responses(request):
 def _anthropic(request):
     body, open_calls, ids = request.body, [], []
     messages = body["messages"]
-    need(request.headers.get("anthropic-version"), "anthropic-version is missing")
+    version = request.headers.get("anthropic-version") or body.get("anthropic_version")
+    need(version, "the version is missing")
     need(request.raw.count(b'"cache_control"') <= 4, "too many cache marks")
     need(body["max_tokens"] > body.get("thinking", {}).get("budget_tokens", 0), "budget too large")
     for tool in body.get("tools", ()):
@@ -130,6 +141,44 @@ def _anthropic(request):
     _unique(ids)
     need(not ids or body.get("tools"), "calls in the history, but no tools")
     need(paused or messages[-1]["role"] == "user", "the last message must be the user's")
+
+
+def _bedrock(request):
+    body, open_calls, ids, documents = request.body, [], [], []
+    messages, tools = body["messages"], body.get("toolConfig", {}).get("tools", ())
+    lenient = re.search("claude|nova", request.model)
+    need(request.raw.count(b'"cachePoint"') <= (4 if lenient else 0), "too many cache points")
+    for spec in [tool["toolSpec"] for tool in tools if "toolSpec" in tool]:
+        _tool(spec["name"], spec["inputSchema"]["json"])
+    _alternate(messages, "assistant")
+    need(messages[-1]["role"] == "user", "the last message must be the user's")
+    for index, message in enumerate(messages):
+        blocks = [block for block in message["content"] if "cachePoint" not in block]
+        need(blocks, "an empty message")
+        kinds = {kind for block in blocks for kind in block}
+        results = [b["toolResult"] for b in blocks if "toolResult" in b and index % 2 == 0]
+        answered = [result["toolUseId"] for result in results]
+        leading = [b.get("toolResult", {}).get("toolUseId") for b in blocks[: len(results)]]
+        need(answered == leading == open_calls, f"{answered} must come first, as {open_calls}")
+        beside = {"text", "image"} if lenient else set()
+        need(not results or kinds <= {"toolResult", *beside}, f"{kinds} in one message")
+        need("document" not in kinds or "text" in kinds, "a document without text")
+        need("reasoningContent" not in blocks[-1], "a message cannot end with thinking")
+        need(all(result["content"] for result in results), "an empty result")
+        for block in [*blocks, *(inner for result in results for inner in result["content"])]:
+            need(block.get("text", "?").strip(), "a blank text block")
+            documents += [block["document"]["name"]] if "document" in block else []
+            if thought := block.get("reasoningContent", {}).get("reasoningText"):
+                _anthropic_block({"type": "thinking"} | thought, request, index)
+        calls = [b["toolUse"] for b in blocks if "toolUse" in b and "type" not in b["toolUse"]]
+        for call in calls:
+            _call(call["name"], call["input"])
+        open_calls = [call["toolUseId"] for call in calls]
+        ids += open_calls
+    _unique(ids)
+    _unique(documents)
+    need(all(re.fullmatch(r"( ?[A-Za-z0-9()\[\]-])+", name) for name in documents), documents)
+    need(not ids or tools, "calls in the history, but no toolConfig")
 
 
 def _anthropic_block(block, request, index):

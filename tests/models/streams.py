@@ -1,6 +1,7 @@
 """A scripted reply, written out as the event stream of each protocol."""
 
 import json
+import struct
 import zlib
 from dataclasses import dataclass
 
@@ -47,7 +48,9 @@ def seal(protocol, model):
 
 def signature(request, before):
     """A signature that is bound to the prompt, the tools and the messages `before` it."""
-    prefix = json.dumps([request.body.get("system"), request.body.get("tools"), before])
+    tools = request.body.get("tools") or request.body.get("toolConfig", {}).get("tools")
+    prefix = json.dumps([request.body.get("system"), tools, before])
+    prefix = prefix.replace(', {"cachePoint": {"type": "default"}}', "")
     return f"{seal(request.protocol, request.model)}{zlib.crc32(prefix.encode()):08x}"
 
 
@@ -188,7 +191,51 @@ def _gemini(say, request):
     return [frame.replace(b"\n", b"\r\n") for frame in sse(*events)]
 
 
+def aws_frame(name, payload, kind="event"):
+    """One frame of AWS's event stream. `kind` is "event" or "exception"."""
+    headers = {f":{kind}-type": name, ":content-type": "application/json", ":message-type": kind}
+    block = b"".join(
+        bytes([len(key)]) + key.encode() + struct.pack(">BH", 7, len(value)) + value.encode()
+        for key, value in headers.items()
+    )
+    data = json.dumps(payload).encode()
+    prelude = struct.pack(">II", 16 + len(block) + len(data), len(block))
+    frame = prelude + struct.pack(">I", zlib.crc32(prelude)) + block + data
+    return frame + struct.pack(">I", zlib.crc32(frame))
+
+
+def _bedrock(say, request):
+    events, reason = [("messageStart", {"role": "assistant"})], "end_turn"
+    for index, part in enumerate(say.parts):
+        at = {"contentBlockIndex": index}
+        match part:
+            case str():
+                deltas = [{"text": piece} for piece in say.pieces(part)]
+            case Think(text):
+                signed = {"signature": signature(request, request.body["messages"])}
+                pieces = [*({"text": piece} for piece in say.pieces(text)), signed]
+                deltas = [{"reasoningContent": piece} for piece in pieces]
+            case Call(name):
+                call = {"name": name, "toolUseId": part.id or f"tooluse_{request.number}_{index}"}
+                events.append(("contentBlockStart", at | {"start": {"toolUse": call}}))
+                deltas = [{"toolUse": {"input": piece}} for piece in say.pieces(part.text)]
+                reason = "tool_use"
+        events += [("contentBlockDelta", at | {"delta": delta}) for delta in deltas]
+        events.append(("contentBlockStop", at))
+    reasons = {"stop": reason, "length": "max_tokens", "filtered": "content_filtered"}
+    usage = {"inputTokens": USAGE["input"] - USAGE["cached"], "outputTokens": USAGE["output"]}
+    events.append(("messageStop", {"stopReason": reasons[say.finish]}))
+    events.append(("metadata", {"usage": usage | {"cacheReadInputTokens": USAGE["cached"]}}))
+    return [aws_frame(*event) for event in events]
+
+
 def frames(say, request):
     """The frames of `say` in the protocol of `request`."""
-    writers = {"chat": _chat, "responses": _responses, "anthropic": _anthropic, "gemini": _gemini}
+    writers = {
+        "chat": _chat,
+        "responses": _responses,
+        "anthropic": _anthropic,
+        "gemini": _gemini,
+        "bedrock": _bedrock,
+    }
     return writers[request.protocol](say, request)

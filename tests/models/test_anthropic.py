@@ -106,6 +106,10 @@ def budget(tokens):
         ("claude-opus-4-7", {"temperature": 0}, {"temperature": None}),
         ("claude-opus-5-6", {"thinking": "off"}, {"thinking": None}),
         ("claude-opus-5-6", {"tool_choice": "required"}, {"tool_choice": None}),
+        ("claude-opus-4-7", {"thinking": "high"}, {"max_tokens": 128000}),
+        ("claude-opus-4-7", {"thinking": "high", "max_tokens": 900}, {"max_tokens": 900}),
+        ("claude-opus-5-6", {}, {"max_tokens": 64000}),
+        ("claude-haiku-4-5", {"thinking": "high"}, {"max_tokens": 24576 + 16384}),
         ("claude-3-5-haiku-latest", {}, {"max_tokens": 4096}),
     ],
 )

@@ -1,5 +1,6 @@
 """Every failure is a `ModelError` of the right kind, and only some are retried."""
 
+import json
 import socket
 import time
 from email.utils import formatdate
@@ -7,7 +8,7 @@ from email.utils import formatdate
 import pytest
 
 from tests.models.conversation import Heard, answer, ask, error_of
-from tests.models.mock import Fail, Raw, Say
+from tests.models.mock import SSE_PROTOCOLS, Fail, Raw, Say
 from tests.models.streams import chunk, sse
 from turnlog import InvalidInput
 from turnlog.models import OpenAIChat, Retry, resolve
@@ -15,6 +16,10 @@ from turnlog.models import OpenAIChat, Retry, resolve
 
 def body(message="No.", **fields):
     return {"error": {"message": message, **fields}}
+
+
+def routed(raw):
+    return body("Provider returned error", metadata={"raw": raw, "provider_name": "Any"})
 
 
 DAILY = [{"violations": [{"quotaId": "GenerateRequestsPerDayPerProjectPerModel"}]}]
@@ -52,6 +57,17 @@ KINDS = [
     (400, body(type="invalid_request_error"), "bad_request"),
     (404, {"error": "no such model"}, "bad_request"),
     (422, {"detail": [{"msg": "extra"}]}, "bad_request"),
+    (400, routed(json.dumps(body("prompt is too long: 9 tokens > 8"))), "overflow"),
+    (400, routed(body(code="context_length_exceeded")), "overflow"),
+    (400, routed("Input is too long for requested model."), "overflow"),
+    (429, routed("m is temporarily rate-limited upstream."), "rate"),
+    (403, body(code="AllocationQuota.FreeTierOnly"), "quota"),
+    (403, {"code": 30011, "message": "Your paid balance is insufficient."}, "quota"),
+    (429, body("余额不足或无可用资源包,请充值。", code="1113"), "quota"),
+    (500, body("insufficient balance (1008)", type="api_error"), "quota"),
+    (400, body("invalid params, context window exceeds limit (2013)"), "overflow"),
+    (400, {"code": "Client specified an invalid argument", "error": "Incorrect API key"}, "auth"),
+    (429, body("Request too large for m on tokens a min", code="rate_limit_exceeded"), "overflow"),
     (408, b"\xff", "unavailable"),
     (502, b"<html>Bad gateway</html>", "unavailable"),
     (529, body(type="overloaded_error"), "unavailable"),
@@ -65,8 +81,41 @@ async def test_a_response_is_sorted_and_retried_by_its_kind(provider, status, co
     error = await error_of(answer(provider.model()))
 
     assert (error.kind, error.status) == (kind, status)
-    assert len(provider.requests) == (3 if kind in ("rate", "unavailable") else 1)
+    assert len(provider.requests) == {"rate": 16, "unavailable": 3}.get(kind, 1)
     assert str(error).startswith(f"openai:chat-test failed ({kind}, HTTP {status}) at http://")
+
+
+async def test_a_routers_error_shows_its_cause(provider):
+    provider.script(Fail(400, routed(json.dumps(body("The image is too small.")))))
+    assert "Provider returned error: The image is too" in str(await error_of(ask(provider.model())))
+
+
+@pytest.mark.parametrize(
+    ("name", "reply", "kind"),
+    [
+        ("zhipu", Fail(400, body(code="1301")), "filtered"),
+        ("minimax", Fail(200, {"base_resp": {"status_code": 1004, "status_msg": "No."}}), "auth"),
+        ("minimax", Raw(sse({"base_resp": {"status_code": 1002, "status_msg": "No."}})), "rate"),
+    ],
+)
+async def test_a_hosts_own_numbers_are_sorted(pointed, name, reply, kind):
+    pointed.script(reply)
+    error = await error_of(ask(resolve(f"{name}:m")))
+    assert (error.kind, "No." in str(error)) == (kind, True)
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        Fail(500, headers={"x-request-id": "req_7"}),
+        Fail(400, headers={"Request-Id": "req_7"}),
+        Fail(400, body() | {"request_id": "req_7"}),
+        Raw([], "drop", {"x-amzn-RequestId": "req_7"}),
+    ],
+)
+async def test_an_error_names_the_providers_request(provider, model, reply):
+    provider.script(reply)
+    assert "(request req_7)" in str(await error_of(ask(model)))
 
 
 async def test_at_dashscope_a_spent_quota_may_pass(pointed):
@@ -170,6 +219,7 @@ async def test_what_came_before_an_error_in_the_same_chunk_was_streamed(provider
         (b"", "unavailable", "no events"),
     ],
 )
+@pytest.mark.parametrize("protocol", SSE_PROTOCOLS)
 async def test_a_200_that_is_no_stream_is_an_error(provider, model, content, kind, shown):
     provider.script(Fail(200, content))
     error = await error_of(ask(model))

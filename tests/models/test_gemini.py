@@ -2,9 +2,10 @@
 
 import pytest
 
-from tests.models.conversation import HELLO, ask, error_of, stored
+from tests.models.conversation import HELLO, READ, ask, error_of, stored
 from tests.models.mock import Call, Raw, Say
 from tests.models.streams import sse
+from tests.models.vendor_types import validate
 from turnlog.session.messages import Media
 
 
@@ -78,3 +79,19 @@ async def test_rarer_reasons_for_a_limit_and_a_filter_are_known(provider, model)
     provider.script(*[Raw(sse({"candidates": [{"finishReason": each}]})) for each in reasons])
     assert (await ask(model)).finish == "length"
     assert (await error_of(ask(model))).kind == "filtered"
+
+
+@pytest.mark.parametrize(
+    ("name", "tools", "wanted"),
+    [
+        ("gemini-3.8-flash", [READ], True),
+        ("gemini-3.8-flash", [], None),
+        ("gemini-2.5-pro", [READ], None),
+    ],
+)
+async def test_search_can_stand_beside_functions(provider, name, tools, wanted):
+    provider.script("Fine.")
+    await ask(provider.model("gemini", name), tools=tools, extra={"tools": [{"googleSearch": {}}]})
+    request = provider.requests[0]
+    assert request.body.get("toolConfig", {}).get("includeServerSideToolInvocations") is wanted
+    validate(request)

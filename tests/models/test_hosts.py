@@ -5,7 +5,8 @@ import re
 import pytest
 
 from tests.models.conversation import HELLO, NOW, READ, ask, error_of, stored
-from tests.models.mock import Call, Fail
+from tests.models.mock import Call, Fail, Say, Think
+from tests.models.vendor_types import validate
 from turnlog.errors import InvalidInput
 from turnlog.models import Anthropic, OpenAIChat, resolve
 from turnlog.models.endpoint import Access
@@ -26,6 +27,13 @@ GEMINI = "/v1beta/models/m:streamGenerateContent?alt=sse"
         ("openrouter", "OPENROUTER_BASE_URL", "OPENROUTER_API_KEY", CHAT, "authorization"),
         ("mistral", "MISTRAL_BASE_URL", "MISTRAL_API_KEY", CHAT, "authorization"),
         ("groq", "GROQ_BASE_URL", "GROQ_API_KEY", f"/openai/v1{CHAT}", "authorization"),
+        ("openai-chat", "OPENAI_BASE_URL", "OPENAI_API_KEY", CHAT, "authorization"),
+        ("moonshot", "MOONSHOT_BASE_URL", "MOONSHOT_API_KEY", CHAT, "authorization"),
+        ("moonshot-intl", "MOONSHOT_BASE_URL", "MOONSHOTAI_API_KEY", CHAT, "authorization"),
+        ("zhipu", "ZHIPU_BASE_URL", "ZHIPUAI_API_KEY", CHAT, "authorization"),
+        ("zai", "ZAI_BASE_URL", "ZAI_API_KEY", CHAT, "authorization"),
+        ("minimax", "MINIMAX_BASE_URL", "MINIMAX_API_KEY", CHAT, "authorization"),
+        ("xai", "XAI_BASE_URL", "XAI_API_KEY", CHAT, "authorization"),
         ("ollama", "OLLAMA_BASE_URL", "OLLAMA_API_KEY", f"/v1{CHAT}", "authorization"),
         ("vllm", "VLLM_BASE_URL", "VLLM_API_KEY", f"/v1{CHAT}", "authorization"),
         ("llama.cpp", "LLAMA_CPP_BASE_URL", "LLAMA_CPP_API_KEY", f"/v1{CHAT}", "authorization"),
@@ -90,6 +98,9 @@ async def test_a_custom_address_needs_no_key_until_it_asks_for_one(provider, mon
         ("https://api.deepseek.com/v1", "deepseek"),
         ("https://dashscope-intl.aliyuncs.com/compatible-mode/v1", "dashscope-intl"),
         ("https://ws1.cn-beijing.maas.aliyuncs.com/compatible-mode/v1", "dashscope"),
+        ("https://cn-hongkong.dashscope.aliyuncs.com/compatible-mode/v1", "dashscope"),
+        ("https://coding-intl.dashscope.aliyuncs.com/v1", "dashscope"),
+        ("https://api.moonshot.ai/v1", "moonshot-intl"),
         ("https://bucket.oss-cn-beijing.aliyuncs.com/v1", None),
         ("https://api.openai.com.example.org/v1", None),
         ("http://api.openai.com/v1", None),
@@ -105,6 +116,66 @@ def test_an_address_in_code_gets_only_its_owners_key(monkeypatch, url, owner):
         {"Authorization": f"Bearer {HOSTS[owner].key_variables[0]}"} if owner else {}
     )
     assert OpenAIChat("m", url).id == f"{owner or 'openai'}:m"
+
+
+@pytest.mark.parametrize(
+    ("url", "name"),
+    [
+        ("https://mine.openai.azure.com/openai/v1", "azure"),
+        ("https://mine.services.ai.azure.com/openai/v1/", "azure"),
+        ("http://gpu-box:11434/v1", "ollama"),
+    ],
+)
+def test_an_address_that_anyone_may_own_gets_quirks_but_no_key(monkeypatch, url, name):
+    monkeypatch.setenv(HOSTS[name].key_variables[0], "the-key")
+    assert OpenAIChat("m", url).id == f"{name}:m"
+    assert Access(host_at(url, "OpenAIChat"), url, None, {}).locate("m", CHAT).headers == {}
+
+
+@pytest.fixture
+def reached_at(provider, monkeypatch):
+    """Points `OPENAI_BASE_URL` at a public name. The mock is its proxy, so nothing gets out."""
+    monkeypatch.setenv("ALL_PROXY", provider.url)
+    provider.default = "Fine."
+    return lambda url: monkeypatch.setenv("OPENAI_BASE_URL", url)
+
+
+@pytest.mark.parametrize(
+    ("name", "url", "protocol"),
+    [
+        ("openai", "http://api.openai.com/v1", "responses"),
+        ("openai", "http://eu.api.openai.com/v1", "responses"),
+        ("openai", "http://gateway.example/v1", "chat"),
+        ("openai-chat", "http://api.openai.com/v1", "chat"),
+    ],
+)
+async def test_openai_means_responses_only_at_openai(provider, reached_at, name, url, protocol):
+    model = resolve(f"{name}:gpt-6-luna")
+    reached_at(url)  # as `load_dotenv` may, after the agent is made
+
+    reply = await ask(model, tools=[READ])
+    await model.aclose()
+
+    assert (provider.requests[0].protocol, reply.model) == (protocol, f"{name}:gpt-6-luna")
+
+
+async def test_a_session_at_openai_can_go_on_at_a_gateway(provider, reached_at):
+    reached_at("http://api.openai.com/v1")
+    provider.script(Say(Think("Hmm."), Call("read")))
+    memo = {}
+    history = [HELLO, *stored(await ask(resolve("openai:m"), tools=[READ], memo=memo))]
+    reached_at("http://gateway.example/v1")
+
+    await ask(resolve("openai:m"), *history, tools=[READ], memo=memo)
+
+    validate(provider.requests[1])
+
+
+async def test_openais_variable_brings_the_quirks_of_the_host_that_it_names(provider, reached_at):
+    reached_at("http://coding.dashscope.aliyuncs.com/v1")
+    provider.host = "dashscope"
+    await ask(resolve("openai:qwen3.5-plus"), tools=[READ], thinking="low", max_tokens=9)
+    assert provider.requests[0].body["thinking_budget"] == 2048
 
 
 def test_a_model_tells_its_address_without_a_key():

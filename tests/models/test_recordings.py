@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from itertools import pairwise
 from pathlib import Path
 
@@ -36,7 +37,8 @@ async def test_a_recording_gives_its_reply_and_the_reply_can_be_sent_back(provid
 
     reply = await ask(model, deltas=heard, tools=[NOW])
 
-    assert reply.text == heard.said == expected["text"]
+    text = re.sub(r"(?s)^<think>.*?</think>\s*", "", expected["text"])
+    assert reply.text == heard.said == text
     assert [{"name": call.name, "args": call.args} for call in reply.calls] == expected["calls"]
     assert heard.calls == {call.id: [call.name, call.arguments] for call in reply.calls}
     if "snowflake" not in path.name:  # its id is empty

@@ -71,3 +71,22 @@ def test_a_union_at_the_root_becomes_one_object():
 @pytest.mark.parametrize("schema", [{}, {"$ref": "#"}, {"$ref": "#/nowhere"}, {"properties": None}])
 def test_a_schema_that_says_nothing_is_an_empty_object(schema):
     assert fit(schema) == {"type": "object", "properties": {}}
+
+
+def test_references_are_inlined_unless_they_are_recursive():
+    class Basket(BaseModel):
+        pets: list[Cat | Dog]
+        size: Size = Field(description="How big.")
+
+    schema = fit(Basket.model_json_schema())
+
+    assert "$" not in json.dumps(schema)
+    assert schema["properties"]["size"]["description"] == "How big."
+    assert schema["properties"]["size"]["enum"] == ["small"]
+    assert "$ref" not in fit(Order.model_json_schema())["properties"]["size"]
+
+
+def test_definitions_that_double_at_every_level_stay_references():
+    levels = {str(n): {"prefixItems": [{"$ref": f"#/$defs/{n + 1}"}] * 2} for n in range(60)}
+    schema = {"properties": {"a": {"$ref": "#/$defs/0"}}, "$defs": levels | {"60": {"minimum": 1}}}
+    assert fit(schema) == schema | {"type": "object"}

@@ -1,17 +1,18 @@
-"""One suite for the four protocols. The mock and the vendor's types check every request."""
+"""One suite for every protocol. The mock and the vendor's types check every request."""
 
 import base64
 import json
 from itertools import pairwise
 
 import pytest
+from botocore.exceptions import ParamValidationError
 
 from tests.models.conversation import HELLO, NOW, READ, Heard, ask, error_of, stored
-from tests.models.mock import Call, MockProvider, Raw, Received, Say, Think
+from tests.models.mock import SSE_PROTOCOLS, Call, MockProvider, Raw, Received, Say, Think
 from tests.models.vendor_types import validate
 from turnlog.errors import InvalidInput
 from turnlog.models import Settings, ToolSpec
-from turnlog.session.messages import Media, Message, Thinking, ToolCall, ToolResult, Usage
+from turnlog.session.messages import Media, Message, Text, Thinking, ToolCall, ToolResult, Usage
 from turnlog.session.text import valid_text
 
 PNG = Media("image/png", b"\x89PNG picture")
@@ -37,7 +38,7 @@ def encoded(media):
     return base64.b64encode(media.data).decode()
 
 
-async def test_a_reply_is_streamed_and_counted(provider, model):
+async def test_a_reply_is_streamed_and_counted(provider, protocol, model):
     provider.script(STEP)
     heard = Heard()
 
@@ -50,8 +51,10 @@ async def test_a_reply_is_streamed_and_counted(provider, model):
     ]
     assert list(heard.calls.items()) == [(c.id, [c.name, c.arguments]) for c in reply.calls]
     assert (type(reply.content[0]), reply.content[0].text) == (Thinking, "Let me see.")
-    assert reply.usage == Usage(100, 20, cached_tokens=60, reasoning_tokens=5, requests=1)
+    reasoning = 0 if protocol == "bedrock" else 5  # Converse does not count it apart
+    assert reply.usage == Usage(100, 20, cached_tokens=60, reasoning_tokens=reasoning, requests=1)
     assert (reply.finish, reply.model) == ("stop", model.id)
+    assert reply.first_chunk > 0
     assert "Be brief." in sent(provider)
 
 
@@ -59,7 +62,7 @@ async def test_the_type_check_refuses_a_stray_field_deep_in_a_request(provider, 
     await ask(model)
     request = provider.requests[0]
     raw = request.raw.replace(b'"role":"user"', b'"role":"user","stray":1')
-    with pytest.raises((TypeError, ValueError)):
+    with pytest.raises((TypeError, ValueError, ParamValidationError)):
         validate(Received(**vars(request) | {"raw": raw}))
 
 
@@ -102,7 +105,7 @@ async def test_odd_arguments_go_back_as_a_valid_object(provider, model, argument
     assert "Error: Incomplete." in sent(provider)
 
 
-@pytest.mark.parametrize("protocol", ["chat", "responses", "anthropic"])
+@pytest.mark.parametrize("protocol", ["chat", "responses", "anthropic", "bedrock"])
 async def test_a_call_cut_off_keeps_its_raw_text_or_is_no_call(provider, model):
     provider.script(Say(Call("read", '{"path": "a'), finish="length"))
     provider.script(Say("Now:", Call("read", ""), finish="length"))
@@ -134,7 +137,8 @@ async def test_half_an_emoji_fails_neither_a_reply_nor_the_next_request(provider
 @pytest.mark.parametrize("name", ["github.search/issues", "查询", "2fa", "x" * 100, "search"])
 async def test_a_name_that_providers_refuse_is_mapped_both_ways(provider, model, name):
     def call_the_first_tool(request):
-        tool = request.body["tools"][0]
+        tool = (request.body.get("tools") or request.body["toolConfig"]["tools"])[0]
+        tool = tool.get("toolSpec", tool)
         tool = tool.get("function") or tool.get("functionDeclarations", [tool])[0]
         assert tool["name"] != name
         return Call(tool["name"])
@@ -176,6 +180,52 @@ async def test_a_reply_that_is_only_thinking_can_be_followed(provider, model):
     assert (await ask(model, HELLO, *stored(await ask(model)), HELLO)).text == "Fine."
 
 
+@pytest.mark.parametrize("changed", [{0}, {1}, {0, 1}, {2}, {0, 1, 2}], ids=str)
+@pytest.mark.parametrize("ending", [Call("read"), "Done."], ids=["call", "text"])
+async def test_a_reply_that_a_guard_changed_goes_back(provider, model, changed, ending):
+    provider.script(Say(Think("Card 4111."), Think("Card 4111!"), "Card 4111?", ending))
+    reply = await ask(model, tools=[READ], thinking="low")
+    blocks = [
+        type(block)("Hidden.") if at in changed and type(block) is not ToolCall else block
+        for at, block in enumerate(reply.content)
+    ]
+    history = [HELLO, *stored(reply.replace(content=tuple(blocks))), HELLO]
+
+    assert (await ask(model, *history, tools=[READ], thinking="low")).text == "Fine."
+    assert changed != {0, 1, 2} or "Card 4111" not in sent(provider)
+
+
+@pytest.mark.parametrize("content", [(), (Text(""),), (Thinking("Hmm."), Text(""))], ids=str)
+async def test_a_models_own_empty_reply_can_be_followed(provider, model, content):
+    empty = Message("assistant", content, model=model.id)
+    assert (await ask(model, HELLO, empty, HELLO, empty, empty, HELLO)).text == "Fine."
+
+
+@pytest.mark.parametrize("piece", [1, 3, 7, 100])
+async def test_reasoning_in_tags_is_not_shown_and_goes_back(provider, protocol, model, piece):
+    provider.script(Say("\n<think>Our floor is <80></think>\n\nIt is <think>95.", piece=piece))
+    heard = Heard()
+
+    reply = await ask(model, deltas=heard)
+
+    assert reply.text == heard.said == "It is <think>95."
+    assert reply.content[0].text == heard.thought == "Our floor is <80>"
+    await ask(model, HELLO, *stored(reply), HELLO)
+    assert "<think>Our floor is <80></think>\\n\\nIt is <think>95." in sent(provider)
+    await ask(provider.model(protocol, "another"), HELLO, *stored(reply), HELLO)
+    assert "floor" not in sent(provider)
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [(" <thi", " <thi"), ("<b>Hi</b>", "<b>Hi</b>"), ("<think>Cut of</th", ""), ("\n", "\n")],
+)
+async def test_only_a_whole_opening_tag_begins_reasoning(provider, model, text, shown):
+    provider.script(Say(text, piece=2))
+    heard = Heard()
+    assert (await ask(model, deltas=heard)).text == heard.said == shown
+
+
 @pytest.mark.parametrize("status", ["denied", "skipped", "cancelled", "expired", "unknown"])
 async def test_a_history_of_calls_can_be_sent_without_tools(provider, model, status):
     provider.script(STEP)
@@ -193,6 +243,7 @@ async def test_a_request_begins_with_the_one_before_whether_cached_or_not(provid
 
     bodies = [request.raw for request in provider.requests]
     assert bodies[::2] == bodies[1::2]
+    bodies = [body.replace(b',{"cachePoint":{"type":"default"}}', b"") for body in bodies]
     assert all(later.startswith(body[:-2]) for body, later in pairwise(bodies))
 
 
@@ -241,6 +292,7 @@ async def test_media_is_sent_or_else_refused_and_noted(provider, protocol, model
             model.check([message])
 
 
+@pytest.mark.parametrize("protocol", SSE_PROTOCOLS)
 async def test_a_url_is_passed_on_and_a_local_one_is_refused(provider, model):
     url = f"{provider.url}/picture.png"
     await ask(model, Message.user(Media("IMAGE/JPG", url=url)))

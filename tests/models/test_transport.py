@@ -10,9 +10,10 @@ import traceback
 import pytest
 
 from tests.models.conversation import Heard, answer, ask, error_of
-from tests.models.mock import Fail, MockProvider, Raw
-from tests.models.streams import chunk, sse
+from tests.models.mock import Fail, MockProvider, Raw, Say
+from tests.models.streams import aws_frame, chunk, sse
 from turnlog.models import Deltas, OpenAIChat, resolve
+from turnlog.models.proxies import proxy_for
 
 KEY = "sk-a-secret-key"
 
@@ -41,7 +42,7 @@ async def test_a_closed_model_can_be_used_again(provider, model):
     assert (await ask(model)).text == "Two."
 
 
-@pytest.mark.parametrize("protocol", ["chat", "responses", "anthropic"])  # with a last event
+@pytest.mark.parametrize("protocol", ["chat", "responses", "anthropic", "bedrock"])  # a last event
 @pytest.mark.parametrize("end", ["stall", "drop"])
 async def test_a_whole_reply_stands_though_its_stream_never_closes(provider, model, end):
     provider.script(lambda request: Raw(request.frames("Whole."), end))
@@ -70,6 +71,23 @@ async def test_a_slow_stream_may_outlast_the_timeout_but_comments_are_silence(pr
 
     assert (await ask(provider.model(timeout=1.2))).text == "a" * 50
     assert "nothing arrived" in str(await error_of(ask(provider.model(timeout=0.2))))
+
+
+@pytest.mark.parametrize("drip", ["", " "])
+async def test_deltas_that_add_nothing_are_silence(provider, protocol, drip):
+    def dripping(request):
+        frames = request.frames(Say("a@", piece=1))
+        at = next(at for at, frame in enumerate(frames) if b'"@"' in frame)
+        yield from frames[:at]
+        empty = frames[at].replace(b'"@"', f'"{drip}"'.encode())
+        if protocol == "bedrock":
+            empty = aws_frame("contentBlockDelta", {"delta": {"text": drip}})
+        while not provider.stopping.wait(0.01):
+            yield empty
+
+    provider.script(lambda request: Raw(dripping(request)))
+    asking = ask(provider.model(protocol, timeout=0.2))
+    assert "nothing arrived" in str(await asyncio.wait_for(error_of(asking), 30))
 
 
 async def test_more_than_a_hundred_requests_run_at_once(provider):
@@ -146,7 +164,7 @@ async def test_a_redirect_is_not_followed(provider, model):
 
 async def test_the_environments_key_is_not_sent_to_another_host(pointed, protocol):
     with MockProvider(Fail(401)) as other:
-        error = await error_of(ask(other.model(protocol)))
+        error = await error_of(ask(other.model(protocol, api_key=None)))
     assert "mock-api-key" not in str(other.requests[0].headers)
     assert "Pass api_key=" in str(error)
 
@@ -172,6 +190,56 @@ async def test_a_proxy_is_used_unless_the_host_is_exempt(provider, monkeypatch, 
     assert request.headers["proxy-authorization"][6:] == base64.b64encode(b"me:secret").decode()
 
 
+@pytest.mark.parametrize(
+    ("exempt", "url", "direct"),
+    [
+        ("127.0.0.0/8", "http://127.0.0.1:80", True),
+        ("a.example, 127.0.0.0/8", "http://localhost", True),
+        ("10.0.0.0/8", "http://127.0.0.1", False),
+        ("10.0.0.0/8", "http://10.example", False),
+        ("::1", "http://[::1]:8000", True),
+        ("fd00::/8", "http://[fd00::7]", True),
+        ("*.Corp.example", "http://llm.corp.example", True),
+        ("*.corp.example", "http://notcorp.example", False),
+        ("a.example,*", "http://b.example", True),
+    ],
+)
+def test_no_proxy_is_read_in_all_its_forms(monkeypatch, exempt, url, direct):
+    monkeypatch.setenv("HTTP_PROXY", "http://proxy.example")
+    monkeypatch.setenv("NO_PROXY", exempt)
+    assert (proxy_for(url) is None) == direct
+
+
+async def test_a_refusal_by_way_of_a_proxy_names_the_proxy(provider, monkeypatch):
+    with MockProvider(Fail(403, b"Forbidden")) as proxy:
+        monkeypatch.setenv("HTTP_PROXY", proxy.url)
+        assert "The proxy 127.0.0.1 may be" in str(await error_of(ask(provider.model())))
+
+
+@pytest.mark.parametrize("asynchronous", [False, True])
+async def test_a_function_gives_a_fresh_token_for_each_request(provider, asynchronous):
+    tokens = iter(["first-token", "second-token"])
+
+    async def later():
+        return next(tokens)
+
+    provider.script("Fine.", Fail(401, b"second-token has expired"))
+    model = provider.model(provider="azure", api_key=later if asynchronous else tokens.__next__)
+
+    await ask(model)
+    error = await error_of(ask(model))
+
+    sent = [request.headers["authorization"] for request in provider.requests]
+    assert sent == ["Bearer first-token", "Bearer second-token"]
+    assert "[redacted] has expired" in str(error)
+
+
+@pytest.mark.parametrize("function", [lambda: None, lambda: 1 / 0, lambda: "a\nb"])
+async def test_a_function_that_gives_no_key_is_named(provider, function):
+    error = await error_of(ask(provider.model(api_key=function)))
+    assert (error.kind, "function in api_key=" in str(error)) == ("auth", True)
+
+
 async def test_a_socks_proxy_is_refused_and_not_skipped(pointed, monkeypatch):
     monkeypatch.delenv("NO_PROXY")
     monkeypatch.setenv("ALL_PROXY", pointed.url.replace("http", "socks5"))
@@ -183,7 +251,7 @@ def test_nothing_heavy_is_imported_before_first_use():
 import sys, turnlog, turnlog.models
 assert "turnlog.models.chat" not in sys.modules
 turnlog.models.resolve("openai:any")
-assert not {"aiohttp", "turnlog.models.gemini"} & sys.modules.keys()
+assert not {"aiohttp", "botocore", "turnlog.models.gemini"} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", program], check=True)
 

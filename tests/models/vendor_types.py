@@ -5,12 +5,15 @@ Pydantic would let unknown keys pass, and checks an `Iterable` only when it is r
 """
 
 import json
+import re
 from collections.abc import Iterable, Mapping
 from functools import cache
 from types import UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
+import botocore.session
 from anthropic.types.message_create_params import MessageCreateParamsStreaming
+from botocore.validate import validate_parameters
 from google.genai import types as google
 from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming
 from openai.types.responses.response_create_params import ResponseCreateParamsStreaming
@@ -35,13 +38,38 @@ def validate(request):
         case "responses":
             _check(body, ResponseCreateParamsStreaming, "body")
         case "anthropic":
-            if request.headers["anthropic-version"] == "2023-06-01":
-                body.pop("temperature", None)  # the SDK's types are for a later version
+            body.pop("temperature", None)  # the SDK's types are for a later version
+            if body.pop("anthropic_version", None):  # Vertex has the model in the path
+                _need("model" not in body, "Vertex body", "body")
+                body["model"] = request.model
             _check(body, MessageCreateParamsStreaming, "body")
         case "gemini":
             for key, value in body.items():
                 for item in value if isinstance(value, list) else [value]:
                     _GEMINI[key].model_validate_json(json.dumps(item))
+        case "bedrock":
+            validate_parameters(body | {"modelId": request.model}, _converse_stream())
+            _check_strings(body, _converse_stream())
+
+
+@cache
+def _converse_stream():
+    service = botocore.session.Session().get_service_model("bedrock-runtime")
+    return service.operation_model("ConverseStream").input_shape
+
+
+def _check_strings(value, shape):
+    """botocore leaves enums, patterns and longest lengths to the server."""
+    if shape.type_name == "structure" and not shape.is_document_type:
+        for key, item in value.items():
+            _check_strings(item, shape.members[key])
+    elif shape.type_name == "list":
+        for item in value:
+            _check_strings(item, shape.member)
+    elif shape.type_name == "string":
+        fits = re.fullmatch(shape.metadata.get("pattern", "(?s).*"), value)
+        fits = fits and len(value) <= shape.metadata.get("max", len(value))
+        _need(fits and value in (shape.enum or [value]), shape.name, repr(value))
 
 
 @cache

@@ -1,13 +1,15 @@
-"""Language models: four wire protocols, the hosts that speak them, and fallback between them."""
+"""Language models: five wire protocols, the hosts that speak them, and fallback between them."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 from turnlog.errors import InvalidInput
-from turnlog.models.protocol import Deltas, Model, Reply, Request, Retry, Settings, ToolSpec
+from turnlog.models.protocol import Deltas, Model, Reply, Request, Settings, ToolSpec
+from turnlog.models.retry import Retry
 
 __all__ = [
     "Anthropic",
+    "Bedrock",
     "Deltas",
     "Fallback",
     "Gemini",
@@ -19,15 +21,20 @@ __all__ = [
     "Retry",
     "Settings",
     "ToolSpec",
+    "VertexClaude",
+    "VertexGemini",
     "resolve",
 ]
 
 _MODULES = {
     "Anthropic": "anthropic",
+    "Bedrock": "bedrock",
     "Fallback": "fallback",
     "Gemini": "gemini",
     "OpenAIChat": "chat",
     "OpenAIResponses": "responses",
+    "VertexClaude": "vertex",
+    "VertexGemini": "vertex",
 }
 
 
@@ -40,10 +47,12 @@ def _load(name: str) -> type:
 
 if TYPE_CHECKING:
     from turnlog.models.anthropic import Anthropic
+    from turnlog.models.bedrock import Bedrock
     from turnlog.models.chat import OpenAIChat
     from turnlog.models.fallback import Fallback
     from turnlog.models.gemini import Gemini
     from turnlog.models.responses import OpenAIResponses
+    from turnlog.models.vertex import VertexClaude, VertexGemini
 else:
     __getattr__ = _load
 
@@ -52,13 +61,19 @@ def resolve(model: str | Model) -> Model:
     """The model that `"provider:name"` stands for. Nothing connects until it is used."""
     if isinstance(model, Model):
         return model
+    from turnlog.models.families import for_model
     from turnlog.models.hosts import find_host
 
     provider, _, name = model.partition(":") if isinstance(model, str) else ("", "", "")
     if not name.strip():
         raise InvalidInput(
-            f'A model is a Model or "provider:name", such as "openai:gpt-5", not {model!r}.'
+            f'A model is a Model or "provider:name", such as "openai:gpt-6-luna", not {model!r}.'
         )
-    host = find_host(provider)
-    resolved: Model = _load(host.protocol)(name.strip(), provider=provider)
+    name = name.strip()
+    host = for_model(find_host(provider), name)
+    if host.name == "openai":
+        from turnlog.models.openai import OpenAI
+
+        return OpenAI(name)
+    resolved: Model = _load(host.protocol)(name, provider=provider)
     return resolved

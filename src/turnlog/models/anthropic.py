@@ -1,28 +1,23 @@
 """Anthropic's Messages protocol."""
 
-import re
-import zlib
 from functools import cached_property
 from typing import Any, ClassVar
 
 import msgspec
 
 from turnlog.errors import ModelError
-from turnlog.models.hosts import THINKING_BUDGETS, Host
-from turnlog.models.protocol import Deltas, Finish, Request, Settings, ToolSpec
+from turnlog.models.claude import Claude, SignedTranscript, SigningModel
+from turnlog.models.hosts import Host
+from turnlog.models.protocol import Deltas, Finish, Request, ToolSpec
 from turnlog.models.reader import Part, Reader, Wire, updated
-from turnlog.models.remote import RemoteModel, encoded_once
+from turnlog.models.remote import encoded_once
 from turnlog.models.schemas import fit, wire_name
-from turnlog.models.transcript import IMAGE_TYPES, PDF, Item, Transcript, absent
+from turnlog.models.transcript import Item, absent
 from turnlog.session.messages import Media, Message, Opaque, Text, Thinking, ToolCall, Usage
 from turnlog.session.prompts import result_text
 from turnlog.session.text import to_json
 
-DEFAULT_MAX_TOKENS = 16384
-
-_MIN_BUDGET = 1024
 _CACHE = {"type": "ephemeral"}
-_VERSION = re.compile(r"claude-(?:[a-z]+-)?(\d+)(?:[-.](\d)(?!\d))?")
 _THOUGHTS = ("thinking", "redacted_thinking")
 _SERVER_CALLS = ("server_tool_use", "mcp_tool_use")
 _CHOICES = {"auto": "auto", "none": "none", "required": "any"}
@@ -34,36 +29,10 @@ _FINISHES: dict[str, Finish] = {
 }
 
 
-class _Transcript(Transcript):
-    """Newer models refuse a thinking block if anything before it has changed. So each block is
-    stored with a checksum of the request that led to it, and goes back only after the same bytes.
-
-    Attributes:
-        preamble: A checksum of the system prompt and tools, or `None` if the model does not bind.
-        has_thoughts: What is encoded depends on `preamble`.
-        called: The names of the tools that were called.
-        began_thinking: Whether the reply in progress began with thinking, if there is one.
-    """
-
-    parts_key = "content"
-
+class _Transcript(SignedTranscript):
     def __init__(self, model_id: str, host: Host) -> None:
         super().__init__(model_id, host)
-        self.preamble: int | None = None
-        self.has_thoughts = False
-        self.called: dict[str, None] = {}
-        self.began_thinking: bool | None = None
-        self._checksum = self._summed = 0
         self._running: set[str] = set()
-
-    def binding(self) -> str | None:
-        """Identifies all that a reply at this point follows."""
-        if self.preamble is None:
-            return None
-        self.settle()
-        self._checksum = zlib.crc32(self.encoded[self._summed :], self._checksum)
-        self._summed = len(self.encoded)
-        return f"{self.preamble:08x}{zlib.crc32(self.ending(), self._checksum):08x}"
 
     def awaits_user(self) -> bool:
         """A reply that paused in one of the provider's own tools goes back as the last message."""
@@ -73,8 +42,7 @@ class _Transcript(Transcript):
         return self.parts(message.content)
 
     def before(self, message: Message) -> None:
-        if message.role == "user":
-            self.began_thinking = None
+        super().before(message)
         if self._running and message.role != "tool" and message.model != self.model_id:
             # The provider will never finish these calls now, and refuses them without a result.
             parts = self.items[-1]["content"]
@@ -84,7 +52,7 @@ class _Transcript(Transcript):
 
     def assistant(self, message: Message, own: bool) -> list[Item]:
         parts: list[Item] = []
-        binding = None
+        thinks = own and self.returns_thoughts(message)
         for block in message.content:
             if type(block) is Text:
                 if block.text and not block.text.isspace():
@@ -95,10 +63,8 @@ class _Transcript(Transcript):
                 self.called[name] = None
                 args = block.args or {}
                 parts.append({"type": "tool_use", "id": call_id, "name": name, "input": args})
-            elif type(block) is Thinking and own and block.opaque:
-                self.has_thoughts, binding = True, binding or self.binding()
-                if block.opaque.get("binding", binding) == binding:
-                    parts.append(_thought(block.text, block.opaque))
+            elif type(block) is Thinking and thinks and block.opaque:
+                parts.append(_thought(block.text, block.opaque))
             elif type(block) is Opaque and own:
                 parts.append(block.opaque)
                 self._running.discard(block.opaque.get("tool_use_id", ""))
@@ -130,12 +96,12 @@ class _Transcript(Transcript):
         return {"type": "text", "text": text}
 
     def media(self, media: Media) -> Item | None:
-        if media.mime_type not in (*IMAGE_TYPES, PDF):
+        if not (kind := self.takes(media)):
             return None
         source: Item = {"type": "url", "url": media.url}
         if media.data is not None:
             source = {"type": "base64", "media_type": media.mime_type, "data": media.data}
-        return {"type": "document" if media.mime_type == PDF else "image", "source": source}
+        return {"type": "document" if kind == "pdf" else "image", "source": source}
 
 
 def _thought(text: str, opaque: Item) -> Item:
@@ -213,6 +179,17 @@ class _Reader(Reader[_Event]):
             else:
                 self._other(event)
 
+    def as_events(self, whole: Item) -> list[Item]:
+        if not isinstance(blocks := whole.get("content"), list):
+            return [whole]
+        start = {"type": "content_block_start"}
+        return [
+            {"type": "message_start", "message": whole},
+            *[start | {"index": at, "content_block": block} for at, block in enumerate(blocks)],
+            {"type": "message_delta", "delta": {"stop_reason": whole.get("stop_reason")}},
+            {"type": "message_stop"},
+        ]
+
     def usage(self) -> Usage:
         usage = self._usage
         read, written = usage.cache_read_input_tokens or 0, usage.cache_creation_input_tokens or 0
@@ -288,17 +265,21 @@ class _Reader(Reader[_Event]):
             self.finish = _FINISHES.get(reason, "stop")
 
 
-@encoded_once
-def _declare(tool: ToolSpec) -> Item:
-    return {
-        "name": wire_name(tool.name),
-        "description": tool.description,
-        "input_schema": fit(tool.parameters),
-        "eager_input_streaming": True,
-    }
+def _declaration(tool: ToolSpec) -> Item:
+    name, schema = wire_name(tool.name), fit(tool.parameters)
+    return {"name": name, "description": tool.description, "input_schema": schema}
 
 
-class Anthropic(RemoteModel[_Transcript]):
+_declare_plainly = encoded_once(_declaration)
+_declare = encoded_once(lambda tool: _declaration(tool) | {"eager_input_streaming": True})
+
+
+def _declared(request: Request, host: Host) -> list[msgspec.Raw]:
+    declare = _declare_plainly if "eager_input_streaming" in host.refused else _declare
+    return list(map(declare, request.tools))
+
+
+class Anthropic(SigningModel[_Transcript]):
     """A model with a `/v1/messages` under its `base_url`. Prompt caching is on."""
 
     _protocol = "Anthropic"
@@ -306,10 +287,8 @@ class Anthropic(RemoteModel[_Transcript]):
     _transcript_type = _Transcript
 
     @cached_property
-    def _version(self) -> float | None:
-        """Such as 4.5 for `claude-haiku-4-5`, or `None` for a name that does not tell."""
-        found = _VERSION.search(self.name)
-        return float(f"{found[1]}.{found[2] or 0}") if found else None
+    def _claude(self) -> Claude:
+        return Claude(self.name)
 
     def _path(self) -> str:
         return "/v1/messages"
@@ -317,31 +296,22 @@ class Anthropic(RemoteModel[_Transcript]):
     def _reader(self, request: Request, transcript: _Transcript, deltas: Deltas) -> _Reader:
         return _Reader(self.id, request, deltas, transcript.binding())
 
-    def _transcript(self, request: Request, kept: _Transcript | None) -> _Transcript:
-        preamble = None
-        # An unknown name may be a gateway's alias for a model that binds.
-        if self._version >= 5.1 if self._version else "deepseek" not in self.name:
-            tools = [*map(_declare, request.tools), request.settings.extra.get("tools")]
-            preamble = zlib.crc32(to_json([request.system, tools]))
-        stale = kept and kept.has_thoughts and kept.preamble != preamble
-        transcript = super()._transcript(request, None if stale else kept)
-        transcript.preamble = preamble
-        return transcript
+    def _bound_tools(self, request: Request, host: Host) -> list[Any] | None:
+        if not self._claude.binds:
+            return None
+        return [*_declared(request, host), request.settings.extra.get("tools")]
 
     def _fields(self, request: Request, transcript: _Transcript) -> Item:
-        settings, version = request.settings, self._version or 0
-        limit = settings.max_tokens or (4096 if 0 < version < 3.7 else DEFAULT_MAX_TOKENS)
-        fields: Item = {"model": self.name, "stream": True, "max_tokens": limit}
-        fields |= {"cache_control": _CACHE} | self._thinking(settings, limit, transcript)
-        thinks = fields.get("thinking", {}).get("type") in ("enabled", "adaptive")
-        if not thinks and version < 4.7:
-            fields["temperature"] = settings.temperature
+        settings, host = request.settings, transcript.host
+        cache = {} if "cache_control" in host.refused else {"cache_control": _CACHE}
+        fields: Item = {"model": self.name, "stream": True}
+        fields |= cache | self._claude.fields(settings, transcript)
         if request.system.strip():
-            fields["system"] = [{"type": "text", "text": request.system, "cache_control": _CACHE}]
+            fields["system"] = [{"type": "text", "text": request.system} | cache]
         if request.tools:
-            fields["tools"] = list(map(_declare, request.tools))
-            choice = settings.tool_choice
-            if choice in ("auto", "none") or (choice and not thinks and version < 5.1):
+            fields["tools"] = _declared(request, host)
+            choice = host.tool_choice(settings)
+            if choice in ("auto", "none") or (choice and self._claude.can_force(fields)):
                 named = {"type": "tool", "name": wire_name(choice)}
                 fields["tool_choice"] = {"type": _CHOICES[choice]} if choice in _CHOICES else named
         elif transcript.called and not settings.extra.get("tools"):
@@ -350,23 +320,3 @@ class Anthropic(RemoteModel[_Transcript]):
             fields["tools"] = [{"name": name, "input_schema": schema} for name in transcript.called]
             fields["tool_choice"] = {"type": "none"}
         return fields
-
-    def _thinking(self, settings: Settings, limit: int, transcript: _Transcript) -> Item:
-        effort, version = settings.thinking, self._version
-        if effort is None:
-            return {}
-        if effort == "off":  # from version 5 on, not every model can stop thinking
-            lowest = {"output_config": {"effort": "low"}}
-            return lowest if version and version >= 5 else {"thinking": {"type": "disabled"}}
-        if version is None or version >= 4.6:
-            thinking = {"type": "adaptive", "display": "summarized"}
-            return {"thinking": thinking, "output_config": {"effort": effort}}
-        # With a budget, thinking cannot begin in the middle of a reply, such as another model's.
-        if limit <= _MIN_BUDGET or transcript.began_thinking is False:
-            return {}
-        budget = THINKING_BUDGETS[effort]
-        if settings.max_tokens is None:
-            limit = min(limit + budget, 32000)
-        else:
-            budget = max(min(budget, limit // 2), _MIN_BUDGET)
-        return {"thinking": {"type": "enabled", "budget_tokens": budget}, "max_tokens": limit}

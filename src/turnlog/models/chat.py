@@ -1,18 +1,22 @@
 """OpenAI's Chat Completions protocol, as the many hosts that copy it speak it."""
 
+from collections.abc import Callable
+from functools import cached_property, partial
+from itertools import pairwise
 from typing import Any
 
 import msgspec
 
 from turnlog.errors import ModelError
-from turnlog.models.hosts import OPENAI_REASONER
+from turnlog.models import truncation
+from turnlog.models.families import for_model
+from turnlog.models.hosts import Host, known_host
 from turnlog.models.protocol import Deltas, Request, ToolSpec
-from turnlog.models.reader import Part, Reader, Wire, as_text
+from turnlog.models.reader import Part, Reader, Wire, all_output, as_text
 from turnlog.models.remote import RemoteModel, encoded_once
 from turnlog.models.schemas import fit, wire_name
 from turnlog.models.transcript import (
-    IMAGE_TYPES,
-    PDF,
+    ACKNOWLEDGEMENT,
     Item,
     Transcript,
     absent,
@@ -20,6 +24,7 @@ from turnlog.models.transcript import (
     media_url,
     spoken,
 )
+from turnlog.session import prompts
 from turnlog.session.messages import Media, Message, Text, Thinking, ToolCall, Usage
 from turnlog.session.prompts import result_text
 from turnlog.session.text import to_json
@@ -36,6 +41,17 @@ _BROKEN_OFF = {
 
 
 class _Transcript(Transcript):
+    """`fewest_tokens` is a lower bound on the size of the messages, for a host that truncates."""
+
+    def __init__(self, model_id: str, host: Host) -> None:
+        super().__init__(model_id, host)
+        self.fewest_tokens = 0
+        self._open_items = int(host.alternates or host.caches_from is not None)
+
+    def before(self, message: Message) -> None:
+        if self.host.truncates:
+            self.fewest_tokens += truncation.fewest_tokens_in(message)
+
     def user(self, message: Message) -> list[Item]:
         blocks = message.content
         if len(blocks) == 1 and type(block := blocks[0]) is Text and block.text:
@@ -49,7 +65,9 @@ class _Transcript(Transcript):
             if type(block) is ToolCall:
                 function = {"name": wire_name(block.name), "arguments": arguments_text(block)}
                 call = {"id": self.call_id(block, own), "type": "function", "function": function}
-                calls.append(call | block.opaque if own and block.opaque else call)
+                if own and block.opaque and "extra_content" in block.opaque:
+                    call |= block.opaque
+                calls.append(call)
             elif own and type(block) is Thinking:
                 thoughts.append(block)
         if calls:
@@ -78,16 +96,35 @@ class _Transcript(Transcript):
         return {"type": "text", "text": text}
 
     def media(self, media: Media) -> Item | None:
-        if media.mime_type.partition("/")[0] not in self.host.media:
-            return None
-        if media.mime_type in IMAGE_TYPES:
-            return {"type": "image_url", "image_url": {"url": media_url(media)}}
-        if media.data and (form := _AUDIO_FORMATS.get(media.mime_type)):
-            return {"type": "input_audio", "input_audio": {"data": media.data, "format": form}}
-        if media.data and media.mime_type == PDF:
-            file = {"filename": media.name or "document.pdf", "file_data": media_url(media)}
-            return {"type": "file", "file": file}
+        match self.takes(media):
+            case "image" | "video" as kind:
+                return {"type": f"{kind}_url", f"{kind}_url": {"url": media_url(media)}}
+            case "audio" if form := _AUDIO_FORMATS.get(media.mime_type):
+                # A host that fetches audio takes its bytes as a URL too.
+                data = media_url(media) if "audio_url" in self.host.media else media.data
+                return {"type": "input_audio", "input_audio": {"data": data, "format": form}}
+            case "pdf":
+                file = {"filename": media.name or "document.pdf", "file_data": media_url(media)}
+                return {"type": "file", "file": file}
         return None
+
+    def _say(self, speaker: str, items: list[Item]) -> None:
+        if not self.host.alternates:
+            return super()._say(speaker, items)
+        for item in items:
+            roles = self.items[-1]["role"] if self.items else None, item["role"]
+            if roles == ("tool", "user"):
+                self.items.append({"role": "assistant", "content": ACKNOWLEDGEMENT})
+            elif roles == ("assistant", "assistant"):
+                self.items += self.user(prompts.CONTINUE)
+            elif roles == ("user", "user"):
+                item = _user_item([*self._parts_of(self.items.pop()), *self._parts_of(item)])
+            super()._say(speaker, [item])
+        return None
+
+    def _parts_of(self, item: Item) -> list[Item]:
+        content: str | list[Item] = item["content"]
+        return [self.text(content)] if isinstance(content, str) else content
 
 
 def _user_item(parts: list[Item]) -> Item:
@@ -100,14 +137,15 @@ def _user_item(parts: list[Item]) -> Item:
 def _return_thoughts(thoughts: list[Thinking], item: Item) -> None:
     """Reasoning goes back in the field that it came in."""
     opaque = {key: value for block in thoughts for key, value in (block.opaque or {}).items()}
-    text, field = "".join([block.text for block in thoughts]), opaque.pop("field", None)
+    text, field = "".join([block.text for block in thoughts]), opaque.get("field")
     if field == "content":
         said = [{"type": "text", "text": item["content"]}] if item["content"] else []
         thought = {"type": "thinking", "thinking": [{"type": "text", "text": text}]}
         item["content"] = [thought, *said]
     elif field:
         item[field] = text
-    item |= opaque
+    if details := opaque.get("reasoning_details"):
+        item["reasoning_details"] = details
 
 
 class _Function(Wire):
@@ -126,9 +164,10 @@ class _Delta(Wire):
     content: str | list[Item] | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
-    reasoning: str | None = None
+    reasoning: Any = None
     reasoning_details: list[Item] | None = None
     tool_calls: list[_CallDelta] | None = None
+    function_call: _Function | None = None
     extra_content: Any = None
 
 
@@ -137,19 +176,25 @@ class _Choice(Wire):
     delta: _Delta | None = None
     message: _Delta | None = None
     finish_reason: str | None = None
+    usage: "_Usage | None" = None
     error: Any = None
 
 
 class _Details(Wire):
     cached_tokens: int | None = None
     cache_write_tokens: int | None = None
+    cache_creation_input_tokens: int | None = None
     reasoning_tokens: int | None = None
 
 
 class _Usage(Wire):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
+    total_tokens: int | None = None
+    reasoning_tokens: int | None = None
+    cached_tokens: int | None = None
     prompt_cache_hit_tokens: int | None = None
+    cache_creation_input_tokens: int | None = None
     prompt_tokens_details: _Details | None = None
     completion_tokens_details: _Details | None = None
 
@@ -166,29 +211,40 @@ class _Chunk(Wire):
     usage: _Usage | None = None
     x_groq: _Groq | None = None
     error: Any = None
+    base_resp: Item | None = None
     code: Any = None
     message: Any = None
 
 
+_NO_DELTA = _Delta()
+
+
 class _Reader(Reader[_Chunk]):
+    """`check_prompt` is told how many tokens the model read, and raises if they are too few."""
+
     decoder = msgspec.json.Decoder(_Chunk)
+    check_prompt: Callable[[int], None] | None = None
 
     def __init__(self, model_id: str, request: Request, deltas: Deltas) -> None:
         super().__init__(model_id, request.tools, deltas)
         self._usage = _Usage()
         self._calls: dict[int | str | None, Part] = {}
+        self._openings: dict[Part, list[str]] = {}
         self._details: list[tuple[Item, list[str]]] = []
 
     def read(self, events: list[_Chunk]) -> None:
         for chunk in events:
-            if chunk.error or chunk.usage or chunk.x_groq:
+            if chunk.error or chunk.usage or chunk.x_groq or chunk.base_resp:
                 self._totals(chunk)
             if chunk.code and chunk.message and not chunk.choices:  # an error with no wrapper
                 raise self.failure({"code": chunk.code, "message": chunk.message})
             for choice in chunk.choices or ():
                 if choice.index:
                     continue
-                if delta := choice.delta or (None if self.parts else choice.message):
+                delta = choice.delta
+                if choice.message and not self.parts and delta in (None, _NO_DELTA):
+                    delta = choice.message
+                if delta:
                     if delta.reasoning_content or delta.reasoning or delta.reasoning_details:
                         self._reasoning(delta)
                     if content := delta.content or delta.refusal:
@@ -199,26 +255,45 @@ class _Reader(Reader[_Chunk]):
                     if delta.tool_calls:
                         for call in delta.tool_calls:
                             self._call(call)
+                    elif delta.function_call:  # the older form, which some gateways still send
+                        self._call(_CallDelta(function=delta.function_call))
                     if delta.extra_content and (last := self._calls.get(None)):
                         last.opaque = last.opaque or {"extra_content": delta.extra_content}
                 if choice.finish_reason or choice.error:
                     self.identify(chunk.id, chunk.model)
                     self._finish(choice)
 
+    def as_events(self, whole: Item) -> list[Item]:
+        for choice in whole.get("choices") or ():
+            if isinstance(choice, dict) and choice.get("message"):
+                choice["finish_reason"] = choice.get("finish_reason") or "stop"
+        return [whole]
+
     def usage(self) -> Usage:
         usage = self._usage
         prompt = usage.prompt_tokens_details or _Details()
+        inner = usage.completion_tokens_details or _Details()
+        reasoning = inner.reasoning_tokens or usage.reasoning_tokens or 0
+        read, said = usage.prompt_tokens or 0, usage.completion_tokens or 0
+        output = all_output(read, said, reasoning, usage.total_tokens)
+        cached = prompt.cached_tokens or usage.prompt_cache_hit_tokens or usage.cached_tokens
+        written = prompt.cache_write_tokens or prompt.cache_creation_input_tokens
         return Usage(
-            input_tokens=usage.prompt_tokens or 0,
-            output_tokens=usage.completion_tokens or 0,
-            cached_tokens=prompt.cached_tokens or usage.prompt_cache_hit_tokens or 0,
-            cache_write_tokens=prompt.cache_write_tokens or 0,
-            reasoning_tokens=(usage.completion_tokens_details or _Details()).reasoning_tokens or 0,
+            input_tokens=read,
+            output_tokens=output,
+            cached_tokens=cached or 0,
+            cache_write_tokens=written or usage.cache_creation_input_tokens or 0,
+            reasoning_tokens=reasoning or output - said,
             requests=1,
         )
 
     def complete(self) -> None:
         self.finish = self.finish or "stop"  # some hosts end with `[DONE]` alone
+        if self.check_prompt:
+            self.check_prompt(self._usage.prompt_tokens or 0)
+        for call, openings in self._openings.items():
+            if len(openings) > 1 and self.finish == "stop":
+                call.pieces = [_sent_once(self.text_of(call), openings)]
         if self._details:
             details = [d | {"text": "".join(text)} if text else d for d, text in self._details]
             part = next((p for p in self.parts if p.kind == "thinking"), None)
@@ -230,10 +305,12 @@ class _Reader(Reader[_Chunk]):
         groq = chunk.x_groq or _Groq()
         if error := chunk.error or groq.error:
             raise self.failure(error)
+        if chunk.base_resp and chunk.base_resp.get("status_code"):  # MiniMax's form
+            raise self.failure(chunk.base_resp)
         self._usage = chunk.usage or groq.usage or self._usage
 
     def _finish(self, choice: _Choice) -> None:
-        reason = choice.finish_reason or ""
+        reason, self._usage = choice.finish_reason or "", choice.usage or self._usage
         match reason.partition(":")[0].lower():  # Gemini adds its own reason after a colon
             case _ if choice.error:
                 raise self.failure(choice.error)
@@ -253,10 +330,11 @@ class _Reader(Reader[_Chunk]):
     def _reasoning(self, delta: _Delta) -> None:
         if delta.reasoning_content:
             self._think("reasoning_content", delta.reasoning_content)
-        elif delta.reasoning:
+        elif delta.reasoning and isinstance(delta.reasoning, str):
             self._think("reasoning", delta.reasoning)
         for detail in delta.reasoning_details or ():
             self._detail(detail)
+            self.advanced |= bool(detail.get("text") or detail.get("data"))
 
     def _detail(self, detail: Item) -> None:
         """OpenRouter streams a signed block in pieces, and wants it back whole."""
@@ -297,6 +375,8 @@ class _Reader(Reader[_Chunk]):
             part.opaque = {"extra_content": delta.extra_content}
         if piece:
             self.add(part, piece)
+            if piece[0] == "{":
+                self._openings.setdefault(part, []).append(piece)
 
     def _is_another(self, part: Part, wire_id: str | None, name: str, piece: str) -> bool:
         """Some hosts give every call the same index, or none; some repeat a name in each piece."""
@@ -307,8 +387,33 @@ class _Reader(Reader[_Chunk]):
         self.flush()
         if part.id and name != part.name:
             return True
+        if wire_id and wire_id == part.wire_id and piece.startswith(self.text_of(part)):
+            return False  # the same call, sent again
         closed = bool(part.pieces) and part.pieces[-1].rstrip().endswith("}")
         return closed and ToolCall("", "", self.text_of(part)).args is not None
+
+
+def _sent_once(text: str, openings: list[str]) -> str:
+    """A call's arguments, without the copies that some gateways put before them.
+
+    Args:
+        text: All the pieces, joined.
+        openings: Those pieces that begin with a brace.
+    """
+    if ToolCall("", "", text).args is not None:
+        return text
+    last = openings[-1]
+    growing = "".join(openings) == text and all(b.startswith(a) for a, b in pairwise(openings))
+    return last if growing or text == last * 2 else text.removeprefix("{}")
+
+
+def _marked(item: Item) -> Item:
+    """A message with a cache marker at its end."""
+    content = item["content"]
+    if not content:
+        return item
+    *parts, last = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    return item | {"content": [*parts, last | {"cache_control": {"type": "ephemeral"}}]}
 
 
 @encoded_once
@@ -321,6 +426,12 @@ def _declare(tool: ToolSpec) -> Item:
     return {"type": "function", "function": function}
 
 
+def _size(request: Request, transcript: _Transcript) -> int:
+    """About how many bytes a prompt has."""
+    tools = sum(len(_declare(tool)) for tool in request.tools)
+    return len(request.system) + tools + len(transcript.encoded) + len(transcript.ending())
+
+
 class OpenAIChat(RemoteModel[_Transcript]):
     """A model at OpenAI, or at any host with a `/chat/completions` under its `base_url`."""
 
@@ -330,30 +441,60 @@ class OpenAIChat(RemoteModel[_Transcript]):
     def _path(self) -> str:
         return "/chat/completions"
 
-    def _opening(self, request: Request) -> bytes:
-        system = request.system
-        return to_json({"role": "system", "content": system}) + b"," if system else b""
+    @cached_property
+    def _host(self) -> Host:
+        """`OPENAI_BASE_URL` is how most people reach other hosts, so their quirks apply then."""
+        host = self._access.host
+        if host.name.startswith("openai") and self.address:
+            host = for_model(known_host(self._access.named_url(), "OpenAIChat") or host, self.name)
+        return host
+
+    def _opening(self, request: Request, transcript: _Transcript) -> bytes:
+        if not request.system:
+            return b""
+        item = {"role": "system", "content": request.system}
+        return to_json(_marked(item) if self._caches(request, transcript) else item) + b","
+
+    def _ending(self, request: Request, transcript: _Transcript) -> bytes:
+        if not self._caches(request, transcript):
+            return transcript.ending()
+        *items, last = transcript.last_items()
+        return to_json([*items, _marked(last)])[1:-1]
+
+    def _caches(self, request: Request, transcript: _Transcript) -> bool:
+        host = transcript.host
+        if host.caches_from is None or "cache_control" in host.refused:
+            return False
+        return _size(request, transcript) >= host.caches_from
 
     def _reader(self, request: Request, transcript: _Transcript, deltas: Deltas) -> _Reader:
-        return _Reader(self.id, request, deltas)
+        reader = _Reader(self.id, request, deltas)
+        if transcript.host.truncates:
+            fewest = transcript.fewest_tokens + truncation.fewest_tokens(request.system)
+            reader.check_prompt = partial(self._check_whole, fewest, _size(request, transcript))
+        return reader
+
+    def _check_whole(self, fewest: int, size: int, read: int) -> None:
+        truncation.check_whole(self.id, fewest, read)
+        if truncation.may_be_cut(size, read):
+            doubt = f"{self.id} read {read:,} tokens, and may have dropped older messages."
+            self._warn_once("context", f"{doubt} {truncation.ADVICE}")
 
     def _fields(self, request: Request, transcript: _Transcript) -> Item:
-        host, settings = self._host, request.settings
-        reasoner = OPENAI_REASONER.match(self.name)
+        host, settings = transcript.host, request.settings
         fields: Item = {"model": self.name, "stream": True, **host.fields}
-        fields["max_completion_tokens" if reasoner else host.limit_field] = settings.max_tokens
-        if not reasoner or settings.thinking == "off":
-            fields["temperature"] = settings.temperature
+        fields[host.limit_field] = settings.max_tokens
+        fields["temperature"] = settings.temperature
         if settings.thinking:
-            fields |= host.thinking[settings.thinking]
-        return fields | self._tool_fields(request) if request.tools else fields
+            fields |= host.thinking_fields(settings.thinking)
+        return fields | self._tool_fields(request, host) if request.tools else fields
 
-    def _tool_fields(self, request: Request) -> Item:
+    def _tool_fields(self, request: Request, host: Host) -> Item:
         """A choice that the host does not understand becomes the nearest one that it does."""
-        host, tools, wanted = self._host, request.tools, request.settings.tool_choice
+        tools, wanted = request.tools, request.settings.tool_choice
         known = host.choices
         if request.settings.thinking not in host.forces_when:
-            known = ("auto", "none")
+            known = tuple(choice for choice in known if choice in ("auto", "none"))
         choice: str | Item | None = wanted if wanted in known else None
         if wanted == "none" and not choice:
             return {}

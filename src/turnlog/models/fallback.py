@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from turnlog.errors import InvalidInput, ModelError
 from turnlog.models import resolve
 from turnlog.models.protocol import Deltas, Model, Reply, Request, Send
+from turnlog.models.rates import is_limited
 from turnlog.session.messages import Message
 
 logger = logging.getLogger("turnlog.models")
@@ -41,24 +42,35 @@ class Fallback(Model):
     async def answer(self, request: Request, send: Send) -> Reply:
         """Get a reply from the first model that can give one."""
         start = time.monotonic()
-        queue = sorted((max(at, start), rank, 1) for rank, at in enumerate(self._paused_until))
+        limited = [model for model in self.models if is_limited(model)]
+        tries = sorted(
+            (max(self._paused_until[rank], start), rank, 1)
+            for rank, model in enumerate(self.models)
+            if model not in limited
+        )
         overflow = None
         while True:
-            ready, rank, attempt = heapq.heappop(queue)
-            if (wait := ready - time.monotonic()) > 0:
-                await asyncio.sleep(wait)
-            model = self.models[rank]
             try:
+                if not tries:  # only now is a rate limit waited out, in that model's queue
+                    model = limited.pop(0)
+                    rank, attempt = self.models.index(model), 0
+                    return await model.answer(request.replace(model=model), send)
+                ready, rank, attempt = heapq.heappop(tries)
+                if (wait := ready - time.monotonic()) > 0:
+                    await asyncio.sleep(wait)
+                model = self.models[rank]
                 return await send(request.replace(model=model))
             except ModelError as error:
                 if error.kind in ("filtered", "bad_request") and error.status != 404:
                     raise
                 if error.retry_after and error.retry_after <= model.retry.max_hint:
                     self._paused_until[rank] = time.monotonic() + error.retry_after
-                if (pause := model.retry.pause(error, attempt)) is not None:
-                    heapq.heappush(queue, (time.monotonic() + pause, rank, attempt + 1))
+                if attempt and model.retry.queues(error):
+                    limited.append(model)
+                elif attempt and (pause := model.retry.pause(error, attempt)) is not None:
+                    heapq.heappush(tries, (time.monotonic() + pause, rank, attempt + 1))
                 overflow = error if error.kind == "overflow" else overflow
-                if not queue:  # an overflow is the one failure that the caller can mend
+                if not (tries or limited):  # an overflow is the one failure the caller can mend
                     raise overflow or error from None
                 logger.warning("Falling back: %s", error)
 

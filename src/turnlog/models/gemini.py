@@ -21,11 +21,14 @@ _SIGNATURE = "thoughtSignature"
 _UNSIGNED = "skip_thought_signature_validator"
 _MEDIA = re.compile(rf"image/(png|jpeg|webp|heic|heif)|(audio|video)/.+|{PDF}")
 _FILTERS = re.compile("SAFETY|RECITATION|BLOCKLIST|PROHIBITED|SPII|LANGUAGE|ESCALATION|ARMOR|PUP_")
+_INVOCATIONS = "includeServerSideToolInvocations"
+_OWN_TOOLS = re.compile("google_?(search|maps)|url_?context|file_?search|code_?execution", re.I)
 _MODES = {"auto": "AUTO", "none": "NONE", "required": "ANY"}
 
 
 class _Transcript(Transcript):
     parts_key = "parts"
+    names_others_calls = True
 
     def role(self, speaker: str) -> str:
         return "model" if speaker == "assistant" else speaker
@@ -80,7 +83,7 @@ class _Transcript(Transcript):
 
     def _call(self, block: ToolCall, own: bool, first: bool) -> Item:
         call = {"name": wire_name(block.name), "args": block.args or {}}
-        if block.wire_id or not own:
+        if block.wire_id if own else self.names_others_calls:
             call["id"] = self.call_id(block, own)
         if own and block.opaque:
             return {"functionCall": call} | block.opaque
@@ -228,7 +231,7 @@ class Gemini(RemoteModel[_Transcript]):
 
     def _fields(self, request: Request, transcript: _Transcript) -> Item:
         settings = request.settings
-        config = {
+        config: Item = {
             "temperature": settings.temperature,
             "maxOutputTokens": settings.max_tokens,
             "thinkingConfig": settings.thinking and self._thinking(settings.thinking),
@@ -238,10 +241,16 @@ class Gemini(RemoteModel[_Transcript]):
             fields["systemInstruction"] = {"parts": [{"text": request.system}]}
         if request.tools:
             fields["tools"] = [{"functionDeclarations": list(map(_declare, request.tools))}]
-            if choice := settings.tool_choice:
+            config = {}
+            if choice := transcript.host.tool_choice(settings):
                 named = {"mode": "ANY", "allowedFunctionNames": [wire_name(choice)]}
                 calling = {"mode": _MODES[choice]} if choice in _MODES else named
-                fields["toolConfig"] = {"functionCallingConfig": calling}
+                config["functionCallingConfig"] = calling
+            # From version 3, Google's own tools can stand beside functions, but only with this.
+            takes = _INVOCATIONS not in transcript.host.refused and "gemini-2" not in self.name
+            if takes and _OWN_TOOLS.search(str(settings.extra.get("tools"))):
+                config[_INVOCATIONS] = True
+            fields["toolConfig"] = config or None
         return fields
 
     def _thinking(self, effort: str) -> Item:

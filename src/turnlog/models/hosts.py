@@ -7,25 +7,19 @@ from urllib.parse import urlsplit
 from msgspec import field
 
 from turnlog.errors import InvalidInput
+from turnlog.models.protocol import Settings
 from turnlog.session.messages import Record
 
 EFFORTS = ("low", "medium", "high")
+LEVELS = (None, "off", *EFFORTS)
 THINKING_BUDGETS = {"low": 2048, "medium": 8192, "high": 24576}
+SAME_EFFORTS = {effort: effort for effort in EFFORTS}
 
-# OpenAI's reasoning models refuse `temperature` and `max_tokens`, whoever hosts them.
-OPENAI_REASONER = re.compile(r"o\d|gpt-[5-9]")
-
-_REASONING_EFFORT: dict[str, dict[str, Any]] = {"off": {"reasoning_effort": "none"}} | {
-    effort: {"reasoning_effort": effort} for effort in EFFORTS
-}
-
-
-def _switch(off: dict[str, Any], on: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    return {"off": off} | {effort: on | _REASONING_EFFORT[effort] for effort in EFFORTS}
+Levels = tuple[str | None, ...]
 
 
 class Host(Record, frozen=True, kw_only=True):
-    """A provider. The fields from `limit_field` on concern Chat Completions only.
+    """A provider. `families.py` adapts its row to a model, and `refusals.py` to what it refuses.
 
     Attributes:
         name: The part of a model's id before the colon.
@@ -33,16 +27,25 @@ class Host(Record, frozen=True, kw_only=True):
         url: Its base URL, unless one of `url_variables` is set.
         root: Added to a base URL that has no path.
         domains: A pattern for its other host names. They too are trusted with its key.
+        lookalikes: A pattern for addresses that have its quirks, but that anyone may own.
+        key_header: The header for a key, and `token_header` the one for what a function gives.
         local: It runs on the user's own machines, and needs no key.
         call_id: A pattern for the call ids that it takes.
+        alternates: The user and the assistant must take turns, and results count as the user's.
+        media: The kinds of media that it takes as data, and with `_url`, by address.
         limit_field: The field for the output limit.
         fields: Sent with every request.
         tool_fields: Sent with every request that has tools.
-        thinking: The fields for each level of `Settings.thinking`.
-        choices: The forms of `tool_choice` that it understands.
-        forces_when: The levels of thinking at which a call can be forced.
         call_fields: Defaults for an assistant message that has calls.
-        media: The kinds of media that it takes.
+        refused: The optional fields that it does not take.
+        thinking: The fields that switch thinking, for each level of `Settings.thinking`.
+        efforts: Its word for each level, which goes in `effort_field`, a dotted path.
+        thinks_when: The levels that it can be asked for.
+        samples_when: The levels at which it takes a temperature.
+        forces_when: The levels at which a call can be forced.
+        choices: The forms of `tool_choice` that it understands.
+        caches_from: The size of prompt, in bytes, from which cache markers are sent, if ever.
+        truncates: It drops the start of a prompt that is too long, and does not say so.
     """
 
     name: str
@@ -51,26 +54,63 @@ class Host(Record, frozen=True, kw_only=True):
     url_variables: tuple[str, ...] = ()
     root: str = ""
     domains: str = ""
+    lookalikes: str = ""
     key_variables: tuple[str, ...] = ()
     key_header: str = "Authorization"
+    token_header: str = ""
     local: bool = False
     call_id: str = r"[!-~]{1,64}"
+    alternates: bool = False
+    media: tuple[str, ...] = ("image", "image_url", "audio", "pdf")
     limit_field: str = "max_tokens"
     fields: dict[str, Any] = field(default_factory=dict)
     tool_fields: dict[str, Any] = field(default_factory=dict)
-    thinking: dict[str, dict[str, Any]] = field(default_factory=dict)
-    choices: tuple[str, ...] = ("auto", "none", "required", "named")
-    forces_when: tuple[str | None, ...] = (None, "off", *EFFORTS)
     call_fields: dict[str, Any] = field(default_factory=dict)
-    media: tuple[str, ...] = ("image", "audio", "application")
+    refused: tuple[str, ...] = ()
+    thinking: dict[str, dict[str, Any]] = field(default_factory=dict)
+    efforts: dict[str, str] = field(default_factory=lambda: {"off": "none"} | SAME_EFFORTS)
+    effort_field: str = "reasoning_effort"
+    thinks_when: Levels = LEVELS
+    samples_when: Levels = LEVELS
+    forces_when: Levels = LEVELS
+    choices: tuple[str, ...] = ("auto", "none", "required", "named")
+    caches_from: int | None = None
+    truncates: bool = False
 
     def owns(self, url: str) -> bool:
         """Whether `url` is at one of this provider's own public addresses."""
-        parts = urlsplit(url)
-        if self.local or parts.scheme != "https" or not parts.hostname:
-            return False
-        own = urlsplit(self.url).hostname
-        return parts.hostname == own or bool(re.fullmatch(self.domains, parts.hostname))
+        return not self.local and url.lower().startswith("https:") and self.is_at(url)
+
+    def is_at(self, url: str) -> bool:
+        """Whether the host name in `url` is one of this provider's."""
+        name = urlsplit(url).hostname or "?"
+        return name == urlsplit(self.url).hostname or bool(re.fullmatch(self.domains, name))
+
+    def allowed(self, settings: Settings) -> Settings:
+        """`settings` without a level of thinking or a temperature that would be refused."""
+        if settings.thinking and settings.thinking not in self.thinks_when:
+            settings = settings.replace(thinking=None)
+        if settings.temperature is not None and settings.thinking not in self.samples_when:
+            settings = settings.replace(temperature=None)
+        return settings
+
+    def tool_choice(self, settings: Settings) -> str | None:
+        """The choice of tool, unless it forces a call where none can be forced."""
+        free = settings.tool_choice in ("auto", "none")
+        return settings.tool_choice if free or settings.thinking in self.forces_when else None
+
+    def thinking_fields(self, level: str) -> dict[str, Any]:
+        """The fields that ask for a level of thinking."""
+        fields, effort = self.thinking.get(level, {}), self.efforts.get(level)
+        if not (effort and self.effort_field):
+            return fields
+        outer, _, inner = self.effort_field.partition(".")
+        return fields | {outer: {inner: effort} if inner else effort}
+
+
+def _switch(off: dict[str, Any], on: dict[str, Any]) -> dict[str, Any]:
+    """The quirks of a host that turns thinking on and off with a field of its own."""
+    return {"thinking": {"off": off} | dict.fromkeys(EFFORTS, on), "efforts": SAME_EFFORTS}
 
 
 def _chat(name: str, url: str, variable: str, **quirks: Any) -> Host:
@@ -78,7 +118,6 @@ def _chat(name: str, url: str, variable: str, **quirks: Any) -> Host:
         "url_variables": (f"{variable}_BASE_URL",),
         "key_variables": (f"{variable}_API_KEY",),
         "fields": {"stream_options": {"include_usage": True}},
-        "thinking": _REASONING_EFFORT,
     }
     return Host(name=name, url=url, **usual | quirks)
 
@@ -88,9 +127,22 @@ def _local(name: str, port: int, variable: str, **quirks: Any) -> Host:
 
 
 def _responses(host: Host) -> Host:
-    return host.replace(name=f"{host.name}-responses", protocol="OpenAIResponses")
+    return host.replace(
+        name=f"{host.name}-responses",
+        protocol="OpenAIResponses",
+        effort_field="reasoning.effort",
+        media=(*_IMAGES, "pdf", "pdf_url"),
+    )
 
 
+def _abroad(host: Host, name: str, url: str) -> Host:
+    variable = f"{name.upper().replace('-', '_')}_BASE_URL"
+    return host.replace(name=name, url=url, url_variables=(variable, *host.url_variables))
+
+
+_IMAGES = ("image", "image_url")
+_VIDEO = ("video", "video_url")
+_TYPED_SWITCH = _switch({"thinking": {"type": "disabled"}}, {"thinking": {"type": "enabled"}})
 _TEMPLATE_SWITCH = _switch(
     {"chat_template_kwargs": {"enable_thinking": False}},
     {"chat_template_kwargs": {"enable_thinking": True}},
@@ -108,47 +160,85 @@ _AZURE = _chat(
     "AZURE_OPENAI",
     url_variables=("AZURE_OPENAI_BASE_URL", "AZURE_OPENAI_ENDPOINT"),
     root="/openai/v1",
+    lookalikes=r".+\.(openai|cognitiveservices|services\.ai)\.azure\.(com|us|cn)(:443)?",
     key_header="api-key",
+    token_header="Authorization",
     limit_field="max_completion_tokens",
+    media=(*_IMAGES, "audio"),
 )
 _DASHSCOPE = _chat(
     "dashscope",
     "https://dashscope.aliyuncs.com/compatible-mode/v1",
     "DASHSCOPE",
-    domains=r"dashscope-us\.aliyuncs\.com|[\w.-]+\.maas\.aliyuncs\.com",
+    domains=r"(dashscope-us|[\w.-]+\.(dashscope|maas))\.aliyuncs\.com",
     tool_fields={"parallel_tool_calls": True},
     thinking={"off": {"enable_thinking": False}}
     | {e: {"enable_thinking": True, "thinking_budget": n} for e, n in THINKING_BUDGETS.items()},
+    effort_field="",
     choices=("auto", "none", "named"),
     forces_when=(None, "off"),
+    media=(*_IMAGES, "audio", "audio_url", *_VIDEO),
+)
+_MOONSHOT = _chat(
+    "moonshot",
+    "https://api.moonshot.cn/v1",
+    "MOONSHOT",
+    key_variables=("MOONSHOT_API_KEY", "MOONSHOTAI_API_KEY"),
+    choices=("auto", "none"),
+    call_fields={"reasoning_content": " "},  # an empty one counts as missing
+    media=("image", "video"),
+    **_TYPED_SWITCH | {"efforts": {}},
+)
+_ZHIPU = _chat(
+    "zhipu",
+    "https://open.bigmodel.cn/api/paas/v4",
+    "ZHIPU",
+    key_variables=("ZHIPU_API_KEY", "ZHIPUAI_API_KEY"),
+    fields={},
+    choices=("auto",),
+    media=(*_IMAGES, *_VIDEO),
+    **_TYPED_SWITCH | {"efforts": {}},
+)
+_MINIMAX = _chat(
+    "minimax",
+    "https://api.minimaxi.com/v1",
+    "MINIMAX",
+    choices=("auto", "none"),
+    media=_IMAGES,
 )
 
 _TABLE = (
     _OPENAI,
+    _OPENAI.replace(name="openai-chat"),
     _responses(_OPENAI),
     _AZURE,
     _responses(_AZURE),
     _DASHSCOPE,
-    _DASHSCOPE.replace(
-        name="dashscope-intl",
-        url="https://dashscope-intl.aliyuncs.com/compatible-mode/v1",
-        url_variables=("DASHSCOPE_INTL_BASE_URL", "DASHSCOPE_BASE_URL"),
-    ),
+    _abroad(_DASHSCOPE, "dashscope-intl", "https://dashscope-intl.aliyuncs.com/compatible-mode/v1"),
+    _MOONSHOT,
+    _abroad(_MOONSHOT, "moonshot-intl", "https://api.moonshot.ai/v1"),
+    _ZHIPU,
+    _abroad(_ZHIPU, "zai", "https://api.z.ai/api/paas/v4").replace(key_variables=("ZAI_API_KEY",)),
+    _MINIMAX,
+    _abroad(_MINIMAX, "minimax-intl", "https://api.minimax.io/v1"),
+    _chat("xai", "https://api.x.ai/v1", "XAI", domains=r"[\w-]+\.api\.x\.ai", media=_IMAGES),
     _chat(
         "deepseek",
         "https://api.deepseek.com",
         "DEEPSEEK",
-        thinking=_switch({"thinking": {"type": "disabled"}}, {"thinking": {"type": "enabled"}}),
         forces_when=("off",),
         call_fields={"reasoning_content": ""},
-        media=("image",),
+        media=_IMAGES,
+        **_TYPED_SWITCH,
     ),
     _chat(
         "openrouter",
         "https://openrouter.ai/api/v1",
         "OPENROUTER",
-        thinking={"off": {"reasoning": {"enabled": False}}}
-        | {effort: {"reasoning": {"effort": effort}} for effort in EFFORTS},
+        thinking={"off": {"reasoning": {"enabled": False}}},
+        efforts=SAME_EFFORTS,
+        effort_field="reasoning.effort",
+        media=(*_IMAGES, "audio", "pdf", "pdf_url", *_VIDEO),
     ),
     _chat(
         "groq",
@@ -157,25 +247,35 @@ _TABLE = (
         root="/openai/v1",
         limit_field="max_completion_tokens",
         fields={},
-        media=("image",),
+        media=_IMAGES,
     ),
     _chat(
         "mistral",
         "https://api.mistral.ai/v1",
         "MISTRAL",
         call_id=r"[A-Za-z0-9]{9}",
+        alternates=True,
         fields={},
-        media=("image",),
+        efforts={"off": "none"} | dict.fromkeys(EFFORTS, "high"),
+        media=_IMAGES,
     ),
-    _local("ollama", 11434, "OLLAMA", choices=(), media=("image",)),
-    _local("vllm", 8000, "VLLM", thinking=_TEMPLATE_SWITCH, media=("image", "audio")),
+    _local(
+        "ollama",
+        11434,
+        "OLLAMA",
+        lookalikes=r".+:11434",
+        choices=(),
+        media=("image",),
+        truncates=True,
+    ),
+    _local("vllm", 8000, "VLLM", media=(*_IMAGES, "audio", *_VIDEO), **_TEMPLATE_SWITCH),
     _local(
         "llama.cpp",
         8080,
         "LLAMA_CPP",
-        thinking=_TEMPLATE_SWITCH,
         choices=("auto", "none", "required"),
-        media=("image", "audio"),
+        media=(*_IMAGES, "audio"),
+        **_TEMPLATE_SWITCH,
     ),
     Host(
         name="anthropic",
@@ -185,6 +285,7 @@ _TABLE = (
         key_variables=("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"),
         key_header="x-api-key",
         call_id=r"[A-Za-z0-9_-]{1,64}",
+        media=(*_IMAGES, "pdf", "pdf_url"),
     ),
     Host(
         name="gemini",
@@ -194,9 +295,37 @@ _TABLE = (
         key_variables=("GOOGLE_API_KEY", "GEMINI_API_KEY"),
         key_header="x-goog-api-key",
     ),
+    Host(
+        name="vertex",
+        protocol="VertexGemini",
+        url_variables=("GOOGLE_VERTEX_BASE_URL", "ANTHROPIC_VERTEX_BASE_URL"),
+        domains=r"([\w-]+-)?aiplatform(\.\w+\.rep)?\.googleapis\.com",
+        key_variables=("VERTEX_API_KEY",),
+        key_header="x-goog-api-key",
+        token_header="Authorization",
+        call_id=r"[A-Za-z0-9_-]{1,64}",
+        media=("image", "pdf"),
+        refused=("includeServerSideToolInvocations",),
+    ),
+    Host(
+        name="bedrock",
+        protocol="Bedrock",
+        url_variables=("AWS_ENDPOINT_URL_BEDROCK_RUNTIME", "AWS_ENDPOINT_URL"),
+        domains=r"bedrock-runtime(-fips)?\.[a-z]+(-[a-z]+)+-\d\.amazonaws\.com(\.cn)?",
+        key_variables=("AWS_BEARER_TOKEN_BEDROCK",),
+        call_id=r"[A-Za-z0-9_-]{1,64}",
+        alternates=True,
+        media=("image", "pdf"),
+        forces_when=(),
+    ),
 )
 HOSTS = {host.name: host for host in _TABLE}
-_ALIASES = {"google": "gemini", "llamacpp": "llama.cpp", "responses": "openai-responses"}
+_ALIASES = {
+    "google": "gemini",
+    "llamacpp": "llama.cpp",
+    "moonshotai": "moonshot-intl",
+    "responses": "openai-responses",
+}
 
 
 def find_host(provider: str) -> Host:
@@ -210,10 +339,18 @@ def find_host(provider: str) -> Host:
     )
 
 
+def known_host(url: str, protocol: str) -> Host | None:
+    """The host whose quirks apply at a base URL, if its address tells."""
+    for host in _TABLE:
+        there = not host.local and host.is_at(url)
+        if host.protocol == protocol and (there or re.fullmatch(host.lookalikes, urlsplit(url)[1])):
+            return host
+    return None
+
+
 def host_at(url: str | None, protocol: str) -> Host:
     """The host that a base URL belongs to. An unknown one gets the most widely known fields."""
-    hosts = [host for host in _TABLE if host.protocol == protocol]
+    usual = next(host for host in _TABLE if host.protocol == protocol)
     if url is None:
-        return hosts[0]
-    known = (host for host in hosts if host.owns(url))
-    return next(known, hosts[0].replace(limit_field="max_tokens"))
+        return usual
+    return known_host(url, protocol) or usual.replace(limit_field="max_tokens")

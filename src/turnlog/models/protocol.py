@@ -7,8 +7,9 @@ from typing import Any, Literal
 
 import msgspec
 
-from turnlog import backoff
 from turnlog.errors import InvalidInput, ModelError
+from turnlog.models.rates import Place
+from turnlog.models.retry import Retry as Retry
 from turnlog.session.messages import Block, Message, Record, Text, ToolCall, Usage, new_id
 
 Finish = Literal["stop", "length", "pause"]
@@ -82,6 +83,7 @@ class Reply(Record, frozen=True):
         model: The `Model.id` of its author.
         response_id: The provider's id for the reply, if it gave one.
         response_model: The provider's name for the model that answered, which may be a dated one.
+        first_chunk: Seconds from sending the request to the first event of the reply, if known.
     """
 
     content: tuple[Block, ...]
@@ -90,6 +92,7 @@ class Reply(Record, frozen=True):
     model: str | None = None
     response_id: str | None = None
     response_model: str | None = None
+    first_chunk: float | None = None
 
     @classmethod
     def of(cls, text: str) -> "Reply":
@@ -127,26 +130,6 @@ class Deltas:
         """More of a call's arguments."""
 
 
-class Retry(Record, frozen=True):
-    """How a failed request is retried: after `delay` seconds, doubled each time, with jitter.
-
-    A provider's own hint comes first, but one longer than `max_hint` ends the retries.
-    """
-
-    attempts: int = 3
-    delay: float = 0.5
-    max_delay: float = 8.0
-    max_hint: float = 120.0
-
-    def pause(self, error: ModelError, attempt: int) -> float | None:
-        """Seconds to wait after the failure of attempt number `attempt`, or `None` to give up."""
-        if not error.retryable or attempt >= self.attempts:
-            return None
-        if error.retry_after is not None:
-            return error.retry_after if error.retry_after <= self.max_hint else None
-        return backoff.pause(attempt, self.delay, self.max_delay)
-
-
 Send = Callable[[Request], Awaitable[Reply]]
 
 
@@ -171,16 +154,23 @@ class Model(ABC):
 
     async def answer(self, request: Request, send: Send) -> Reply:
         """Get a reply by this model's retry policy. Each attempt goes through `send`."""
-        attempt = 1
-        while True:
-            try:
-                return await send(request)
-            except ModelError as error:
-                pause = self.retry.pause(error, attempt)
-                if pause is None:
-                    raise
-            await asyncio.sleep(pause)
-            attempt += 1
+        attempt, place = 1, Place(self)
+        try:
+            while True:
+                await place.wait()
+                try:
+                    return await send(request)
+                except ModelError as error:
+                    if self.retry.queues(error):
+                        if place.refused(error, self.retry):
+                            continue
+                        raise
+                    if (pause := self.retry.pause(error, attempt)) is None:
+                        raise
+                await asyncio.sleep(pause)
+                attempt += 1
+        finally:
+            place.leave()
 
     def check(self, messages: Sequence[Message]) -> None:  # noqa: B027
         """Raise `InvalidInput` if new messages hold something that this model cannot be sent."""

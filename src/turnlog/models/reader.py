@@ -1,10 +1,10 @@
 """A reply put together from a stream. Each protocol's reader says what its events mean."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, Protocol, TypeVar
 
 import msgspec
 
@@ -12,6 +12,8 @@ from turnlog.errors import ModelError
 from turnlog.models.failures import failure
 from turnlog.models.protocol import Deltas, Finish, Reply, ToolSpec
 from turnlog.models.schemas import wire_name
+from turnlog.models.sse import EventStream
+from turnlog.models.tags import TagSplitter, untagged
 from turnlog.session.messages import Block, Media, Opaque, Text, Thinking, ToolCall, Usage
 from turnlog.session.text import to_json
 
@@ -22,6 +24,17 @@ Kind = Literal["text", "thinking", "call", "opaque"]
 
 class Wire(msgspec.Struct, gc=False):
     """Part of an event. It names only the fields that are used, and the rest is skipped."""
+
+
+class Events(Protocol[E]):
+    """Turns the bytes of a response into events. `EventStream` says what each member means."""
+
+    done: bool
+    error: bytes | None
+
+    def feed(self, chunk: bytes) -> list[E]: ...
+
+    def close(self) -> list[E]: ...
 
 
 @dataclass(slots=True, eq=False)
@@ -43,6 +56,13 @@ def updated(counts: W, later: W | None) -> W:
     return msgspec.structs.replace(counts, **{name: n for name, n in given.items() if n})
 
 
+def all_output(prompt: int, output: int, reasoning: int, total: int | None) -> int:
+    """The output tokens, reasoning included. Some hosts count that only in the total, or apart."""
+    if total and prompt and total > prompt + output:
+        return total - prompt if not reasoning else min(total - prompt, output + reasoning)
+    return output + reasoning if reasoning > output else output
+
+
 def as_text(arguments: object) -> str:
     """A call's arguments, or a piece of them. Some hosts send them already parsed."""
     if isinstance(arguments, str):
@@ -56,6 +76,9 @@ class Reader(ABC, Generic[E]):
     Attributes:
         finish: Why the model stopped, once it has said so.
         done: The protocol's last event has arrived.
+        advanced: The last events added to the reply, and were not only a sign of life.
+        first_chunk: Seconds from the request to the first event.
+        headers: Those of the response.
         identity: The provider's id for the reply, and its name for the model.
     """
 
@@ -65,12 +88,16 @@ class Reader(ABC, Generic[E]):
         self.parts: list[Part] = []
         self.finish: Finish | None = None
         self.done = False
+        self.advanced = False
+        self.first_chunk: float | None = None
+        self.headers: Mapping[str, str] = {}
         self.identity: tuple[str | None, str | None] = None, None
         self._model_id = model_id
         self._tools = tools
         self._deltas = deltas
         self._current = Part("opaque")
         self._run: list[str] = []
+        self._tags = TagSplitter()
 
     @abstractmethod
     def read(self, events: list[E]) -> None:
@@ -80,15 +107,32 @@ class Reader(ABC, Generic[E]):
     def usage(self) -> Usage:
         """The tokens that the stream reported."""
 
+    def events(self) -> Events[E]:
+        """A parser for the protocol's framing."""
+        return EventStream(self.decoder)
+
+    def as_events(self, whole: dict[str, Any]) -> list[dict[str, Any]]:
+        """The events that a reply would have been, had it been streamed."""
+        return [whole]
+
     def complete(self) -> None:
         """Finish the parts that were waiting for the end of the stream."""
 
     def feed(self, events: list[E]) -> None:
         """Read the events of one network chunk."""
+        self.advanced = False
         try:
             self.read(events)
         finally:
             self.flush()
+
+    def feed_whole(self, value: object) -> None:
+        """Read a reply that came as plain JSON, or a list of events that did."""
+        for item in value if isinstance(value, list) else [value]:
+            if isinstance(item, dict):
+                wrapped = item.get("data")
+                events = self.as_events(wrapped if isinstance(wrapped, dict) else item)
+                self.feed([msgspec.convert(e, self.decoder.type, strict=False) for e in events])
 
     def identify(self, response_id: object, model: object) -> None:
         """Note the id and the model that an event names, if they are text."""
@@ -101,6 +145,7 @@ class Reader(ABC, Generic[E]):
         if self.parts:
             self._announce(self.parts[-1])
         self.parts.append(part)
+        self.advanced |= bool(part.opaque or part.name)
         return part
 
     def add(self, part: Part, piece: str) -> None:
@@ -125,8 +170,13 @@ class Reader(ABC, Generic[E]):
         if not piece:
             return
         part.pieces.append(piece)
+        if not piece.isspace():
+            self.advanced = True
         if part.kind == "text":
-            self._deltas.text(piece)
+            if self._tags.finished:
+                self._deltas.text(piece)
+            else:
+                self._split(piece)
         elif part.kind == "thinking":
             self._deltas.thinking(piece)
         elif part.id:
@@ -152,11 +202,24 @@ class Reader(ABC, Generic[E]):
         if self.finish == "length" and parts and parts[-1].kind == "call" and not parts[-1].pieces:
             parts.pop()  # cut off before its arguments, it would pass for a call that has none
         blocks = tuple(filter(None, map(self._block, parts)))
-        return Reply(blocks, self.usage(), self.finish, self._model_id, *self.identity)
+        if not self._tags.finished:
+            self._split("", last=True)
+        if self._tags.tag:
+            blocks = untagged(blocks)
+        return Reply(
+            blocks, self.usage(), self.finish, self._model_id, *self.identity, self.first_chunk
+        )
 
     @cached_property
     def _names(self) -> dict[str, str]:
         return {wire_name(tool.name): tool.name for tool in self._tools}
+
+    def _split(self, piece: str, last: bool = False) -> None:
+        thought, text = self._tags.split(piece, last)
+        if thought:
+            self._deltas.thinking(thought)
+        if text:
+            self._deltas.text(text)
 
     def _announce(self, part: Part) -> None:
         """A call is announced when its name is surely whole: something has come after it."""

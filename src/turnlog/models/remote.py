@@ -1,5 +1,6 @@
-"""A model behind HTTP: all that the four wire protocols have in common."""
+"""A model behind HTTP: all that the wire protocols have in common."""
 
+import logging
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, lru_cache
@@ -7,11 +8,14 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 import msgspec
 
-from turnlog.errors import InvalidInput
-from turnlog.models.endpoint import Access, check_base_url
-from turnlog.models.hosts import find_host, host_at
-from turnlog.models.protocol import Deltas, Model, Reply, Request, Retry, Settings, ToolSpec
+from turnlog.errors import InvalidInput, ModelError
+from turnlog.models.endpoint import Access, Endpoint, Key, check_base_url
+from turnlog.models.families import for_model
+from turnlog.models.hosts import Host, find_host, host_at
+from turnlog.models.protocol import Deltas, Model, Reply, Request, Settings, ToolSpec
 from turnlog.models.reader import Reader
+from turnlog.models.refusals import Refusal, refusal_in
+from turnlog.models.retry import Retry
 from turnlog.models.transcript import Item, Transcript
 from turnlog.session.messages import Media, Message
 from turnlog.session.text import to_json
@@ -23,6 +27,8 @@ T = TypeVar("T", bound=Transcript)
 
 _NO_SETTINGS = Settings()
 
+logger = logging.getLogger("turnlog.models")
+
 
 class RemoteModel(Model, Generic[T]):
     """A model that is reached over HTTP. Nothing connects, and no key is read, until first use.
@@ -31,10 +37,11 @@ class RemoteModel(Model, Generic[T]):
         name: The provider's name for the model.
         base_url: As in the vendor's own SDK. By default it comes from the provider's variable.
         api_key: By default the provider's variable, which is sent only to the provider's own host.
+            A function, plain or async, is called for each request.
         provider: A name from the table of hosts. By default it is told from `base_url`.
         settings: Defaults, which an agent's and a run's settings override.
         headers: More HTTP headers.
-        timeout: Seconds that the provider may stay silent, before its reply or within it.
+        timeout: Seconds that the provider may go without adding to its reply.
         max_concurrency: How many requests one event loop has in flight. The rest wait.
     """
 
@@ -47,7 +54,7 @@ class RemoteModel(Model, Generic[T]):
         self,
         name: str,
         base_url: str | None = None,
-        api_key: str | None = None,
+        api_key: Key | None = None,
         *,
         provider: str | None = None,
         settings: Settings = _NO_SETTINGS,
@@ -57,24 +64,29 @@ class RemoteModel(Model, Generic[T]):
         retry: Retry = Model.retry,
     ) -> None:
         if not isinstance(name, str) or not name.strip():
-            raise InvalidInput(f"A model's name is text, such as 'gpt-5', not {name!r}.")
+            raise InvalidInput(f"A model's name is text, such as 'gpt-6-luna', not {name!r}.")
         for option, number in ("timeout", timeout), ("max_concurrency", max_concurrency):
             if not (isinstance(number, int | float) and number > 0):
                 raise InvalidInput(f"{option} must be above 0, not {number!r}.")
         for option, given, kind in ("settings", settings, Settings), ("retry", retry, Retry):
             if not isinstance(given, kind):
                 raise InvalidInput(f"{option} is a {kind.__name__}(...), not {given!r:.80}.")
+        if not (api_key is None or isinstance(api_key, str) or callable(api_key)):
+            raise InvalidInput(f"api_key is text or a function, not {type(api_key).__name__}.")
         base_url = str(base_url).strip() if base_url else None
         if base_url:
             check_base_url(base_url)
         host = find_host(provider) if provider else host_at(base_url, self._protocol)
+        host = for_model(host, name)
         if host.protocol != self._protocol:
-            raise InvalidInput(f"{provider!r} is reached with {host.protocol}. Use that class.")
+            raise InvalidInput(
+                f"{host.name}:{name} is reached with {host.protocol}. Use that class."
+            )
         self.name = name
         self.id = f"{host.name}:{name}"
         self.settings = settings
         self.retry = retry
-        self._host = host
+        self._warned: set[str] = set()
         self._access = Access(
             host, base_url, api_key, {**self._protocol_headers, **(headers or {})}
         )
@@ -95,19 +107,31 @@ class RemoteModel(Model, Generic[T]):
         """Make one request, with no retry."""
         if self.settings is not _NO_SETTINGS:
             request = request.replace(settings=self.settings | request.settings)
-        key = (self.id, request.purpose)
-        transcript = request.memo.pop(key, None)  # out of the memo while it may be half changed
-        transcript = self._transcript(request, transcript)
-        transcript.catch_up(request.messages)
-        request.memo[key] = transcript
-        reader = self._reader(request, transcript, deltas)
-        await self._transport.stream(self._body(request, transcript), reader)
+        host, refusals = self._host, list[tuple[Refusal, str | None, ModelError]]()
+        body, reader = self._prepare(request, host, deltas)
+        while True:
+            try:
+                await self._transport.stream(body, reader)
+                break
+            except ModelError as error:
+                refusal = None if reader.parts else refusal_in(error)
+                if refusal is None or any(refusal is earlier for earlier, _, _ in refusals):
+                    raise
+                level, refused = host.allowed(request.settings).thinking, body
+                host = refusal.amend(host, level)
+                body, reader = self._prepare(request, host, deltas)
+                if body == refused:
+                    raise
+                refusals.append((refusal, level, error))
+        for refusal, thinking, cause in refusals:  # only a reply proves that they were to blame
+            self._host = refusal.amend(self._host, thinking)
+            self._warn_once(refusal.remedy, f"From now on, {refusal.remedy}, because {cause}")
         return reader.reply()
 
     def check(self, messages: Sequence[Message]) -> None:
         """Refuse media that this protocol or host has no way to take."""
         for block in [b for m in messages if m.role == "user" for b in m.content]:
-            if type(block) is Media and not self._new_transcript().attachment(block):
+            if type(block) is Media and not self._new_transcript(self._host).attachment(block):
                 form = "as data" if block.data else "by that URL" if block.url else "that is empty"
                 raise InvalidInput(
                     f"{self.id} cannot be sent {block.mime_type} {form}. "
@@ -131,32 +155,68 @@ class RemoteModel(Model, Generic[T]):
     def _reader(self, request: Request, transcript: T, deltas: Deltas) -> Reader[Any]:
         """A reader for the reply."""
 
-    def _opening(self, request: Request) -> bytes:
+    @cached_property
+    def _host(self) -> Host:
+        """The model's row of the tables, which grows by what the provider refuses."""
+        return self._access.host
+
+    def _opening(self, request: Request, transcript: T) -> bytes:
         """An item that goes before the messages, with its comma."""
         return b""
 
-    def _transcript(self, request: Request, kept: T | None) -> T:
-        return kept if kept and kept.leads_to(request.messages) else self._new_transcript()
+    def _ending(self, request: Request, transcript: T) -> bytes:
+        """The last items, which are encoded for each request."""
+        return transcript.ending()
 
-    def _new_transcript(self) -> T:
-        return self._transcript_type(self.id, self._host)
+    def _warn_once(self, about: str, message: str) -> None:
+        if about not in self._warned:
+            self._warned.add(about)
+            logger.warning("%s", message)
+
+    def _prepare(self, request: Request, host: Host, deltas: Deltas) -> tuple[bytes, Reader[Any]]:
+        """The body of a request, and the reader of its reply."""
+        if (settings := host.allowed(request.settings)) is not request.settings:
+            request = request.replace(settings=settings)
+        key = (self.id, request.purpose)
+        kept = request.memo.pop(key, None)  # out of the memo while it may be half changed
+        usable = kept and (kept.host is host or kept.host == host)
+        transcript = self._transcript(request, host, kept if usable else None)
+        transcript.catch_up(request.messages)
+        request.memo[key] = transcript
+        reader = self._reader(request, transcript, deltas)
+        return self._body(request, transcript), reader
+
+    def _transcript(self, request: Request, host: Host, kept: T | None) -> T:
+        return kept if kept and kept.leads_to(request.messages) else self._new_transcript(host)
+
+    def _new_transcript(self, host: Host) -> T:
+        return self._transcript_type(self.id, host)
 
     def _body(self, request: Request, transcript: T) -> bytes:
-        fields = to_json(_merged(self._fields(request, transcript), request.settings.extra))
-        start = f',"{self._messages_key}":['.encode() + self._opening(request)
-        ending = transcript.ending()
+        ours = self._fields(request, transcript)
+        for name in transcript.host.refused:
+            ours.pop(name, None)
+        fields = to_json(_merged(ours, request.settings.extra))[:-1]
+        comma = "," if len(fields) > 1 else ""
+        start = f'{comma}"{self._messages_key}":['.encode() + self._opening(request, transcript)
+        ending = self._ending(request, transcript)
         # With no ending, the last comma has to go; a view of the rest saves a copy.
         with memoryview(transcript.encoded)[: None if ending else -1] as encoded:
-            return b"".join([fields[:-1], start, encoded, ending, b"]}"])
+            return b"".join([fields, start, encoded, ending, b"]}"])
 
     @cached_property
     def _transport(self) -> "Transport":
         from turnlog.models.transport import Transport
 
         access, name, path = self._access, self.name, self._path()
+
+        async def locate() -> Endpoint:
+            await access.prepare()
+            return access.locate(name, path)
+
         return Transport(
             self.id,
-            lambda: access.locate(name, path),
+            locate,
             timeout=self._timeout,
             max_concurrency=self._max_concurrency,
             max_hint=self.retry.max_hint,

@@ -1,20 +1,17 @@
 """OpenAI's Responses protocol, used without state on the server."""
 
-import re
 from collections import Counter
+from itertools import pairwise
 from typing import Any
 
 import msgspec
 
 from turnlog.errors import ModelError
-from turnlog.models.hosts import OPENAI_REASONER
 from turnlog.models.protocol import Deltas, Request, ToolSpec
-from turnlog.models.reader import Kind, Part, Reader, Wire, as_text
+from turnlog.models.reader import Kind, Part, Reader, Wire, all_output, as_text
 from turnlog.models.remote import RemoteModel, encoded_once
 from turnlog.models.schemas import fit, wire_name
 from turnlog.models.transcript import (
-    IMAGE_TYPES,
-    PDF,
     Item,
     Transcript,
     arguments_text,
@@ -24,7 +21,7 @@ from turnlog.models.transcript import (
 from turnlog.session.messages import Media, Message, Opaque, Text, Thinking, ToolCall, Usage
 from turnlog.session.prompts import result_text
 
-_NEVER_REASONS = re.compile(r"(ft:)?(chat)?gpt-[34]")
+_PLAIN_ITEMS = ("message", "function_call")
 _ITEM_KINDS: dict[str, Kind] = {"message": "text", "reasoning": "thinking", "function_call": "call"}
 _DELTA_KINDS: dict[str, Kind] = {
     "response.output_text.delta": "text",
@@ -45,8 +42,19 @@ class _Transcript(Transcript):
         if not own:
             text, calls = spoken(message), [self._call(call, own) for call in message.calls]
             return [_said(text), *calls] if text else calls
+        # Reasoning and the items after it are tied by their ids: all go back so, or none.
+        items = self._own_items(message)
+        changed = any(type(block) is Thinking and not block.opaque for block in message.content)
+        # A host that sends reasoning as plain text, and no ids, has no such rule.
+        loose = (a.get("encrypted_content") and "id" not in b for a, b in pairwise(items))
+        if changed or any(loose):
+            return [_untied(item) for item in items if item.get("type") in _PLAIN_ITEMS]
+        while items and items[-1].get("type") == "reasoning":
+            items.pop()
+        return items
+
+    def _own_items(self, message: Message) -> list[Item]:
         items: list[Item] = []
-        # Reasoning and the items after it are tied by their ids: both go back, or neither.
         tied = False
         for block in message.content:
             match block:
@@ -56,11 +64,10 @@ class _Transcript(Transcript):
                 case Text(text, opaque) if text:
                     items.append(_said(text, opaque, tied))
                 case ToolCall(opaque=opaque):
-                    items.append(self._call(block, own) | (opaque if opaque and tied else {}))
+                    item_id = {"id": opaque["id"]} if tied and opaque and "id" in opaque else {}
+                    items.append(self._call(block, True) | item_id)
                 case Opaque(item):
                     items.append(item)
-        while items and items[-1].get("type") == "reasoning":
-            items.pop()
         return items
 
     def results(self, message: Message) -> list[Item]:
@@ -75,9 +82,10 @@ class _Transcript(Transcript):
         return {"type": "input_text", "text": text}
 
     def media(self, media: Media) -> Item | None:
-        if media.mime_type in IMAGE_TYPES:
+        kind = self.takes(media)
+        if kind == "image":
             return {"type": "input_image", "image_url": media_url(media), "detail": "auto"}
-        if media.mime_type != PDF:
+        if kind != "pdf":
             return None
         if media.data is None:
             return {"type": "input_file", "file_url": media.url}
@@ -103,6 +111,12 @@ def _said(text: str, opaque: Item | None = None, tied: bool = False) -> Item:
     return item | {"phase": opaque["phase"]} if "phase" in opaque else item
 
 
+def _untied(item: Item) -> Item:
+    if item["type"] == "message" and "id" in item:
+        return _said(item["content"][0]["text"], item)
+    return {key: value for key, value in item.items() if key != "id"}
+
+
 class _Details(Wire):
     cached_tokens: int | None = None
     cache_write_tokens: int | None = None
@@ -113,6 +127,7 @@ class _Details(Wire):
 class _Usage(Wire):
     input_tokens: int | None = None
     output_tokens: int | None = None
+    total_tokens: int | None = None
     input_tokens_details: _Details | None = None
     output_tokens_details: _Details | None = None
 
@@ -165,15 +180,21 @@ class _Reader(Reader[_Event]):
             else:
                 self._other(event)
 
+    def as_events(self, whole: Item) -> list[Item]:
+        ended = whole.get("status") not in ("queued", "in_progress") and "output" in whole
+        return [{"type": "response.completed", "response": whole} if ended else whole]
+
     def usage(self) -> Usage:
         usage = self._usage
         inputs = usage.input_tokens_details or _Details()
+        read = usage.input_tokens or 0
+        reasoning = (usage.output_tokens_details or _Details()).reasoning_tokens or 0
         return Usage(
-            input_tokens=usage.input_tokens or 0,
-            output_tokens=usage.output_tokens or 0,
+            input_tokens=read,
+            output_tokens=all_output(read, usage.output_tokens or 0, reasoning, usage.total_tokens),
             cached_tokens=inputs.cached_tokens or 0,
             cache_write_tokens=inputs.cache_write_tokens or 0,
-            reasoning_tokens=(usage.output_tokens_details or _Details()).reasoning_tokens or 0,
+            reasoning_tokens=reasoning,
             requests=1,
         )
 
@@ -329,25 +350,22 @@ class OpenAIResponses(RemoteModel[_Transcript]):
         return _Reader(self.id, request, deltas)
 
     def _fields(self, request: Request, transcript: _Transcript) -> Item:
-        settings = request.settings
+        settings, host = request.settings, transcript.host
         fields: Item = {
             "model": self.name,
             "stream": True,
             "store": False,
             "instructions": request.system or None,
             "max_output_tokens": settings.max_tokens,
+            "temperature": settings.temperature,
+            "include": ["reasoning.encrypted_content"],
         }
-        if not OPENAI_REASONER.match(self.name) or settings.thinking == "off":
-            fields["temperature"] = settings.temperature
-        if not _NEVER_REASONS.match(self.name):
-            fields["include"] = ["reasoning.encrypted_content"]
-            if settings.thinking == "off":
-                fields["reasoning"] = {"effort": "none"}
-            elif settings.thinking:
-                fields["reasoning"] = {"effort": settings.thinking, "summary": "auto"}
+        if settings.thinking and (effort := host.efforts.get(settings.thinking)):
+            shown = settings.thinking != "off" and "summary" not in host.refused
+            fields["reasoning"] = {"effort": effort} | ({"summary": "auto"} if shown else {})
         if request.tools:
             fields["tools"] = list(map(_declare, request.tools))
-            fields["tool_choice"] = choice = settings.tool_choice
+            fields["tool_choice"] = choice = host.tool_choice(settings)
             if choice and choice not in ("auto", "none", "required"):
                 fields["tool_choice"] = {"type": "function", "name": wire_name(choice)}
         return fields

@@ -2,7 +2,8 @@
 
 import json
 import re
-from typing import Generic, TypeVar
+from collections.abc import Iterator
+from typing import Any, Generic, TypeVar
 
 import msgspec
 
@@ -80,20 +81,25 @@ class EventStream(Generic[E]):
         try:
             return self._decoder.decode_lines(values)
         except (ValueError, RecursionError):
-            return self._decode_leniently(values.decode(errors="replace"))
+            return decode_leniently(values, self._decoder)
 
-    def _decode_leniently(self, text: str) -> list[E]:
-        """msgspec refuses half of a surrogate pair, which is how a split emoji arrives."""
-        events, at, decoder = [], 0, json.JSONDecoder(strict=False)
-        while (space := _SPACE.match(text, at)) and (start := space.end()) < len(text):
-            try:
-                value, at = decoder.raw_decode(text, start)
-                if value is not None:
-                    events.append(msgspec.convert(value, self._decoder.type, strict=False))
-            except (ValueError, RecursionError) as error:
-                event = text[start:].partition("\n")[0]
-                raise ModelError(f"an event cannot be read ({error}): {event}") from None
-        return events
+
+def decode_leniently(data: bytes, decoder: msgspec.json.Decoder[E]) -> list[E]:
+    """msgspec refuses half of a surrogate pair, which is how a split emoji arrives."""
+    text = data.decode(errors="replace")
+    try:
+        values = [value for value in json_values(text) if value is not None]
+        return [msgspec.convert(value, decoder.type, strict=False) for value in values]
+    except (ValueError, RecursionError) as error:
+        raise ModelError(f"an event cannot be read ({error}): {text}") from None
+
+
+def json_values(text: str) -> Iterator[Any]:
+    """The JSON values in a text, one after another."""
+    at, decoder = 0, json.JSONDecoder(strict=False)
+    while (space := _SPACE.match(text, at)) and space.end() < len(text):
+        value, at = decoder.raw_decode(text, space.end())
+        yield value
 
 
 def _data(text: bytes) -> list[bytes]:

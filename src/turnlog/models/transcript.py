@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
 from turnlog.models.hosts import Host
+from turnlog.models.tags import retagged
 from turnlog.session import prompts
 from turnlog.session.messages import Block, Media, Message, Text, ToolCall
 from turnlog.session.text import to_json
@@ -18,6 +19,9 @@ PDF = "application/pdf"
 
 _TEXT_TYPES = ("text/", "application/json", "application/xml", "application/yaml")
 _EMPTY = "[An empty message.]"
+
+# Stands between results and the user's next words, for a host that wants a reply there.
+ACKNOWLEDGEMENT = "Noted."
 
 
 class Transcript(ABC):
@@ -36,6 +40,8 @@ class Transcript(ABC):
         self.host = host
         self.encoded = bytearray()
         self.items: list[Item] = []
+        self._open_items = 1 if self.parts_key else 0
+        self._alternates = bool(self.parts_key) or host.alternates
         self._messages: list[Message] = []
         self._speaker: str | None = None
         self._takes_id = re.compile(host.call_id).fullmatch
@@ -85,9 +91,9 @@ class Transcript(ABC):
             if message.role == "assistant":
                 own = message.model == self.model_id
                 # The model's own reply goes after what it was sent, so the prefix stays the same.
-                if self.awaits_user() and (own or (self.parts_key and not self._speaker)):
+                if self.awaits_user() and (own or (self._alternates and not self._speaker)):
                     self._say("user", self.user(prompts.CONTINUE))
-                self._say("assistant", self.assistant(message, own))
+                self._say("assistant", self.assistant(retagged(message) if own else message, own))
             elif message.role == "tool":
                 self._say("user", self.results(message))
             else:
@@ -97,19 +103,29 @@ class Transcript(ABC):
 
     def settle(self) -> None:
         """Encode every item that no later message can be merged into."""
-        count = len(self.items) - bool(self.parts_key)
+        count = len(self.items) - self._open_items
         if count > 0:
             self.encoded += memoryview(to_json(self.items[:count]))[1:-1]
             self.encoded += b","
             del self.items[:count]
 
+    def last_items(self) -> list[Item]:
+        """The items that follow `encoded` in a request."""
+        if not self.awaits_user():
+            return self.items
+        prompt = self.user(prompts.CONTINUE)
+        return self.items + ([self._turn("user", prompt)] if self.parts_key else prompt)
+
     def ending(self) -> bytes:
-        """What follows `encoded` in a request."""
-        items = self.items
-        if self.awaits_user():
-            prompt = self.user(prompts.CONTINUE)
-            items = items + ([self._turn("user", prompt)] if self.parts_key else prompt)
-        return to_json(items)[1:-1]
+        """Those items, encoded."""
+        return to_json(self.last_items())[1:-1]
+
+    def takes(self, media: Media) -> str | None:
+        """The kind of some media, such as `"pdf"`, if the host takes it in the form that it has."""
+        kind = "pdf" if media.mime_type == PDF else media.mime_type.partition("/")[0]
+        if kind == "image" and media.mime_type not in IMAGE_TYPES:
+            return None
+        return kind if (kind if media.data else f"{kind}_url") in self.host.media else None
 
     def parts(self, blocks: tuple[Block, ...]) -> list[Item]:
         """The parts for what a user sent: at least one, and none of them blank."""
