@@ -216,7 +216,7 @@ async def test_a_damaged_export_is_refused_whole():
 
 
 @pytest.mark.parametrize(
-    "entry", [b'{"type":"hologram","v":2}', b'{"type":"reminded","v":2,"at":1}']
+    "entry", [b'{"type":"hologram","v":3}', b'{"type":"reminded","v":3,"at":1}']
 )
 async def test_an_entry_of_a_newer_format_is_refused(entry):
     agent = agent_of()

@@ -12,6 +12,7 @@ from turnlog.errors import (
     PendingCalls,
     SessionBusy,
     StoreError,
+    TakenOver,
     TurnlogError,
     UnknownSession,
 )
@@ -27,7 +28,7 @@ from turnlog.session.result import Result, TurnInfo
 from turnlog.sessions import Sessions
 from turnlog.stores.protocol import Batch, Key, SessionInfo, Store
 from turnlog.streaming.observers import Observer
-from turnlog.tools import OutcomeUnknown, Suspend, Tool, ToolError, Toolset, tool
+from turnlog.tools import Gate, OutcomeUnknown, Suspend, Tool, ToolError, Toolset, tool
 from turnlog.tools.context import Context
 
 __version__ = "0.1.0"
@@ -42,6 +43,7 @@ __all__ = [
     "Context",
     "Deny",
     "Event",
+    "Gate",
     "IllegalEntry",
     "Inputs",
     "InvalidAnswer",
@@ -73,6 +75,7 @@ __all__ = [
     "StoreError",
     "Stream",
     "Suspend",
+    "TakenOver",
     "Text",
     "Thinking",
     "Tool",

@@ -8,32 +8,37 @@ from typing import Any, Generic, Unpack
 
 from typing_extensions import TypedDict
 
-from turnlog.errors import InvalidInput
-from turnlog.log.journal import Journal
+from turnlog.errors import InvalidInput, check_seconds
 from turnlog.loops import is_shared, run_on
-from turnlog.models import resolve
 from turnlog.models.protocol import Model, Settings
-from turnlog.runtime.audience import Emit
+from turnlog.runtime.config import AgentConfig, RunRequest, Toolbox, fingerprint_of
+from turnlog.runtime.context import RunContext
+from turnlog.runtime.guards import screen
+from turnlog.runtime.hooks import Hooks
 from turnlog.runtime.inputs import key_of, name_of
-from turnlog.runtime.middleware import Hooks, Middleware
+from turnlog.runtime.middleware import Middleware
+from turnlog.runtime.models import Models, model_of
 from turnlog.runtime.recovery import Sweep
-from turnlog.runtime.run import Run
-from turnlog.runtime.setup import Order, Setup, Toolbox
+from turnlog.runtime.scope import Control, Scope
 from turnlog.runtime.stream import StartedTurn, Stream
-from turnlog.runtime.subagents import Subagent
-from turnlog.session.admission import UNNAMED, IfPending
-from turnlog.session.answers import Answer
+from turnlog.runtime.subagent import Subagent
+from turnlog.runtime.turn import TurnRunner
+from turnlog.runtime.writer import Writer
+from turnlog.session.answers import Answer, Pending
+from turnlog.session.commands import UNNAMED, IfPending
 from turnlog.session.messages import Media, Message, new_id
 from turnlog.session.result import OutputT, Result
-from turnlog.session.steps import Rules
+from turnlog.session.steps import TurnLimits
 from turnlog.sessions import DEFAULT_USER, Sessions
 from turnlog.stores import open_store
 from turnlog.stores.protocol import Key, Store
+from turnlog.streaming.deltas import Emit
+from turnlog.streaming.dispatcher import EventDispatcher
 from turnlog.streaming.observers import Observer
 from turnlog.sync import block_on
 from turnlog.tools.context import Context, DepsT
 from turnlog.tools.structured import OutputTool
-from turnlog.tools.tool import Options, Tool, Toolset, check_seconds, tool
+from turnlog.tools.tool import Options, Tool, Toolset, resolved, tool
 
 Input = str | Media | Message | Answer
 Tools = Sequence["Callable[..., Any] | Toolset | Agent[Any, Any]"]
@@ -51,10 +56,15 @@ class RunOptions(TypedDict, Generic[DepsT], total=False):
         rewind: For an edit: the turn that this message replaces, with all that followed it. If
             the message is refused or blocked, nothing is taken back.
         by: Who gives the answers, for the record.
-        deps: In place of the agent's, for this run.
-        tools: Beside the agent's, for this run.
-        model: In place of the agent's, for this run.
-        settings: Over the agent's, for this run.
+        authorize: Called with each new answer and the wait that it is for, before anything is
+            stored and while nobody else can write. It raises to refuse them all.
+        deps: In place of the agent's, for this turn.
+        tools: Beside the agent's, for this turn.
+        model: In place of the agent's, for this turn.
+        settings: Over the agent's, for this turn.
+
+    The last four hold for the whole turn. Settings, a model's name and tools with no body are
+    stored with it. The rest must be given again with each answer.
     """
 
     session: str | None
@@ -63,6 +73,7 @@ class RunOptions(TypedDict, Generic[DepsT], total=False):
     if_pending: IfPending
     rewind: int | None
     by: str | None
+    authorize: Callable[[Pending, Answer], None] | None
     deps: DepsT
     tools: Tools
     model: str | Model | None
@@ -73,7 +84,8 @@ class Agent(Sessions, Generic[DepsT, OutputT]):
     """An agent. Nothing connects, and no key is needed, until it is first used.
 
     Args:
-        model: `"provider:name"`, or a `Model`.
+        model: `"provider:name"`, a `Model`, or a function of the context that gives either for
+            each run, so that tenants can have their own models and keys.
         name: Its name as a sub-agent, and in the log. `recover` takes only turns of this name,
             and a named agent takes no answers for another.
         description: What a parent's model is told of it, as a sub-agent.
@@ -92,7 +104,7 @@ class Agent(Sessions, Generic[DepsT, OutputT]):
 
     def __init__(
         self,
-        model: str | Model,
+        model: str | Model | Callable[[Context[DepsT]], str | Model | Awaitable[str | Model]],
         *,
         name: str = UNNAMED,
         description: str | None = None,
@@ -137,56 +149,67 @@ class Agent(Sessions, Generic[DepsT, OutputT]):
         self.middleware = tuple(middleware)
         items = _as_tools([*tools, *(item for each in middleware for item in each.tools)])
         toolbox = Toolbox(items if output is None else [*items, OutputTool.of(output)])
-        rules = Rules(max_steps, require_terminal or output is not None, token_budget)
-        self._setup = Setup(
-            name, resolve(model), instructions or "", toolbox, Hooks(middleware), rules,
-            _checked(settings) or Settings(), deps, time_budget, expires_in, self.aclose,
-        )  # fmt: skip
-        self._models: dict[str, Model] = {}
-        self._runs: set[asyncio.Task[Result[Any]]] = set()
+        self._config = AgentConfig(
+            name=name,
+            fingerprint=fingerprint_of(toolbox, middleware) if name == UNNAMED else None,
+            model=model_of(model),
+            models=Models(),
+            instructions=instructions or "",
+            toolbox=toolbox,
+            hooks=Hooks(self.middleware),
+            limits=TurnLimits(max_steps, require_terminal or output is not None, token_budget),
+            settings=_checked(settings) or Settings(),
+            deps=deps,
+            time_budget=time_budget,
+            expires_in=expires_in,
+            aclose=self.aclose,
+        )
+        self._runs: dict[asyncio.Task[None], TurnRunner] = {}
 
     @property
     def model(self) -> Model:
-        """The model that it asks."""
-        return self._setup.model
+        """The model that it asks. For a function, a stand-in that only has an `id`."""
+        return self._config.model
 
     @property
     def tools(self) -> dict[str, Tool]:
         """Its tools by name, without those that a toolset adds when a run begins."""
-        return self._setup.toolbox.tools.copy()
+        return self._config.toolbox.tools.copy()
 
     async def run(self, *inputs: Input, **options: Unpack[RunOptions[DepsT]]) -> Result[OutputT]:
         """Run a turn until it ends or waits. With no input, continue an unfinished one.
 
         Cancelling the caller cancels the turn.
         """
-        run = self._begin(*self._order(inputs, options))
+        run = self._begin(*self._request(inputs, options))
         try:
-            return await asyncio.shield(run.task)
+            return await run.outcome
         except asyncio.CancelledError:
             await run.cancelled()
             raise
 
     def stream(self, *inputs: Input, **options: Unpack[RunOptions[DepsT]]) -> Stream[OutputT]:
         """`run`, as an async iterator of events. A bare `break` does not close it."""
-        key, order = self._order(inputs, options)
-        return Stream(lambda emit: self._begin(key, order, emit), key.session)
+        key, request = self._request(inputs, options)
+        return Stream(lambda emit: self._begin(key, request, emit), key.session)
 
     async def start(
         self, *inputs: Input, **options: Unpack[RunOptions[DepsT]]
     ) -> StartedTurn[OutputT]:
         """Return once the input is committed. The turn goes on without its caller."""
-        run = self._begin(*self._order(inputs, options))
+        run, accepted = self._begin(*self._request(inputs, options)), asyncio.Event()
+        run.accepted = accepted.set
+        run.outcome.add_done_callback(lambda _: accepted.set())
         try:
-            await run.accepted.wait()
+            await accepted.wait()
         except asyncio.CancelledError:
-            if run.admitted:
+            if run.phase == "running":
                 run.unattended()
             else:
                 await run.cancelled()
             raise
         if not run.turn:
-            await run.task  # it was refused, so raise why
+            await run.outcome  # it was refused, so raise why
         run.unattended()
         return StartedTurn(run)
 
@@ -200,7 +223,7 @@ class Agent(Sessions, Generic[DepsT, OutputT]):
         Any number of workers may do this at once. With `every`, it sweeps that often, in seconds,
         until it is cancelled; turns that it has begun go on.
         """
-        sweep = Sweep(self._logs, self.name, lambda log: self._begin(log.key, Order(), journal=log))
+        sweep = Sweep(self._logs, self._config, lambda w: self._begin(w.key, RunRequest(), None, w))
         if every is not None:
             await sweep.forever(every)
         return await sweep.once()
@@ -208,22 +231,22 @@ class Agent(Sessions, Generic[DepsT, OutputT]):
     def as_tool(self, **options: Unpack[Options]) -> Tool:
         """The agent as a sub-agent, with a tool's options. `tools=[agent]` does this by itself."""
         description = self.description or f"Hand a task to the agent {self.name!r}."
-        return Subagent.of(lambda: self._setup, description).replace(**options)
+        return Subagent.of(lambda: self._config, description).replace(**options)
 
     @contextmanager
     def override(
         self, *, model: str | Model | None = None, store: str | Store | None = None
     ) -> Iterator["Agent[DepsT, OutputT]"]:
         """Within a `with` block, use another model or store. It is for tests."""
-        before = self._setup, self._logs
+        before = self._config, self._logs
         if model is not None:
-            self._setup = dataclasses.replace(self._setup, model=resolve(model))
+            self._config = dataclasses.replace(self._config, model=model_of(model))
         if store is not None:
             self._logs = dataclasses.replace(self._logs, store=open_store(store))
         try:
             yield self
         finally:
-            self._setup, self._logs = before
+            self._config, self._logs = before
 
     async def aclose(self, *, timeout: float | None = None) -> None:
         """Let running turns end, then close connections. The agent may be used again afterwards.
@@ -233,8 +256,8 @@ class Agent(Sessions, Generic[DepsT, OutputT]):
         for loop in {task.get_loop() for task in self._runs.copy()}:
             if is_shared(loop):
                 await run_on(loop, self._drain(timeout))
-        toolbox = self._setup.toolbox
-        parts: list[Model | Toolset | Middleware[Any]] = [self.model, *self._models.values()]
+        toolbox = self._config.toolbox
+        parts: list[Model | Models | Toolset | Middleware[Any]] = [self.model, self._config.models]
         for part in [*parts, *toolbox.sets, *self.middleware]:
             await part.aclose()
         for child in toolbox.tools.values():
@@ -244,12 +267,19 @@ class Agent(Sessions, Generic[DepsT, OutputT]):
 
     async def _drain(self, timeout: float | None) -> None:
         loop = asyncio.get_running_loop()
-        if tasks := [task for task in self._runs.copy() if task.get_loop() is loop]:
-            for task in (await asyncio.wait(tasks, timeout=timeout))[1]:
-                task.cancel()
-            await asyncio.wait(tasks)
+        if runs := [run for task, run in self._runs.copy().items() if task.get_loop() is loop]:
+            await asyncio.gather(*(run.drain(timeout, self._logs.retry_seconds) for run in runs))
 
-    def _order(self, inputs: Sequence[Any], options: RunOptions[DepsT]) -> tuple[Key, Order]:
+    async def _screened(self, key: Key, messages: list[Message]) -> list[Message]:
+        config = self._config
+        if not (messages and (config.hooks.input or config.hooks.input_guards)):
+            return messages
+        log = await self._logs.private_copy(key)
+        scope = Scope(config, key, self.store, log, Control(log.state), EventDispatcher())
+        scope.deps = await resolved(config.deps(key.user, key.session)) if config.deps else None
+        return await screen(RunContext(scope), messages)
+
+    def _request(self, inputs: Sequence[Any], options: RunOptions[DepsT]) -> tuple[Key, RunRequest]:
         if strange := options.keys() - RunOptions.__optional_keys__:
             raise TypeError(f"Unexpected keyword argument {strange.pop()!r}.")
         get: Callable[..., Any] = options.get
@@ -260,26 +290,23 @@ class Agent(Sessions, Generic[DepsT, OutputT]):
             raise InvalidInput("key= needs session=: a key names a turn within one session.")
         if (if_pending := get("if_pending", "raise")) not in ("raise", "cancel", "queue"):
             raise InvalidInput(f"if_pending is 'raise', 'cancel' or 'queue', not {if_pending!r}.")
-        if isinstance(model, str):
-            model = self._models.get(model) or self._models.setdefault(model, resolve(model))
-        order = Order(
+        if model is not None:
+            self._config.models.get(model)  # a wrong name is refused at once
+        tools = get("tools")
+        request = RunRequest(
             inputs, None if key is None else name_of("key", key), if_pending, get("by"),
-            get("deps"), _as_tools(get("tools") or ()), model, _checked(get("settings")),
-            get("rewind"),
+            get("deps"), _as_tools(tools) if tools else (), model, _checked(get("settings")),
+            get("rewind"), get("authorize"),
         )  # fmt: skip
         name = new_id("session") if session is None else session
-        return key_of(get("user", DEFAULT_USER), name), order
+        return key_of(get("user", DEFAULT_USER), name), request
 
     def _begin(
-        self, key: Key, order: Order, emit: Emit | None = None, journal: Journal | None = None
-    ) -> Run:
-        async def opener() -> Journal:
-            return journal or await logs.open(key)
-
-        logs = self._logs
-        run = Run(self._setup, logs, key, order, emit, opener=opener)
-        self._runs.add(run.task)
-        run.task.add_done_callback(self._runs.discard)
+        self, key: Key, request: RunRequest, emit: Emit | None = None, writer: Writer | None = None
+    ) -> TurnRunner:
+        run = TurnRunner(self._config, self._logs, key, request, emit, writer)
+        self._runs[run.task] = run
+        run.task.add_done_callback(self._runs.pop)
         return run
 
 

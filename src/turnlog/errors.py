@@ -1,5 +1,6 @@
 """Every error that turnlog raises on purpose."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal
@@ -35,6 +36,14 @@ class PendingCalls(TurnlogError):
     def __init__(self, message: str, pending: Sequence[Any] = ()) -> None:
         super().__init__(message)
         self.pending = list(pending)
+
+
+class TakenOver(TurnlogError):
+    """An operator has taken the session over. Nothing was stored. `operator` says who."""
+
+    def __init__(self, operator: str) -> None:
+        super().__init__("An operator has this session. Hand it back first.")
+        self.operator = operator
 
 
 class NoOutput(TurnlogError):
@@ -87,6 +96,12 @@ class ModelError(TurnlogError):
 
 class MissingExtra(TurnlogError, ImportError):
     """A feature needs an optional dependency that is not installed."""
+
+
+def check_seconds(option: str, value: object) -> None:
+    """Refuse a length of time that is not `None` or a number of seconds."""
+    if value is not None and not (isinstance(value, int | float) and 0 <= value < math.inf):
+        raise InvalidInput(f"{option} is a number of seconds, not {value!r:.80}.")
 
 
 @contextmanager

@@ -7,16 +7,17 @@ from typing import Any, Self
 
 from turnlog import transfer
 from turnlog.errors import InvalidInput, SessionBusy, UnknownSession
-from turnlog.log import inbox
 from turnlog.log.cache import PAGE
 from turnlog.log.follow import event_pages
 from turnlog.log.lease import Lease, next_change, watching
-from turnlog.log.logs import Logs, known, read_known, stage_rewind
+from turnlog.log.logs import Logs, known, read_known
 from turnlog.runtime.inputs import key_of, message_of, name_of
 from turnlog.runtime.values import Values
+from turnlog.runtime.writer import post, writing
 from turnlog.session import history as past
 from turnlog.session.answers import Pending
-from turnlog.session.entries import Entry, Said, Stored, decode
+from turnlog.session.commands import Append, Assign, Cancel, Command, Rewind, Steer
+from turnlog.session.entries import Entry, Stored, decode
 from turnlog.session.events import SEQ_STRIDE, Durable
 from turnlog.session.messages import Media, Message, new_id
 from turnlog.session.result import TurnInfo, located
@@ -103,7 +104,9 @@ class Sessions:
             ended = turn.result if turn.status != "running" else None
             result = ended.located(user, session) if ended else None
             waits = located(turn.pending, user, session)
-            return TurnInfo(turn.number, turn.status, waits, turn.crashes, result)
+            return TurnInfo(
+                turn.number, turn.status, waits, turn.crashes, result, log.state.operator
+            )
 
     async def state(self, session: str, *, user: str = DEFAULT_USER) -> dict[str, Any]:
         """A copy of the session's `ctx.state`."""
@@ -188,10 +191,10 @@ class Sessions:
         """
         key = key_of(user, session)
         async with self._logs.reading(key) as log:
-            order = inbox.Cancel(log.log_id, log.state.turn.number)
+            command = Cancel(log.log_id, log.state.turn.number)
             is_open = log.state.turn.status != "over"
         if is_open:
-            await self._post(key, order)
+            await post(self._logs, key, command)
         return is_open
 
     async def steer(self, text: str | Message, *, session: str, user: str = DEFAULT_USER) -> None:
@@ -199,9 +202,10 @@ class Sessions:
 
         If no turn runs, the message is kept for the next one.
         """
-        key, message = key_of(user, session), message_of(text)
+        key = key_of(user, session)
         page = known(key, await self.store.read(key, 0, 0))
-        await self._post(key, inbox.Steer(page.log_id, message))
+        for message in await self._screened(key, [message_of(text)]):
+            await post(self._logs, key, Steer(page.log_id, message))
 
     async def append(
         self,
@@ -217,16 +221,30 @@ class Sessions:
         Plain text is an operator's reply, and so the assistant's; pass `Message.user(...)` for
         the user's words. If messages with this `key` were added before, nothing changes.
         """
-        said = [message_of(message, "assistant", by) for message in messages]
-        key = None if key is None else name_of("key", key)
-        async with self._logs.writing(key_of(user, session)) as journal:
-            if key in journal.state.keys:
-                return
-            journal.stage_all(Said(message, key) for message in said)
-            values = Values(journal.state.values)
-            for name, value in (state or {}).items():
-                values[name] = value
-            journal.stage_all(values.changes())
+        where, key = key_of(user, session), None if key is None else name_of("key", key)
+        said = await self._screened(where, [message_of(m, "assistant", by) for m in messages])
+        await self._apply(where, Append(said, dict(state or {}), key))
+
+    async def takeover(
+        self, session: str, *, user: str = DEFAULT_USER, by: str = "operator", force: bool = False
+    ) -> None:
+        """Give the session to a person, once no turn runs in it. The agent is then silent.
+
+        Until `handback`, messages are stored and not answered, whoever sends them, and only this
+        operator's answers to waiting calls are taken.
+
+        Args:
+            by: The operator's name.
+            force: Take it even from another operator.
+
+        Raises:
+            TakenOver: Another operator has the session.
+        """
+        await self._apply(key_of(user, session), Assign(name_of("by", by), force))
+
+    async def handback(self, session: str, *, user: str = DEFAULT_USER) -> None:
+        """Give the session back to the agent. `run` with no input answers a user who spoke last."""
+        await self._apply(key_of(user, session), Assign(None))
 
     # Managing
 
@@ -240,7 +258,8 @@ class Sessions:
     ) -> str:
         """Copy a session as it was before `turn`, or as it is now. Returns the copy's name.
 
-        A turn that is still open is cancelled in the copy, so no approval is live in both.
+        A turn that is still open is cancelled in the copy, so no approval is live in both. An
+        operator's takeover and "always" grants stay with the original.
         """
         key = key_of(user, session)
         entries = await read_known(self.store, key)
@@ -248,7 +267,7 @@ class Sessions:
             entries = entries[: past.start_of(entries, turn)] or [Stored()]
         parts = await transfer.with_children(self.store, key, entries)
         copy = key_of(user, new_id("session") if to is None else to)
-        await transfer.create(self._logs, copy, parts, close=True)
+        await transfer.create(self._logs, copy, parts, fork=True)
         return copy.session
 
     async def rewind(self, session: str, *, turn: int, user: str = DEFAULT_USER) -> None:
@@ -257,8 +276,7 @@ class Sessions:
         Waiting calls are cancelled. The log keeps everything, `ctx.state` stays as it is, and the
         model is told which tools have already run, since their effects cannot be taken back.
         """
-        async with self._logs.writing(key_of(user, session)) as journal:
-            await stage_rewind(journal, turn)
+        await self._apply(key_of(user, session), Rewind(turn))
 
     async def delete(self, session: str, *, user: str = DEFAULT_USER) -> None:
         """Remove a session with its inbox, snapshots and sub-agents, once no turn runs in it."""
@@ -285,7 +303,7 @@ class Sessions:
     async def export(self, session: str, *, user: str = DEFAULT_USER) -> bytes:
         """The session as JSON Lines, once no turn runs in it. `restore` reads it into any store."""
         key = key_of(user, session)
-        async with self._logs.writing(key):
+        async with writing(self._logs, key):
             parts = await transfer.with_children(self.store, key, await read_known(self.store, key))
         return b"".join(transfer.to_lines(key, parts))
 
@@ -306,9 +324,13 @@ class Sessions:
         """Make a session from entries, whole or not at all. It never overwrites one."""
         await transfer.create(self._logs, key_of(user, session), {"": list(entries)})
 
-    async def _post(self, key: Key, item: inbox.Cancel | inbox.Steer) -> None:
-        await inbox.post(self.store, key, item)
-        await self._logs.deliver(key)
+    async def _apply(self, key: Key, command: Command) -> None:
+        async with writing(self._logs, key) as writer:
+            await writer.apply(command)
+
+    async def _screened(self, key: Key, messages: list[Message]) -> list[Message]:
+        """Messages from outside, as the guards leave them. Only an `Agent` has any."""
+        return messages
 
     async def _remove(self, key: Key) -> None:
         await self.store.delete(key)

@@ -8,9 +8,11 @@ import msgspec
 from turnlog.errors import IllegalEntry, InvalidInput, TurnlogError
 from turnlog.log.logs import Logs, read_all
 from turnlog.runtime.inputs import is_call_id
-from turnlog.session.entries import FORMAT, Entry, Started, Stopped, decode, encode
+from turnlog.runtime.writer import writing
+from turnlog.session.commands import Assign
+from turnlog.session.entries import Entry, Started, Stopped, Stored, decode, encode
 from turnlog.session.fold import fold
-from turnlog.session.steps import closing
+from turnlog.session.gates import GRANTS
 from turnlog.stores.protocol import Key, Store
 
 Parts = dict[str, list[Entry]]
@@ -41,30 +43,38 @@ async def with_children(store: Store, key: Key, entries: list[Entry]) -> Parts:
     return parts
 
 
-async def create(logs: Logs, key: Key, parts: Parts, *, close: bool = False) -> None:
-    """Make a session from these logs, whole or not at all. `close` cancels a turn that is open."""
+async def create(logs: Logs, key: Key, parts: Parts, *, fork: bool = False) -> None:
+    """Make a session from these logs, whole or not at all.
+
+    A `fork` is left with no open turn, and with none of the authority that was given in it.
+    """
     try:
         for entries in parts.values():
             fold(entries)
     except IllegalEntry as error:
         raise InvalidInput(f"The entries do not make a valid log: {error}") from error
-    async with logs.writing(key) as journal:
-        if journal.state.version:
+    async with writing(logs, key) as writer:
+        journal = writer.journal
+        if writer.state.version:
             raise InvalidInput(f"The user {key.user!r} already has a session {key.session!r}.")
         journal.listeners.clear()  # none of this happens now
         for part in filter(None, parts):  # the session exists only once its own log does
             await logs.store.delete(key.sibling(part))
-            child = await journal.child(part)
-            child.stage_all(parts[part])
+            child = await writer.child(part)
+            child.journal.stage_all(parts[part])
             await child.commit()
         journal.stage_all(parts[""])
-        if close and journal.state.turn.status != "over":
-            journal.stage_all(closing(journal.state.turn, Stopped("cancelled")))
+        if fork:
+            await writer.end_turn(Stopped("cancelled"))
+            await writer.apply(Assign(None))
+            if GRANTS in writer.state.values:
+                journal.stage(Stored(removed=(GRANTS,)))
 
 
 def to_lines(key: Key, parts: Parts) -> Iterator[bytes]:
     """The lines of an export, each with its line break."""
-    yield msgspec.json.encode(Header(FORMAT, key.user, key.session, _count(parts))) + b"\n"
+    version = max(entry.v for entries in parts.values() for entry in entries)
+    yield msgspec.json.encode(Header(version, key.user, key.session, _count(parts))) + b"\n"
     for part, entries in parts.items():
         if part:
             yield msgspec.json.encode(_Marker(part)) + b"\n"

@@ -169,14 +169,16 @@ async def test_a_tools_own_approval_yields_to_always_and_not_to_allow(sqlite_url
     assert not await asks(sqlite_url, "s", call("refund", cents=1))
 
 
-async def test_the_reason_names_the_rule_or_gives_the_tools_own():
+async def test_a_rule_keeps_its_patterns_to_itself_and_the_tools_own_gate_follows():
     async def large(ctx, args):
         return args["size"] > 9 and "It is large."
 
     tools, rules = [tool(write, approval=large)], Permissions(ask=[Rule("write", path="*.txt")])
     agent = agent_of([call("write"), call("write", size=10)], tools=tools, middleware=[rules])
-    reasons = [wait.reason for wait in (await agent.run("Go.")).pending]
-    assert reasons == ["It may fall under Rule('write', path='*.txt').", "It is large."]
+    waits = (await agent.run("Go.", session="s")).pending
+    assert [wait.reason for wait in waits] == ["A permission rule asks for approval."] * 2
+    result = await agent.run(*(Approve(wait.id) for wait in waits), session="s")
+    assert [(w.call_id, w.reason) for w in result.pending] == [(waits[1].id, "It is large.")]
 
 
 async def test_rules_cover_mcp_tools(tmp_path):

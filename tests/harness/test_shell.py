@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.harness.using import error, output, sandboxed
-from tests.kit import agent_of, results_of, statuses
+from tests.kit import agent_of, statuses
 from turnlog import Approve, Deny, InvalidInput, Middleware
 from turnlog.harness import Files, Permissions, Shell, Workspace
 from turnlog.testing import call
@@ -186,6 +186,8 @@ async def test_with_no_sandbox_every_command_asks_and_says_why(root, no_bubblewr
     shell, write = Shell(root), call("shell", command="echo ran >> log")
     agent = agent_of(write, write, "Done.", middleware=[*rules, shell])
     [first] = (await agent.run("Go.", session="s")).pending
+    if rules and rules[0].default == "ask" and not rules[0].allow:
+        [first] = (await agent.run(Approve(first.id, always=True), session="s")).pending
     assert "no sandbox" in first.reason and no_bubblewrap in first.reason
     assert not (shell.workspace.folder() / "log").exists()
     [second] = (await agent.run(Approve(first.id, always=True), session="s")).pending
@@ -202,8 +204,8 @@ async def test_an_approval_for_another_reason_does_not_lift_the_sandbox(root, no
     shell = Shell(root)
     agent = agent_of(call("shell", command="echo > ran"), "Done.", middleware=[AskAlways(), shell])
     [wait] = (await agent.run("Go.", session="s")).pending
-    await agent.run(Approve(wait.id), session="s")
-    assert "did not run" in (await results_of(agent))[0].output
+    [second] = (await agent.run(Approve(wait.id), session="s")).pending
+    assert "no sandbox" in second.reason
     assert not (shell.workspace.folder() / "ran").exists()
 
 

@@ -110,12 +110,14 @@ async def test_an_answer_sent_before_its_call_waits_is_still_not_the_users_to_gi
         raise Suspend("The bank will confirm")
 
     agent = agent_of(call("check_payment"), "paid", tools=[check_payment])
-    lease = agent.store.lease
+    watch = agent.store.watch
 
-    async def noting_refusals(*args):
-        return await lease(*args) or refused.set()
+    def noting_waiters(key, wake):
+        if not key.part:
+            refused.set()
+        return watch(key, wake)
 
-    agent.store.lease = noting_refusals
+    agent.store.watch = noting_waiters
     async with serving(agent) as client:
         await client.of("mei").post(f"{S}/messages", {"text": "go"})
         await gate.reached.wait()

@@ -82,7 +82,7 @@ async def test_a_wait_keeps_until_the_hand_back(shop):
     [wait] = (await agent.run("go", session="s")).pending
     approval = {"answers": [{"type": "approve", "id": wait.id}], "wait": True}
     async with served(create_app(agent)) as client:
-        await client.post(f"{S}/takeover")
+        await agent.takeover("s", by="ann")
         await client.post(f"{S}/messages", {"text": "well?"})
         assert (await client.post(f"{S}/answers", approval, 409))["error"]["code"] == "taken_over"
         assert (await client.post(f"{S}/continue", None, 409))["error"]["code"] == "taken_over"

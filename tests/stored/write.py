@@ -72,6 +72,8 @@ async def write(url):
             await agent.run("Refused", **WHO)
         await agent.run("Accepted", **WHO)
         await agent.append("An operator here.", state={"old": "gold"}, by="ana", **WHO)
+        await agent.takeover(by="ana", **WHO)
+        await agent.handback(**WHO)
         await agent.steer("Be brief", **WHO)
         await agent.run("A mistake", **WHO)
         await agent.rewind(turn=4, **WHO)

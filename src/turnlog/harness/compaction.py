@@ -69,6 +69,8 @@ class Compaction(Middleware):
     async def on_reasoning(
         self, ctx: Context, request: Request, next: Next[Request, Reply]
     ) -> Reply:
+        if request.purpose != "step":
+            return await next(request)
         if self not in request.memo:
             request.memo[self] = _Scratch(View(self.max_result_tokens))
         scratch: _Scratch = request.memo[self]

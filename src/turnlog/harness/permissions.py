@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from enum import Enum
 from fnmatch import fnmatchcase
 from pathlib import PurePath
-from typing import Any, Literal
+from typing import Literal
 from uuid import UUID
 
 from turnlog import Approve, Ask, Context, Deny, InvalidInput, Middleware, Next, ToolResult, ToolUse
@@ -17,6 +17,7 @@ from turnlog.harness.patterns import COMMAND_ARGUMENTS, is_computed, possibly, r
 Decision = Literal["allow", "ask", "deny"]
 
 _ALWAYS = "turnlog.always"
+_UNLISTED = "No permission rule allows it."
 
 
 class Rule:
@@ -122,16 +123,18 @@ class Permissions(Middleware):
             return call.deny("no permission rule allows it")
         asking += [rule for rule in (*self.deny, *self.ask) if rule.cannot_tell(call)]
         must_ask = bool(asking) or (unlisted and self.default == "ask")
-        if call.approval:
-            if call.approval.always:
-                ctx.root.state.setdefault(_ALWAYS, {})[_grant(call, asking)] = call.name
-        elif must_ask or call.tool.approval:
-            if _grant(call, asking) not in ctx.root.state.get(_ALWAYS, ()):
-                if must_ask:
-                    return call.ask(await _reason(ctx, call, asking))
-            elif call.tool.approval and not callable(call.tool.approval):
-                call = call.replace(approval=Approve(call.id))
+        grant, given = _grant(call, asking), call.approval or call.tool_approval
+        if given and given.always:
+            ctx.root.state.setdefault(_ALWAYS, {})[grant] = call.name
+        if grant in ctx.root.state.get(_ALWAYS, ()):
+            return await next(call.replace(tool_approval=call.tool_approval or Approve(call.id)))
+        if must_ask and not call.approval:
+            return call.ask("A permission rule asks for approval." if asking else _UNLISTED)
         return await next(call)
+
+    @property
+    def fingerprint(self) -> str:
+        return ascii([type(self).__qualname__, self.allow, self.ask, self.deny, self.default])
 
     def _check_spelling(self, ctx: Context, name: str) -> None:
         """A slip in a tool's name must not let through the call that the rule was written for."""
@@ -155,16 +158,6 @@ def _grant(call: ToolUse, asking: list[Rule]) -> str:
     """What "always" stands for: the tool, the rules that asked, and a command word for word."""
     commands = [call.args.get(name) for name in COMMAND_ARGUMENTS]
     return hashlib.sha256(ascii([call.name, asking, commands]).encode()).hexdigest()[:32]
-
-
-async def _reason(ctx: Context, call: ToolUse, asking: list[Rule]) -> str:
-    """One approval answers the tool's own question too, so its reason must not be hidden."""
-    own: Any = call.tool.approval
-    own = own(ctx, call.args) if callable(own) else own
-    own = await own if inspect.isawaitable(own) else own
-    if own and isinstance(own, str):
-        return own
-    return f"It may fall under {asking[0]}." if asking else "No permission rule allows it."
 
 
 def _fits(name: str, value: object, wanted: object, strictly: bool) -> bool:

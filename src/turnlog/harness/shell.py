@@ -17,8 +17,6 @@ logger = logging.getLogger("turnlog.harness")
 
 MAX_COMMAND_BYTES = 100_000  # Linux takes 128 KiB in one argument
 
-_WARNED = "turnlog.unconfined"
-
 
 class Shell(Middleware):
     """Gives the model `shell`, which runs a command in the workspace, under bubblewrap.
@@ -77,7 +75,6 @@ class Shell(Middleware):
     async def _approval(self, ctx: Context, args: dict[str, Any]) -> str | None:
         if not (problem := await self._problem()):
             return None
-        ctx.state.setdefault(_WARNED, {})[ctx.call_id] = True
         return f"This command will run on the host, with no sandbox ({problem})."
 
     async def _shell(self, ctx: Context, command: str) -> str:
@@ -85,16 +82,10 @@ class Shell(Middleware):
         if "\0" in command or len(command.encode()) > MAX_COMMAND_BYTES:
             raise ToolError(f"A command has at most {MAX_COMMAND_BYTES:,} bytes, and no U+0000.")
         folder = self.workspace.folder_for(ctx)
-        warned = ctx.state.get(_WARNED, {}).pop(ctx.call_id, False)
         words = ["/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh", "-c", "--", command]
-        if not (problem := await self._problem()):
+        if not await self._problem():
             secret = [self.workspace.root, Path(PRIVATE), *filter(None, [store_folder(ctx)])]
             words = self._sandbox.prefix(folder, secret) + words
-        elif self._wants_sandbox and not warned:  # it was approved for some other reason
-            raise ToolError(
-                f"The command did not run: there is no sandbox ({problem}), and whoever approved "
-                "it was not told so. Install bubblewrap, or use Shell(sandbox=False)."
-            )
         code, output = await process.run(words, folder, self._env, self.timeout, self.max_output)
         if code is None:
             raise ToolError(

@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterator
 from turnlog.errors import InvalidInput
 from turnlog.importing.builder import Call, Draft, HistoryBuilder, Notes, Outcome
 from turnlog.session import entries as e
-from turnlog.session.admission import UNNAMED
 from turnlog.session.answers import Pending
+from turnlog.session.commands import UNNAMED
 from turnlog.session.events import MAX_CALLS
 from turnlog.session.fold import apply
 from turnlog.session.messages import Message, ToolResult, new_id

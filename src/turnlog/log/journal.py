@@ -2,21 +2,24 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Callable, Iterable
 
+from turnlog.backoff import pauses
 from turnlog.errors import Conflict, StoreError
 from turnlog.log.cache import SNAPSHOT_AFTER, Cache, Folded, catch_up, save_snapshot, tail_of
 from turnlog.log.lease import Lease
 from turnlog.session import entries as e
 from turnlog.session.events import Durable, events_of
-from turnlog.session.fold import apply
-from turnlog.session.steps import closing
+from turnlog.session.fold import apply, revise
+from turnlog.stores.pages import read_range
 from turnlog.stores.protocol import Batch, Key, SessionInfo, SessionStatus
 
 logger = logging.getLogger("turnlog")
 
-RELIST_SECONDS = 1.0  # a running turn's line in the list changes only in its time
+RELIST_SECONDS = 1.0  # a running turn's index row changes only in its time
+RETRY_PAUSES = (0.02, 1.0)  # the first and the longest
 
 _STATUS: dict[str, SessionStatus] = {"running": "running", "suspended": "waiting", "over": "idle"}
 
@@ -26,7 +29,9 @@ class Journal:
 
     Attributes:
         listeners: Given each durable event, after its commit.
-        mail: The version of the session's inbox at the latest round trip, if the store told it.
+        inbox_version: As of the latest round trip, if the store told it.
+        on_outage: If set, an append that holds the work of tools is never given up. This is told
+            once its retries have gone on for `retry_seconds`.
     """
 
     def __init__(
@@ -35,14 +40,23 @@ class Journal:
         self.lease, self.key, self.log, self.store = lease, key, log, lease.store
         self.state = log.state
         self.listeners: list[Callable[[Durable], object]] = []
-        self.mail: int | None = None
+        self.inbox_version: int | None = None
+        self.on_outage: Callable[[StoreError], object] | None = None
         self.closed = False
         self._cache, self._retry_seconds = cache, retry_seconds
         self._committed = log.state.version
         self._staged: list[tuple[e.Entry, bytes]] = []
-        self._deserted: list[str] = []
         self._listed: SessionInfo | None = None
         self._snapshot_due = log.replayed >= SNAPSHOT_AFTER
+
+    def now(self) -> float:
+        """The time by which deadlines are set and checked, in Unix seconds."""
+        return time.time()
+
+    @property
+    def staged(self) -> list[e.Entry]:
+        """The entries of the next commit."""
+        return [entry for entry, _ in self._staged]
 
     def stage(self, entry: e.Entry) -> None:
         """Add an entry to the next commit, or raise if it may not follow the ones before it."""
@@ -52,16 +66,18 @@ class Journal:
         apply(self.state, e.read_back(data))
         self._staged.append(staged)
         self.log.size += len(data)
-        if isinstance(entry, e.Settled):
-            if entry.result.status != "ok" and self.state.turn.calls[entry.result.id].child:
-                self._deserted.append(entry.result.id)
-        elif isinstance(entry, e.Compacted):
+        if type(entry) is e.Compacted:
             self._snapshot_due = True
 
     def stage_all(self, entries: Iterable[e.Entry]) -> None:
         """Stage each entry before the next is taken."""
         for entry in entries:
             self.stage(entry)
+
+    def revise(self, entry: e.Replied | e.Settled, text: str) -> None:
+        """Give other text to a staged entry that holds the turn's last words."""
+        place = next(n for n, (staged, _) in enumerate(self._staged) if staged is entry)
+        self._staged[place] = e.encode(revise(self.state, entry, text))
 
     async def commit(self, *, last: bool = False) -> None:
         """Append what is staged, atomically. The `last` commit also frees the lease, if it can."""
@@ -72,14 +88,14 @@ class Journal:
             return
         own = not self.key.part
         release = last and own and not self._snapshot_due
-        entries, info = [data for _, data in staged], self._new_line() if own else None
+        entries, info = [data for _, data in staged], self._index_row() if own else None
         batch = Batch(self.log.log_id, self._committed, entries, self.lease.owner, info, release)
-        deserted, self._deserted = self._deserted, []
         try:
-            for call_id in deserted:
-                await self._close_child(call_id)
             self.lease.releasing |= release
-            self.mail = await self._append(batch)
+            try:
+                self.inbox_version = await self.store.append(self.key, batch)
+            except Exception as error:
+                self.inbox_version = await self._retry(batch, error, self._holds_work(staged))
         except BaseException as error:  # nothing may follow a write that may be missing
             cut_off = StoreError("A write was cut off.")
             self.lease.fail(error if isinstance(error, StoreError) else cut_off)
@@ -99,7 +115,9 @@ class Journal:
         cached = self._cache.take(key)
         page = await self.store.read(key, *tail_of(cached))
         log = await catch_up(self.store, key, cached, page)
-        return Journal(self.lease, key, log, self._cache, self._retry_seconds)
+        child = Journal(self.lease, key, log, self._cache, self._retry_seconds)
+        child.on_outage = self.on_outage
+        return child
 
     async def close(self) -> None:
         """Stop writing, and drop what is still staged. The session's own log frees the lease."""
@@ -111,15 +129,8 @@ class Journal:
                 self._cache.put(self.key, self.log)
         finally:
             if self.lease.held and not self.key.part:
-                self.mail = None
+                self.inbox_version = None
                 await self.lease.release()
-
-    async def _close_child(self, call_id: str) -> None:
-        """End the turn of a sub-agent whose call is settled without it. Nothing would later."""
-        child = await self.child(call_id)
-        if child.state.turn.status != "over":
-            child.stage_all(closing(child.state.turn, e.Stopped("cancelled")))
-            await child.commit()
 
     async def _keep_snapshot(self) -> None:
         try:
@@ -128,46 +139,63 @@ class Journal:
         except StoreError as error:  # it is only a cache
             logger.warning("Could not save a snapshot of %r: %s", self.key.session, error)
 
-    async def _append(self, batch: Batch) -> int | None:
-        deadline, pause = time.monotonic() + self._retry_seconds, 0.02
+    def _holds_work(self, staged: list[tuple[e.Entry, bytes]]) -> bool:
+        """Whether giving these entries up would leave the outcome of a call unknown."""
+        if self.key.part or any(call.phase == "started" for call in self.state.turn.open_calls):
+            return True
+        return any(isinstance(entry, e.Settled | e.Waited) for entry, _ in staged)
+
+    async def _retry(self, batch: Batch, error: Exception, holds_work: bool) -> int | None:
+        """Go on with an append that has failed once, without ever doubling it."""
+        deadline, waits = time.monotonic() + self._retry_seconds, pauses(*RETRY_PAUSES)
         while True:
             try:
-                return await self._append_once(batch)
+                if isinstance(error, Conflict):
+                    return await self._landed(batch, error)
             except Conflict:
                 raise
-            except Exception as error:
-                if time.monotonic() + pause < deadline:
-                    await asyncio.sleep(pause)
-                    pause *= 2
-                elif isinstance(error, StoreError):
-                    raise
-                else:
-                    raise StoreError(f"The store failed with {type(error).__name__}.") from error
+            except Exception as failure:
+                error = failure
+            pause = next(waits)
+            if time.monotonic() + pause >= deadline:
+                if not (holds_work and self.on_outage):
+                    raise _as_store_error(error)
+                self.on_outage(_as_store_error(error))
+                deadline = math.inf
+            await asyncio.sleep(pause)
+            try:
+                return await self.store.append(self.key, batch)
+            except Exception as failure:
+                error = failure
 
-    async def _append_once(self, batch: Batch) -> int | None:
-        try:
-            return await self.store.append(self.key, batch)
-        except Conflict:
-            # An earlier try may have landed, and only its reply been lost.
-            page = await self.store.read(self.key, batch.expected, len(batch.entries))
-            ours = page.log_id == batch.log_id and list(page.entries) == batch.entries
-            if ours and (batch.release or page.version == batch.expected + len(batch.entries)):
-                return page.mail
-            raise
+    async def _landed(self, batch: Batch, conflict: Conflict) -> int | None:
+        """Raise the conflict, unless an earlier try landed and only its reply was lost."""
+        page = await read_range(self.store, self.key, batch.expected, len(batch.entries))
+        ours = page.log_id == batch.log_id and list(page.entries) == batch.entries
+        if ours and (batch.release or page.version == batch.expected + len(batch.entries)):
+            return page.mail
+        raise conflict
 
-    def _new_line(self) -> SessionInfo | None:
-        """The session's line in the list, unless the store has just been given the same one."""
+    def _index_row(self) -> SessionInfo | None:
+        """The session's row in the index, unless the store has just been given the same one."""
         state, turn, listed, now = self.state, self.state.turn, self._listed, time.time()
         running = turn.status == "running"
         if running and listed and 0 <= now - listed.updated_at < RELIST_SECONDS:
-            shown = (listed.status, listed.turns, listed.title)
-            if shown == ("running", turn.number, state.title):
+            shown = (listed.status, listed.turns, listed.title, listed.operator)
+            if shown == ("running", turn.number, state.title, state.operator):
                 return None
-        deadlines = (wait.expires_at for wait in turn.pending if wait.expires_at is not None)
-        due = 0.0 if running else min(deadlines, default=None)
+        due = 0.0 if running else turn.deadline if turn.open else None
         reason = turn.result.reason if turn.result and not running else None
         self._listed = SessionInfo(
             self.key.user, self.key.session, _STATUS[turn.status], state.created_at, now,
-            turn.agent, state.title, turn.number, reason, due,
+            turn.agent, state.title, turn.number, reason, due, state.operator,
         )  # fmt: skip
         return self._listed
+
+
+def _as_store_error(error: Exception) -> StoreError:
+    if isinstance(error, StoreError):
+        return error
+    wrapped = StoreError(f"The store failed with {type(error).__name__}.")
+    wrapped.__cause__ = error
+    return wrapped

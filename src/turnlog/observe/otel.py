@@ -63,6 +63,8 @@ class OpenTelemetry(Middleware[Any]):
         tracer_provider: By default the global one, as is `meter_provider`.
     """
 
+    hold = None
+    guards_input = False
     in_subagents = ("on_agent", "on_model_call", "on_acting", "on_event")
 
     def __init__(

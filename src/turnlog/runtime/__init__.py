@@ -1,1 +1,1 @@
-"""The loop that runs a turn, and all that it needs to write to a log."""
+"""Running turns: the writer, the loop, and the model step and tool call that it drives."""

@@ -1,13 +1,16 @@
 """The engine's side of `Context`. Its methods that are not async work from a tool's thread too."""
 
-from __future__ import annotations
-
-from copy import copy
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from contextvars import ContextVar
+from copy import copy, deepcopy
+from functools import partial
+from typing import Any
 
 from turnlog.log.logs import read_all
-from turnlog.models.protocol import Reply, Request
-from turnlog.runtime.reasoning import ask
+from turnlog.models.protocol import Deltas, Reply, Request
+from turnlog.runtime.hooks import Hook, chain
+from turnlog.runtime.middleware import Inputs, Next
+from turnlog.runtime.scope import ChildRun, Scope
 from turnlog.session.entries import Compacted, Stopped
 from turnlog.session.events import ToolProgress
 from turnlog.session.history import history
@@ -15,8 +18,8 @@ from turnlog.session.messages import Message, Usage
 from turnlog.tools.context import Context
 from turnlog.tools.output import split_output
 
-if TYPE_CHECKING:
-    from turnlog.runtime.run import Run
+# The `on_reasoning` hooks inside the one that is running.
+_inner_hooks: ContextVar[Sequence[Hook]] = ContextVar("inner_hooks", default=())
 
 
 class RunContext(Context[Any]):
@@ -26,69 +29,101 @@ class RunContext(Context[Any]):
         child: The run of the sub-agent that this context's call has begun.
     """
 
-    child: Run | None = None
+    child: ChildRun | None = None
     _stops_parents = False
 
-    def __init__(
-        self, run: Run, deps: Any, parent: Context[Any] | None, call_id: str | None = None
-    ) -> None:
-        self.run, self.deps, self.parent, self.call_id = run, deps, parent, call_id
-        self.user, self.session, self.agent = run.key.user, run.key.session, run.setup.name
-        self.store = run.logs.store
+    def __init__(self, scope: Scope, call_id: str | None = None) -> None:
+        self.scope, self.call_id = scope, call_id
+        self.deps, self.parent, self.store = scope.deps, scope.caller, scope.store
+        self.user, self.session, self.agent = scope.key.user, scope.key.session, scope.config.name
 
-    def for_call(self, call_id: str) -> RunContext:
-        ctx = RunContext(self.run, self.deps, self.parent, call_id)
-        ctx.inputs = self.inputs
-        return ctx
-
-    def for_parents(self) -> RunContext:
+    def for_parents(self) -> "RunContext":
         """The context for a parent's middleware, whose stop ends the turns above this one too."""
         ctx = copy(self)
         ctx._stops_parents = True
         return ctx
 
     @property
+    def inputs(self) -> Inputs:
+        return self.scope.inputs
+
+    @property
     def state(self) -> dict[str, Any]:
-        return self.run.supervisor.values
+        return self.scope.control.values
 
     @property
     def messages(self) -> list[Message]:
-        return self.run.state.messages.copy()
+        copies: dict[int, tuple[Message, Message]] = self.scope.memo.get(RunContext, {})
+        kept, messages = {}, self.scope.state.messages
+        for message in messages:  # a copy lasts while it is unchanged, so models encode it once
+            pair = copies.get(id(message))
+            if pair is None or pair[0] != pair[1]:
+                pair = message, _own_copy(message)
+            kept[id(message)] = pair
+        self.scope.memo[RunContext] = kept
+        return [kept[id(message)][1] for message in messages]
 
     @property
     def tool_names(self) -> list[str]:
-        return list(self.run.toolbox.tools)
+        return list(self.scope.toolbox.tools)
 
     @property
     def usage(self) -> Usage:
-        return self.run.state.turn.usage
+        return self.scope.state.turn.usage
 
     @property
     def context_tokens(self) -> int:
-        return self.run.state.context_tokens
+        return self.scope.state.context_tokens
 
     def stop(self, reason: str | None = None) -> None:
         stop = Stopped("stopped", None if reason is None else str(reason))
-        run: Run | None = self.run
-        while run:
-            run.supervisor.stop = run.supervisor.stop or stop
-            run = run.parent if self._stops_parents else None
+        for scope in self.scope.lineage() if self._stops_parents else [self.scope]:
+            scope.control.stop = scope.control.stop or stop
 
     def progress(self, message: Any, done: float | None = None, total: float | None = None) -> None:
-        run = self.run
-        call = run.state.turn.calls.get(self.call_id or "")
-        if run.audience.narrator and call and not call.result:
+        events, call = self.scope.events, self.scope.state.turn.calls.get(self.call_id or "")
+        if events.deltas and call and not call.result:
             report = split_output(message)[0]
-            run.audience.emit(
-                ToolProgress(call.id, call.id, call.request.name, report, done, total)
-            )
+            events.emit(ToolProgress(call.id, call.id, call.request.name, report, done, total))
 
     def compact(self, summary: str, upto: int) -> None:
-        self.run.journal.stage(Compacted(int(upto), str(summary)))
-        self.run.supervisor.wake()
+        self.scope.control.record(Compacted(int(upto), str(summary)))
 
     async def ask(self, request: Request) -> Reply:
-        return await ask(self.run, request)
+        async def generate(request: Request) -> Reply:
+            reply = await request.model.generate(request, Deltas())
+            self.scope.spend(reply.usage)
+            return reply
+
+        async def with_retries(request: Request) -> Reply:
+            send = chain(self.scope.hooks.model_call, self, generate)
+            return await request.model.answer(request, send)
+
+        return await self.reason(_inner_hooks.get(), with_retries, request)
+
+    async def reason(
+        self, hooks: Sequence[Hook], innermost: Next[Request, Reply], request: Request
+    ) -> Reply:
+        """Pass a request through these `on_reasoning` hooks, as their side requests will pass."""
+        token = _inner_hooks.set(hooks[1:])
+        try:
+            if not hooks:
+                return await innermost(request)
+            reply: Reply = await hooks[0](self, request, partial(self.reason, hooks[1:], innermost))
+            return reply
+        finally:
+            _inner_hooks.reset(token)
 
     async def history(self) -> list[Message]:
-        return history(await read_all(self.store, self.run.key))
+        version, staged = self.scope.state.version, deepcopy(self.scope.control.staged)
+        stored = await read_all(self.store, self.scope.key)
+        is_behind = len(stored) == version - len(staged)
+        return history([*stored, *staged] if is_behind else stored)
+
+
+def _own_copy(message: Message) -> Message:
+    """The message, sharing nothing with the fold that could be changed."""
+    is_immutable = message.role != "tool" and not any(
+        getattr(block, "opaque", None) for block in message.content
+    )
+    return message if is_immutable else deepcopy(message)

@@ -1,54 +1,101 @@
 """The loop: do what `next_step` says, until it says to finish."""
 
-from __future__ import annotations
+from copy import deepcopy
+from typing import Any, assert_never
 
-from typing import TYPE_CHECKING, assert_never
-
-from turnlog.runtime.acting import Acting
-from turnlog.runtime.reasoning import Reasoning
-from turnlog.session.entries import Stopped
+from turnlog.errors import InvalidInput
+from turnlog.runtime.context import RunContext
+from turnlog.runtime.model_step import ModelStep
+from turnlog.runtime.supervisor import Supervisor
+from turnlog.runtime.tool_call import ToolCallRunner
+from turnlog.runtime.writer import Writer
+from turnlog.session import steps
+from turnlog.session.entries import Settled, Stopped
 from turnlog.session.messages import ToolResult
-from turnlog.session.steps import CallModel, Finish, Review, RunCalls, Write, next_step
+from turnlog.session.state import Call
 from turnlog.tools.tool import resolved
 
-if TYPE_CHECKING:
-    from turnlog.runtime.run import Run
+_TAKEN_OVER = "an operator has the session"
 
 
-async def take_steps(run: Run) -> Finish:
-    """Take the turn to its end. A commit may bring a cancel or a message, and so a new decision."""
-    supervisor, turn, reviewed = run.supervisor, run.state.turn, -1
-    while True:
-        supervisor.stage_requests()
-        seen = not run.hooks.after_acting or reviewed == turn.steps
-        match step := next_step(turn, run.setup.rules, reviewed=seen):
-            case Write():
-                run.journal.stage_all(step.entries)
-            case CallModel():
-                if _out_of_tokens(run.parent):
-                    supervisor.halt(Stopped("limit", "token budget"))
-                elif await supervisor.commit():
-                    await supervisor.supervise([Reasoning(run).run()])
-            case RunCalls():
-                # With no middleware in between, a reply and its starts share one append.
-                if not run.hooks.acting or await supervisor.commit():
-                    await supervisor.supervise(Acting(run, call).run() for call in step.calls)
-            case Review():
-                if await supervisor.commit():
-                    reviewed = turn.steps
-                    await supervisor.supervise([_review(run, step.results)])
-            case Finish():
-                if await supervisor.read_mail(surely=not turn.stop):
-                    return step
-            case _:
-                assert_never(step)
+class Loop:
+    """Takes one run's steps. A commit may bring a cancel or a message, and so a new decision.
 
+    Attributes:
+        restraint: Why it may call no model, if its caller lacks the turn's set-up.
+        operator_answered: The operator who has the session has given this run answers.
+        returned: A terminal call's id, and the very object that its tool returned.
+    """
 
-async def _review(run: Run, results: list[ToolResult]) -> None:
-    for hook in run.hooks.after_acting:
-        await resolved(hook(run.ctx, results))
+    restraint: steps.Restraint | None = None
+    operator_answered = False
+    returned: tuple[str, Any] | None = None
+    _reviewed = -1  # the step whose results `after_acting` has seen
 
+    def __init__(self, writer: Writer, supervisor: Supervisor, ctx: RunContext) -> None:
+        self._writer, self._supervisor, self._ctx, self._scope = writer, supervisor, ctx, ctx.scope
 
-def _out_of_tokens(run: Run | None) -> bool:
-    """Whether this run, or one above it, has spent its budget."""
-    return run is not None and (run.setup.rules.spent(run.state.turn) or _out_of_tokens(run.parent))
+    async def run(self) -> steps.Finish:
+        """Take the turn as far as it goes, and say how it ends. That is left to the caller."""
+        supervisor, scope, state = self._supervisor, self._scope, self._scope.state
+        while True:
+            supervisor.stage_requests()
+            turn, restraint = state.turn, self.restraint
+            if state.operator is not None and not restraint:
+                restraint = steps.Restraint(Stopped("stopped", _TAKEN_OVER), self.operator_answered)
+            reviewed = not scope.hooks.after_acting or self._reviewed == turn.steps
+            match step := steps.next_step(turn, scope.config.limits, reviewed, restraint):
+                case steps.CallModel():
+                    if scope.parent and self._out_of_tokens():
+                        supervisor.halt(Stopped("limit", "token budget"))
+                    elif await supervisor.commit():
+                        await supervisor.supervise(self._ask_model, [ModelStep(self._ctx)])
+                case steps.RunCalls():
+                    await self._run_calls(step.calls)
+                case steps.Finish():
+                    if turn.stop or await supervisor.read_inbox():
+                        return step
+                case steps.Write():
+                    await self._writer.write(step.entries)
+                case steps.Review():
+                    if await supervisor.commit():
+                        self._reviewed = turn.steps
+                        await supervisor.supervise(self._review, [step.results])
+                case _:
+                    assert_never(step)
+
+    def _out_of_tokens(self) -> bool:
+        return any(each.config.limits.spent(each.state.turn) for each in self._scope.lineage())
+
+    async def _ask_model(self, step: ModelStep) -> None:
+        self._writer.journal.stage_all(await step.run())
+
+    async def _run_calls(self, calls: list[Call]) -> None:
+        """With no middleware in between, a reply and the starts of its calls share one append."""
+        supervisor, journal = self._supervisor, self._writer.journal
+        if self._scope.hooks.acting and not await supervisor.commit():
+            return
+        runners = [ToolCallRunner(self._scope, call) for call in calls]
+        if False not in [runner.prepare() for runner in runners]:
+            journal.stage_all([runner.started() for runner in runners])
+            await supervisor.commit(busy=True)
+        if not supervisor.halted:
+            await supervisor.supervise(self._run_call, runners)
+
+    async def _run_call(self, runner: ToolCallRunner) -> None:
+        outcome, call, journal = await runner.run(), runner.call, self._writer.journal
+        if outcome is None or call.result or journal.closed:  # it is settled without its runner
+            return None
+        if call.child and isinstance(outcome, Settled) and not runner.has_child:
+            return await self._writer.write([outcome])  # an earlier run left its sub-agent open
+        try:
+            journal.stage(outcome)
+        except (InvalidInput, RecursionError) as error:
+            journal.stage(runner.unstorable(error) or outcome)
+        if runner.returned:
+            self.returned = (call.id, *runner.returned)
+        return None
+
+    async def _review(self, results: list[ToolResult]) -> None:
+        for hook in self._scope.hooks.after_acting:
+            await resolved(hook(self._ctx, deepcopy(results)))

@@ -1,29 +1,34 @@
-"""Middleware: six positions at which to watch, change or stop a turn."""
+"""Middleware: the positions at which to watch, guard, change or stop a turn."""
 
 from collections.abc import Awaitable, Callable, Collection, Sequence
-from functools import partial
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Literal, TypeVar
 
+from turnlog.errors import InvalidInput, check_seconds
 from turnlog.models.protocol import Reply, Request
 from turnlog.session.answers import Answer, Approve, Deny
 from turnlog.session.events import Durable
 from turnlog.session.messages import Message, Record, ToolResult
 from turnlog.session.result import Result
 from turnlog.tools.context import Context, DepsT
+from turnlog.tools.gates import check_role
 from turnlog.tools.tool import Tool, Toolset
 
 T = TypeVar("T")
 U = TypeVar("U")
 
 Next = Callable[[T], Awaitable[U]]
-Hook = Callable[..., Any]
 Inputs = Sequence[str | Message | Answer]
+Hold = Literal["sentence", "reply"] | None
+
+HOLDS: tuple[Hold, ...] = (None, "sentence", "reply")  # from the shortest to the longest
 
 
 class Ask(Record, frozen=True):
-    """From `on_acting`: the call needs approval. If it already has that, it goes on."""
+    """From `on_acting`: the call needs approval. If this gate already has that, it goes on."""
 
     reason: str | None = None
+    role: str | None = None
+    expires_in: float | None = None
 
 
 class ToolUse(Record, frozen=True):
@@ -31,7 +36,9 @@ class ToolUse(Record, frozen=True):
 
     Attributes:
         args: Validated, and of the tool's own types.
-        approval: The answer that approved it, on a resume.
+        approval: The answer that approved this middleware's own `ask`, on a resume.
+        tool_approval: The answer that approved the tool's `approval=True` or `approval="reason"`.
+            Pass on one of your own to give that approval in a person's place.
     """
 
     id: str
@@ -39,18 +46,23 @@ class ToolUse(Record, frozen=True):
     args: dict[str, Any]
     tool: Tool
     approval: Approve | None = None
+    tool_approval: Approve | None = None
 
     def deny(self, reason: str | None = None) -> Deny:
         """Return this to refuse the call."""
         return Deny(self.id, reason)
 
-    def ask(self, reason: str | None = None) -> Ask:
-        """Return this to make the call wait for approval."""
-        return Ask(reason)
+    def ask(
+        self, reason: str | None = None, *, role: str | None = None, expires_in: float | None = None
+    ) -> Ask:
+        """Return this to make the call wait for approval. The arguments are those of `Gate`."""
+        check_role(role)
+        check_seconds("expires_in", expires_in)
+        return Ask(reason, role, expires_in)
 
 
 class Middleware(Generic[DepsT]):
-    """Override any of the six positions. The first middleware in an agent's list is the outermost.
+    """Override any of the positions. The first middleware in an agent's list is the outermost.
 
     To stop, call `ctx.stop(reason)`, before or after `next`; after that, `None` may be returned.
 
@@ -58,10 +70,47 @@ class Middleware(Generic[DepsT]):
         tools: Tools that come with this middleware.
         in_subagents: The methods that also run in sub-agents, at any depth, with the sub-agent's
             context. They run once where a sub-agent lists an equal middleware itself.
+        hold: How long the model's text is kept from readers. It is `"sentence"` for a class with
+            `on_output`, and `"reply"` for one with `on_model_call`, which may replace the reply.
+            Set it to `None` in a class that only counts or traces.
+        guards_input: Whether `on_agent` must see every user's message before it is stored, those
+            of `steer` and `append` too. Set it to false in a class that blocks and changes none.
     """
 
     tools: Sequence[Callable[..., Any] | Toolset] = ()
-    in_subagents: ClassVar[Collection[str]] = ("on_acting",)
+    in_subagents: ClassVar[Collection[str]] = ("on_acting", "on_output")
+    hold: Hold = None
+    guards_input: bool = True
+    _hold_is_implied: ClassVar[bool] = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        own = [base for base in cls.__mro__ if base is cls or not issubclass(base, Middleware)]
+        defined = {name for base in own for name in vars(base)}
+        if "hold" in defined:
+            cls._hold_is_implied = False
+            return
+        holds = [base.hold for base in cls.__bases__ if issubclass(base, Middleware)]
+        holds += ["sentence"] if "on_output" in defined else []
+        if "on_model_call" in defined and "reply" not in holds:
+            holds, cls._hold_is_implied = ["reply"], True
+        cls.hold = longest_hold(holds)
+
+    @property
+    def fingerprint(self) -> str:
+        """What tells this middleware from another, in any process. By default its class's name.
+
+        An agent with no name recovers only turns begun with the same tools and fingerprints.
+        """
+        return type(self).__qualname__
+
+    async def on_input(self, ctx: Context[DepsT], message: Message) -> Message | str | None:
+        """Sees each message from outside before it is stored. Returns it, changed or not."""
+        return message
+
+    async def on_output(self, ctx: Context[DepsT], text: str) -> str | None:
+        """Sees all that the agent says before any reader does. Returns it, changed or not."""
+        return text
 
     async def on_agent(
         self, ctx: Context[DepsT], inputs: Inputs, next: Next[Inputs, Result]
@@ -76,7 +125,7 @@ class Middleware(Generic[DepsT]):
     async def on_reasoning(
         self, ctx: Context[DepsT], request: Request, next: Next[Request, Reply]
     ) -> Reply | None:
-        """Wraps one step's reasoning, retries included."""
+        """Wraps one step's reasoning, retries included, and earlier middleware's side requests."""
         return await next(request)
 
     async def on_model_call(
@@ -104,40 +153,9 @@ class Middleware(Generic[DepsT]):
         """Called when the agent closes."""
 
 
-class Hooks:
-    """The positions that a list of middleware overrides, so that the others cost nothing."""
-
-    def __init__(
-        self, own: Sequence[Middleware[Any]], inherited: Sequence[Middleware[Any]] = ()
-    ) -> None:
-        def at(position: str, inherited: Sequence[Middleware[Any]] = inherited) -> list[Hook]:
-            passed_down = [each for each in inherited if position in each.in_subagents]
-            hooks = [getattr(each, position) for each in (*passed_down, *own)]
-            default = getattr(Middleware, position)
-            return [hook for hook in hooks if getattr(hook, "__func__", None) is not default]
-
-        self._own, self._inherited = own, inherited
-        self.agent = at("on_agent")
-        self.system_prompt = at("on_system_prompt")
-        self.reasoning = at("on_reasoning")
-        self.model_call = at("on_model_call")
-        self.acting = at("on_acting")
-        self.own_acting = len(at("on_acting", ()))
-        self.after_acting = at("after_acting")
-        self.event = at("on_event")
-
-    def under(self, parent: "Hooks") -> "Hooks":
-        """These hooks in a sub-agent, inside those that its parents pass down."""
-        above = (*parent._inherited, *parent._own)
-        return Hooks(self._own, [each for each in above if each not in self._own])
-
-
-def chain(hooks: Sequence[Hook], ctx: Context[Any], innermost: Next[T, U]) -> Next[T, U]:
-    """`innermost`, wrapped in the hooks."""
-    for hook in reversed(hooks):
-        innermost = partial(_enter, hook, ctx, innermost)
-    return innermost
-
-
-def _enter(hook: Hook, ctx: Context[Any], next: Next[T, U], value: T) -> Any:
-    return hook(ctx, value, next)
+def longest_hold(holds: Sequence[Hold]) -> Hold:
+    """The hold that satisfies all of these."""
+    for hold in holds:
+        if hold not in HOLDS:
+            raise InvalidInput(f'hold is "sentence", "reply" or None, not {hold!r:.80}.')
+    return max(holds, key=HOLDS.index, default=None)

@@ -1,77 +1,93 @@
-"""What a run is given: an agent's configuration, and one caller's order."""
+"""A turn keeps its set-up: what `run` was given holds for each later run of the same turn."""
 
-from collections.abc import Awaitable, Callable, Iterable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import replace
 from typing import Any
 
-from turnlog.errors import InvalidInput
-from turnlog.models.protocol import Model, Settings, ToolSpec
-from turnlog.runtime.middleware import Hooks, Inputs
-from turnlog.session.admission import IfPending
-from turnlog.session.steps import Rules
-from turnlog.tools.context import Context
+import msgspec
+
+from turnlog.errors import InvalidAnswer, InvalidInput
+from turnlog.models.protocol import Settings
+from turnlog.runtime.config import RunRequest, Toolbox
+from turnlog.session.entries import TurnSetup
+from turnlog.tools.gates import Gate
 from turnlog.tools.tool import Tool, Toolset
 
-
-class Toolbox:
-    """Tools by name, and the sets that will add more when a run begins."""
-
-    def __init__(self, items: Iterable[Tool | Toolset]) -> None:
-        self.tools: dict[str, Tool] = {}
-        self.sets: list[Toolset] = []
-        for item in items:
-            if isinstance(item, Toolset):
-                self.sets.append(item)
-            elif self.tools.setdefault(item.name, item) is not item:
-                raise InvalidInput(f"Two tools are named {item.name!r}. Give one another name=.")
-
-    @cached_property
-    def specs(self) -> tuple[ToolSpec, ...]:
-        return tuple(tool.spec for tool in self.tools.values())
-
-    def check(self) -> None:
-        """Raise if a tool cannot be described to a model."""
-        _ = self.specs
-
-    async def opened(self, ctx: Context[Any], extra: Sequence[Tool | Toolset]) -> "Toolbox":
-        """The tools of one run: these, the caller's `extra`, and what the sets hold now."""
-        if not extra and not self.sets:
-            return self
-        tools = list(self.tools.values())
-        for item in (*self.sets, *extra):
-            tools += await item.tools(ctx) if isinstance(item, Toolset) else [item]
-        return Toolbox(tools)
+_OPTIONS = ("name", "external", "terminal", "alone", "stream", "expires_in", "version", "client")
 
 
-@dataclass(frozen=True)
-class Setup:
-    """An agent's configuration. `Agent` describes the fields."""
+def setup_of(request: RunRequest) -> TurnSetup | None:
+    """What the log keeps of a request's set-up, if it has any."""
+    model, settings = request.model, request.settings
+    if model is None and settings is None and request.deps is None and not request.tools:
+        return None
+    tools = [_stored(item) for item in request.tools]
+    unstored = [_label(item) for item, kept in zip(request.tools, tools, strict=True) if not kept]
+    unstored += ["deps="] if request.deps is not None else []
+    unstored += ["model="] if not isinstance(model, str | None) else []
+    return TurnSetup(
+        model if isinstance(model, str) else None,
+        None if settings is None else msgspec.to_builtins(settings, enc_hook=_refuse),
+        tuple(filter(None, tools)),
+        tuple(sorted(unstored)),
+    )
 
-    name: str
-    model: Model
-    instructions: str | Callable[[Context[Any]], Any]
-    toolbox: Toolbox
-    hooks: Hooks
-    rules: Rules
-    settings: Settings
-    deps: Callable[[str, str], Any] | None
-    time_budget: float | None
-    expires_in: float | None
-    aclose: Callable[[], Awaitable[None]]
+
+def restored(request: RunRequest, setup: TurnSetup, own: Toolbox) -> RunRequest:
+    """The request, with the turn's stored set-up wherever the caller gave nothing."""
+    given = {item.name for item in request.tools if isinstance(item, Tool)} | own.tools.keys()
+    tools = [_tool(stored) for stored in setup.tools if stored["name"] not in given]
+    settings = request.settings
+    if setup.settings is not None:
+        stored = msgspec.convert(setup.settings, Settings)
+        settings = stored | settings if settings else stored
+    model = setup.model if request.model is None else request.model
+    return replace(request, model=model, settings=settings, tools=[*request.tools, *tools])
 
 
-@dataclass(slots=True)
-class Order:
-    """What one caller asks for. `Agent.run` describes the fields."""
+def missing(request: RunRequest, setup: TurnSetup, own: Toolbox) -> list[str]:
+    """What the turn was given that no log can hold, and that this caller has left out."""
+    given = {_label(item) for item in (*request.tools, *own.tools.values())}
+    given |= {f"{name}=" for name in ("deps", "model") if getattr(request, name) is not None}
+    return [label for label in setup.unstored if label not in given]
 
-    inputs: Inputs = ()
-    key: str | None = None
-    if_pending: IfPending = "raise"
-    by: str | None = None
-    deps: Any = None
-    tools: Sequence[Tool | Toolset] = ()
-    model: Model | None = None
-    settings: Settings | None = None
-    rewind: int | None = None
-    wait_limits: tuple[float | None, ...] = ()
+
+def refusal(labels: list[str]) -> InvalidAnswer:
+    """The error for a caller who would continue a turn without these."""
+    return InvalidAnswer(
+        f"The turn was begun with more than this call has: {described(labels)}. No log can hold "
+        "those, so give them again, or set them on the Agent so that any process has them."
+    )
+
+
+def described(labels: list[str]) -> str:
+    """What is missing, in words."""
+    return ", ".join(f"no {label}" for label in labels)
+
+
+def _label(item: Tool | Toolset) -> str:
+    return f"tool {item.name!r}" if isinstance(item, Tool) else f"{type(item).__qualname__} toolset"
+
+
+def _stored(item: Tool | Toolset) -> dict[str, Any] | None:
+    if not (isinstance(item, Tool) and item.external) or any(gate.when for gate in item.gates):
+        return None
+    options = {name: value for name in _OPTIONS if (value := getattr(item, name)) is not None}
+    gates = [[gate.role, gate.reason, gate.expires_in] for gate in item.gates]
+    return options | {
+        "description": item.spec.description,
+        "schema": item.spec.parameters,
+        "approval": item.approval is True or gates,
+    }
+
+
+def _tool(stored: dict[str, Any]) -> Tool:
+    options = dict(stored)
+    if options["approval"] is not True:
+        options["approval"] = [
+            Gate(role, why, None, limit) for role, why, limit in stored["approval"]
+        ]
+    return Tool.from_schema(options.pop("schema"), **options)
+
+
+def _refuse(value: object) -> None:
+    raise InvalidInput(f"settings holds {value!r:.80}, which is not a JSON value.")

@@ -1,49 +1,54 @@
-"""The one task of a run that commits, and what may interrupt it.
+"""Runs a turn's work in tasks beside its writer's, and hears of what may interrupt it.
 
-Models, tools and middleware work in further tasks, which only stage entries. So a cancel cuts off
-their work but never a write, and what they stage at the same time shares one append.
+Models, tools and middleware never commit. So a cancel cuts off their work but never a write, and
+what they record at the same time shares one append.
 """
 
 import asyncio
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from turnlog.errors import StoreError, TurnlogError
 from turnlog.log import inbox
-from turnlog.log.journal import Journal
-from turnlog.runtime.values import Values
-from turnlog.session.entries import Stopped
+from turnlog.runtime.scope import Control
+from turnlog.runtime.writer import Writer
+from turnlog.session.commands import Cancel, Posted, Steer
+from turnlog.session.entries import Entry, Spent, Stopped
+from turnlog.session.messages import Usage
 from turnlog.stores.protocol import INBOX
 from turnlog.tools.signals import Suspend
 
-WATCH_AFTER = 0.05  # a shorter run hears of its mail from its own commits
+T = TypeVar("T")
+
+WATCH_AFTER = 0.05  # a shorter run hears of its inbox from its own commits
 GRACE_SECONDS = 2.0  # for cancelled work to clean up
 
 
-class Supervisor:
-    """Commits for a run's work, and hears of stops, cancels, mail and a lost lease.
+class Supervisor(Control):
+    """Commits for a run's work, and hears of stops, cancels, the inbox and a lost lease.
 
     Attributes:
-        stop: How the turn was asked to end, if it was. Any thread may set it.
-        deserted: The run is going down without ending its turn, as in a crash.
         children: The tasks of its sub-agents' runs.
     """
 
-    def __init__(self, journal: Journal) -> None:
-        self.stop: Stopped | None = None
-        self.deserted = False
+    _staged_stop: Stopped | None = None
+    _unbooked: Usage | None = None  # spent by a guard, before the turn began
+    _sleeper: asyncio.Future[None] | None = None
+    _woken = _inbox_changed = _began = False
+
+    def __init__(self, writer: Writer) -> None:
         self.children: set[asyncio.Task[Any]] = set()
-        self._journal, self._loop = journal, asyncio.get_running_loop()
-        self._bell = asyncio.Event()
+        self._writer, self._journal, self._state = writer, writer.journal, writer.state
+        self._loop = asyncio.get_running_loop()
         self._waiters: list[asyncio.Future[None]] = []
         self._undo: list[Callable[[], object]] = []
-        self._values: Values | None = None
-        self._staged_stop: Stopped | None = None
-        self._mail_came = False
 
     def begin(self, time_budget: float | None) -> None:
         """Start to listen for interruptions."""
+        self._began = True
+        if self._unbooked:
+            self.spend(self._unbooked)
         if not self._journal.key.part:
             self._journal.lease.on_failure = self.wake
             self._undo.append(self._loop.call_later(WATCH_AFTER, self._watch_inbox).cancel)
@@ -58,7 +63,9 @@ class Supervisor:
 
     def wake(self) -> None:
         """Have what is staged committed soon."""
-        self._bell.set()
+        self._woken = True
+        if self._sleeper and not self._sleeper.done():
+            self._sleeper.set_result(None)
 
     def halt(self, stop: Stopped) -> None:
         """End the turn now, cutting off whatever runs."""
@@ -67,12 +74,24 @@ class Supervisor:
             self.wake()
 
     @property
-    def values(self) -> Values:
-        """The working copy of `ctx.state`."""
-        if self._values is None:
-            fresh = Values(self._journal.state.values)
-            self._values = fresh if self._values is None else self._values  # tools' threads race
-        return self._values
+    def staged(self) -> list[Entry]:
+        return self._journal.staged
+
+    def now(self) -> float:
+        return self._journal.now()
+
+    def record(self, entry: Entry) -> asyncio.Future[None]:
+        self._journal.stage(entry)
+        self._waiters.append(waiter := self._loop.create_future())
+        self.wake()
+        return waiter
+
+    def spend(self, usage: Usage) -> None:
+        if not self._began:
+            self._unbooked = usage + (self._unbooked or Usage())
+        elif not self._journal.closed and self._state.turn.status == "running":
+            self._journal.stage(Spent(usage))
+            self.wake()
 
     @property
     def stop_is_new(self) -> bool:
@@ -81,100 +100,105 @@ class Supervisor:
 
     def stage_requests(self) -> None:
         """Stage the stop and the changes to `ctx.state` that the work has asked for."""
-        if self.stop_is_new and (stop := self.stop):
+        if (stop := self.stop) is not self._staged_stop and stop:
             self._journal.stage(stop)
             self._staged_stop = stop
         if self._values is not None:
             self._journal.stage_all(self._values.changes())
 
     async def commit(self, *, busy: bool = False) -> bool:
-        """Commit, and read the mail. Returns whether the step that was decided on still stands."""
+        """Commit, and read the inbox. Returns whether the step that was decided on still stands."""
         self.stage_requests()
         waiters, self._waiters = self._waiters, []
-        await self._journal.commit()
-        # A message that came in under a request would stand before a reply that never saw it.
-        stands = await self.read_mail(take=not busy or self._journal.state.turn.open > 0)
-        if not self.halted:
-            for waiter in waiters:
-                if not waiter.done():
-                    waiter.set_result(None)
+        await self._writer.commit()
+        stands = self.stop is self._staged_stop
+        if self._inbox_changed or inbox.may_have_news(self._journal):
+            # A message that came in under a request would stand before a reply that never saw it.
+            stands = await self.read_inbox(take=not busy or self._state.turn.open > 0)
+        for waiter in waiters:
+            if not (self.halted or waiter.done()):
+                waiter.set_result(None)
         return stands
 
-    def committed(self) -> "asyncio.Future[None]":
-        """For supervised work: done once all that is staged now is in the store."""
-        self._waiters.append(waiter := self._loop.create_future())
-        self.wake()
-        return waiter
-
-    async def read_mail(self, *, surely: bool = False, take: bool = True) -> bool:
-        """Take in the inbox, if it may hold anything. Returns whether nothing new has come up."""
-        journal = self._journal
-        before = inbox.fetched(journal)
-        if not journal.key.part and (surely or self._mail_came or inbox.may_have_mail(journal)):
-            self._mail_came = False
-            with suppress(StoreError):  # the mail keeps, and must not cost a tool its result
-                if await inbox.fetch(journal, take=take):
-                    self.halt(Stopped("cancelled"))
-        return before == inbox.fetched(journal) and not self.stop_is_new
+    async def read_inbox(self, *, take: bool = True) -> bool:
+        """Obey a cancel, and with `take` stage the messages. Returns whether nothing is new."""
+        self._inbox_changed, journal = False, self._journal
+        commands: list[Posted] = []
+        fetched = None
+        if not journal.key.part:
+            with suppress(StoreError):  # the inbox keeps, and must not cost a tool its result
+                commands, fetched = await inbox.read(journal)
+        if fetched and Cancel(fetched.log_id, self._state.turn.number) in commands:
+            self.halt(Stopped("cancelled"))
+        if not (fetched and take):
+            return self.stop is self._staged_stop
+        for command in commands:
+            if isinstance(command, Steer):
+                await self._writer.apply(command)
+        journal.stage(fetched)
+        return False
 
     async def look_for_cancel(self) -> None:
-        """Read the inbox, but leave its messages there."""
-        await self.read_mail(take=False)
+        """Read the inbox if it has changed, but leave its messages there."""
+        if self._inbox_changed or inbox.may_have_news(self._journal):
+            await self.read_inbox(take=False)
 
-    async def supervise(self, work: Iterable[Coroutine[Any, Any, None]]) -> None:
-        """Run the work, committing what it stages, until it is done or the turn is halted."""
-        tasks = [self._loop.create_task(coroutine) for coroutine in work]
-        running = set(tasks)
+    async def supervise(self, work: Callable[[T], Awaitable[None]], items: Iterable[T]) -> None:
+        """Do the work for each item at once, and commit meanwhile, until done or halted."""
+        failures: list[BaseException] = []
+        left = 0
 
-        def finished(task: asyncio.Task[None]) -> None:
-            running.discard(task)
-            if not task.cancelled():
-                task.exception()  # after a halt nobody asks for it, and asyncio would complain
-            self.wake()
+        async def watched(item: T) -> None:
+            nonlocal left
+            try:
+                await work(item)
+            except (Exception, Suspend, asyncio.CancelledError) as error:
+                failures.append(error)
+            finally:
+                left -= 1
+                self.wake()
 
-        for task in tasks:
-            task.add_done_callback(finished)
+        tasks = [self._loop.create_task(watched(item)) for item in items]
+        left = len(tasks)
         try:
-            if self._bell.is_set():  # it rang earlier; let the work stage its first entries
+            if self._woken:  # let the work stage its first entries before that is acted on
                 await asyncio.sleep(0)
-            while running and not self.halted:
-                await self._bell.wait()
-                self._bell.clear()
-                if not all(task.done() for task in running):
+            while left and not self.halted:
+                if not self._woken:
+                    self._sleeper = self._loop.create_future()
+                    await self._sleeper
+                self._woken = False
+                if left:
                     await self.commit(busy=True)
         except BaseException:
-            self.deserted = True
+            self.abandoned = True
             raise
         finally:
-            if running:
-                for task in running:
+            if left:
+                for task in tasks:
                     task.cancel()
-                await asyncio.wait(running, timeout=GRACE_SECONDS)
+                await asyncio.wait(tasks, timeout=GRACE_SECONDS)
             if self.children:  # each has a grace of its own, and then its log to close
                 await asyncio.wait(self.children)
-        if not self.halted:
-            raise_failure(tasks)
-
-    @property
-    def halted(self) -> bool:
-        """Whether the turn is to end without waiting for what runs."""
-        return self.stop is not None and self.stop.reason != "stopped"
+        if failures and not self.halted:
+            raise as_failure(failures[0])
 
     def _watch_inbox(self) -> None:
-        def mail_came() -> None:
-            self._mail_came = True
+        def changed() -> None:
+            self._inbox_changed = True
             self.wake()
 
-        self._undo.append(self._journal.store.watch(self._journal.key.sibling(INBOX), mail_came))
-        mail_came()
+        self._undo.append(self._journal.store.watch(self._journal.key.sibling(INBOX), changed))
+        changed()
 
 
-def raise_failure(tasks: Iterable["asyncio.Task[Any]"]) -> None:
-    """Raise what went wrong in finished work, as an error that fails the turn."""
-    for task in tasks:
-        if task.cancelled():
-            raise TurnlogError("A model or a middleware was cancelled from outside the run.")
-        if isinstance(error := task.exception(), Suspend):
-            raise TurnlogError("Only a tool or on_acting can raise Suspend.") from error
-        if error:
-            raise error
+def as_failure(error: BaseException) -> BaseException:
+    """What went wrong in a model or a middleware, as an error that fails the turn."""
+    if isinstance(error, asyncio.CancelledError):
+        failure = TurnlogError("A model or a middleware was cancelled from outside the run.")
+    elif isinstance(error, Suspend):
+        failure = TurnlogError("Only a tool or on_acting can raise Suspend.")
+    else:
+        return error
+    failure.__cause__ = error
+    return failure

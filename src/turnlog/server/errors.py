@@ -15,6 +15,7 @@ from turnlog import (
     PendingCalls,
     SessionBusy,
     StoreError,
+    TakenOver,
     TurnlogError,
     UnknownSession,
 )
@@ -28,6 +29,7 @@ _CALLERS_FAULT: dict[type[Exception], tuple[int, str]] = {
     InvalidAnswer: (409, "invalid_answer"),
     PendingCalls: (409, "pending_calls"),
     SessionBusy: (409, "session_busy"),
+    TakenOver: (409, "taken_over"),
 }
 _PRIVATE = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
 _RETRY = {"retry-after": "1"}

@@ -140,7 +140,9 @@ class View:
     def durable(self, event: ev.Durable) -> ev.Durable | None:
         """`event`, for one that is in the log."""
         match event:
-            case ev.TurnStarted() | ev.TurnResumed() | ev.RewindEvent():
+            case ev.TurnStarted() | ev.TurnResumed() | ev.RewindEvent() | ev.HandbackEvent():
+                return event
+            case ev.TakeoverEvent():
                 return event
             case ev.MessageEvent():
                 message = self.message(event.message)

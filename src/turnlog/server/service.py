@@ -3,16 +3,23 @@
 import asyncio
 from collections import Counter
 from collections.abc import AsyncGenerator, Collection, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
 from typing import Any, Unpack
 
-from turnlog import Agent, Answer, Context, Event, Key, Message, RunOptions, Sessions, Tool, Toolset
+from turnlog import (
+    Agent,
+    Answer,
+    Event,
+    Key,
+    Message,
+    RunOptions,
+    UnknownSession,
+)
 from turnlog.server.access import Caller
 from turnlog.server.drafts import Drafts
 from turnlog.server.errors import HTTPError, http_error_of
 from turnlog.server.limits import Accounts, Limits
 from turnlog.server.policy import Policy, View
-from turnlog.server.takeover import TakenOver, keep, operator_of, refuse_if_taken
 
 
 class Service:
@@ -36,7 +43,9 @@ class Service:
 
     async def operator_of(self, session: str, user: str) -> str | None:
         """The operator who has taken the session over, if one has."""
-        return await operator_of(self.agent, Key(user, session))
+        with suppress(UnknownSession):
+            return (await self.agent.latest_turn(session, user=user)).operator
+        return None
 
     async def run(
         self, view: View, *inputs: Message | Answer, **options: Unpack[RunOptions[Any]]
@@ -48,8 +57,7 @@ class Service:
         caller, session = view.caller, options["session"]
         assert session is not None
         options = {"user": caller.user, "by": caller.user, **options}
-        answers = [each for each in inputs if not isinstance(each, Message)]
-        options["tools"] = (Barrier(self.agent, view, answers), *options.get("tools", ()))
+        options["authorize"] = lambda wait, answer: view.check([answer], [wait])
         self._check_room(caller)
         relay = Relay()
         work = self._pump(Key(options["user"], session), inputs, options, relay)
@@ -67,14 +75,13 @@ class Service:
         after = 0
         failure: HTTPError | None = _shutting_down()  # nothing else cancels a run
         try:
-            try:
-                stream = self.agent.stream(*inputs, **options)
-                async for first in stream:
-                    batch = [first, *stream.ready()]
-                    after = self.drafts.note(key, batch, after)
+            stream, began = self.agent.stream(*inputs, **options), False
+            async for first in stream:
+                batch = [first, *stream.ready()]
+                after = self.drafts.note(key, batch, after)
+                began = began or any(map(_is_of_a_turn, batch))
+                if began:
                     await relay.give(batch)
-            except TakenOver as refusal:
-                await keep(self.agent, key, refusal, options.get("key"))
             failure = None
         except Exception as error:
             failure = http_error_of(error)
@@ -103,26 +110,6 @@ class Service:
         self._pumps.add(pump)
         self._held[user] += 1
         pump.add_done_callback(release)
-
-
-@dataclass
-class Barrier(Toolset):
-    """Refuses a run that this caller may not begin. It holds no tools.
-
-    A toolset is asked once the lease is held and before any input is stored. Any earlier, a
-    takeover or a new wait could come between the check and the run.
-    """
-
-    sessions: Sessions
-    view: View
-    answers: Sequence[Answer]
-
-    async def tools(self, ctx: Context[Any]) -> Sequence[Tool]:
-        refuse_if_taken(ctx)
-        if self.answers and not self.view.caller.operator:
-            turn = await self.sessions.latest_turn(ctx.session, user=ctx.user)
-            self.view.check(self.answers, turn.pending)
-        return ()
 
 
 class Relay:
@@ -162,6 +149,12 @@ class Relay:
         """The reader has gone."""
         self._left = True
         self._taken.set()
+
+
+def _is_of_a_turn(event: Event) -> bool:
+    if event.type == "turn_finished":
+        return event.result.reason != "taken_over"
+    return event.type != "message"
 
 
 def _shutting_down() -> HTTPError:

@@ -2,6 +2,8 @@
 
 from typing import Any, Literal
 
+from msgspec.structs import force_setattr
+
 from turnlog.session.messages import Media, Record
 
 
@@ -9,11 +11,14 @@ class Pending(Record, frozen=True):
     """A call that waits. It has no result until it is answered.
 
     Attributes:
-        id: What an answer names.
+        id: What an answer names. A call's first wait has the call's id, and later ones their own.
         kind: An `approval` takes `Approve` or `Deny`; an `external` call, `Provide` or `Deny`.
         reason: Why it waits, if that was given.
         created_at: Unix seconds, as is `expires_at`.
         path: The names of the sub-agents between the session's agent and the call.
+        role: Who is to approve, if the gate says.
+        call_id: The id of the call.
+        client: Whether the user's own front end declared the tool; `None` if that is not known.
     """
 
     id: str
@@ -26,6 +31,13 @@ class Pending(Record, frozen=True):
     path: tuple[str, ...] = ()
     session: str = ""
     user: str = ""
+    role: str | None = None
+    call_id: str = ""
+    client: bool | None = None
+
+    def __post_init__(self) -> None:
+        if not self.call_id:
+            force_setattr(self, "call_id", self.id)
 
     def expired(self, now: float) -> bool:
         """Whether its deadline has passed."""
@@ -39,12 +51,14 @@ class Approve(Record, frozen=True, tag="approve"):
         args: Replaces all of the call's arguments.
         by: Who answered, for the record.
         always: Asks permission rules to remember this for the session.
+        operator: A front end sets it to false for an end user's approval.
     """
 
     id: str
     args: dict[str, Any] | None = None
     by: str | None = None
     always: bool = False
+    operator: bool = True
 
 
 class Deny(Record, frozen=True, tag="deny"):
@@ -66,3 +80,9 @@ class Provide(Record, frozen=True, tag="provide"):
 
 
 Answer = Approve | Deny | Provide
+
+
+def answers_to(wait: Pending, answer: Answer) -> bool:
+    """Whether an answer names this wait. A result may name the call, whose id the tool knew."""
+    names_call = isinstance(answer, Provide) and wait.kind == "external"
+    return answer.id == wait.id or (names_call and answer.id == wait.call_id)

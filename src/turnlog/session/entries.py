@@ -1,6 +1,7 @@
 """The entries of a log, and their stored form: one JSON object each."""
 
 import time
+from collections.abc import Callable
 from typing import Any, Literal
 
 import msgspec
@@ -11,31 +12,52 @@ from turnlog.session.messages import Message, Record, ToolResult, Usage
 from turnlog.session.result import Result
 from turnlog.session.text import valid
 
-FORMAT = 1
+FORMAT = 2
 MAX_ENTRY_BYTES = 64 * 2**20
 
 Cause = Literal["answer", "message", "deadline", "retry", "crash"]
 
 
 class _Entry(Record, frozen=True, kw_only=True, gc=False, tag=str.lower):
-    # A factory, because a plain default would be left out of the JSON.
-    v: int = msgspec.field(default_factory=lambda: FORMAT)
+    # `encode` raises it where an entry needs more. A plain default would be left out of the JSON.
+    v: int = msgspec.field(default_factory=(1).__int__)
     at: float = msgspec.field(default_factory=time.time)
 
 
+class TurnSetup(Record, frozen=True):
+    """What `run` was given for one turn alone.
+
+    Attributes:
+        tools: The options and schemas of the tools that have no body.
+        unstored: Names what no log can hold, and whoever continues the turn must give again.
+    """
+
+    model: str | None = None
+    settings: dict[str, Any] | None = None
+    tools: tuple[dict[str, Any], ...] = ()
+    unstored: tuple[str, ...] = ()
+
+
 class Began(_Entry, frozen=True):
-    """A turn begins."""
+    """A turn begins. `fingerprint` tells apart the agents that have no name."""
 
     turn: int
     agent: str
+    fingerprint: str | None = None
+    setup: TurnSetup | None = None
 
 
 class Resumed(_Entry, frozen=True):
-    """A turn goes on after a wait, a failure or the death of its writer."""
+    """A turn goes on after a wait, a failure or the death of its writer.
+
+    `fingerprint` and `setup` are given where they change.
+    """
 
     turn: int
     cause: Cause
     agent: str
+    fingerprint: str | None = None
+    setup: TurnSetup | None = None
 
 
 class Said(_Entry, frozen=True):
@@ -57,7 +79,9 @@ class Replied(_Entry, frozen=True):
 
 
 class Reminded(_Entry, frozen=True):
-    """The model answered in plain text where a terminal tool is required."""
+    """The model answered in plain text where a terminal tool is required, or was `silent`."""
+
+    silent: bool = False
 
 
 class Started(_Entry, frozen=True):
@@ -74,12 +98,16 @@ class Waited(_Entry, frozen=True):
 
     Attributes:
         answer: A terminal call's streamed argument, which is shown once the call succeeds.
+        gate: For an approval, the middleware that asks, or the gate's place in the tool's list.
+        contract: For an approval, digests of the tool's version and of each argument's schema.
     """
 
     id: str
     kind: Literal["approval", "external", "child"]
     pending: tuple[Pending, ...]
     answer: str | None = None
+    gate: str | None = None
+    contract: dict[str, str] | None = None
 
 
 class Answered(_Entry, frozen=True):
@@ -100,11 +128,13 @@ class Settled(_Entry, frozen=True):
 
     Attributes:
         cut_off: The calls that ended `unknown` within its sub-agent, as name and arguments.
+        done: The names of the tools that succeeded within its sub-agent.
     """
 
     result: ToolResult
     started_at: float | None = None
     cut_off: tuple[tuple[str, Any], ...] = ()
+    done: tuple[str, ...] = ()
 
 
 class Stopped(_Entry, frozen=True):
@@ -162,10 +192,25 @@ class Fetched(_Entry, frozen=True):
     count: int
 
 
+class Assigned(_Entry, frozen=True):
+    """An operator takes the session over; or, with none, it is handed back to the agent."""
+
+    operator: str | None = None
+
+
 Entry = (
     Began | Resumed | Said | Replied | Reminded | Started | Waited | Answered | Woken | Settled
-    | Stopped | Ended | Stored | Spent | Compacted | Withheld | Rewound | Fetched
+    | Stopped | Ended | Stored | Spent | Compacted | Withheld | Rewound | Fetched | Assigned
 )  # fmt: skip
+
+# When an entry needs format 2: a reader of format 1 would not know it, or would act on it wrongly.
+# Such a reader passes over fields that it does not know, so not every new field is listed.
+_NEEDS_FORMAT_2: dict[type, Callable[[Any], object]] = {
+    Began: lambda entry: entry.setup,
+    Resumed: lambda entry: entry.setup,
+    Waited: lambda entry: any(wait.role or wait.id != wait.call_id for wait in entry.pending),
+    Assigned: lambda entry: True,
+}
 
 
 class _Versioned(msgspec.Struct):
@@ -177,7 +222,9 @@ _decode = msgspec.json.Decoder(Entry).decode
 
 
 def encode(entry: Entry) -> tuple[Entry, bytes]:
-    """The entry with its text made valid, and its stored form."""
+    """The entry, stamped with the oldest format that can read it, and its stored form."""
+    if (needs := _NEEDS_FORMAT_2.get(type(entry))) and needs(entry):
+        entry = entry.replace(v=2)
     try:
         try:
             data = _encode(entry)

@@ -69,6 +69,7 @@ class ToolCallEvent(DurableEvent, frozen=True):
     args: dict[str, Any] | None
     message_id: str
     terminal: bool
+    client: bool = False
     type: Literal["tool_call"] = "tool_call"
 
 
@@ -84,6 +85,9 @@ class ToolResultEvent(DurableEvent, frozen=True):
     withheld: bool
     answer: str | None
     started_at: float | None
+    partial: bool = False
+    edited_args: dict[str, Any] | None = None
+    client: bool = False
     type: Literal["tool_result"] = "tool_result"
 
 
@@ -113,6 +117,19 @@ class RewindEvent(DurableEvent, frozen=True):
 
     turn: int
     type: Literal["rewound"] = "rewound"
+
+
+class TakeoverEvent(DurableEvent, frozen=True):
+    """The operator `by` has taken the session over, and the agent is silent."""
+
+    by: str
+    type: Literal["taken_over"] = "taken_over"
+
+
+class HandbackEvent(DurableEvent, frozen=True):
+    """The agent has the session again."""
+
+    type: Literal["handed_back"] = "handed_back"
 
 
 class TurnFinished(DurableEvent, Generic[OutputT], frozen=True):
@@ -145,6 +162,7 @@ class ArgsDelta(_Event, frozen=True):
     text: str
     id: str
     name: str
+    client: bool = False
     type: Literal["args_delta"] = "args_delta"
 
 
@@ -183,7 +201,7 @@ class SubagentEvent(_Event, frozen=True):
 
 _Progress = (
     TurnStarted | TurnResumed | MessageEvent | ToolCallEvent | ToolResultEvent | Suspended
-    | AnswerEvent | CompactionEvent | RewindEvent
+    | AnswerEvent | CompactionEvent | RewindEvent | TakeoverEvent | HandbackEvent
 )  # fmt: skip
 Delta = TextDelta | ThinkingDelta | ArgsDelta
 Provisional = Delta | ToolProgress | Retracted | SubagentEvent
@@ -203,13 +221,14 @@ def events_of(entry: e.Entry, position: int, user: str, session: str) -> list[Du
         case e.Replied(message=message, terminal=terminal):
             return [MessageEvent(*head, message, entry.usage, entry.started_at)] + [
                 ToolCallEvent(
-                    seq + n, *head[1:], c.id, c.name, c.args, message.id, c.id in terminal
+                    seq + n, *head[1:], c.id, c.name, c.args, message.id, c.id in terminal, c.client
                 )
                 for n, c in enumerate(message.calls, 1)
             ]
         case e.Settled(result=r):
             fields = (r.id, r.name, r.status, r.output, r.reason, r.media, r.withheld, r.answer)
-            return [ToolResultEvent(*(*head, *fields, entry.started_at))]
+            more = (r.partial, r.edited_args, r.client)
+            return [ToolResultEvent(*(*head, *fields, entry.started_at, *more))]
         case e.Began():
             return [TurnStarted(*head, entry.turn, entry.agent)]
         case e.Ended():
@@ -224,5 +243,7 @@ def events_of(entry: e.Entry, position: int, user: str, session: str) -> list[Du
             return [CompactionEvent(*head, entry.summary)]
         case e.Rewound():
             return [RewindEvent(*head, entry.turn)]
+        case e.Assigned(operator=by):
+            return [HandbackEvent(*head) if by is None else TakeoverEvent(*head, by)]
         case _:
             return []

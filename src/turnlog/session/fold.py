@@ -10,11 +10,13 @@ import msgspec
 from turnlog.errors import IllegalEntry
 from turnlog.session import entries as e
 from turnlog.session import prompts
-from turnlog.session.answers import Answer
-from turnlog.session.messages import Message
-from turnlog.session.state import Call, Phase, State, Turn
+from turnlog.session.answers import Answer, Approve, answers_to
+from turnlog.session.messages import Message, with_text
+from turnlog.session.state import Approval, Call, Phase, State, Turn
 
 TITLE_LENGTH = 80
+
+_OPERATOR = "turnlog.operator"  # where format 1 keeps a takeover, among the values
 
 _NEVER_RAN = {"denied", "skipped", "cancelled"}
 
@@ -52,8 +54,34 @@ def apply(state: State, entry: e.Entry) -> None:
 
 def fingerprint(answer: Answer) -> str:
     """Equal for answers that say the same, whoever gave them."""
+    if isinstance(answer, Approve):
+        answer = answer.replace(operator=True)
     data = msgspec.json.encode(answer.replace(by=None), order="sorted")
     return blake2b(data, digest_size=12).hexdigest()
+
+
+def revise(state: State, entry: e.Replied | e.Settled, text: str) -> e.Replied | e.Settled:
+    """Give other text to the turn's last words, which are staged. Returns the entry to store."""
+    turn = state.turn
+    if isinstance(entry, e.Replied):
+        message = entry.message.replace(content=with_text(entry.message.content, text))
+        turn.reply, shown = message, _as_shown(message)
+        entry = entry.replace(message=message)
+    else:
+        call = turn.calls[entry.result.id]
+        assert call.result and turn.reply
+        call.result = call.result.replace(answer=text or None)
+        shown = Message("tool", tuple(turn.results), results_id(turn.reply))
+        entry = entry.replace(result=entry.result.replace(answer=text or None))
+    place = next(
+        n for n in reversed(range(len(state.messages))) if state.messages[n].id == shown.id
+    )
+    state.messages[place] = shown
+    return entry
+
+
+def _as_shown(reply: Message) -> Message:
+    return prompts.interrupted(reply) if reply.interrupted else reply
 
 
 def without(messages: Iterable[Message], ids: tuple[str, ...]) -> list[Message]:
@@ -90,7 +118,7 @@ def _began(state: State, entry: e.Began) -> None:
     _require(entry.turn == state.turn.number + 1, "Turns are numbered in order.")
     if state.turn.number not in (state.asked, state.asked - 1):
         state.ends.pop(state.turn.number, None)
-    state.turn = Turn(entry.turn, entry.agent, "running")
+    state.turn = Turn(entry.turn, entry.agent, entry.fingerprint, entry.setup, "running")
     state.unanswered = False
 
 
@@ -101,6 +129,7 @@ def _resumed(state: State, entry: e.Resumed) -> None:
         _require(turn.result and turn.result.reason == "failed", "A finished turn stays finished.")
         turn.stop, turn.crashes, state.unanswered = None, 0, False
     turn.status, turn.agent = "running", entry.agent
+    turn.fingerprint, turn.setup = entry.fingerprint or turn.fingerprint, entry.setup or turn.setup
     turn.crashes += entry.cause == "crash"
     for call in turn.calls.values():
         if call.phase == "started":
@@ -137,14 +166,16 @@ def _replied(state: State, entry: e.Replied) -> None:
     turn.steps += 1
     turn.usage += entry.usage
     turn.unseen, turn.crashes = False, 0
-    state.messages.append(message)
-    state.context_tokens, state.refused = entry.usage.total_tokens, ()
+    state.messages.append(_as_shown(message))
+    if not message.interrupted:  # which the provider did not count
+        state.context_tokens, state.refused = entry.usage.total_tokens, ()
 
 
 def _reminded(state: State, entry: e.Reminded) -> None:
     _require(not state.turn.open, "Nothing can come between a call and its result.")
-    state.turn.reminders += 1
-    _show(state, prompts.REMINDER)
+    state.turn.reminders += not entry.silent
+    state.turn.silences += entry.silent
+    _show(state, prompts.SILENT if entry.silent else prompts.REMINDER)
 
 
 def _started(state: State, entry: e.Started) -> None:
@@ -159,24 +190,37 @@ def _waited(state: State, entry: e.Waited) -> None:
     call = _call(state, entry.id, entry.kind)
     _require(entry.pending or entry.kind == "child", "A wait says what it waits for.")
     call.phase, call.pending, call.starts = entry.kind, entry.pending, 0
-    if entry.kind == "approval":
-        call.shown = entry.pending[0].args
+    if entry.kind != "child":
+        call.wait = entry
     call.answer = entry.answer
 
 
 def _answered(state: State, entry: e.Answered) -> None:
     call = state.turn.calls.get(entry.id)
-    if call is None or all(wait.id != entry.answer.id for wait in call.pending):
+    if call is None or not any(answers_to(wait, entry.answer) for wait in call.pending):
         raise IllegalEntry(f"The call {entry.answer.id!r} does not wait.")
-    call.pending = tuple(wait for wait in call.pending if wait.id != entry.answer.id)
-    call.answers.append(entry.answer)
+    call.pending = tuple(wait for wait in call.pending if not answers_to(wait, entry.answer))
+    if call.phase not in ("approval", "external"):
+        call.answers.append(entry.answer)
+    elif call.wait and isinstance(entry.answer, Approve):
+        _approve(call, Approval(call.wait, entry.answer))
     state.answers[fingerprint(entry.answer)] = state.turn.number
     state.asked = max(state.asked, state.turn.number)
 
 
+def _approve(call: Call, new: Approval) -> None:
+    others = (
+        old for old in call.approvals if (old.wait.gate, old.role) != (new.wait.gate, new.role)
+    )
+    call.approvals = (new,) if new.is_edit else (*others, new)
+    if new.answer.args is not None:
+        call.edited_args = new.answer.args
+
+
 def _woken(state: State, entry: e.Woken) -> None:
     call = _call(state, entry.id, "ready")
-    _require(call.phase == "child" or call.approval, "Only an approval lets this call run.")
+    approved = call.approvals and call.approvals[-1].wait == call.wait
+    _require(call.phase == "child" or approved, "Only an approval lets this call run.")
     call.phase = "ready"
 
 
@@ -188,7 +232,11 @@ def _settled(state: State, entry: e.Settled) -> None:
         turn.cut_off.append((result.name, call.request.args))
         if call.edited_args is not None:
             turn.cut_off.append((result.name, call.edited_args))
-    turn.cut_off += entry.cut_off
+    if result.status == "ok":
+        turn.done[result.name] = None
+    if call.child:
+        turn.cut_off += entry.cut_off
+        turn.done |= dict.fromkeys(entry.done)
     turn.open -= 1
     if not turn.open and turn.reply:
         state.messages.append(Message("tool", tuple(turn.results), results_id(turn.reply)))
@@ -222,6 +270,16 @@ def _stored(state: State, entry: e.Stored) -> None:
     state.values.update(entry.values)
     for name in entry.removed:
         state.values.pop(name, None)
+    if _OPERATOR in entry.values:
+        operator = state.values.pop(_OPERATOR)
+        _assigned(state, e.Assigned(None if operator is None else str(operator)))
+
+
+def _assigned(state: State, entry: e.Assigned) -> None:
+    state.operator = entry.operator
+    if entry.operator is None and state.turn.status == "over" and state.messages:
+        last = state.messages[-1]
+        state.unanswered |= last.role == "user" and state.turn.unseen and bool(last.id)
 
 
 def _spent(state: State, entry: e.Spent) -> None:
@@ -242,7 +300,7 @@ def _withheld(state: State, entry: e.Withheld) -> None:
 
 def _rewound(state: State, entry: e.Rewound) -> None:
     state.messages = [*state.messages[: entry.keep], *entry.messages]
-    state.turn = Turn(state.turn.number, state.turn.agent)
+    state.turn = Turn(state.turn.number, state.turn.agent, state.turn.fingerprint)
     state.unanswered, state.context_tokens, state.refused = False, 0, ()
 
 
@@ -274,4 +332,5 @@ _RULES: dict[type, tuple[Callable[[State, Any], None], set[str]]] = {
     e.Withheld: (_withheld, _RUNNING),
     e.Rewound: (_rewound, _OVER),
     e.Fetched: (_fetched, _ANY),
+    e.Assigned: (_assigned, _ANY),
 }

@@ -2,9 +2,11 @@
 
 import json
 import os
+from operator import add
 from typing import Any, Literal, Self
 
 import msgspec
+from msgspec.structs import astuple
 
 from turnlog.session.text import valid
 
@@ -43,8 +45,7 @@ class Usage(Record, frozen=True):
         return self.input_tokens + self.output_tokens
 
     def __add__(self, other: "Usage") -> "Usage":
-        fields = msgspec.structs.astuple
-        return Usage(*map(int.__add__, fields(self), fields(other)))
+        return Usage(*map(add, astuple(self), astuple(other)))
 
 
 class Text(Record, frozen=True, tag="text"):
@@ -83,6 +84,7 @@ class ToolCall(Record, frozen=True, tag="tool_call"):
         id: Minted by turnlog, and unique.
         arguments: The JSON text as the model wrote it, even if it is broken.
         wire_id: The provider's own id for the call.
+        client: The tool was declared by the user's own front end, which runs it.
     """
 
     id: str
@@ -90,6 +92,7 @@ class ToolCall(Record, frozen=True, tag="tool_call"):
     arguments: str = ""
     wire_id: str | None = None
     opaque: dict[str, Any] | None = None
+    client: bool = False
 
     @property
     def args(self) -> dict[str, Any] | None:
@@ -123,14 +126,15 @@ class ToolResult(Record, frozen=True, gc=False, tag="tool_result"):
     Attributes:
         output: What the tool returned, as JSON, or the text of its error. Only `ok` and `error`
             have one.
-        reason: Why the call was denied, skipped, cancelled or cut off; or, for a sub-agent that
-            finished, what was cut off within it.
+        reason: Why the call was denied, skipped, cancelled or cut off. For a sub-agent it also
+            says what had run, or was cut off, within it.
         media: Images, audio or documents that the tool returned.
         withheld: The tool ran, but its output was not kept.
         partial: It did some work, and then waited: by `Suspend`, or as a sub-agent. That wait was
             denied, skipped, cancelled or expired.
         edited_args: The arguments that an approver put in place of the model's.
         answer: What a terminal tool said to the user.
+        client: As for its `ToolCall`.
     """
 
     id: str
@@ -143,6 +147,7 @@ class ToolResult(Record, frozen=True, gc=False, tag="tool_result"):
     edited_args: dict[str, Any] | None = None
     answer: str | None = None
     partial: bool = False
+    client: bool = False
 
 
 # Messages hold only JSON, so they are in no cycle. With `gc=False` the collector does not walk a
@@ -156,6 +161,7 @@ class Message(Record, frozen=True, gc=False):
     Attributes:
         model: The `Model.id` of the model that wrote it.
         by: The person who wrote it, where that is not the session's user.
+        interrupted: It is as much of a reply as was shown before a cancel or a guard ended it.
     """
 
     role: Role
@@ -163,6 +169,7 @@ class Message(Record, frozen=True, gc=False):
     id: str = ""
     model: str | None = None
     by: str | None = None
+    interrupted: bool = False
 
     @classmethod
     def user(cls, *parts: str | Media, id: str = "") -> Self:
@@ -188,6 +195,13 @@ class Message(Record, frozen=True, gc=False):
     def results(self) -> list[ToolResult]:
         """The tool results, in order."""
         return [block for block in self.content if type(block) is ToolResult]
+
+
+def with_text(content: tuple[Block, ...], text: str, kind: type = Text) -> tuple[Block, ...]:
+    """The content with its blocks of one kind replaced by a single one, which holds `text`."""
+    others = [block for block in content if type(block) is not kind]
+    place = next((n for n, block in enumerate(content) if type(block) is kind), 0)
+    return (*others[:place], *([kind(text)] if text else []), *others[place:])
 
 
 def _blocks(parts: tuple[str | Media, ...]) -> tuple[Block, ...]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from turnlog.session.messages import Message, ToolResult
+from turnlog.session.messages import Message, Text, ToolResult
 from turnlog.session.text import to_json
 
 _STATUS = {
@@ -19,6 +19,7 @@ _PARTIAL = "This call began, then waited, and was left unfinished ({}). What it 
 
 CONTINUE = Message.user("[Continue.]")
 REMINDER = Message.user("[The user cannot see plain text. Finish by calling the tool for that.]")
+SILENT = Message.user("[Your reply was empty, so the user saw nothing. Answer them.]")
 REFUSED = Message.user("[A message here was left out, because the provider refused it.]")
 
 
@@ -38,6 +39,12 @@ def result_text(result: ToolResult) -> str:
     if result.edited_args is not None:
         return f"[The approver set the arguments to {to_json(result.edited_args).decode()}]\n{text}"
     return text
+
+
+def interrupted(message: Message) -> Message:
+    """A reply that was cut short, so that the model knows how much the user has seen."""
+    note = Text("\n[Interrupted here. The user saw no more of this reply.]")
+    return message.replace(content=(*message.content, note))
 
 
 def summary_note(summary: str) -> Message:

@@ -22,6 +22,7 @@ Reason = Literal[
     "max_steps",
     "limit",
     "failed",
+    "taken_over",
 ]
 
 
@@ -61,7 +62,8 @@ class Result(Record, Generic[OutputT], frozen=True):
 
     def located(self, user: str, session: str) -> "Result[OutputT]":
         """The result as a caller sees it. A log does not hold its own name, so that it can move."""
-        return self.replace(session=session, pending=located(self.pending, user, session))
+        pending = located(self.pending, user, session) if self.pending else []
+        return self.replace(session=session, pending=pending, value=copied(self.value))
 
 
 class TurnInfo(Record, frozen=True):
@@ -72,6 +74,7 @@ class TurnInfo(Record, frozen=True):
         pending: Its waits, with those that are past their deadline but not yet settled.
         crashes: How often it was taken over since it last made progress.
         result: How its latest run ended, unless it is running.
+        operator: Who has taken the session over, if anyone has.
     """
 
     number: int
@@ -79,8 +82,14 @@ class TurnInfo(Record, frozen=True):
     pending: list[Pending]
     crashes: int
     result: Result[Any] | None
+    operator: str | None = None
 
 
 def located(pending: Iterable[Pending], user: str, session: str) -> list[Pending]:
     """Waits as a caller sees them: with their session, and arguments that are safe to edit."""
     return [wait.replace(user=user, session=session, args=deepcopy(wait.args)) for wait in pending]
+
+
+def copied(value: Any) -> Any:
+    """A JSON value that shares nothing with the fold."""
+    return deepcopy(value) if type(value) is dict or type(value) is list else value

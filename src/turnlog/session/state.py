@@ -5,11 +5,31 @@ from typing import Any, Literal
 from msgspec import Struct, field
 
 from turnlog.session.answers import Answer, Approve, Pending
-from turnlog.session.entries import Stopped
-from turnlog.session.messages import Message, ToolCall, ToolResult, Usage
+from turnlog.session.entries import Stopped, TurnSetup, Waited
+from turnlog.session.messages import Message, Record, ToolCall, ToolResult, Usage
 from turnlog.session.result import Result
 
 Phase = Literal["ready", "approval", "external", "child", "started", "orphaned", "settled"]
+
+
+class Approval(Record, frozen=True):
+    """An approval, with what its giver was shown."""
+
+    wait: Waited
+    answer: Approve
+
+    @property
+    def role(self) -> str | None:
+        return self.wait.pending[0].role
+
+    @property
+    def args(self) -> dict[str, Any]:
+        """The arguments that it is for."""
+        return self.wait.pending[0].args if self.answer.args is None else self.answer.args
+
+    @property
+    def is_edit(self) -> bool:
+        return self.args != self.wait.pending[0].args
 
 
 class Call(Struct):
@@ -18,7 +38,10 @@ class Call(Struct):
     Attributes:
         phase: `orphaned` is `started` by a writer that has since died.
         starts: How often its body has begun since it last waited.
-        shown: The arguments that its approver was shown.
+        wait: Its latest wait of its own.
+        approvals: Those that stand: the latest at each gate, since the last edit.
+        edited_args: What an approver put in place of the model's arguments.
+        answers: The answers to its sub-agent's waits.
         answer: What it will have said to the user, once its result is provided.
         pending: Its unanswered waits: its own one, or its sub-agent's.
     """
@@ -32,7 +55,9 @@ class Call(Struct):
     idempotent: bool = False
     child: bool = False
     pending: tuple[Pending, ...] = ()
-    shown: dict[str, Any] | None = None
+    wait: Waited | None = None
+    approvals: tuple[Approval, ...] = ()
+    edited_args: dict[str, Any] | None = None
     answer: str | None = None
     answers: list[Answer] = []
     result: ToolResult | None = None
@@ -40,18 +65,6 @@ class Call(Struct):
     @property
     def id(self) -> str:
         return self.request.id
-
-    @property
-    def approval(self) -> Approve | None:
-        for answer in self.answers:
-            if isinstance(answer, Approve) and answer.id == self.id:
-                return answer
-        return None
-
-    @property
-    def edited_args(self) -> dict[str, Any] | None:
-        approval = self.approval
-        return approval.args if approval else None
 
     @property
     def succeeded(self) -> bool:
@@ -66,12 +79,15 @@ class Turn(Struct):
         open: How many of those calls have no result.
         unseen: Whether the model has yet to see something that was said to it.
         cut_off: Calls that ended `unknown`, here or in a sub-agent, and may not be repeated.
+        done: The names of the tools that succeeded, here or in a sub-agent.
         crashes: How often it was taken over since it last made progress.
         result: How its latest run ended.
     """
 
     number: int = 0
     agent: str = ""
+    fingerprint: str | None = None
+    setup: TurnSetup | None = None
     status: Literal["running", "suspended", "over"] = "over"
     steps: int = 0
     usage: Usage = Usage()
@@ -81,7 +97,9 @@ class Turn(Struct):
     open: int = 0
     unseen: bool = False
     reminders: int = 0
+    silences: int = 0
     cut_off: list[tuple[str, Any]] = []
+    done: dict[str, None] = {}
     crashes: int = 0
     stop: Stopped | None = None
     result: Result[Any] | None = None
@@ -89,6 +107,11 @@ class Turn(Struct):
     @property
     def pending(self) -> list[Pending]:
         return [wait for call in self.calls.values() for wait in call.pending]
+
+    @property
+    def deadline(self) -> float | None:
+        """When the first of its waits expires."""
+        return min((w.expires_at for w in self.pending if w.expires_at is not None), default=None)
 
     @property
     def open_calls(self) -> list[Call]:
@@ -120,6 +143,7 @@ class State(Struct):
         ends: The position of the latest `Ended` of the latest turn, and of each that was asked for.
         asked: The latest turn that a key or an answer names; it may be yet to begin.
         fetched: A log's id, and how much of its inbox has been dealt with.
+        operator: Who has taken the session over, if anyone has.
     """
 
     version: int = 0
@@ -137,3 +161,4 @@ class State(Struct):
     ends: dict[int, int] = {}
     asked: int = 0
     fetched: tuple[str, int] = ("", 0)
+    operator: str | None = None

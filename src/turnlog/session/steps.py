@@ -5,12 +5,13 @@ from itertools import takewhile
 from typing import Any
 
 from turnlog.session.entries import Ended, Entry, Reminded, Settled, Stopped
-from turnlog.session.messages import Record, Status, ToolResult
-from turnlog.session.result import Reason, Result
+from turnlog.session.messages import Media, Message, Record, Status, Text, ToolResult
+from turnlog.session.result import Reason, Result, copied
 from turnlog.session.state import Call, Turn
 
 MAX_STARTS = 3
 MAX_REMINDERS = 2
+MAX_SILENCES = 2
 
 CRASH = "the process that ran it crashed"
 _CAUSES = {
@@ -21,7 +22,7 @@ _CAUSES = {
 }
 
 
-class Rules(Record, frozen=True):
+class TurnLimits(Record, frozen=True):
     """The part of an agent's configuration that bears on the next step."""
 
     max_steps: int = 50
@@ -31,6 +32,18 @@ class Rules(Record, frozen=True):
     def spent(self, turn: Turn) -> bool:
         """Whether the turn has used up its tokens."""
         return self.token_budget is not None and turn.usage.total_tokens >= self.token_budget
+
+
+class Restraint(Record, frozen=True):
+    """Why a run may not call the model: an operator has the session, or the set-up is missing.
+
+    Attributes:
+        stop: How the turn ends, once nothing waits.
+        runs_tools: Whether calls still run, as those that the operator has approved do.
+    """
+
+    stop: Stopped
+    runs_tools: bool = False
 
 
 class CallModel(Record, frozen=True):
@@ -65,39 +78,59 @@ class Finish(Record, frozen=True):
 Step = CallModel | RunCalls | Write | Review | Finish
 
 
-def next_step(turn: Turn, rules: Rules, *, reviewed: bool = True) -> Step:
+_CALL_MODEL = CallModel()
+
+
+def next_step(
+    turn: Turn, limits: TurnLimits, reviewed: bool = True, restraint: Restraint | None = None
+) -> Step:
     """What to do now. `reviewed` says whether `after_acting` has seen the latest results."""
     stop = turn.stop
     if turn.open:
-        return Write([closed(call, stop) for call in turn.open_calls]) if stop else _act(turn)
-    if turn.calls and not reviewed and (stop is None or stop.reason == "stopped"):
+        if stop:
+            return Write([closed(call, stop) for call in turn.open_calls])
+        return _act(turn, restraint)
+    may_review = (not restraint or restraint.runs_tools) and (not stop or stop.reason == "stopped")
+    if turn.calls and may_review and not reviewed:
         return Review(turn.results)
-    if stop:
+    if stop := stop or (restraint.stop if restraint else None):
         return Finish(stop.reason, stop.detail)
-    if not turn.unseen and (ending := _ending(turn, rules)):
+    if not turn.unseen and (ending := _ending(turn, limits)):
         return ending
-    if turn.steps >= rules.max_steps:
+    if turn.steps >= limits.max_steps:
         return Finish("max_steps")
-    if rules.spent(turn):
+    if limits.spent(turn):
         return Finish("limit", "token budget")
-    return CallModel()
+    return _CALL_MODEL
 
 
-def _ending(turn: Turn, rules: Rules) -> Step | None:
+def _ending(turn: Turn, limits: TurnLimits) -> Step | None:
     if turn.calls:
         return Finish("terminal_tool") if turn.terminal_result else None
     if turn.finish == "length":
         return Finish("limit", "output length")
-    if turn.finish != "stop":
+    if turn.finish != "stop" or turn.reply is None or turn.reply.interrupted:
         return None
-    if not rules.require_terminal:
+    if limits.require_terminal:
+        if turn.reminders >= MAX_REMINDERS:
+            return Finish("limit", "the model did not call a terminal tool")
+    elif not _is_silent(turn.reply):
         return Finish("completed")
-    if turn.reminders >= MAX_REMINDERS:
-        return Finish("limit", "the model did not call a terminal tool")
-    return Write([Reminded()]) if turn.steps < rules.max_steps else Finish("max_steps")
+    elif turn.silences >= MAX_SILENCES:
+        return Finish("limit", "the model said nothing")
+    if turn.steps >= limits.max_steps:
+        return Finish("max_steps")
+    return Write([Reminded(silent=not limits.require_terminal)])
 
 
-def _act(turn: Turn) -> Step:
+def _is_silent(reply: Message) -> bool:
+    for block in reply.content:
+        if type(block) is Media or (type(block) is Text and block.text.strip()):
+            return False
+    return True
+
+
+def _act(turn: Turn, restraint: Restraint | None) -> Step:
     calls = turn.open_calls
     if verdicts := [verdict for call in calls if (verdict := _verdict(turn, call))]:
         return Write([*verdicts])
@@ -105,6 +138,8 @@ def _act(turn: Turn) -> Step:
     ready = [call for call in ordinary or calls[:1] if call.phase in ("ready", "orphaned")]
     if not ready:
         return Finish("suspended")
+    if restraint and not (ordinary and restraint.runs_tools):
+        return Write([closed(call, restraint.stop) for call in ready])
     return RunCalls(list(takewhile(lambda call: not call.alone, ready)) or ready[:1])
 
 
@@ -126,7 +161,8 @@ def _verdict(turn: Turn, call: Call) -> Settled | None:
 def settled(call: Call, status: Status, **fields: Any) -> Settled:
     """The entry that gives a call its result."""
     fields["partial"] = call.started_at is not None and status not in ("ok", "error", "unknown")
-    result = ToolResult(call.id, call.request.name, status, edited_args=call.edited_args, **fields)
+    fields["edited_args"], request = copied(call.edited_args), call.request
+    result = ToolResult(request.id, request.name, status, client=request.client, **fields)
     return Settled(result, call.started_at)
 
 
@@ -146,7 +182,8 @@ def outcome(turn: Turn, finish: Finish) -> Result[Any]:
     if finish.reason == "suspended":
         return result.replace(pending=turn.pending)
     if terminal := turn.terminal_result:
-        return result.replace(text=terminal.answer or "", tool=terminal.name, value=terminal.output)
+        output = copied(terminal.output)
+        return result.replace(text=terminal.answer or "", tool=terminal.name, value=output)
     if turn.reply and not turn.calls:
         return result.replace(text=turn.reply.text)
     return result

@@ -38,6 +38,7 @@ class SessionInfo(Record, frozen=True):
         reason: How the latest turn ended.
         due: When recovery should look at the session: 0 while a turn runs, or else the earliest
             deadline of its waits.
+        operator: Who has taken the session over, if anyone has.
     """
 
     user: str
@@ -50,6 +51,7 @@ class SessionInfo(Record, frozen=True):
     turns: int = 0
     reason: str | None = None
     due: float | None = None
+    operator: str | None = None
 
 
 class Query(Record, frozen=True):

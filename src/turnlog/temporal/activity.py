@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from contextlib import suppress
 from typing import Any
 
 from temporalio import activity
@@ -19,15 +20,12 @@ from turnlog.errors import (
     TurnlogError,
     UnknownSession,
 )
-from turnlog.runtime.recovery import MAX_CRASHES
 from turnlog.runtime.stream import StartedTurn
 from turnlog.session.result import Result, TurnInfo
 from turnlog.temporal.orders import ACTIVITY, Failure, Order, Outcome, fits, pack, unpack
 from turnlog.tools.output import as_json
 
 logger = logging.getLogger("turnlog")
-
-HEARTBEAT_SECONDS = 1.0  # a cancel comes in the reply to a heartbeat
 
 _REFUSALS = (InvalidAnswer, InvalidInput, PendingCalls, UnknownSession)
 
@@ -46,7 +44,7 @@ class Turns:
     async def carry_out(self, packed: RawValue) -> RawValue:
         """What it raises, Temporal retries. An error that is final is part of the outcome."""
         order = unpack(packed, Order)
-        beating = asyncio.create_task(_beat(min(HEARTBEAT_SECONDS, order.heartbeat_seconds / 4)))
+        beating = asyncio.create_task(_beat(order.heartbeat_seconds / 8))
         try:
             outcome = await Attempt(self._agent, order).outcome()
         finally:
@@ -82,13 +80,15 @@ class Attempt:
 
     async def _act(self) -> Result[Any] | None:
         agent, order = self._agent, self._order
+        if order.verb == "interrupt":
+            with suppress(UnknownSession):
+                await agent.cancel(order.session, user=order.user)
+            return None
         if order.verb == "cancel":
             await self._cancel()
             return None
         if order.verb == "wake" and not self._is_due(await self._latest()):
             return None  # answered elsewhere; what has happened since is not ours to continue
-        if self._number > MAX_CRASHES:
-            await self._give_up_if_deadly()
         started = await agent.start(
             *order.messages,
             *order.answers,
@@ -98,20 +98,16 @@ class Attempt:
             if_pending=order.if_pending,
         )
         self._admitted = True
-        return await self._result(started)
+        result = await self._result(started)
+        if result.reason == "failed" and self._number > 1:  # with no error: it was not even tried
+            raise GivenUp(f"The turn has failed: {result.stop_reason}.")
+        return result
 
     def _is_due(self, turn: TurnInfo | None) -> bool:
         """Whether a deadline has passed, or an earlier attempt to settle it was left unfinished."""
         if turn and self._number > 1 and (turn.result is None or turn.result.reason == "failed"):
             return True
         return (deadline := _deadline(turn)) is not None and deadline <= time.time()
-
-    async def _give_up_if_deadly(self) -> None:
-        """The log counts the crashes, since an attempt may also end by a lost heartbeat."""
-        turn = await self._latest()
-        if turn and turn.status == "running" and turn.crashes >= MAX_CRASHES:
-            await self._cancel()
-            raise GivenUp(f"The turn is cancelled: it lost {turn.crashes + 1} workers in a row.")
 
     async def _result(self, started: StartedTurn[Any]) -> Result[Any]:
         try:
@@ -155,6 +151,6 @@ def _deadline(turn: TurnInfo | None) -> float | None:
 
 
 async def _beat(seconds: float) -> None:
-    while True:
+    while True:  # the SDK sends only as many of these as the heartbeat timeout needs
         activity.heartbeat()
         await asyncio.sleep(seconds)

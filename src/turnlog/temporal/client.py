@@ -12,7 +12,7 @@ from temporalio.service import RPCError, RPCStatusCode
 from turnlog.agent import Input
 from turnlog.errors import InvalidInput
 from turnlog.runtime.inputs import key_of, name_of, split_inputs
-from turnlog.session.admission import UNNAMED, IfPending
+from turnlog.session.commands import UNNAMED, IfPending
 from turnlog.session.messages import new_id
 from turnlog.session.result import Result
 from turnlog.sessions import DEFAULT_USER

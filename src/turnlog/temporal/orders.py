@@ -8,8 +8,8 @@ from temporalio.api.common.v1 import Payload
 from temporalio.common import RawValue
 
 from turnlog import errors
-from turnlog.session.admission import IfPending
 from turnlog.session.answers import Answer, Pending
+from turnlog.session.commands import IfPending
 from turnlog.session.messages import Message, Record
 from turnlog.session.result import Result
 from turnlog.session.text import to_json
@@ -27,11 +27,12 @@ class Order(Record, frozen=True):
     """One thing to do to a session. Carrying it out twice does no more than doing it once.
 
     Attributes:
-        verb: `wake` settles the waits that are past their deadline.
+        verb: `wake` settles the waits that are past their deadline. `interrupt` posts a cancel
+            to the turn that another activity runs.
         reply: Someone waits for the result. Otherwise it is not copied into Temporal's history.
     """
 
-    verb: Literal["run", "cancel", "wake"]
+    verb: Literal["run", "cancel", "interrupt", "wake"]
     user: str
     session: str
     heartbeat_seconds: Annotated[float, msgspec.Meta(ge=1, le=86400)]
@@ -42,7 +43,7 @@ class Order(Record, frozen=True):
     if_pending: IfPending = "raise"
     reply: bool = False
 
-    def then(self, verb: Literal["cancel", "wake"]) -> "Order":
+    def then(self, verb: Literal["cancel", "interrupt", "wake"]) -> "Order":
         """Another order for the same session."""
         return Order(verb, self.user, self.session, self.heartbeat_seconds, self.attempts)
 

@@ -9,7 +9,7 @@ from temporalio.client import Client
 from temporalio.worker import Worker
 
 from turnlog.agent import Agent
-from turnlog.temporal.activity import HEARTBEAT_SECONDS, Turns
+from turnlog.temporal.activity import Turns
 from turnlog.temporal.orders import queue_of
 from turnlog.temporal.workflow import SessionWorkflow
 
@@ -37,7 +37,6 @@ async def running_worker(
         workflows=[SessionWorkflow],
         activities=[Turns(agent).carry_out],
         max_concurrent_activities=concurrency,
-        max_heartbeat_throttle_interval=timedelta(seconds=HEARTBEAT_SECONDS),
         graceful_shutdown_timeout=timedelta(seconds=grace_seconds),
         # The next workflow task waits this long for a dead worker before another may take it.
         sticky_queue_schedule_to_start_timeout=timedelta(seconds=2),

@@ -6,6 +6,7 @@ starts it again.
 
 import asyncio
 from collections import deque
+from contextlib import suppress
 from datetime import timedelta
 
 import msgspec
@@ -43,6 +44,7 @@ class SessionWorkflow:
         self._alarm = handed.alarm
         self._queue = deque(self._with_reply(order) for order in handed.orders)
         self._activity: workflow.ActivityHandle[RawValue] | None = None
+        self._interruption: workflow.ActivityHandle[RawValue] | None = None
 
     @workflow.run
     async def run(self, backlog: RawValue) -> None:
@@ -79,8 +81,21 @@ class SessionWorkflow:
                 self._queue.pop()[1].set_result(_DROPPED)
             if self._activity:
                 self._activity.cancel()
+                self._interrupt(order)
         self._queue.append(self._with_reply(order))
         return self._queue[-1][1]
+
+    def _interrupt(self, cancel: Order) -> None:
+        """Send the cancel through the store too, since the next heartbeat may be far off."""
+        if self._interruption is None and workflow.patched("interrupt"):
+            self._interruption = workflow.start_activity(
+                ACTIVITY,
+                pack(cancel.then("interrupt")),
+                result_type=RawValue,
+                schedule_to_close_timeout=timedelta(seconds=cancel.heartbeat_seconds),
+                retry_policy=RetryPolicy(maximum_attempts=1),
+                summary="interrupt",
+            )
 
     @staticmethod
     def _with_reply(order: Order) -> tuple[Order, asyncio.Future[Outcome]]:
@@ -120,6 +135,10 @@ class SessionWorkflow:
             except asyncio.CancelledError:  # as from Temporal's own UI
                 self._accept(order.then("cancel"))
         self._activity = None
+        if interruption := self._interruption:  # it must not reach a later turn
+            with suppress(ActivityError, asyncio.CancelledError):
+                await interruption
+            self._interruption = None
         try:
             outcome = unpack(activity.result(), Outcome)
         except (ActivityError, asyncio.CancelledError) as error:

@@ -22,7 +22,6 @@ class Context(ABC, Generic[DepsT]):
         agent: The name of the agent that runs.
         call_id: The id of the call, inside a tool or `on_acting`. It stays the same when a call is
             run again, so it serves as an idempotency key.
-        inputs: The run's inputs, as they left `on_agent`. Empty until they have.
         store: Where the session lives.
         parent: In a sub-agent, the context of the call that it runs for.
     """
@@ -32,7 +31,6 @@ class Context(ABC, Generic[DepsT]):
     deps: DepsT
     agent: str
     call_id: str | None
-    inputs: Sequence[str | Message | Answer] = ()
     store: Store
     parent: "Context[Any] | None"
 
@@ -40,6 +38,11 @@ class Context(ABC, Generic[DepsT]):
     def root(self) -> "Context[Any]":
         """The context of the session's own agent: this one, except in a sub-agent."""
         return self.parent.root if self.parent else self
+
+    @property
+    @abstractmethod
+    def inputs(self) -> Sequence[str | Message | Answer]:
+        """The run's inputs, as they left `on_agent`. Empty until they have."""
 
     @property
     @abstractmethod
@@ -83,7 +86,11 @@ class Context(ABC, Generic[DepsT]):
 
     @abstractmethod
     async def ask(self, request: Request) -> Reply:
-        """Make a side request. It is retried and counted, but neither shown nor stored."""
+        """Make a side request. It is retried and counted, but neither shown nor stored.
+
+        It passes `on_model_call`. From `on_reasoning` it first passes that position of the
+        middleware listed later, so that their choice of model holds for it too.
+        """
 
     @abstractmethod
     async def history(self) -> list[Message]:

@@ -5,20 +5,21 @@ import __future__
 
 import dataclasses
 import inspect
-import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic, Unpack, overload
 
 from typing_extensions import ParamSpec, TypedDict, TypeVar
 
-from turnlog.errors import InvalidInput
+from turnlog.errors import InvalidInput, check_seconds
 from turnlog.models.protocol import ToolSpec
+from turnlog.session.gates import Contract, contract_of
 from turnlog.session.text import valid
 from turnlog.threads import in_thread
 from turnlog.tools.context import Context
+from turnlog.tools.gates import Approval, Gate, gates_of
 from turnlog.tools.signals import Suspend, ToolError
 
 if TYPE_CHECKING:
@@ -29,9 +30,6 @@ R = TypeVar("R", default=Any)
 
 _STRINGS = __future__.annotations.compiler_flag
 
-Verdict = bool | str | None
-Approval = bool | str | Callable[[Context[Any], dict[str, Any]], Verdict | Awaitable[Verdict]]
-
 
 class Options(TypedDict, total=False):
     """The keywords of `@tool`. They are described under `Tool`."""
@@ -40,12 +38,14 @@ class Options(TypedDict, total=False):
     description: str | None
     terminal: bool
     approval: Approval
-    external: bool
+    external: bool | str
     idempotent: bool
     alone: bool
     stream: str | None
     timeout: float | None
     expires_in: float | None
+    version: str | int | None
+    client: bool
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -54,15 +54,19 @@ class Tool(Generic[P, R]):
 
     Attributes:
         terminal: Its success ends the turn.
-        approval: Whether a call waits for approval: a bool, a reason, or a function of the context
-            and the validated arguments that returns either.
-        external: Its body never runs. The call waits, and the caller provides the result.
+        approval: Whether a call waits for approval: a bool, a reason, a function of the context
+            and the validated arguments that returns either, or a list of `Gate`s.
+        external: Its body never runs. The call waits, and the caller provides the result. A text
+            is the wait's reason.
         idempotent: It may run again, with the same `ctx.call_id`, after a crash.
         alone: It does not run at the same time as other calls of its step.
         stream: The argument of a terminal tool that is streamed to the user as text.
         timeout: Seconds after which a running call is settled `unknown`.
         expires_in: Seconds after which a waiting call is settled `expired`.
         schema: A JSON Schema, for a tool that has no annotations to make one from.
+        version: Change it when the arguments come to mean something else. An approval that was
+            asked for under another version no longer lets the call run.
+        client: The user's own front end declared it and runs it, so its calls are theirs to see.
     """
 
     function: Callable[P, R]
@@ -70,19 +74,22 @@ class Tool(Generic[P, R]):
     description: str | None = None
     terminal: bool = False
     approval: Approval = False
-    external: bool = False
+    external: bool | str = False
     idempotent: bool = False
     alone: bool = False
     stream: str | None = None
     timeout: float | None = None
     expires_in: float | None = None
     schema: dict[str, Any] | None = None
+    version: str | int | None = None
+    client: bool = False
     _scope: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
         vars(self).update(__name__=self.name, __doc__=self.function.__doc__)
         for option in "timeout", "expires_in":
             check_seconds(option, getattr(self, option))
+        _ = self.gates
         if self.stream is not None and not self.terminal:
             raise InvalidInput(f"The tool {self.name!r} has stream= but is not terminal=True.")
         if inspect.isgeneratorfunction(self.function) or inspect.isasyncgenfunction(self.function):
@@ -102,7 +109,7 @@ class Tool(Generic[P, R]):
         Without a function the tool is external. `name=` is required.
         """
         if function is None:
-            options["external"] = True
+            options["external"] = options.get("external") or True
         return Tool(function or (lambda ctx, args: None), schema=schema, **options)
 
     def replace(self, **options: Unpack[Options]) -> Tool[P, R]:
@@ -127,6 +134,18 @@ class Tool(Generic[P, R]):
         if self.stream is not None and self.stream not in schema.get("properties", ()):
             raise InvalidInput(f"The tool {self.name!r} has no argument {self.stream!r} to stream.")
         return ToolSpec(self.name, valid(description), schema)
+
+    @cached_property
+    def gates(self) -> tuple[Gate, ...]:
+        """`approval`, in whatever form it was given, as a list of gates."""
+        return gates_of(self.approval)
+
+    @cached_property
+    def contract(self) -> Contract:
+        """What an approval of one of its calls relies on."""
+        return contract_of(
+            self.spec.parameters, None if self.version is None else str(self.version)
+        )
 
     def validate(self, args: dict[str, Any]) -> dict[str, Any]:
         """JSON arguments as the function's own types, or a `ToolError` that says what is wrong."""
@@ -215,18 +234,16 @@ def _scope_of(function: object) -> dict[str, Any]:
     return {name: frame.f_locals[name] for name in used if frame and name in frame.f_locals}
 
 
-def check_seconds(option: str, value: object) -> None:
-    """Refuse a length of time that is not `None` or a number of seconds."""
-    if value is not None and not (isinstance(value, int | float) and 0 <= value < math.inf):
-        raise InvalidInput(f"{option} is a number of seconds, not {value!r:.80}.")
-
-
 class Toolset(ABC):
     """Tools that are known only when a run begins, such as those of an MCP server."""
 
     @abstractmethod
     async def tools(self, ctx: Context[Any]) -> Sequence[Tool]:
         """The tools for this run. Return the same objects while they do not change."""
+
+    async def instructions(self, ctx: Context[Any]) -> str:
+        """Text for the system prompt, on how to use the tools. It is asked for after `tools`."""
+        return ""
 
     async def aclose(self) -> None:  # noqa: B027
         """Close connections. The set may be used again afterwards."""

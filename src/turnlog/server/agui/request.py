@@ -1,12 +1,12 @@
 """What an AG-UI client sends, and its parts as turnlog's own values."""
 
 import mimetypes
-from typing import Annotated, Any, Literal, NoReturn
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
-from turnlog import Context, InvalidInput, Media, Message, Provide, Suspend, Tool
+from turnlog import InvalidInput, Media, Message, Provide, Tool
 
 # The reason of a wait on a client's tool. By it the log tells those from the server's own.
 CLIENT_RUNS_IT = "The user's app runs this tool."
@@ -89,11 +89,9 @@ class ClientTool(_Wire, frozen=True):
     def tool(self) -> Tool:
         """A tool whose calls wait for the client."""
         schema = self.parameters or {"type": "object", "properties": {}}
-        return Tool.from_schema(schema, _hand_over, name=self.name, description=self.description)
-
-
-async def _hand_over(ctx: Context[Any], args: dict[str, Any]) -> NoReturn:
-    raise Suspend(CLIENT_RUNS_IT)
+        return Tool.from_schema(
+            schema, name=self.name, description=self.description, external=CLIENT_RUNS_IT
+        )
 
 
 class Resume(_Wire, frozen=True):

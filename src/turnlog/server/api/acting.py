@@ -12,18 +12,17 @@ from turnlog import (
     Approve,
     Deny,
     InvalidInput,
-    Key,
     Media,
     Message,
     Provide,
     RunOptions,
+    TakenOver,
     UnknownSession,
 )
 from turnlog import events as ev
 from turnlog.server.api.events import STRIDE, Ending, ending_of
 from turnlog.server.api.operation import Call, Operations
 from turnlog.server.errors import HTTPError
-from turnlog.server.takeover import TakenOver, hand_to
 
 operations = Operations()
 
@@ -196,7 +195,7 @@ async def continue_turn(call: Call, body: Continuing) -> Accepted:
     """Try a failed turn again, or finish one that was cut off."""
     accepted = await _begin(call, wait=body.wait)
     if accepted.turn is None:
-        raise TakenOver
+        raise TakenOver(await call.service.operator_of(**call.where) or "")
     return accepted
 
 
@@ -242,8 +241,6 @@ async def fork_session(call: Call, body: Forking) -> Forked:
         if not call.caller.operator:
             call.connection.store(await _size(call))
         copy = await call.agent.fork(**call.where, turn=body.turn, to=body.to)
-    if await call.service.operator_of(copy, call.key.user) is not None:
-        await hand_to(call.agent, Key(call.key.user, copy), None)
     return Forked(copy)
 
 
@@ -268,7 +265,7 @@ async def take_over(call: Call) -> None:
     Until it is handed back, the user's messages are stored and the model is not called.
     """
     call.require_operator("take a session over")
-    await hand_to(call.agent, call.key, call.caller.user)
+    await call.agent.takeover(**call.where, by=call.caller.user, force=True)
 
 
 @operations.at("POST", "/sessions/{session}/replies", 204, _ONCE)
@@ -284,7 +281,7 @@ async def reply(call: Call, body: Words) -> None:
 async def hand_back(call: Call) -> None:
     """Give a session back to the agent, which answers a user who spoke last. Operators only."""
     call.require_operator("hand a session back")
-    await hand_to(call.agent, call.key, None)
+    await call.agent.handback(**call.where)
     messages = await call.agent.history(**call.where)
     if messages and messages[-1].role == "user" and not await call.agent.pending(**call.where):
         await _begin(call, wait=False)

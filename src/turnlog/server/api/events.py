@@ -226,6 +226,8 @@ def _mapped(event: ev.Durable, view: View) -> Iterator[SessionEvent | None]:
             yield Compacted(event.summary)
         case ev.RewindEvent():
             yield Rewound(event.turn)
+        case ev.TakeoverEvent() | ev.HandbackEvent():
+            pass
         case _:
             assert_never(event)
 

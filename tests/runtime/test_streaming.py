@@ -124,7 +124,7 @@ async def test_closing_the_stream_in_half_a_call_runs_nothing(shop):
             if event.type == "args_delta":
                 break
     assert (await agent.events("s"))[-1].result.reason == "cancelled"
-    assert ([m.text for m in await agent.history("s")], shop.ran) == (["Hi"], [])
+    assert ([m.text for m in await agent.history("s")], shop.ran) == (["Hi", "Lis"], [])
 
 
 async def test_a_detached_turn_goes_on():

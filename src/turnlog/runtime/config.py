@@ -1,0 +1,103 @@
+"""What a run is given: an agent's configuration, and one caller's request."""
+
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from hashlib import blake2b
+from typing import Any
+
+from turnlog.errors import InvalidInput
+from turnlog.models.protocol import Model, Settings, ToolSpec
+from turnlog.runtime.hooks import Hooks, Stack
+from turnlog.runtime.middleware import Inputs
+from turnlog.runtime.models import Models
+from turnlog.session.admission import Vet
+from turnlog.session.commands import IfPending
+from turnlog.session.steps import TurnLimits
+from turnlog.tools.context import Context
+from turnlog.tools.tool import Tool, Toolset
+
+
+class Toolbox:
+    """Tools by name, and the sets that will add more when a run begins.
+
+    Attributes:
+        instructions: What those sets have added to the system prompt.
+    """
+
+    def __init__(self, items: Iterable[Tool | Toolset], instructions: str = "") -> None:
+        self.tools: dict[str, Tool] = {}
+        self.sets: list[Toolset] = []
+        self.instructions = instructions
+        for item in items:
+            if isinstance(item, Toolset):
+                self.sets.append(item)
+            elif self.tools.setdefault(item.name, item) is not item:
+                raise InvalidInput(f"Two tools are named {item.name!r}. Give one another name=.")
+
+    @cached_property
+    def specs(self) -> tuple[ToolSpec, ...]:
+        """What the model is told. Raises if a tool cannot be described."""
+        return tuple(tool.spec for tool in self.tools.values())
+
+    async def opened(self, ctx: Context[Any], extra: Sequence[Tool | Toolset]) -> "Toolbox":
+        """The tools of one run: these, the caller's `extra`, and what the sets hold now."""
+        tools, notes = list(self.tools.values()), []
+        for item in (*self.sets, *extra):
+            if isinstance(item, Toolset):
+                tools += await item.tools(ctx)
+                notes.append(await item.instructions(ctx))
+            else:
+                tools.append(item)
+        return Toolbox(tools, "\n\n".join(filter(None, notes)))
+
+
+def fingerprint_of(toolbox: Toolbox, middleware: Stack) -> str:
+    """Equal, in any process, for agents with the same tools, gates and middleware."""
+    tools = [(name, [g.role for g in tool.gates]) for name, tool in toolbox.tools.items()]
+    parts = sorted(map(ascii, tools)), len(toolbox.sets), [each.fingerprint for each in middleware]
+    return blake2b(ascii(parts).encode(), digest_size=6).hexdigest()
+
+
+@dataclass(frozen=True)
+class AgentConfig:
+    """An agent's configuration. `Agent` describes the fields.
+
+    Attributes:
+        fingerprint: Tells an agent that has no name from others.
+    """
+
+    name: str
+    fingerprint: str | None
+    model: Model
+    models: Models
+    instructions: str | Callable[[Context[Any]], Any]
+    toolbox: Toolbox
+    hooks: Hooks
+    limits: TurnLimits
+    settings: Settings
+    deps: Callable[[str, str], Any] | None
+    time_budget: float | None
+    expires_in: float | None
+    aclose: Callable[[], Awaitable[None]]
+
+
+@dataclass(slots=True)
+class RunRequest:
+    """What one caller asks for. `RunOptions` describes the fields.
+
+    Attributes:
+        wait_limits: For a sub-agent, the `expires_in` of each call and agent above it.
+    """
+
+    inputs: Inputs = ()
+    key: str | None = None
+    if_pending: IfPending = "raise"
+    by: str | None = None
+    deps: Any = None
+    tools: Sequence[Tool | Toolset] = ()
+    model: str | Model | None = None
+    settings: Settings | None = None
+    rewind: int | None = None
+    authorize: Vet | None = None
+    wait_limits: tuple[float | None, ...] = ()

@@ -1,0 +1,172 @@
+"""Guards: `on_input` before a message is stored, and `on_output` before text is read."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from contextvars import ContextVar
+from typing import Any
+
+from turnlog.errors import InvalidInput, TurnlogError
+from turnlog.runtime.context import RunContext
+from turnlog.runtime.hooks import chain
+from turnlog.runtime.inputs import message_of, split_inputs
+from turnlog.runtime.middleware import Inputs
+from turnlog.session.answers import Approve, Deny, Provide
+from turnlog.session.messages import Block, Message, Text, Thinking, ToolCall, with_text
+from turnlog.session.text import to_json, valid_text
+from turnlog.streaming.attempts import TEXT, THINKING
+from turnlog.streaming.sentences import GuardQueue
+from turnlog.tools.tool import Tool, resolved
+
+# The session whose `on_agent` is running. What that appends or steers there is its own doing.
+within_on_agent: ContextVar[tuple[str, str] | None] = ContextVar("on_agent", default=None)
+
+
+async def guard_inputs(ctx: RunContext, inputs: Inputs) -> Inputs:
+    """A run's inputs as `on_input` leaves them. If it has stopped the run, none."""
+    guarded: list[Any] = []
+    for item in inputs:
+        if not isinstance(item, Approve | Deny | Provide):
+            before = message_of(item)
+            if (after := await _guard_message(ctx, before)) is None:
+                return ()
+            if after != before:
+                is_text = isinstance(item, str) and after.content == (Text(after.text),)
+                item = after.text if is_text else after
+        guarded.append(item)
+    return tuple(guarded)
+
+
+async def screen(ctx: RunContext, messages: Sequence[Message]) -> list[Message]:
+    """Messages that begin no turn, as the guards leave them. Raises if one is blocked."""
+    passed: list[Message] = []
+    for message in messages:
+        guarded = await _guard_message(ctx, message)
+        passed += await _shown_to_on_agent(ctx, guarded) if guarded else []
+        if stop := ctx.scope.control.stop:
+            why = f": {stop.detail}" if stop.detail else "."
+            raise InvalidInput(f"A guard blocked the message{why}")
+    return passed
+
+
+async def _guard_message(ctx: RunContext, message: Message) -> Message | None:
+    for hook in ctx.scope.hooks.input:
+        given = await resolved(hook(ctx, message))
+        if ctx.scope.control.stop:
+            return None
+        if isinstance(given, str):
+            given = message.replace(content=with_text(message.content, given))
+        if not isinstance(given, Message):
+            raise TurnlogError(
+                f"on_input returned a {type(given).__name__}. Return the message, or call "
+                "ctx.stop() to block it."
+            )
+        if given.role != message.role:
+            raise InvalidInput(f"A guard cannot make a {message.role}'s message a {given.role}'s.")
+        message = message_of(given.replace(id=message.id, by=message.by))
+    return message
+
+
+class _Reached(BaseException):
+    """Unwinds `on_agent` from its `next`, since no turn follows."""
+
+
+async def _shown_to_on_agent(ctx: RunContext, message: Message) -> list[Message]:
+    guards, reached = ctx.scope.hooks.input_guards, []
+    if not guards or message.role != "user" or within_on_agent.get() == ctx.scope.key[:2]:
+        return [message]
+
+    async def capture(inputs: Inputs) -> Any:
+        reached.append(inputs)
+        raise _Reached
+
+    token = within_on_agent.set(ctx.scope.key[:2])
+    try:
+        with suppress(_Reached):
+            await chain(guards, ctx, capture)((message,))
+    finally:
+        within_on_agent.reset(token)
+    if not (reached or ctx.scope.control.stop):
+        raise TurnlogError("on_agent returned without calling `next`. Call ctx.stop() first.")
+    return split_inputs(reached[0], None)[0] if reached else []
+
+
+class OutputGuard:
+    """`on_output`, for all that one step says.
+
+    Attributes:
+        blocked: A guard has stopped the turn, and nothing more passes.
+    """
+
+    def __init__(self, ctx: RunContext) -> None:
+        self.blocked = False
+        self._ctx = ctx
+        self._passed: set[str] = set()  # what earlier readings of the reply let through
+        self._passing: set[str] = set()
+
+    def queue(self) -> GuardQueue:
+        """A way through the guards, for one more reading of the step's reply."""
+        self._passed |= self._passing
+        return GuardQueue(self._guard, self._ctx.scope.hooks.hold)
+
+    async def text(self, text: str) -> str:
+        """A text that no model is streaming."""
+        queue = self.queue()
+        try:
+            return await queue.finish(TEXT, valid_text(text))
+        finally:
+            queue.close()
+
+    async def content(
+        self, content: tuple[Block, ...], tools: Mapping[str, Tool], queue: GuardQueue
+    ) -> tuple[Block, ...]:
+        """A reply's content, guarded. A block that changes loses its provider's opaque copy."""
+        for channel, kind in (THINKING, Thinking), (TEXT, Text):
+            raw = valid_text("".join(block.text for block in content if isinstance(block, kind)))
+            if (safe := await queue.finish(channel, raw)) != raw:
+                content = with_text(content, safe, kind)
+        blocks = []
+        for block in content:
+            if isinstance(block, ToolCall) and (tool := tools.get(block.name)) and tool.terminal:
+                block = await self._terminal_call(block, tool, queue)
+            blocks.append(block)
+        return tuple(blocks)
+
+    async def _terminal_call(self, call: ToolCall, tool: Tool, queue: GuardQueue) -> ToolCall:
+        args = call.args
+        if args is None:  # so it will not run, and no guard could read through its escapes
+            return call.replace(arguments="{")
+        if tool.stream is None or not isinstance(args.get(tool.stream), str):
+            safe = await self._strings(args)
+        else:
+            safe = args | {tool.stream: await queue.finish(call.id, args[tool.stream])}
+        return call.replace(arguments=to_json(safe).decode()) if safe != args else call
+
+    async def _strings(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: await self._strings(item) for name, item in value.items()}
+        if isinstance(value, list):
+            return [await self._strings(item) for item in value]
+        if not isinstance(value, str):
+            return value
+        return await GuardQueue(self._guard, self._ctx.scope.hooks.hold).finish(TEXT, value)
+
+    async def _guard(self, text: str) -> str:
+        if self.blocked:
+            return ""
+        if text in self._passed:
+            return text
+        control = self._ctx.scope.control
+        for hook, _, inherited in reversed(self._ctx.scope.hooks.output):
+            earlier_stop = control.stop
+            given = await resolved(hook(self._ctx.for_parents() if inherited else self._ctx, text))
+            self.blocked |= bool(control.stop) and (given is None or not earlier_stop)
+            if given is None and self.blocked:
+                return ""
+            if not isinstance(given, str):
+                raise TurnlogError(
+                    f"on_output returned a {type(given).__name__}. Return the text, or call "
+                    "ctx.stop() to block it."
+                )
+            text = valid_text(given)
+        self._passing.add(text)
+        return text

@@ -1,0 +1,102 @@
+"""The positions that a list of middleware overrides, so that the others cost nothing."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+from weakref import WeakSet
+
+from turnlog.runtime.middleware import Middleware, Next, longest_hold
+from turnlog.tools.context import Context
+
+logger = logging.getLogger("turnlog")
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+Hook = Callable[..., Any]
+Stack = Sequence[Middleware[Any]]
+
+_warned: WeakSet[type] = WeakSet()
+
+
+class Layer(NamedTuple):
+    """One middleware's hook, where it matters whose it is.
+
+    Attributes:
+        name: The same in every process: its class, and its place among those of that class.
+        inherited: It is a parent's, in a sub-agent.
+    """
+
+    hook: Hook
+    name: str
+    inherited: bool
+
+
+class Hooks:
+    """For each position, the hooks from the outermost to the innermost."""
+
+    def __init__(self, own: Stack, inherited: Stack = ()) -> None:
+        self._own, self._inherited = own, inherited
+        self.input = self._hooks("on_input")
+        self.output = self._layers("on_output")
+        self.agent = self._hooks("on_agent")
+        self.input_guards = [m.on_agent for m in self._overriding("on_agent") if m.guards_input]
+        self.system_prompt = self._hooks("on_system_prompt")
+        self.reasoning = self._hooks("on_reasoning")
+        self.model_call = self._hooks("on_model_call")
+        self.acting = self._layers("on_acting")
+        self.after_acting = self._hooks("after_acting")
+        self.event = self._hooks("on_event")
+        holders = [*own, *self._overriding("on_output"), *self._overriding("on_model_call")]
+        self.hold = longest_hold([each.hold for each in holders])
+        for each in own:
+            _warn_of_implied_hold(each)
+
+    def under(self, parent: "Hooks") -> "Hooks":
+        """These hooks in a sub-agent, inside those that its parents pass down."""
+        above = (*parent._inherited, *parent._own)
+        return Hooks(self._own, [each for each in above if each not in self._own])
+
+    def _overriding(self, position: str) -> list[Middleware[Any]]:
+        passed_down = [each for each in self._inherited if position in each.in_subagents]
+        default = getattr(Middleware, position)
+        return [
+            each
+            for each in (*passed_down, *self._own)
+            if getattr(getattr(each, position), "__func__", None) is not default
+        ]
+
+    def _hooks(self, position: str) -> list[Hook]:
+        return [getattr(each, position) for each in self._overriding(position)]
+
+    def _layers(self, position: str) -> list[Layer]:
+        seen, layers = Counter[str](), []
+        for each in self._overriding(position):
+            seen[name := type(each).__qualname__] += 1
+            inherited = all(each is not own for own in self._own)
+            layers.append(Layer(getattr(each, position), f"{name}#{seen[name]}", inherited))
+        return layers
+
+
+def _warn_of_implied_hold(middleware: Middleware[Any]) -> None:
+    kind = type(middleware)
+    if kind._hold_is_implied and "hold" not in vars(middleware) and kind not in _warned:
+        _warned.add(kind)
+        logger.warning(
+            "%s has on_model_call, so replies are held back until they are whole. If it never "
+            "changes their text, set `hold = None` on the class; if it does, use on_output.",
+            kind.__qualname__,
+        )
+
+
+def chain(hooks: Sequence[Hook], ctx: Context[Any], innermost: Next[T, U]) -> Next[T, U]:
+    """`innermost`, wrapped in the hooks."""
+    for hook in reversed(hooks):
+        innermost = partial(_enter, hook, ctx, innermost)
+    return innermost
+
+
+def _enter(hook: Hook, ctx: Context[Any], next: Next[T, U], value: T) -> Any:
+    return hook(ctx, value, next)

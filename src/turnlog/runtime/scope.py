@@ -1,0 +1,122 @@
+"""The ports of a run: all that a model step, a tool call or a middleware can reach of it."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+from turnlog.errors import TurnlogError
+from turnlog.log.cache import Folded
+from turnlog.runtime.config import AgentConfig, RunRequest
+from turnlog.runtime.hooks import Hooks
+from turnlog.runtime.middleware import Inputs
+from turnlog.runtime.values import Values
+from turnlog.session.entries import Entry, Stopped
+from turnlog.session.messages import Usage
+from turnlog.session.result import Result
+from turnlog.session.state import State
+from turnlog.stores.protocol import Key, Store
+from turnlog.streaming.dispatcher import EventDispatcher
+from turnlog.tools.context import Context
+
+
+class Control:
+    """What work may ask of its writer. This one has none: it serves guards outside any turn.
+
+    Attributes:
+        stop: How the turn was asked to end, if it was. Any thread may set it.
+        abandoned: The run is going down without ending its turn, as in a crash.
+    """
+
+    stop: Stopped | None = None
+    abandoned = False
+    _values: Values | None = None
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+
+    @property
+    def halted(self) -> bool:
+        """Whether the turn is to end without waiting for what runs."""
+        return self.stop is not None and self.stop.reason != "stopped"
+
+    @property
+    def values(self) -> Values:
+        """The working copy of `ctx.state`."""
+        if self._values is None:
+            fresh = Values(self._state.values)
+            self._values = fresh if self._values is None else self._values  # tools' threads race
+        return self._values
+
+    @property
+    def staged(self) -> list[Entry]:
+        """What has been recorded, and is not in the store yet."""
+        return []
+
+    def now(self) -> float:
+        """The time by which deadlines are set."""
+        raise TurnlogError("No turn is running.")
+
+    def record(self, entry: Entry) -> asyncio.Future[None]:
+        """Have an entry committed soon. The future is done once it is in the store."""
+        raise TurnlogError("No turn is running.")
+
+    def spend(self, usage: Usage) -> None:
+        """Count tokens that belong to none of the turn's replies."""
+
+
+class ChildRun(Protocol):
+    """The run of a sub-agent."""
+
+    @property
+    def state(self) -> State | None:
+        """Its log's state, once its inputs are in."""
+
+    async def result(self) -> Result[Any]:
+        """How it ended. Cancelling this wait ends it too."""
+
+
+class Scope:
+    """One run, as its work sees it.
+
+    Attributes:
+        parent: In a sub-agent, the scope of the run above, and `caller` the context of its call.
+        memo: Scratch space that lasts while the session is cached.
+        wait_limits: The `expires_in` of its agent, then of each call and agent above it.
+        spawn: Begins the run of a sub-agent, for the call of that context.
+    """
+
+    deps: Any = None
+    inputs: Inputs = ()
+    spawn: Callable[[AgentConfig, RunRequest, Context[Any]], ChildRun]
+
+    def __init__(
+        self,
+        config: AgentConfig,
+        key: Key,
+        store: Store,
+        log: Folded,
+        control: Control,
+        events: EventDispatcher,
+        parent: Scope | None = None,
+        caller: Context[Any] | None = None,
+    ) -> None:
+        self.config, self.key, self.store = config, key, store
+        self.state, self.memo = log.state, log.memo
+        self.control, self.events, self.parent, self.caller = control, events, parent, caller
+        self.hooks: Hooks = config.hooks.under(parent.hooks) if parent else config.hooks
+        self.model, self.settings, self.toolbox = config.model, config.settings, config.toolbox
+        self.wait_limits: tuple[float | None, ...] = (config.expires_in,)
+
+    def lineage(self) -> Iterator[Scope]:
+        """This scope, then each one above it."""
+        scope: Scope | None = self
+        while scope:
+            yield scope
+            scope = scope.parent
+
+    def spend(self, usage: Usage) -> None:
+        """Count tokens that belong to none of this turn's replies, here and in every parent."""
+        for scope in self.lineage():
+            scope.control.spend(usage)

@@ -1,0 +1,387 @@
+"""One run of a turn: take the lease, admit the inputs, run the loop, and end the turn."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, Literal
+
+from turnlog.errors import ModelError, StoreError, TurnlogError
+from turnlog.log import inbox
+from turnlog.log.logs import Logs
+from turnlog.runtime.agent_middleware import AgentMiddlewareRunner
+from turnlog.runtime.config import AgentConfig, RunRequest
+from turnlog.runtime.context import RunContext
+from turnlog.runtime.guards import OutputGuard, guard_inputs
+from turnlog.runtime.intake import take_in
+from turnlog.runtime.loop import Loop
+from turnlog.runtime.middleware import Inputs
+from turnlog.runtime.model_step import is_refusal
+from turnlog.runtime.scope import ChildRun, Scope
+from turnlog.runtime.supervisor import Supervisor
+from turnlog.runtime.writer import Writer
+from turnlog.session import entries as e
+from turnlog.session import events as ev
+from turnlog.session import steps
+from turnlog.session.admission import Admission
+from turnlog.session.messages import Message, new_id
+from turnlog.session.result import Result
+from turnlog.session.state import State
+from turnlog.session.text import valid_text
+from turnlog.stores.protocol import Key
+from turnlog.streaming.deltas import Emit
+from turnlog.streaming.dispatcher import EventDispatcher
+from turnlog.tools.context import Context
+from turnlog.tools.tool import resolved
+
+logger = logging.getLogger("turnlog")
+
+# `opening` until the inputs are staged. Then `running`, or `answered` if the log already says how
+# the run ends and nothing has to run. `closing` once the lease is being given up.
+Phase = Literal["opening", "running", "answered", "closing"]
+
+
+class TurnRunner:
+    """One run of a turn, in a task of its own that begins at once.
+
+    Attributes:
+        task: Cancelling it is a crash; `cancel` ends the turn in good order.
+        outcome: The result or the error, for the caller. In an outage of the store it fails
+            early, while the task goes on trying to store what its tools have done.
+        accepted: Called once the inputs are committed.
+        turn: The number of the turn that the inputs belong to, once they are accepted.
+        result: How the turn ended, once that is committed, even if the outcome is an error.
+    """
+
+    phase: Phase = "opening"
+    accepted: Callable[[], object] | None = None
+    turn = 0
+    result: Result[Any] | None = None
+    _ending: steps.Finish | Exception | ev.TurnFinished[Any] | None = None
+    _told = -1  # the `seq` of the latest durable event that the reader has had
+
+    def __init__(
+        self,
+        config: AgentConfig,
+        logs: Logs,
+        key: Key,
+        request: RunRequest,
+        emit: Emit | None = None,
+        writer: Writer | Callable[[], Awaitable[Writer]] | None = None,
+        caller: RunContext | None = None,
+    ) -> None:
+        self.key, self.events = key, EventDispatcher(emit)
+        self._config, self._logs, self._request, self._caller = config, logs, request, caller
+        loop = asyncio.get_running_loop()
+        self.outcome: asyncio.Future[Result[Any]] = loop.create_future()
+        self._stranded: asyncio.Future[None] = loop.create_future()
+        self.task = loop.create_task(self._main(writer))
+        self.task.add_done_callback(self._finished)
+
+    def cancel(self) -> None:
+        """End the turn as `cancelled`. If the inputs are not in yet, nothing is stored."""
+        if self.phase == "running":
+            self._supervisor.halt(e.Stopped("cancelled"))
+        elif self.phase != "closing":
+            self.task.cancel()
+
+    async def cancelled(self) -> None:
+        """Cancel, and wait until that is stored, or the store is found to be away."""
+        self.cancel()
+        self.unattended()
+        await asyncio.wait([self.task, self._stranded], return_when=asyncio.FIRST_COMPLETED)
+
+    async def drain(self, timeout: float | None, outage_timeout: float) -> None:
+        """Wait for the end. After `timeout`, or in an outage, leave the turn as a crash does."""
+        either: list[asyncio.Future[None]] = [self.task, self._stranded]
+        await asyncio.wait(either, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+        if self._stranded.done():
+            await asyncio.wait([self.task], timeout=outage_timeout if timeout is None else timeout)
+        self.task.cancel()
+        await asyncio.wait([self.task])
+
+    def unattended(self) -> None:
+        """Nobody will ask for the outcome, so log a failure."""
+
+        def report(outcome: asyncio.Future[Result[Any]]) -> None:
+            if not outcome.cancelled() and (error := outcome.exception()):
+                self._log_failure(error)
+
+        self.outcome.add_done_callback(report)
+
+    # From the lease to its release
+
+    async def _main(self, writer: Writer | Callable[[], Awaitable[Writer]] | None) -> None:
+        try:
+            if not isinstance(writer, Writer):
+                writer = await (writer() if writer else Writer.open(self._logs, self.key))
+            self._writer, self._supervisor = writer, Supervisor(writer)
+            try:
+                await self._open()
+                result = await self._through_middleware()
+            finally:
+                self.phase = "closing"
+                self._supervisor.end()
+                self.events.close()
+                await writer.close()
+        except Exception as error:
+            if self.outcome.done():
+                self._log_failure(error)
+            else:
+                self.outcome.set_exception(error)
+        else:
+            if not self.outcome.done():
+                self.outcome.set_result(result)
+
+    async def _open(self) -> None:
+        writer, journal, caller = self._writer, self._writer.journal, self._caller
+        parent = caller.scope if caller else None
+        self._scope = scope = Scope(
+            self._config, self.key, journal.store, journal.log, self._supervisor, self.events,
+            parent, caller,
+        )  # fmt: skip
+        scope.spawn = self._spawn
+        scope.wait_limits += self._request.wait_limits
+        if self.events.deltas:
+            journal.listeners.append(self._tell)
+        scope.deps = self._request.deps
+        if scope.deps is None and self._config.deps:
+            scope.deps = await resolved(self._config.deps(self.key.user, self.key.session))
+        elif scope.deps is None and caller:
+            scope.deps = caller.deps
+        self._ctx = RunContext(scope)
+        self._loop = Loop(writer, self._supervisor, self._ctx)
+        if scope.hooks.event:
+            journal.listeners.append(self._call_on_event)
+        if inbox.may_have_news(journal):
+            await writer.apply_inbox()
+
+    async def _through_middleware(self) -> Result[Any]:
+        hooks, supervisor, inputs = self._scope.hooks, self._supervisor, self._request.inputs
+        given = None
+        try:
+            if hooks.input:
+                inputs = await guard_inputs(self._ctx, inputs)
+            if not hooks.agent:
+                await self._run(inputs)
+            elif not supervisor.stop:
+                wrapped = AgentMiddlewareRunner(self._ctx, supervisor, self._next, self._is_running)
+                given = await wrapped.run(inputs)
+            text = await self._final_text(given) if hooks.agent else None
+            if self.phase == "running" and supervisor.stop_is_new:
+                await self._take_steps()
+        except Exception as error:
+            if isinstance(error, ModelError):
+                error.session = self.key.session
+            if self.phase == "running" and not self._writer.journal.lease.failure:
+                await self._end(error, None)
+            raise
+        if isinstance(self._ending, steps.Finish | Exception):
+            return await self._end(self._ending, text)
+        event = self._ending or self._blocked(text or "")
+        self._tell(event)
+        self.result = self._presented(event.result)
+        return self.result
+
+    async def _run(self, inputs: Inputs) -> None:
+        """What `on_agent` wraps. It leaves the turn open, since a stop may still change its end."""
+        if self.phase == "opening" and not self._supervisor.stop:
+            self._scope.inputs = inputs
+            await self._admit()
+        if self.phase == "running":
+            await self._take_steps()
+
+    async def _admit(self) -> None:
+        writer, supervisor = self._writer, self._supervisor
+        admission, self._loop.restraint = await take_in(writer, self._ctx, self._request)
+        if admission.action == "recall":
+            self._ending, self.phase = await self._end_of(admission.turn), "answered"
+        else:
+            await writer.write(admission.entries(writer.state))
+            if self.task.cancelling():
+                raise asyncio.CancelledError
+            if admission.action in ("keep", "give_up"):
+                await self._finish_at_once(admission)
+            else:
+                self.phase, self._loop.operator_answered = "running", bool(admission.news.answers)
+                for call in writer.state.turn.calls.values():
+                    if call.answer is not None:  # a terminal call's held text, perhaps provided now
+                        self.events.expect(call.id)
+                supervisor.begin(self._config.time_budget)
+                await supervisor.commit()
+                writer.journal.on_outage = writer.journal.on_outage or self._strand
+        self.turn = admission.turn or writer.state.turn.number
+        if self.accepted:
+            self.accepted()
+
+    async def _take_steps(self) -> None:
+        try:
+            self._ending = await self._loop.run()
+        except Exception as error:
+            self._ending = error
+            raise
+
+    async def _end(self, ending: steps.Finish | Exception, text: str | None) -> Result[Any]:
+        """The one place where a run's turn ends. `text` is what `on_agent` made of its own."""
+        writer, turn = self._writer, self._writer.state.turn
+        self._supervisor.stage_requests()
+        if isinstance(ending, Exception):
+            detail = ending.message if isinstance(ending, ModelError) else type(ending).__name__
+            await writer.end_turn(e.Stopped("failed", detail), refused=is_refusal(ending))
+        else:
+            result = steps.outcome(turn, ending)
+            if text is not None and text != result.text:
+                self._say_instead(result, text)
+                result = result.replace(text=text)
+            writer.journal.stage(e.Ended(result))
+        await writer.commit(last=True)
+        assert turn.result
+        self.result = self._presented(turn.result)
+        return self.result
+
+    def _finished(self, task: asyncio.Task[None]) -> None:
+        if self.outcome.done():
+            return
+        if task.cancelled():
+            self.outcome.cancel()
+        elif error := task.exception():
+            self.outcome.set_exception(error)
+
+    def _strand(self, error: StoreError) -> None:
+        """Let the caller go. The work goes on, and is stored when the store is back."""
+        if not self._stranded.done():
+            self._stranded.set_result(None)
+            self.events.close()
+        if not self.outcome.done():
+            self.outcome.set_exception(error)
+
+    # `on_agent`
+
+    def _is_running(self) -> bool:
+        return self.phase == "running"
+
+    async def _next(self, inputs: Inputs) -> Result[Any]:
+        await self._run(inputs)
+        if not isinstance(self._ending, steps.Finish):
+            ended = self._ending if isinstance(self._ending, ev.TurnFinished) else self._blocked("")
+            return self._presented(ended.result)
+        result = steps.outcome(self._writer.state.turn, self._ending)
+        if not result.text:  # a text is committed only once the middleware has had its say
+            await self._supervisor.commit(busy=True)
+        return self._presented(result)
+
+    async def _final_text(self, given: object) -> str | None:
+        """The text that `on_agent` gives the turn, guarded; or `None` if it leaves that alone."""
+        if not isinstance(given, Result):
+            return "" if self._supervisor.stop and not self._supervisor.halted else None
+        text, ending = valid_text(str(given.text)), self._ending
+        if isinstance(ending, ev.TurnFinished):
+            return None
+        turn = self._writer.state.turn
+        if isinstance(ending, steps.Finish) and text == steps.outcome(turn, ending).text:
+            return text
+        return await OutputGuard(self._ctx).text(text) if self._scope.hooks.output else text
+
+    def _say_instead(self, result: Result[Any], text: str) -> None:
+        """Make the log say what the result will, so that every view has the one text."""
+        journal, turn = self._writer.journal, self._writer.state.turn
+        if not result.text:
+            if not turn.open:
+                journal.stage(e.Said(said := Message.assistant(text, id=new_id("msg"))))
+                self.events.expect(said.id)
+            return
+        for entry in reversed(journal.staged):
+            is_answer = isinstance(entry, e.Settled) and entry.result.answer
+            if isinstance(entry, e.Replied | e.Settled) and (is_answer or not turn.calls):
+                journal.revise(entry, text)
+                break
+
+    # Runs in which nothing runs
+
+    async def _end_of(self, turn: int) -> ev.TurnFinished[Any]:
+        position = self._writer.state.ends[turn]
+        page = await self._writer.journal.store.read(self.key, position - 1, 1)
+        event = ev.events_of(e.decode(page.entries[0]), position, *self.key[:2])[-1]
+        assert isinstance(event, ev.TurnFinished)
+        return event
+
+    async def _finish_at_once(self, admission: Admission) -> None:
+        self.phase, state = "closing", self._writer.state  # so that no cancel cuts the write
+        await self._writer.commit()
+        self.phase = "answered"
+        if admission.action == "give_up":
+            self._ending = await self._end_of(state.turn.number)
+        else:
+            kept: Result[Any] = Result("taken_over", 0, pending=state.turn.pending)
+            self._ending = ev.TurnFinished(0, admission.now, *self.key[:2], kept)
+
+    def _blocked(self, text: str) -> ev.TurnFinished[Any]:
+        stop = self._supervisor.stop
+        if stop is None:
+            raise TurnlogError("on_agent returned without calling `next`. Call ctx.stop() first.")
+        return ev.TurnFinished(0, stop.at, *self.key[:2], Result("stopped", 0, stop.detail, text))
+
+    # What others see of it
+
+    def _tell(self, event: ev.Durable) -> None:
+        if self.events.deltas and event.seq != self._told:
+            self._told = event.seq
+            if isinstance(event, ev.TurnFinished):
+                event = event.replace(result=self._presented(event.result))
+            self.events.deltas.committed(event)
+
+    def _call_on_event(self, event: ev.Durable) -> None:
+        for hook in self._scope.hooks.event:
+            try:
+                hook(self._ctx, event)
+            except Exception:  # it must not touch the turn
+                logger.exception("on_event failed")
+
+    def _presented(self, result: Result[Any]) -> Result[Any]:
+        """The result with its output as the tool's own type, where the log has only JSON."""
+        result = result.located(self.key.user, self.key.session)
+        if result.tool is None:
+            return result
+        terminal, returned = self._writer.state.turn.terminal_result, self._loop.returned
+        if returned and terminal and returned[0] == terminal.id:
+            return result.replace(value=returned[1])
+        tool = self._scope.toolbox.tools.get(result.tool)
+        return result.replace(value=tool.restore(result.value)) if tool else result
+
+    def _log_failure(self, error: BaseException) -> None:
+        logger.error("The turn on session %r failed", self.key.session, exc_info=error)
+
+    # Sub-agents
+
+    def _spawn(self, config: AgentConfig, request: RunRequest, caller: Context[Any]) -> ChildRun:
+        assert isinstance(caller, RunContext) and caller.call_id
+        observers = () if self._caller else self._logs.listeners
+        emit = self.events.relay(caller.call_id, config.name, observers)
+        key, opener = self.key.sibling(caller.call_id), partial(self._writer.child, caller.call_id)
+        child = TurnRunner(config, self._logs, key, request, emit, opener, caller)
+        self._supervisor.children.add(child.task)
+        child.task.add_done_callback(self._supervisor.children.discard)
+        return _Child(child, self._supervisor, self._writer)
+
+
+class _Child:
+    """A sub-agent's run, as its call sees it."""
+
+    def __init__(self, runner: TurnRunner, supervisor: Supervisor, writer: Writer) -> None:
+        self._runner, self._supervisor, self._writer = runner, supervisor, writer
+
+    @property
+    def state(self) -> State | None:
+        return self._runner._writer.state if self._runner.turn else None
+
+    async def result(self) -> Result[Any]:
+        try:
+            return await asyncio.shield(self._runner.outcome)
+        except asyncio.CancelledError:
+            if self._supervisor.abandoned:
+                self._runner.task.cancel()
+            await self._runner.cancelled()
+            raise
+        except StoreError as error:  # the parent must not go on without knowing what the child did
+            self._writer.journal.lease.fail(error)
+            raise

@@ -1,0 +1,71 @@
+"""What a session's writer can be asked to do."""
+
+from typing import Any, Literal
+
+from turnlog.session.answers import Answer
+from turnlog.session.messages import Message, Record
+
+IfPending = Literal["raise", "cancel", "queue"]
+
+UNNAMED = "agent"
+
+
+class Submit(Record, frozen=True):
+    """Take in a caller's messages and answers. With neither, continue the latest turn.
+
+    Attributes:
+        agent: The name of the agent that they were given to.
+        fingerprint: That of the agent, if it has no name.
+        key: The idempotency key.
+        vouched: A parent has checked the answers against their deadlines, when they came.
+    """
+
+    agent: str
+    messages: list[Message] = []
+    answers: list[Answer] = []
+    key: str | None = None
+    if_pending: IfPending = "raise"
+    fingerprint: str | None = None
+    vouched: bool = False
+
+
+class Cancel(Record, frozen=True, tag="cancel"):
+    """End a turn. It names its log and its turn, so that it never touches a later one."""
+
+    log_id: str
+    turn: int
+
+
+class Steer(Record, frozen=True, tag="steer"):
+    """Give the model a message at its next step."""
+
+    log_id: str
+    message: Message
+
+
+class Append(Record, frozen=True):
+    """Add messages and change `ctx.state`, unless the idempotency key has been used."""
+
+    messages: list[Message]
+    values: dict[str, Any]
+    key: str | None = None
+
+
+class Rewind(Record, frozen=True):
+    """Take the conversation back to before a turn."""
+
+    turn: int
+
+
+class Assign(Record, frozen=True):
+    """Give the session to an operator, or with none back to the agent."""
+
+    operator: str | None
+    force: bool = False
+
+
+Posted = Cancel | Steer
+"""The commands that reach a writer in another process, through the session's inbox."""
+
+Command = Posted | Append | Rewind | Assign
+"""The commands that run no turn."""

@@ -1,0 +1,93 @@
+"""Text held back sentence by sentence, and released as a guard passes it."""
+
+import asyncio
+import re
+from collections import defaultdict, deque
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+
+_END = re.compile(r"[\n。！？]|[.!?]\s")
+
+Guard = Callable[[str], Awaitable[str]]
+
+
+@dataclass
+class _Channel:
+    """One text of a reply: as it came, the part of it that ends no sentence yet, and as guarded."""
+
+    raw: list[str] = field(default_factory=list)
+    tail: list[str] = field(default_factory=list)
+    safe: list[str] = field(default_factory=list)
+
+
+class GuardQueue:
+    """The texts of one reply, on their way through a guard, in the order in which they came.
+
+    However a text is cut into pieces, the guard sees the same sentences, and each of them once.
+
+    Args:
+        hold: `"sentence"`, `"reply"` for each text whole, or `None` for each piece as it comes.
+
+    Attributes:
+        show: Given a channel's name and each piece that has passed.
+    """
+
+    def __init__(self, guard: Guard, hold: str | None) -> None:
+        self.show: Callable[[str, str], object] | None = None
+        self._guard, self._hold = guard, hold
+        self._channels: defaultdict[str, _Channel] = defaultdict(_Channel)
+        self._held: deque[tuple[str, _Channel, str]] = deque()
+        self._task: asyncio.Task[None] | None = None
+
+    def feed(self, name: str, piece: str) -> None:
+        """Take more of a text."""
+        channel, start = self._channels[name], 0
+        channel.raw.append(piece)
+        if self._hold == "sentence":
+            before = channel.tail[-1][-1:] if channel.tail else ""
+            for match in _END.finditer(before + piece):
+                end = match.end() - len(before)
+                channel.tail.append(piece[start:end])
+                self.end_sentence(name)
+                start = end
+        if start < len(piece):
+            channel.tail.append(piece[start:])
+        if self._hold is None:
+            self.end_sentence(name)
+
+    def end_sentence(self, name: str) -> None:
+        """Send the guard what there is of a text, though it ends no sentence."""
+        if (channel := self._channels.get(name)) and channel.tail:
+            self._held.append((name, channel, "".join(channel.tail)))
+            channel.tail.clear()
+            if self._task is None:
+                self._task = asyncio.create_task(self._release())
+
+    async def finish(self, name: str, text: str) -> str:
+        """The guarded form of a whole text, of which any part may have been fed before."""
+        fed = "".join(self._channels[name].raw)
+        if not text.startswith(fed):  # the model's reply is not what it streamed
+            await self._idle()
+            self._channels[name], self.show, fed = _Channel(), None, ""
+        self.feed(name, text[len(fed) :])
+        self.end_sentence(name)
+        await self._idle()
+        return "".join(self._channels[name].safe)
+
+    def close(self) -> None:
+        """Release nothing more."""
+        self.show = None
+        if self._task and not self._task.cancel() and not self._task.cancelled():
+            self._task.exception()  # nobody else will ask for it
+
+    async def _idle(self) -> None:
+        if self._task:
+            await self._task
+
+    async def _release(self) -> None:
+        while self._held:
+            name, channel, sentence = self._held.popleft()
+            channel.safe.append(safe := await self._guard(sentence))
+            if self.show:
+                self.show(name, safe)
+        self._task = None  # after a failure it stays, so nothing passes and `finish` raises
