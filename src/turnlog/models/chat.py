@@ -217,6 +217,7 @@ class _Chunk(Wire):
 
 
 _NO_DELTA = _Delta()
+_NO_DETAILS = _Details()
 
 
 class _Reader(Reader[_Chunk]):
@@ -271,8 +272,8 @@ class _Reader(Reader[_Chunk]):
 
     def usage(self) -> Usage:
         usage = self._usage
-        prompt = usage.prompt_tokens_details or _Details()
-        inner = usage.completion_tokens_details or _Details()
+        prompt = usage.prompt_tokens_details or _NO_DETAILS
+        inner = usage.completion_tokens_details or _NO_DETAILS
         reasoning = inner.reasoning_tokens or usage.reasoning_tokens or 0
         read, said = usage.prompt_tokens or 0, usage.completion_tokens or 0
         output = all_output(read, said, reasoning, usage.total_tokens)

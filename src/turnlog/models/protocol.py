@@ -8,7 +8,7 @@ from typing import Any, Literal
 import msgspec
 
 from turnlog.errors import InvalidInput, ModelError
-from turnlog.models.rates import Place
+from turnlog.models.rates import QUEUES, Place
 from turnlog.models.retry import Retry as Retry
 from turnlog.session.messages import Block, Message, Record, Text, ToolCall, Usage, new_id
 
@@ -157,7 +157,8 @@ class Model(ABC):
         attempt, place = 1, Place(self)
         try:
             while True:
-                await place.wait()
+                if QUEUES:
+                    await place.wait()
                 try:
                     return await send(request)
                 except ModelError as error:

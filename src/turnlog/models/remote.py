@@ -107,7 +107,8 @@ class RemoteModel(Model, Generic[T]):
         """Make one request, with no retry."""
         if self.settings is not _NO_SETTINGS:
             request = request.replace(settings=self.settings | request.settings)
-        host, refusals = self._host, list[tuple[Refusal, str | None, ModelError]]()
+        host = self._host
+        refusals: list[tuple[Refusal, str | None, ModelError]] = []
         body, reader = self._prepare(request, host, deltas)
         while True:
             try:
@@ -230,8 +231,8 @@ def encoded_once(declare: Callable[[ToolSpec], Item]) -> Callable[[ToolSpec], ms
 
 def _merged(fields: Item, extra: Item) -> Item:
     """Objects are merged, `tools` are added to ours, and `None` takes a field out."""
-    merged = fields | extra
-    for key in extra.keys() & fields.keys():
+    merged = fields | extra if extra else fields
+    for key in extra.keys() & fields.keys() if extra else ():
         ours, theirs = fields[key], extra[key]
         if isinstance(ours, dict) and isinstance(theirs, dict):
             if theirs.get("type", ours.get("type")) == ours.get("type"):

@@ -64,6 +64,11 @@ class EventStream(Generic[E]):
         return rest.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
 
     def _parse(self, text: bytes) -> list[E]:
+        if text.startswith(b"data: {") and text.find(b"\n") == len(text) - 2:
+            try:  # one whole event, as most network chunks are
+                return [self._decoder.decode(text[6:])]
+            except (ValueError, RecursionError):
+                pass
         text = text.removeprefix(_BOM)
         if b"error" in text and (found := _ERROR.search(text)):
             before, _, start = text[: found.start()].rpartition(b"\n\n")

@@ -22,7 +22,8 @@ class TagSplitter:
 
     def split(self, piece: str, last: bool = False) -> tuple[str, str]:
         """The reasoning and the text that `piece` settles. What may be part of a tag is held."""
-        if self.finished:
+        if self.finished or (not self._blank and piece[:1].isalnum()):
+            self.finished = True
             return "", piece
         text, thought, self._held = self._held + piece, "", ""
         if not self.tag:
