@@ -238,10 +238,10 @@ async def test_a_session_made_again_is_not_mistaken_for_the_old_one():
 async def test_override_tests_a_production_agent_with_no_key_and_no_store():
     from turnlog import Agent
 
-    agent = Agent("openai:gpt-5", store="postgresql://127.0.0.1:1/none")
+    agent = Agent("openai:gpt-6-luna", store="postgresql://127.0.0.1:1/none")
     with agent.override(model=ScriptedModel("Hello"), store="memory://"):
         assert (await agent.run("Hi")).text == "Hello"
-    assert agent.model.id == "openai:gpt-5"
+    assert agent.model.id == "openai:gpt-6-luna"
 
 
 async def test_a_steer_that_is_heard_during_a_request_comes_after_its_reply():

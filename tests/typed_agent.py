@@ -52,7 +52,11 @@ class Audit(Middleware[Shop]):
 
 
 agent = Agent(
-    "openai:gpt-5", tools=[refund, double], middleware=[Audit()], deps=open_shop, output=Verdict
+    "openai:gpt-6-luna",
+    tools=[refund, double],
+    middleware=[Audit()],
+    deps=open_shop,
+    output=Verdict,
 )
 
 
