@@ -2,6 +2,7 @@
 
 import json
 import sqlite3
+from dataclasses import make_dataclass
 
 import numpy as np
 import pandas as pd
@@ -46,6 +47,7 @@ CASES = {
     "nullable": (pd.Series([1, None], dtype="Int64"), [1, None]),
     "times": (DAYS, [{"day": "2030-01-02T00:00:00"}, {"day": None}]),
     "records": (DAYS.to_dict("records"), [{"day": "2030-01-02T00:00:00"}, {"day": None}]),
+    "in a record": (make_dataclass("Order", ["paid"])(pd.NaT), {"paid": None}),
     "scalars": (
         {"n": ORDERS.qty.sum(), "any": ORDERS.qty.any(), "gap": pd.NA, "text": "\ud83d"},
         {"n": 5, "any": True, "gap": None, "text": "\ufffd"},

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import ItemsView, KeysView, ValuesView
+from dataclasses import fields, is_dataclass
 from datetime import datetime
 from typing import Any
 
@@ -54,6 +55,8 @@ def _mended(value: Any) -> Any:
             return tuple(map(_mended, value))
         case datetime() if value != value:
             return None
+        case _ if is_dataclass(type(value)):
+            return {field.name: _mended(getattr(value, field.name)) for field in fields(value)}
     return valid(value)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from turnlog.errors import InvalidInput
 
-_VARIABLE = re.compile(r"(?:\$\{(?:env:)?|\{env:|\{(?=file:))([^{}]+?)(?::-([^{}]*))?\}")
+_VARIABLE = re.compile(r"(?:\$\{(?:env:)?|\{env:|\{(?=file:))((?:[^{}:]|:(?!-))++)(?::-([^{}]*))?\}")
 
 
 def expanded(value: object, file: Path) -> str:
