@@ -10,7 +10,7 @@ from tests.mcp.shops import agent_with, use
 from tests.servers import Server
 from turnlog import Media
 from turnlog.testing import call
-from turnlog.tools.mcp import MCPServer
+from turnlog.tools.mcp import MCPConfig, MCPServer
 
 ORDERS = {"orders": ["A1", "A2"], "more": False}
 
@@ -100,3 +100,16 @@ async def test_quoted_json_is_decoded_where_the_servers_schema_allows_no_string(
     async with agent_with(library.toolset()) as agent:
         result = await use(agent, "lib__find", texts='["[1]"]', data='{"a": "2"}', fails="false")
     assert (result.status, result.output) == ("ok", '[1]\n{"a":"2"}')
+
+
+async def test_a_servers_instructions_follow_the_agents_under_its_name(library, tmp_path):
+    url = f"http://127.0.0.1:{library.port}/mcp"
+    (file := tmp_path / "mcp.json").write_text(json.dumps({"filed": {"url": url}}))
+    silent = library.toolset(instructions=False, prefix="a_"), library.toolset(only=[])
+    async with agent_with(library.toolset(), MCPConfig(file), *silent, instructions="Hi.") as agent:
+        await agent.run("go")
+    assert agent.model.requests[0].system.split("\n\n") == ["Hi."] + [
+        f"The MCP server '{name}' says this of its tools, whose names here begin with {name}__:\n"
+        "Call find before you lend."
+        for name in ("lib", "filed")
+    ]

@@ -6,7 +6,7 @@ import pytest
 from pydantic import BaseModel
 
 from tests.kit import agent_of, results_of
-from turnlog import ToolError, tool
+from turnlog import Tool, ToolError, tool
 from turnlog.testing import call
 
 
@@ -68,3 +68,20 @@ async def test_a_tool_runs_and_an_output_is_read_from_quoted_json():
     async with agent_of(*script, tools=[order], output=list[Line]) as agent:
         assert (await agent.run("go", session="s")).value == [Line(sku="M1")]
         assert (await results_of(agent))[0].output == "M1"
+
+
+@pytest.mark.parametrize(
+    ("field", "meant"),
+    [
+        ({"type": ["array", "null"]}, [1]),
+        ({"allOf": [{"$ref": "#/definitions/list"}, {"minItems": 1}]}, [1]),
+        ({"oneOf": [{"type": "array"}, {"type": "string"}]}, "[1]"),
+        ({"$ref": "#/properties/given"}, "[1]"),
+        ({"$ref": "elsewhere.json"}, "[1]"),
+        ({"anyOf": 5, "enum": "x", "items": "y"}, "[1]"),
+    ],
+)
+def test_a_tool_with_a_schema_of_any_shape_gets_decoded_arguments(field, meant):
+    schema = {"properties": {"given": field}, "definitions": {"list": {"type": "array"}}}
+    made = Tool.from_schema(schema, lambda ctx, args: None, name="made")
+    assert made.validate({"given": "[1]"}) == {"given": meant}

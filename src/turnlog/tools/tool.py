@@ -9,7 +9,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Generic, Unpack, overload
+from typing import TYPE_CHECKING, Any, Generic, Unpack, cast, overload
 
 from typing_extensions import ParamSpec, TypedDict, TypeVar
 
@@ -18,6 +18,7 @@ from turnlog.models.protocol import ToolSpec
 from turnlog.session.gates import Contract, contract_of
 from turnlog.session.text import valid
 from turnlog.threads import in_thread
+from turnlog.tools.arguments import decoded
 from turnlog.tools.context import Context
 from turnlog.tools.gates import Approval, Gate, gates_of
 from turnlog.tools.signals import Suspend, ToolError
@@ -149,7 +150,9 @@ class Tool(Generic[P, R]):
 
     def validate(self, args: dict[str, Any]) -> dict[str, Any]:
         """JSON arguments as the function's own types, or a `ToolError` that says what is wrong."""
-        return self._signature.shape.read(args) if self.schema is None else args
+        if self.schema is None:
+            return cast(dict[str, Any], self._signature.shape.read(args))
+        return cast(dict[str, Any], decoded(args, self.schema))
 
     def stored(self, value: Any, args: dict[str, Any]) -> Any:
         """What the log keeps of a value that the body returned for these JSON arguments."""

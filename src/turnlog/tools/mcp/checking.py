@@ -11,7 +11,6 @@ from jsonschema.protocols import Validator
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 
-from turnlog.tools.arguments import decoded
 from turnlog.tools.signals import ToolError
 from turnlog.tools.tool import Tool
 
@@ -22,7 +21,7 @@ class CheckedTool(Tool[..., Any]):
     """What cannot be checked here, such as a pattern in another dialect, is left to the server."""
 
     def validate(self, args: dict[str, Any]) -> dict[str, Any]:
-        args, problems = dict(decoded(args, self.schema or {})), []
+        args, problems = super().validate(args), []
         if self._validator:
             with suppress(Unresolvable, re.error, RecursionError):
                 for error in islice(self._validator.iter_errors(args), MAX_PROBLEMS):

@@ -44,7 +44,7 @@ class ServerOptions(TypedDict, total=False):
         only: Offer no tools but these.
         exclude: Do not offer these.
         resources: Offer the tools `list_resources` and `read_resource`, if the server has any.
-        instructions: `False` leaves out what the server says of how to use its tools.
+        instructions: Add the server's own instructions to the prompt. By default `True`.
         options: Any keywords of `@tool`, for single tools. They win over the rest.
         prefix: Begins each tool's name. By default the server's name and two underscores.
         timeout: Seconds after which a call is settled `unknown`. By default 600.

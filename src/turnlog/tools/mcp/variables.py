@@ -8,7 +8,8 @@ from pathlib import Path
 
 from turnlog.errors import InvalidInput
 
-_VARIABLE = re.compile(r"(?:\$\{(?:env:)?|\{env:|\{(?=file:))((?:[^{}:]|:(?!-))++)(?::-([^{}]*))?\}")
+_OPENING = r"\$\{(?:env:)?|\{env:|\{(?=file:)"
+_VARIABLE = re.compile(rf"(?:{_OPENING})" r"((?:[^{}:]|:(?!-))++)(?::-([^{}]*))?\}")
 
 
 def expanded(value: object, file: Path) -> str:
