@@ -7,8 +7,9 @@ import pytest
 from opentelemetry.trace import SpanKind, StatusCode
 
 from tests.kit import S, Shop, agent_of
+from tests.models.mock import Call, MockProvider, Raw
 from tests.observe.sinks import Telemetry
-from turnlog import Deny, Middleware, ModelError, Provide, Reply, Text, Usage
+from turnlog import Agent, Deny, Middleware, ModelError, Provide, Reply, Text, Usage
 from turnlog.testing import call
 
 
@@ -41,7 +42,7 @@ async def test_spans_nest_under_the_caller_through_tools_and_sub_agents(otel, ch
 
 
 async def test_each_attempt_has_a_span_and_is_measured(otel):
-    reply = Reply((Text("Hi"),), Usage(30, 5, cached_tokens=20))
+    reply = Reply((Text("Hi"),), Usage(30, 5, cached_tokens=20, cache_write_tokens=4))
     await agent_of(ModelError("slow down", "rate"), reply, middleware=[otel.middleware()]).run(
         "Hi", **S
     )
@@ -59,6 +60,7 @@ async def test_each_attempt_has_a_span_and_is_measured(otel):
             "gen_ai.conversation.id": "s",
             "gen_ai.usage.input_tokens": 30,
             "gen_ai.usage.cache_read.input_tokens": 20,
+            "gen_ai.usage.cache_write.input_tokens": 4,
         }.items()
     )
     tokens = otel.points("gen_ai.client.token.usage")
@@ -67,9 +69,43 @@ async def test_each_attempt_has_a_span_and_is_measured(otel):
     assert {(a["gen_ai.operation.name"], a.get("error.type")) for a in times} == {
         ("chat", "rate"),
         ("chat", None),
-        ("invoke_agent", None),
     }
     assert [p.attributes["turnlog.reason"] for p in otel.points("turnlog.runs")] == ["completed"]
+
+
+async def test_a_request_names_its_server_and_response_and_each_duration_has_its_metric(otel):
+    def dated(reply):
+        named = b'"chatcmpl-1", "model": "dated"'
+        return lambda request: Raw(
+            [f.replace(b'"chatcmpl-1"', named) for f in request.frames(reply)]
+        )
+
+    with MockProvider(dated(Call("lookup", {})), dated("Done.")) as provider:
+        model = provider.model("chat")
+        async with Agent(model, tools=Shop().tools, middleware=[otel.middleware()]) as agent:
+            await agent.run("Hi")
+    span = otel.spans("chat")[0]
+    said = span.attributes
+    assert (said["server.address"], said["server.port"]) == model.address
+    assert (said["gen_ai.response.id"], said["gen_ai.response.model"]) == ("chatcmpl-1", "dated")
+    assert 0 < said["gen_ai.response.time_to_first_chunk"] < (span.end_time - span.start_time) / 1e9
+    for name in "operation.duration", "operation.time_to_first_chunk":
+        [point] = otel.points(f"gen_ai.client.{name}")
+        assert point.count == 2
+        assert point.attributes.keys() >= {"gen_ai.response.model", "server.address"}
+    [run] = otel.points("gen_ai.invoke_agent.duration")
+    [called] = otel.points("gen_ai.execute_tool.duration")
+    assert (run.count, run.attributes["gen_ai.agent.name"]) == (1, "agent")
+    assert (called.count, called.attributes["gen_ai.tool.name"]) == (1, "lookup")
+
+
+async def test_a_run_that_stores_nothing_has_its_span(otel):
+    class Block(Middleware):
+        async def on_agent(self, ctx, inputs, next):
+            ctx.stop("no")
+
+    result = await agent_of(middleware=[otel.middleware(), Block()]).run("Hi")
+    assert (result.reason, otel.tree()) == ("stopped", ["invoke_agent agent"])
 
 
 async def test_no_content_is_exported_by_default(otel, monkeypatch):

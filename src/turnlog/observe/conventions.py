@@ -1,116 +1,113 @@
 """turnlog's values under the names of OpenTelemetry's GenAI conventions."""
 
-from collections.abc import Iterable
 from typing import Any
 
-import msgspec
-
-from turnlog import (
-    Media,
-    Message,
-    Reply,
-    Request,
-    Text,
-    Thinking,
-    ToolCall,
-    ToolResult,
-    result_text,
-)
+from turnlog import Reply, Request, Result
 
 Attributes = dict[str, Any]
 
-SECONDS = [0.01 * 2**n for n in range(14)]
-TOKENS = [4**n for n in range(14)]
+_SECONDS = [0.01 * 2**n for n in range(14)]
+
+# The name, unit, description and buckets of each. A duration is found by its operation's name.
+HISTOGRAMS: dict[str, tuple[str, str, str, list[float]]] = {
+    "chat": ("gen_ai.client.operation.duration", "s", "How long a model request took.", _SECONDS),
+    "execute_tool": ("gen_ai.execute_tool.duration", "s", "How long a tool call took.", _SECONDS),
+    "invoke_agent": (
+        "gen_ai.invoke_agent.duration",
+        "s",
+        "How long a run took.",
+        [0.1 * 2**n for n in range(13)],
+    ),
+    "first_chunk": (
+        "gen_ai.client.operation.time_to_first_chunk",
+        "s",
+        "How long a model's stream took to begin.",
+        _SECONDS,
+    ),
+    "tokens": (
+        "gen_ai.client.token.usage",
+        "{token}",
+        "The input and output tokens of a model request.",
+        [4**n for n in range(14)],
+    ),
+}
 
 _PROVIDERS = {
     "azure": "azure.ai.openai",
+    "bedrock": "aws.bedrock",
     "dashscope-intl": "dashscope",
     "gemini": "gcp.gemini",
     "mistral": "mistral_ai",
+    "vertex": "gcp.vertex_ai",
+    "xai": "x_ai",
 }
-
-
-def as_text(value: object) -> str:
-    """A value as an attribute."""
-    return value if isinstance(value, str) else msgspec.json.encode(value, enc_hook=_plain).decode()
-
-
-def _plain(value: object) -> object:
-    import pydantic_core  # arguments have the tool's own types
-
-    return pydantic_core.to_jsonable_python(value, fallback=str)
 
 
 def model_of(request: Request) -> Attributes:
     """What a model's span and its metrics have in common."""
     provider, _, name = request.model.id.partition(":")
-    provider = provider.removesuffix("-responses")
+    provider = provider.removesuffix("-responses").removesuffix("-chat")
+    host, port = request.model.address or (None, None)
+    return _known(
+        {
+            "gen_ai.operation.name": "chat",
+            "gen_ai.provider.name": _PROVIDERS.get(provider, provider),
+            "gen_ai.request.model": name or provider,
+            "server.address": host,
+            "server.port": port,
+        }
+    )
+
+
+def tool_of(agent: str, name: str) -> Attributes:
+    """What a call's span and its metric have in common."""
     return {
-        "gen_ai.operation.name": "chat",
-        "gen_ai.provider.name": _PROVIDERS.get(provider, provider),
-        "gen_ai.request.model": name or provider,
+        "gen_ai.operation.name": "execute_tool",
+        "gen_ai.agent.name": agent,
+        "gen_ai.tool.name": name,
+        "gen_ai.tool.type": "function",
     }
 
 
 def settings_of(request: Request) -> Attributes:
     """How a model was asked."""
-    asked = {
-        "gen_ai.request.temperature": request.settings.temperature,
-        "gen_ai.request.max_tokens": request.settings.max_tokens,
-        "turnlog.request.purpose": request.purpose,
-    }
-    return {name: value for name, value in asked.items() if value is not None}
+    return _known(
+        {
+            "gen_ai.request.temperature": request.settings.temperature,
+            "gen_ai.request.max_tokens": request.settings.max_tokens,
+            "gen_ai.request.reasoning.level": request.settings.thinking,
+            "turnlog.request.purpose": request.purpose,
+        }
+    )
 
 
 def outcome_of(reply: Reply) -> Attributes:
-    """How a reply ended, and what it cost."""
+    """Who replied and how soon, how the reply ended, and what it cost."""
     usage = reply.usage
-    return {
-        "gen_ai.response.finish_reasons": [_finish(reply)],
-        "gen_ai.usage.input_tokens": usage.input_tokens,
-        "gen_ai.usage.output_tokens": usage.output_tokens,
-        "gen_ai.usage.cache_read.input_tokens": usage.cached_tokens,
-        "gen_ai.usage.cache_creation.input_tokens": usage.cache_write_tokens,
-        "gen_ai.usage.reasoning.output_tokens": usage.reasoning_tokens,
-    }
+    return _known(
+        {
+            "gen_ai.response.id": reply.response_id,
+            "gen_ai.response.model": reply.response_model,
+            "gen_ai.response.time_to_first_chunk": reply.first_chunk,
+            "gen_ai.response.finish_reasons": [finish_of(reply)],
+            "gen_ai.usage.input_tokens": usage.input_tokens,
+            "gen_ai.usage.output_tokens": usage.output_tokens,
+            "gen_ai.usage.cache_read.input_tokens": usage.cached_tokens,
+            "gen_ai.usage.cache_write.input_tokens": usage.cache_write_tokens,
+            "gen_ai.usage.reasoning.output_tokens": usage.reasoning_tokens,
+        }
+    )
 
 
-def input_of(request: Request) -> Attributes:
-    """What a model was told."""
-    return {
-        "gen_ai.system_instructions": as_text(_parts([Text(request.system)])),
-        "gen_ai.input.messages": as_text([_message(each) for each in request.messages]),
-    }
-
-
-def output_of(reply: Reply) -> Attributes:
-    """What a model said."""
-    message = _message(Message("assistant", reply.content)) | {"finish_reason": _finish(reply)}
-    return {"gen_ai.output.messages": as_text([message])}
-
-
-def _finish(reply: Reply) -> str:
+def finish_of(reply: Reply) -> str:
+    """Why a reply ended."""
     return "tool_call" if reply.finish == "stop" and reply.calls else reply.finish
 
 
-def _message(message: Message) -> Attributes:
-    return {"role": message.role, "parts": _parts(message.content)}
+def ending_of(result: Result[Any]) -> Attributes:
+    """How a run ended."""
+    return {"turnlog.turn": result.turn, "turnlog.reason": result.reason}
 
 
-def _parts(blocks: Iterable[object]) -> list[Attributes]:
-    return list(filter(None, map(_part, blocks)))
-
-
-def _part(block: object) -> Attributes | None:
-    match block:
-        case Text(text):
-            return {"type": "text", "content": text}
-        case Thinking(text):
-            return {"type": "reasoning", "content": text}
-        case ToolCall(id, name):
-            return {"type": "tool_call", "id": id, "name": name, "arguments": block.args}
-        case ToolResult(id):
-            return {"type": "tool_call_response", "id": id, "response": result_text(block)}
-        case Media(mime_type):
-            return {"type": "media", "mime_type": mime_type}
-    return None
+def _known(attributes: Attributes) -> Attributes:
+    return {name: value for name, value in attributes.items() if value is not None}

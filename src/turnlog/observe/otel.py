@@ -1,4 +1,8 @@
-"""OpenTelemetry spans and metrics. A span wraps the work, and the log says how it ended."""
+"""OpenTelemetry spans and metrics. A span wraps the work, and the log says how it ended.
+
+Content comes from the log as well, since until a commit a guard may still remove it. So a span may
+stay open after its work is done, and is then ended at the time that the work did.
+"""
 
 import os
 import time
@@ -23,7 +27,7 @@ from turnlog import (
 )
 from turnlog import events as ev
 from turnlog.errors import needs_extra
-from turnlog.observe import conventions
+from turnlog.observe import content, conventions
 from turnlog.observe.conventions import Attributes
 
 with needs_extra("otel"):
@@ -44,14 +48,19 @@ class _Work:
 
 @dataclass
 class _Trace:
-    """One run: its span, and those of the calls that the log has yet to settle."""
+    """One run: its span, and those that wait for the log.
+
+    Attributes:
+        request: The latest request of a step, and how its reply finished, until that is committed.
+        calls: The calls that have yet to be settled.
+    """
 
     run: _Work
+    request: tuple[_Work, str] | None = None
     calls: dict[str, _Work] = field(default_factory=dict)
 
 
-# A run has a task of its own, so this holds from `on_agent` to its last event and no further.
-_trace: ContextVar[_Trace] = ContextVar("turnlog.trace")
+_trace: ContextVar[_Trace] = ContextVar("turnlog.trace")  # set for all that `on_agent` wraps
 
 
 class OpenTelemetry(Middleware[Any]):
@@ -63,9 +72,10 @@ class OpenTelemetry(Middleware[Any]):
         tracer_provider: By default the global one, as is `meter_provider`.
     """
 
+    in_subagents = ("on_agent", "on_model_call", "on_acting", "on_event", "on_finish")
+    innermost = ("on_model_call", "on_acting")
     hold = None
     guards_input = False
-    in_subagents = ("on_agent", "on_model_call", "on_acting", "on_event")
 
     def __init__(
         self,
@@ -77,19 +87,12 @@ class OpenTelemetry(Middleware[Any]):
         asked = os.environ.get(CAPTURE, "").upper() in ("SPAN_ONLY", "SPAN_AND_EVENT")
         self._content = asked if content is None else content
         self._tracer = trace.get_tracer("turnlog", __version__, tracer_provider)
+        self._traces: dict[Context[Any], _Trace] = {}
         meter = metrics.get_meter("turnlog", __version__, meter_provider)
-        self._duration = meter.create_histogram(
-            "gen_ai.client.operation.duration",
-            "s",
-            "How long a run, a model request or a tool call took.",
-            explicit_bucket_boundaries_advisory=conventions.SECONDS,
-        )
-        self._tokens = meter.create_histogram(
-            "gen_ai.client.token.usage",
-            "{token}",
-            "The input and output tokens of a model request.",
-            explicit_bucket_boundaries_advisory=conventions.TOKENS,
-        )
+        self._histograms = {
+            key: meter.create_histogram(name, unit, about, explicit_bucket_boundaries_advisory=ends)
+            for key, (name, unit, about, ends) in conventions.HISTOGRAMS.items()
+        }
         self._runs = meter.create_counter("turnlog.runs", "{run}", "Runs, by how they ended.")
 
     def __eq__(self, other: object) -> bool:
@@ -102,48 +105,47 @@ class OpenTelemetry(Middleware[Any]):
     async def on_agent(
         self, ctx: Context[Any], inputs: Inputs, next: Next[Inputs, Result]
     ) -> Result:
-        labels = {"gen_ai.operation.name": "invoke_agent", "gen_ai.agent.name": ctx.agent}
-        work = self._begin(ctx, ctx.agent, labels)
-        _trace.set(current := _Trace(work))
-        try:
-            with _within(work):
-                result = await next(inputs)
-            work.span.set_attributes({"turnlog.turn": result.turn, "turnlog.reason": result.reason})
-            return result
-        finally:
-            while current.calls:  # these wait, or were cut off with the run
-                call = current.calls.popitem()[1]
-                call.span.end(call.ended)
-            self._end(work)
+        if ctx not in self._traces:  # a middleware further out may call its `next` twice
+            labels = {"gen_ai.operation.name": "invoke_agent", "gen_ai.agent.name": ctx.agent}
+            self._traces[ctx] = _Trace(self._begin(ctx, ctx.agent, labels))
+        _trace.set(current := self._traces[ctx])
+        with _within(current.run):
+            result = await next(inputs)
+        if result is not None:  # a middleware further in may stop the turn instead
+            current.run.span.set_attributes(conventions.ending_of(result))
+        return result
 
     async def on_model_call(
         self, ctx: Context[Any], request: Request, next: Next[Request, Reply]
     ) -> Reply:
         labels = conventions.model_of(request)
         work = self._begin(ctx, labels["gen_ai.request.model"], labels, trace.SpanKind.CLIENT)
-        span = work.span
-        span.set_attributes(conventions.settings_of(request))
-        if content := self._content and span.is_recording():
-            span.set_attributes(conventions.input_of(request))
+        work.span.set_attributes(conventions.settings_of(request))
+        # A side request is never stored, and may be a guard's question about what it will remove.
+        captures = self._captures(work) and request.purpose == "step" and ctx in self._traces
+        if captures:
+            work.span.set_attributes(content.of_request(ctx, request))
         try:
             with _within(work):
                 reply = await next(request)
-            if reply is not None:  # a middleware further in may stop the turn instead
-                span.set_attributes(conventions.outcome_of(reply))
-                span.set_attributes(conventions.output_of(reply) if content else {})
-                usage = reply.usage
-                for kind, count in (("input", usage.input_tokens), ("output", usage.output_tokens)):
-                    self._tokens.record(count, labels | {"gen_ai.token.type": kind})
-            return reply
-        finally:
+            self._measure(work, reply)
+        except BaseException:
             self._end(work)
+            raise
+        if captures:
+            self._end_request(current := self._traces[ctx])
+            current.request = work, conventions.finish_of(reply)
+        else:
+            self._end(work)
+        return reply
 
     async def on_acting(
         self, ctx: Context[Any], call: ToolUse, next: Next[ToolUse, ToolResult]
     ) -> ToolResult:
-        work = _trace.get().calls[call.id] = self._begin_call(ctx, call.id, call.name)
-        if self._content:
-            work.span.set_attribute("gen_ai.tool.call.arguments", conventions.as_text(call.args))
+        calls = _trace.get().calls  # a middleware further out may call its `next` twice
+        work = calls[call.id] = calls.get(call.id) or self._begin_call(ctx, call.id, call.name)
+        if self._captures(work):
+            work.span.set_attributes(content.of_arguments(ctx, call))
         with _within(work):
             return await next(call)
 
@@ -151,8 +153,45 @@ class OpenTelemetry(Middleware[Any]):
         if isinstance(event, ev.TurnFinished):
             ending = {"gen_ai.agent.name": ctx.agent, "turnlog.reason": event.result.reason}
             self._runs.add(1, ending)
-        elif isinstance(event, ev.ToolResultEvent):
-            self._settle(ctx, _trace.get(), event)
+        if (current := self._traces.get(ctx)) is None:
+            return
+        match event:
+            case ev.MessageEvent(usage=usage) if usage and current.request:
+                work, finish = current.request
+                work.span.set_attributes(content.of_reply(ctx, event.message, finish))
+                self._end_request(current)
+            case ev.ToolResultEvent():
+                self._settle(ctx, current, event)
+            case ev.TurnFinished(result=result):
+                current.run.span.set_attributes(conventions.ending_of(result))
+                if self._captures(current.run) and result.text:
+                    current.run.span.set_attributes(content.of_result(result))
+
+    def on_finish(self, ctx: Context[Any]) -> None:
+        if current := self._traces.pop(ctx, None):
+            self._end_request(current)
+            for call in current.calls.values():  # these wait, or were cut off with the run
+                call.span.end(call.ended)
+            current.run.ended = time.time_ns()
+            self._end(current.run)
+
+    def _captures(self, work: _Work) -> bool:
+        return self._content and work.span.is_recording()
+
+    def _measure(self, work: _Work, reply: Reply) -> None:
+        if reply.response_model:
+            work.labels["gen_ai.response.model"] = reply.response_model
+        work.span.set_attributes(conventions.outcome_of(reply))
+        usage = reply.usage
+        for kind, count in ("input", usage.input_tokens), ("output", usage.output_tokens):
+            self._histograms["tokens"].record(count, work.labels | {"gen_ai.token.type": kind})
+        if reply.first_chunk is not None:
+            self._histograms["first_chunk"].record(reply.first_chunk, work.labels)
+
+    def _end_request(self, current: _Trace) -> None:
+        if current.request:
+            self._end(current.request[0])
+            current.request = None
 
     def _settle(self, ctx: Context[Any], current: _Trace, event: ev.ToolResultEvent) -> None:
         work = current.calls.pop(event.id, None)
@@ -160,15 +199,14 @@ class OpenTelemetry(Middleware[Any]):
             with trace.use_span(current.run.span):
                 work = self._begin_call(ctx, event.id, event.name)
         work.span.set_attribute("turnlog.tool.status", event.status)
-        if self._content and event.output is not None:
-            work.span.set_attribute("gen_ai.tool.call.result", conventions.as_text(event.output))
+        if self._captures(work):
+            work.span.set_attributes(content.of_tool_result(ctx, event))
         if event.status in ("error", "unknown"):
             _blame(work, f"tool_{event.status}")
         self._end(work)
 
     def _begin_call(self, ctx: Context[Any], id: str, name: str) -> _Work:
-        labels = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": name}
-        work = self._begin(ctx, name, labels)
+        work = self._begin(ctx, name, conventions.tool_of(ctx.agent, name))
         work.span.set_attribute("gen_ai.tool.call.id", id)
         return work
 
@@ -185,10 +223,10 @@ class OpenTelemetry(Middleware[Any]):
         return _Work(span, labels.copy(), now)
 
     def _end(self, work: _Work) -> None:
-        ended = work.ended or time.time_ns()
-        work.span.end(ended)
+        work.span.end(work.ended)
         if work.ended:
-            self._duration.record(max(ended - work.began, 0) / 1e9, work.labels)
+            duration = self._histograms[work.labels["gen_ai.operation.name"]]
+            duration.record(max(work.ended - work.began, 0) / 1e9, work.labels)
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from turnlog.session.history import history
 from turnlog.session.messages import Message, Usage
 from turnlog.tools.context import Context
 from turnlog.tools.output import split_output
+from turnlog.tools.structured import OutputTool
 
 # The `on_reasoning` hooks inside the one that is running.
 _inner_hooks: ContextVar[Sequence[Hook]] = ContextVar("inner_hooks", default=())
@@ -66,6 +67,11 @@ class RunContext(Context[Any]):
     @property
     def tool_names(self) -> list[str]:
         return list(self.scope.toolbox.tools)
+
+    @property
+    def terminal_tools(self) -> list[str]:
+        tools = self.scope.toolbox.tools.values()
+        return [each.name for each in tools if each.terminal and type(each) is not OutputTool]
 
     @property
     def usage(self) -> Usage:

@@ -49,6 +49,7 @@ class Hooks:
         self.acting = self._layers("on_acting")
         self.after_acting = self._hooks("after_acting")
         self.event = self._hooks("on_event")
+        self.finish = self._hooks("on_finish")
         holders = [*own, *self._overriding("on_output"), *self._overriding("on_model_call")]
         self.hold = longest_hold([each.hold for each in holders])
         for each in own:
@@ -64,7 +65,7 @@ class Hooks:
         default = getattr(Middleware, position)
         return [
             each
-            for each in (*passed_down, *self._own)
+            for each in sorted((*passed_down, *self._own), key=lambda m: position in m.innermost)
             if getattr(getattr(each, position), "__func__", None) is not default
         ]
 

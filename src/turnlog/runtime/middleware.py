@@ -70,6 +70,8 @@ class Middleware(Generic[DepsT]):
         tools: Tools that come with this middleware.
         in_subagents: The methods that also run in sub-agents, at any depth, with the sub-agent's
             context. They run once where a sub-agent lists an equal middleware itself.
+        innermost: The methods that run inside those of all other middleware, wherever this one is
+            listed. So a tracer sees a request as it is sent.
         hold: How long the model's text is kept from readers. It is `"sentence"` for a class with
             `on_output`, and `"reply"` for one with `on_model_call`, which may replace the reply.
             Set it to `None` in a class that only counts or traces.
@@ -79,6 +81,7 @@ class Middleware(Generic[DepsT]):
 
     tools: Sequence[Callable[..., Any] | Toolset] = ()
     in_subagents: ClassVar[Collection[str]] = ("on_acting", "on_output")
+    innermost: ClassVar[Collection[str]] = ()
     hold: Hold = None
     guards_input: bool = True
     _hold_is_implied: ClassVar[bool] = False
@@ -148,6 +151,9 @@ class Middleware(Generic[DepsT]):
 
     def on_event(self, ctx: Context[DepsT], event: Durable) -> None:
         """Told of each durable event of the run, right after its commit. It must not block."""
+
+    def on_finish(self, ctx: Context[DepsT]) -> None:
+        """Told that the run is over, however it ended, after its last event. It must not block."""
 
     async def aclose(self) -> None:
         """Called when the agent closes."""

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any, Literal
 
@@ -13,6 +13,7 @@ from turnlog.runtime.agent_middleware import AgentMiddlewareRunner
 from turnlog.runtime.config import AgentConfig, RunRequest
 from turnlog.runtime.context import RunContext
 from turnlog.runtime.guards import OutputGuard, guard_inputs
+from turnlog.runtime.hooks import Hook
 from turnlog.runtime.intake import take_in
 from turnlog.runtime.loop import Loop
 from turnlog.runtime.middleware import Inputs
@@ -58,6 +59,7 @@ class TurnRunner:
     turn = 0
     result: Result[Any] | None = None
     _ending: steps.Finish | Exception | ev.TurnFinished[Any] | None = None
+    _on_finish: Sequence[Hook] = ()  # set once there is a context to call them with
     _told = -1  # the `seq` of the latest durable event that the reader has had
 
     def __init__(
@@ -123,6 +125,7 @@ class TurnRunner:
                 self.phase = "closing"
                 self._supervisor.end()
                 self.events.close()
+                self._call(self._on_finish)
                 await writer.close()
         except Exception as error:
             if self.outcome.done():
@@ -149,10 +152,10 @@ class TurnRunner:
             scope.deps = await resolved(self._config.deps(self.key.user, self.key.session))
         elif scope.deps is None and caller:
             scope.deps = caller.deps
-        self._ctx = RunContext(scope)
+        self._ctx, self._on_finish = RunContext(scope), scope.hooks.finish
         self._loop = Loop(writer, self._supervisor, self._ctx)
         if scope.hooks.event:
-            journal.listeners.append(self._call_on_event)
+            journal.listeners.append(partial(self._call, scope.hooks.event))
         if inbox.may_have_news(journal):
             await writer.apply_inbox()
 
@@ -330,12 +333,12 @@ class TurnRunner:
                 event = event.replace(result=self._presented(event.result))
             self.events.deltas.committed(event)
 
-    def _call_on_event(self, event: ev.Durable) -> None:
-        for hook in self._scope.hooks.event:
+    def _call(self, hooks: Sequence[Hook], *arguments: object) -> None:
+        for hook in hooks:
             try:
-                hook(self._ctx, event)
+                hook(self._ctx, *arguments)
             except Exception:  # it must not touch the turn
-                logger.exception("on_event failed")
+                logger.exception("%s failed", getattr(hook, "__name__", hook))
 
     def _presented(self, result: Result[Any]) -> Result[Any]:
         """The result with its output as the tool's own type, where the log has only JSON."""

@@ -61,6 +61,11 @@ class Context(ABC, Generic[DepsT]):
 
     @property
     @abstractmethod
+    def terminal_tools(self) -> list[str]:
+        """Those of `tool_names` that are terminal, apart from the one that `output=` adds."""
+
+    @property
+    @abstractmethod
     def usage(self) -> Usage:
         """What the turn has spent so far."""
 
