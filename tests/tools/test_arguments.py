@@ -6,7 +6,7 @@ import pytest
 from pydantic import BaseModel
 
 from tests.kit import agent_of, results_of
-from turnlog import Tool, ToolError, tool
+from turnlog import Approve, Tool, ToolError, tool
 from turnlog.testing import call
 
 
@@ -67,7 +67,17 @@ async def test_a_tool_runs_and_an_output_is_read_from_quoted_json():
     script = call("order", lines=quoted), call("final_result", result=quoted)
     async with agent_of(*script, tools=[order], output=list[Line]) as agent:
         assert (await agent.run("go", session="s")).value == [Line(sku="M1")]
-        assert (await results_of(agent))[0].output == "M1"
+        assert [each.output for each in await results_of(agent)] == ["M1", [{"sku": "M1"}]]
+
+
+async def test_an_outside_executor_gets_the_decoded_arguments_of_an_approved_call():
+    @tool(external=True, approval=True)
+    def order(lines: list[Line]) -> str: ...
+
+    async with agent_of(call("order", lines='[{"sku": "M1"}]'), tools=[order]) as agent:
+        (approval,) = (await agent.run("go", session="s")).pending
+        (wait,) = (await agent.run(Approve(approval.id), session="s")).pending
+    assert (wait.kind, wait.args) == ("external", {"lines": [{"sku": "M1"}]})
 
 
 @pytest.mark.parametrize(

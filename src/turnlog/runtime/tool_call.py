@@ -22,6 +22,7 @@ from turnlog.session.messages import Status, ToolResult, new_id
 from turnlog.session.state import Call
 from turnlog.session.steps import CRASH, closed, settled
 from turnlog.session.subagents import with_account
+from turnlog.tools.arguments import decoded
 from turnlog.tools.output import as_json, split_output
 from turnlog.tools.signals import OutcomeUnknown, Suspend, ToolError
 from turnlog.tools.tool import Tool
@@ -309,7 +310,7 @@ class ToolCallRunner:
         wait = Pending(
             new_id("wait") if call.wait else call.id,
             call.request.name,
-            self._json,
+            decoded(self._json, self._tool.spec.parameters) if kind == "external" else self._json,
             kind,
             now,
             reason=None if ask.reason is None else str(ask.reason),

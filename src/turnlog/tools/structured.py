@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from typing_extensions import TypedDict
 
 from turnlog.models.protocol import ToolSpec
+from turnlog.tools.arguments import decoded
 from turnlog.tools.context import Context
 from turnlog.tools.tool import Tool
 
@@ -38,6 +39,7 @@ class OutputTool(Tool[..., Any]):
 
     def stored(self, value: Any, args: dict[str, Any]) -> Any:
         # What the model wrote is known to validate; the value's own JSON may not.
+        args = decoded(args, self._arguments.schema)
         return args if self._arguments is self._output else args["result"]
 
     @property
