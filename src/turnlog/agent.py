@@ -29,7 +29,7 @@ from turnlog.session.commands import UNNAMED, IfPending
 from turnlog.session.messages import Media, Message, new_id
 from turnlog.session.result import OutputT, Result
 from turnlog.session.steps import TurnLimits
-from turnlog.sessions import DEFAULT_USER, Sessions
+from turnlog.sessions import Sessions
 from turnlog.stores import open_store
 from turnlog.stores.protocol import Key, Store
 from turnlog.streaming.deltas import Emit
@@ -39,6 +39,7 @@ from turnlog.sync import block_on
 from turnlog.tools.context import Context, DepsT
 from turnlog.tools.structured import OutputTool
 from turnlog.tools.tool import Options, Tool, Toolset, resolved, tool
+from turnlog.verbs.connected import DEFAULT_USER
 
 Input = str | Media | Message | Answer
 Tools = Sequence["Callable[..., Any] | Toolset | Agent[Any, Any]"]

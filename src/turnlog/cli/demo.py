@@ -13,8 +13,8 @@ from turnlog.cli.watching import watch
 from turnlog.demo import agent
 from turnlog.demo.script import SupportScript
 from turnlog.session.messages import new_id
-from turnlog.sessions import DEFAULT_USER
 from turnlog.stores import MemoryStore, SQLiteStore
+from turnlog.verbs.connected import DEFAULT_USER
 
 TARGET = "turnlog.demo:agent"
 MESSAGE = "My teapot arrived broken. Please refund order A1001."

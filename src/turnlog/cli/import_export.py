@@ -10,9 +10,9 @@ from turnlog.cli.options import opened_store, store_option, user_option
 from turnlog.cli.text import one_line, plain
 from turnlog.importing import import_history
 from turnlog.importing.files import MAX_BYTES
-from turnlog.sessions import DEFAULT_USER
 from turnlog.stores import MemoryStore
 from turnlog.sync import block_on
+from turnlog.verbs.connected import DEFAULT_USER
 
 
 @click.command()

@@ -9,9 +9,10 @@ import click
 
 from turnlog.agent import Agent
 from turnlog.errors import InvalidInput
-from turnlog.sessions import DEFAULT_USER, Sessions
+from turnlog.sessions import Sessions
 from turnlog.stores import SQLiteStore
 from turnlog.sync import block_on
+from turnlog.verbs.connected import DEFAULT_USER
 
 store_option = click.option(
     "--store",

@@ -22,8 +22,8 @@ from turnlog.cli.options import (
 from turnlog.cli.printer import Printer, waiting_call
 from turnlog.cli.screen import Screen
 from turnlog.cli.text import json_text, one_line
-from turnlog.sessions import DEFAULT_USER
 from turnlog.stores.protocol import SessionStatus
+from turnlog.verbs.connected import DEFAULT_USER
 
 TITLE = 50  # characters
 

@@ -13,7 +13,8 @@ from turnlog.importing.entries import entries_of
 from turnlog.importing.layouts import read_history
 from turnlog.session.answers import Pending
 from turnlog.session.messages import Record, new_id
-from turnlog.sessions import DEFAULT_USER, Sessions
+from turnlog.sessions import Sessions
+from turnlog.verbs.connected import DEFAULT_USER
 
 __all__ = ["Imported", "import_history"]
 

@@ -15,10 +15,10 @@ from turnlog.runtime.inputs import key_of, name_of, split_inputs
 from turnlog.session.commands import UNNAMED, IfPending
 from turnlog.session.messages import new_id
 from turnlog.session.result import Result
-from turnlog.sessions import DEFAULT_USER
 from turnlog.temporal import orders
 from turnlog.temporal.orders import Backlog, Order, Outcome, pack, unpack
 from turnlog.temporal.workflow import SessionWorkflow
+from turnlog.verbs.connected import DEFAULT_USER
 
 ASK_AGAIN_SECONDS = 0.25
 

@@ -1,0 +1,72 @@
+"""What every family of verbs stands on: a store, and the terms on which it is written."""
+
+from collections.abc import Sequence
+from typing import Self
+
+from turnlog.errors import InvalidInput
+from turnlog.log.logs import Logs
+from turnlog.runtime.writer import writing
+from turnlog.session.commands import Command
+from turnlog.session.messages import Message
+from turnlog.stores import open_store
+from turnlog.stores.protocol import Key, Store
+from turnlog.streaming.observers import Delivery, Observer
+from turnlog.sync import Blocking
+
+DEFAULT_USER = "default"
+
+
+class Connected:
+    """A store, with this process's cache and observers. `Sessions` describes the arguments."""
+
+    def __init__(
+        self,
+        store: str | Store | None = None,
+        *,
+        observers: Sequence[Observer] = (),
+        lease_seconds: float = 15.0,
+        busy_seconds: float = 60.0,
+        store_retry_seconds: float = 3.0,
+    ) -> None:
+        if not lease_seconds > 0:
+            raise InvalidInput(f"lease_seconds must be above 0, not {lease_seconds!r}.")
+        for observer in observers:
+            if not hasattr(observer, "observe"):
+                raise InvalidInput(
+                    f"{type(observer).__name__} has no `observe` method. If it is a Middleware, "
+                    "as OpenTelemetry is, pass it in middleware=."
+                )
+        self._deliveries = [Delivery(observer) for observer in observers]
+        listeners = [delivery.put for delivery in self._deliveries]
+        terms = (lease_seconds, busy_seconds, store_retry_seconds)
+        self._logs = Logs(open_store(store), *terms, listeners)
+
+    @property
+    def store(self) -> Store:
+        """Where the sessions live."""
+        return self._logs.store
+
+    @property
+    def sync(self) -> Blocking:
+        """Every verb as a blocking call, for code without asyncio: `agent.sync.history(...)`."""
+        return Blocking(self)
+
+    async def aclose(self) -> None:
+        """Flush the observers and close connections. The object may be used again afterwards."""
+        for delivery in self._deliveries:
+            await delivery.aclose()
+        await self.store.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self.aclose()
+
+    async def _apply(self, key: Key, command: Command) -> None:
+        async with writing(self._logs, key) as writer:
+            await writer.apply(command)
+
+    async def _screened(self, key: Key, messages: list[Message]) -> list[Message]:
+        """Messages from outside, as the guards leave them. Only an `Agent` has any."""
+        return messages

@@ -1,0 +1,77 @@
+"""Reaching into a conversation from outside its turns."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from turnlog.log.logs import known
+from turnlog.runtime.inputs import key_of, message_of, name_of
+from turnlog.runtime.writer import post
+from turnlog.session.commands import Append, Assign, Cancel, Steer
+from turnlog.session.messages import Media, Message
+from turnlog.verbs.connected import DEFAULT_USER, Connected
+
+
+class Controlling(Connected):
+    """The verbs by which an application or an operator steps in."""
+
+    async def cancel(self, session: str, *, user: str = DEFAULT_USER) -> bool:
+        """Cancel the turn that runs or waits, in whatever process. Returns whether there was one.
+
+        It returns once the cancel is stored; a running turn ends a moment later.
+        """
+        key = key_of(user, session)
+        async with self._logs.reading(key) as log:
+            command = Cancel(log.log_id, log.state.turn.number)
+            is_open = log.state.turn.status != "over"
+        if is_open:
+            await post(self._logs, key, command)
+        return is_open
+
+    async def steer(self, text: str | Message, *, session: str, user: str = DEFAULT_USER) -> None:
+        """Give the model a message at its next step, in whatever process the turn runs.
+
+        If no turn runs, the message is kept for the next one.
+        """
+        key = key_of(user, session)
+        page = known(key, await self.store.read(key, 0, 0))
+        for message in await self._screened(key, [message_of(text)]):
+            await post(self._logs, key, Steer(page.log_id, message))
+
+    async def append(
+        self,
+        *messages: str | Media | Message,
+        session: str,
+        user: str = DEFAULT_USER,
+        state: Mapping[str, Any] | None = None,
+        by: str | None = None,
+        key: str | None = None,
+    ) -> None:
+        """Add messages, and update `ctx.state`, without calling the model.
+
+        Plain text is an operator's reply, and so the assistant's; pass `Message.user(...)` for
+        the user's words. If messages with this `key` were added before, nothing changes.
+        """
+        where, key = key_of(user, session), None if key is None else name_of("key", key)
+        said = await self._screened(where, [message_of(m, "assistant", by) for m in messages])
+        await self._apply(where, Append(said, dict(state or {}), key))
+
+    async def takeover(
+        self, session: str, *, user: str = DEFAULT_USER, by: str = "operator", force: bool = False
+    ) -> None:
+        """Give the session to a person, once no turn runs in it. The agent is then silent.
+
+        Until `handback`, messages are stored and not answered, whoever sends them, and only this
+        operator's answers to waiting calls are taken.
+
+        Args:
+            by: The operator's name.
+            force: Take it even from another operator.
+
+        Raises:
+            TakenOver: Another operator has the session.
+        """
+        await self._apply(key_of(user, session), Assign(name_of("by", by), force))
+
+    async def handback(self, session: str, *, user: str = DEFAULT_USER) -> None:
+        """Give the session back to the agent. `run` with no input answers a user who spoke last."""
+        await self._apply(key_of(user, session), Assign(None))

@@ -1,0 +1,110 @@
+"""Copying, rewinding and removing whole sessions."""
+
+import time
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager, suppress
+
+from turnlog import transfer
+from turnlog.errors import InvalidInput, SessionBusy
+from turnlog.log.lease import Lease
+from turnlog.log.logs import known, read_known
+from turnlog.runtime.inputs import key_of
+from turnlog.runtime.writer import writing
+from turnlog.session import history as past
+from turnlog.session.commands import Rewind
+from turnlog.session.entries import Entry, Stored, decode
+from turnlog.session.messages import new_id
+from turnlog.stores.protocol import Key, Page, Query
+from turnlog.verbs.connected import DEFAULT_USER, Connected
+
+
+class Managing(Connected):
+    """The verbs that treat a session as a whole."""
+
+    async def fork(
+        self,
+        session: str,
+        *,
+        user: str = DEFAULT_USER,
+        turn: int | None = None,
+        to: str | None = None,
+    ) -> str:
+        """Copy a session as it was before `turn`, or as it is now. Returns the copy's name.
+
+        A turn that is still open is cancelled in the copy, so no approval is live in both. An
+        operator's takeover and "always" grants stay with the original.
+        """
+        key = key_of(user, session)
+        entries = await read_known(self.store, key)
+        if turn is not None:  # a log exists by its first entry, so keep one that says nothing
+            entries = entries[: past.start_of(entries, turn)] or [Stored()]
+        parts = await transfer.with_children(self.store, key, entries)
+        copy = key_of(user, new_id("session") if to is None else to)
+        await transfer.create(self._logs, copy, parts, fork=True)
+        return copy.session
+
+    async def rewind(self, session: str, *, turn: int, user: str = DEFAULT_USER) -> None:
+        """Take the conversation back to before `turn`, to edit or regenerate it in place.
+
+        Waiting calls are cancelled. The log keeps everything, `ctx.state` stays as it is, and the
+        model is told which tools have already run, since their effects cannot be taken back.
+        """
+        await self._apply(key_of(user, session), Rewind(turn))
+
+    async def delete(self, session: str, *, user: str = DEFAULT_USER) -> None:
+        """Remove a session with its inbox, snapshots and sub-agents, once no turn runs in it."""
+        key = key_of(user, session)
+        async with self._holding(key, self._logs.busy_seconds) as page:
+            known(key, page)
+            await self._remove(key)
+
+    async def prune(self, older_than: float, *, user: str | None = None) -> int:
+        """Delete the idle sessions not written for `older_than` seconds. Returns how many."""
+        if not (isinstance(older_than, int | float) and older_than >= 0):
+            raise InvalidInput(f"older_than is a number of seconds, not {older_than!r}.")
+        cutoff, count = time.time() - older_than, 0
+        async for info in self._logs.scan(Query(user, "idle", updated_before=cutoff)):
+            key = Key(info.user, info.session)
+            with suppress(SessionBusy):
+                async with self._holding(key, 0) as page:  # it may have been written since
+                    last = (await self.store.read(key, max(page.version - 1, 0), 1)).entries
+                    if last and decode(last[0]).at < cutoff:
+                        await self._remove(key)
+                        count += 1
+        return count
+
+    async def export(self, session: str, *, user: str = DEFAULT_USER) -> bytes:
+        """The session as JSON Lines, once no turn runs in it. `restore` reads it into any store."""
+        key = key_of(user, session)
+        async with writing(self._logs, key):
+            parts = await transfer.with_children(self.store, key, await read_known(self.store, key))
+        return b"".join(transfer.to_lines(key, parts))
+
+    async def restore(
+        self, export: bytes, *, session: str | None = None, user: str | None = None
+    ) -> str:
+        """Make a session from an export, under its own names unless others are given."""
+        if not isinstance(export, bytes | bytearray):
+            raise InvalidInput(f"restore takes an export's bytes, not a {type(export).__name__}.")
+        header, parts = transfer.from_lines(export.split(b"\n"))
+        key = key_of(
+            header.user if user is None else user, header.session if session is None else session
+        )
+        await transfer.create(self._logs, key, parts)
+        return key.session
+
+    async def create(self, entries: Iterable[Entry], *, session: str, user: str) -> None:
+        """Make a session from entries, whole or not at all. It never overwrites one."""
+        await transfer.create(self._logs, key_of(user, session), {"": list(entries)})
+
+    async def _remove(self, key: Key) -> None:
+        await self.store.delete(key)
+        self._logs.cache.take(key)
+
+    @asynccontextmanager
+    async def _holding(self, key: Key, patience: float) -> AsyncIterator[Page]:
+        lease = Lease(self.store, key, self._logs.lease_seconds)
+        try:
+            yield await lease.acquire(patience)
+        finally:
+            await lease.release()

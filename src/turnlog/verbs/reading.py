@@ -1,0 +1,121 @@
+"""Reading sessions, without their leases."""
+
+import time
+from collections.abc import AsyncGenerator
+from contextlib import suppress
+from typing import Any
+
+from turnlog.errors import InvalidInput, UnknownSession
+from turnlog.log.cache import PAGE
+from turnlog.log.follow import event_pages
+from turnlog.log.lease import next_change, watching
+from turnlog.log.logs import known, read_known
+from turnlog.runtime.inputs import key_of, name_of
+from turnlog.runtime.values import Values
+from turnlog.session import history as past
+from turnlog.session.answers import Pending
+from turnlog.session.events import SEQ_STRIDE, Durable
+from turnlog.session.messages import Message
+from turnlog.session.result import TurnInfo, located
+from turnlog.stores.protocol import Query, SessionInfo, SessionStatus
+from turnlog.verbs.connected import DEFAULT_USER, Connected
+
+
+class Reading(Connected):
+    """The verbs that change nothing."""
+
+    async def history(
+        self, session: str, *, user: str = DEFAULT_USER, child: str | None = None
+    ) -> list[Message]:
+        """The whole conversation; with `child`, that of the sub-agent that ran for that call."""
+        return past.history(await read_known(self.store, key_of(user, session, child)))
+
+    async def pending(self, session: str, *, user: str = DEFAULT_USER) -> list[Pending]:
+        """The calls that wait for an answer, those of sub-agents included."""
+        turn, now = await self.latest_turn(session, user=user), time.time()
+        return [wait for wait in turn.pending if not wait.expired(now)]
+
+    async def latest_turn(self, session: str, *, user: str = DEFAULT_USER) -> TurnInfo:
+        """Where the latest turn stands. It does not wait for a turn that is running."""
+        async with self._logs.reading(key_of(user, session)) as log:
+            turn = log.state.turn
+            ended = turn.result if turn.status != "running" else None
+            result = ended.located(user, session) if ended else None
+            waits = located(turn.pending, user, session)
+            return TurnInfo(
+                turn.number, turn.status, waits, turn.crashes, result, log.state.operator
+            )
+
+    async def state(self, session: str, *, user: str = DEFAULT_USER) -> dict[str, Any]:
+        """A copy of the session's `ctx.state`."""
+        async with self._logs.reading(key_of(user, session)) as log:
+            return dict(Values(log.state.values))
+
+    async def events(
+        self,
+        session: str,
+        *,
+        user: str = DEFAULT_USER,
+        after: int = 0,
+        limit: int | None = None,
+        child: str | None = None,
+    ) -> list[Durable]:
+        """The durable events so far whose `seq` is above `after`, up to `limit` of them."""
+        found: list[Durable] = []
+        async for events in event_pages(
+            self.store, key_of(user, session, child), after, min(limit or PAGE, PAGE)
+        ):
+            found += events or ()
+            if events is None or (limit is not None and len(found) >= limit):
+                break
+        return found[:limit]
+
+    async def head(self, session: str, *, user: str = DEFAULT_USER) -> int:
+        """The `after` from which `events` and `follow` give only what is yet to happen."""
+        key = key_of(user, session)
+        return (known(key, await self.store.read(key, 0, 0)).version + 1) * SEQ_STRIDE - 1
+
+    async def follow(
+        self, session: str, *, user: str = DEFAULT_USER, after: int = 0, child: str | None = None
+    ) -> AsyncGenerator[Durable, None]:
+        """The durable events after `after`, then new ones as any process commits them, for ever.
+
+        Raises `UnknownSession` if the session does not exist or is deleted, and `StoreError` if
+        the store is away at the start, or later for `busy_seconds`.
+        """
+        key = key_of(user, session, child)
+        with watching(self.store, key) as changed:
+            async for events in event_pages(self.store, key, after, 100, self._logs.busy_seconds):
+                if events is None:
+                    await next_change(changed)
+                for event in events or ():
+                    yield event
+
+    async def sessions(
+        self,
+        *,
+        user: str | None = None,
+        status: SessionStatus | None = None,
+        after: SessionInfo | None = None,
+        limit: int = 100,
+    ) -> list[SessionInfo]:
+        """A page of sessions, latest first; of all users, unless `user` is given.
+
+        For the next page, pass the last session of this one as `after`.
+        """
+        if status not in (None, "running", "waiting", "idle") or limit < 1:
+            raise InvalidInput(
+                f"status is running, waiting or idle, and limit above 0; not {status!r}, {limit!r}."
+            )
+        user = None if user is None else name_of("user", user)
+        return await self.store.sessions(Query(user, status, after=after, limit=limit))
+
+    async def waiting(self, *, user: str | None = None, limit: int | None = None) -> list[Pending]:
+        """All that waits for an answer, latest session first; of all users, unless one is given."""
+        found: list[Pending] = []
+        async for info in self._logs.scan(Query(user, "waiting")):
+            with suppress(UnknownSession):
+                found += await self.pending(info.session, user=info.user)
+            if limit is not None and len(found) >= limit:
+                break
+        return found[:limit]
