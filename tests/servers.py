@@ -34,6 +34,14 @@ def free_port():
         return listener.getsockname()[1]
 
 
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        if time.monotonic() > deadline:
+            raise RuntimeError(f"{condition.__qualname__} did not come true in 60 s")
+        time.sleep(0.02)
+
+
 class Server:
     """A server with a folder and a port of its own. Both outlast `kill` and `start`."""
 
@@ -98,7 +106,8 @@ class Server:
 
     def kill(self):
         """End it at once, as a crash does."""
-        self._signal(signal.SIGKILL)
+        if self.process.poll() is None:
+            self._signal(signal.SIGKILL)
         self.process.wait()
 
     def restart(self):
@@ -148,6 +157,39 @@ class RedisServer(Server):
         """The URL of a store that nothing has used."""
         return f"{self.url}?prefix=store{next(self._numbers)}"
 
+    def replica(self):
+        """Another server, not yet started, that follows this one."""
+        return RedisReplica(self)
+
+    def fail_over(self, replica):
+        """Hand over to a replica with nothing lost, and die."""
+        self.cli("FAILOVER", "TO", "127.0.0.1", replica.port)
+        wait_until(lambda: replica.cli("ROLE").startswith("master"))
+        self.kill()
+        replica.promote()
+
+
+class RedisReplica(RedisServer):
+    """Once it has started, it holds its primary's data, on its disk too."""
+
+    def __init__(self, primary):
+        super().__init__(**primary.settings | {"replicaof": f"127.0.0.1 {primary.port}"})
+        self._primary = primary
+
+    def prepare(self):
+        self._primary.cli("CONFIG", "SET", "repl-diskless-sync", "no")  # which waits 5 s to begin
+
+    def __enter__(self):
+        super().__enter__()
+        facts = {"master_link_status:up", "aof_rewrite_in_progress:0", "aof_rewrite_scheduled:0"}
+        wait_until(lambda: facts <= set(self.cli("INFO").split()))
+        wait_until(lambda: "state=online" in self._primary.cli("INFO", "replication"))
+        return self
+
+    def promote(self):
+        del self.settings["replicaof"]
+        self.cli("REPLICAOF", "NO", "ONE")
+
 
 class PostgresServer(Server):
     """Postgres, whose user `turnlog` has the password `PASSWORD`."""
@@ -193,6 +235,19 @@ class PostgresServer(Server):
         self.sql(f"CREATE DATABASE {database}")
         return f"{self.url}/{database}"
 
+    def replica(self):
+        """Another server, not yet started, that follows this one."""
+        return PostgresStandby(self)
+
+    def fail_over(self, standby):
+        """Make a standby synchronous, crash, and let it take over."""
+        self.sql("ALTER SYSTEM SET synchronous_standby_names = '*'")
+        self.sql("SELECT pg_reload_conf()")
+        wait_until(lambda: self.sql("SELECT sync_state FROM pg_stat_replication") == "sync")
+        self.sql("COMMENT ON DATABASE postgres IS 'All before this is on the standby.'")
+        self.kill()
+        standby.promote()
+
     def _run(self, name, *arguments):
         done = subprocess.run(
             [program(name), *arguments],
@@ -204,6 +259,21 @@ class PostgresServer(Server):
         if done.returncode:
             raise RuntimeError(f"{name} failed: {done.stderr}")
         return done.stdout.strip()
+
+
+class PostgresStandby(PostgresServer):
+    """A streaming standby, made from a base backup."""
+
+    def __init__(self, primary):
+        super().__init__()
+        self._primary = primary
+
+    def prepare(self):
+        options = "-D data --write-recovery-conf --checkpoint fast --no-sync --no-manifest"
+        self._run("pg_basebackup", *options.split(), "-d", self._primary.url)
+
+    def promote(self):
+        assert self.sql("SELECT pg_promote()") == "t"
 
 
 class PgBouncer(Server):

@@ -58,6 +58,10 @@ class StoreError(TurnlogError):
     """The store failed, or this writer may no longer write to it."""
 
 
+class UnreadableLog(StoreError):
+    """One session's log is damaged, or was written by a newer turnlog. The store itself works."""
+
+
 class Conflict(StoreError):
     """An append was refused: the log, or the holder of its lease, is not the expected one."""
 

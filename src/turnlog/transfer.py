@@ -1,12 +1,13 @@
 """Copying a session with its sub-agents' logs: within a store, or by way of JSON Lines."""
 
+import logging
 from codecs import BOM_UTF8
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sized
 
 import msgspec
 
-from turnlog.errors import IllegalEntry, InvalidInput, TurnlogError
-from turnlog.log.logs import Logs, read_all
+from turnlog.errors import IllegalEntry, InvalidInput, StoreError, TurnlogError
+from turnlog.log.logs import Logs, read_all, read_stored, unknown
 from turnlog.runtime.inputs import is_call_id
 from turnlog.runtime.writer import writing
 from turnlog.session.commands import Assign
@@ -15,7 +16,10 @@ from turnlog.session.fold import fold
 from turnlog.session.gates import GRANTS
 from turnlog.stores.protocol import Key, Store
 
+logger = logging.getLogger("turnlog")
+
 Parts = dict[str, list[Entry]]
+Salvaged = dict[str, list[Entry | bytes]]
 
 
 class Header(msgspec.Struct):
@@ -40,6 +44,28 @@ async def with_children(store: Store, key: Key, entries: list[Entry]) -> Parts:
         if isinstance(entry, Started) and entry.child and entry.id not in parts:
             child = key.sibling(entry.id)
             parts |= await with_children(store, child, await read_all(store, child))
+    return parts
+
+
+async def salvage(store: Store, key: Key) -> Salvaged:
+    """A session's logs by part, with each entry that cannot be read left as it is stored."""
+    parts: Salvaged = {}
+    unread = [""]
+    while unread:
+        part = unread.pop()
+        entries = parts.setdefault(part, [])
+        for number, data in enumerate(await read_stored(store, key.sibling(part)), 1):
+            try:
+                entries.append(decode(data))
+            except StoreError as error:
+                logger.warning(
+                    "Entry %d of %r is exported as it is. %s", number, key.session, error
+                )
+                entries.append(data)
+        children = (entry.id for entry in entries if isinstance(entry, Started) and entry.child)
+        unread += reversed([child for child in dict.fromkeys(children) if child not in parts])
+    if not parts[""]:
+        raise unknown(key)
     return parts
 
 
@@ -71,15 +97,19 @@ async def create(logs: Logs, key: Key, parts: Parts, *, fork: bool = False) -> N
                 journal.stage(Stored(removed=(GRANTS,)))
 
 
-def to_lines(key: Key, parts: Parts) -> Iterator[bytes]:
+def to_lines(key: Key, parts: Salvaged) -> Iterator[bytes]:
     """The lines of an export, each with its line break."""
-    version = max(entry.v for entries in parts.values() for entry in entries)
+    readable = (e for entries in parts.values() for e in entries if not isinstance(e, bytes))
+    version = max((entry.v for entry in readable), default=1)
     yield msgspec.json.encode(Header(version, key.user, key.session, _count(parts))) + b"\n"
     for part, entries in parts.items():
         if part:
             yield msgspec.json.encode(_Marker(part)) + b"\n"
         for entry in entries:
-            yield encode(entry)[1] + b"\n"
+            if isinstance(entry, bytes):  # it keeps one line, so that `restore` can name it
+                yield (entry.strip().replace(b"\n", b"\\n") or b"null") + b"\n"
+            else:
+                yield encode(entry)[1] + b"\n"
 
 
 def from_lines(lines: Iterable[bytes]) -> tuple[Header, Parts]:
@@ -111,5 +141,5 @@ def from_lines(lines: Iterable[bytes]) -> tuple[Header, Parts]:
     return header, parts
 
 
-def _count(parts: Parts) -> int:
+def _count(parts: Mapping[str, Sized]) -> int:
     return sum(map(len, parts.values()))

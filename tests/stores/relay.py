@@ -48,6 +48,10 @@ class Relay:
         """Drop all that the open connections carry from now on. New connections work."""
         self._silenced = set(self._writers)
 
+    def redirect(self, port):
+        """Send new connections to another server on this machine."""
+        self._port = port
+
     async def _cut(self):
         for writer in list(self._writers):
             writer.transport.abort()

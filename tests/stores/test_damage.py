@@ -6,9 +6,12 @@ from contextlib import closing
 
 import pytest
 
+from tests.kit import agent_of
 from tests.stores.logs import KEY, entries, write
+from turnlog import InvalidInput, Sessions, StoreError, tool
 from turnlog.stores import Key, Query
 from turnlog.stores.keys import session_id
+from turnlog.testing import call
 
 
 class Vandal:
@@ -82,3 +85,35 @@ async def test_a_missing_entry_leaves_the_others_in_their_places(shared_store_ur
         await write(store, entry=entry)
     vandal.remove_entry(KEY, 2)
     assert await entries(store) == [b"a", b"", b"c"]
+
+
+@pytest.mark.parametrize("harm", [Vandal.garble_entry, Vandal.remove_entry])
+async def test_a_damaged_session_is_reported_and_the_verbs_go_on(
+    shared_store_url, connect, vandal, caplog, harm
+):
+    @tool(approval=True)
+    def refund() -> str: ...
+
+    store = connect(shared_store_url)
+    agent = agent_of(then=call("refund"), tools=[refund], store=store)
+    for name in "before", "damaged", "after":
+        await agent.run("Refund me", session=name)
+        await agent.append("One", "Two", session=f"idle {name}")
+    whole = (await agent.export("damaged")).splitlines()
+    for name in "damaged", "idle damaged":
+        harm(vandal, Key("default", name), 2)
+
+    cold = Sessions(store)
+    assert [wait.session for wait in await cold.waiting()] == ["after", "before"]
+    assert "'damaged' cannot be read at entry 2" in caplog.text
+    with pytest.raises(StoreError, match="'damaged' cannot be read at entry 2"):
+        await cold.pending("damaged")
+    assert await cold.prune(0) == 3
+
+    lines = (await cold.export("damaged")).splitlines()
+    assert (lines[1], lines[3:]) == (whole[1], whole[3:])
+    with pytest.raises(InvalidInput, match="Line 3"):
+        await cold.restore(b"\n".join(lines), session="mended")
+    await cold.delete("damaged")
+    await cold.restore(b"\n".join([*lines[:2], whole[2], *lines[3:]]))
+    assert len(await cold.waiting()) == 3

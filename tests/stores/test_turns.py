@@ -43,7 +43,7 @@ async def test_a_store_with_only_the_required_methods_runs_an_agent():
     assert model.requests[-1].messages[-1].text == "Be brief."
 
 
-async def test_the_list_follows_a_turn_that_does_not_rewrite_its_line_at_each_step(store_url):
+async def test_the_list_follows_a_turn_that_does_not_rewrite_its_row_at_each_step(store_url):
     async def look() -> str:
         [line] = await agent.sessions(status="running")
         return f"{line.turns} {line.title}"

@@ -2,13 +2,16 @@
 
 import threading
 from collections import OrderedDict
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from hashlib import blake2b
 from typing import Any
 
 import msgspec
 
-from turnlog.errors import IllegalEntry, StoreError
+from turnlog.errors import IllegalEntry, StoreError, UnreadableLog
+from turnlog.log.clock import Clock, clock_of, local
 from turnlog.loops import after_fork
 from turnlog.session.entries import MAX_ENTRY_BYTES, decode
 from turnlog.session.fold import apply
@@ -35,6 +38,9 @@ class Folded:
 
     Attributes:
         replayed: How many entries lay beyond the snapshot when it was loaded.
+        last: The digest of the latest entry. After a failover or a restored backup, a log can have
+            the same id and length as before, and other entries.
+        now: The store's clock.
     """
 
     log_id: str
@@ -42,6 +48,13 @@ class Folded:
     size: int = 0
     memo: dict[Any, Any] = field(default_factory=dict)
     replayed: int = 0
+    last: bytes = b""
+    now: Clock = local
+
+
+def digest(entry: bytes) -> bytes:
+    """What tells a stored entry from any other. Each holds the time when it was made."""
+    return blake2b(entry, digest_size=16).digest()
 
 
 class Cache:
@@ -71,39 +84,66 @@ class Cache:
 
 
 def tail_of(log: Folded | None) -> tuple[int, int]:
-    """The `after` and `limit` of the first read. With nothing cached, a snapshot may spare it."""
-    return (log.state.version, PAGE) if log else (0, 0)
+    """The `after` and `limit` of a reading that begins with the latest entry that is known.
+
+    With nothing cached it asks for no entries, since a snapshot may spare them.
+    """
+    return (max(log.state.version - 1, 0), PAGE) if log else (0, 0)
 
 
 async def catch_up(store: Store, key: Key, log: Folded | None, page: Page) -> Folded:
-    """The state of the whole log, given what was cached and the page that `tail_of` asked for."""
+    """The state of the whole log, given what was cached and the page that `tail_of` asked for.
+
+    Raises:
+        UnreadableLog: An entry cannot be read, or does not follow from those before it.
+    """
+    overlap, snapshot_tried = 1, False
     while True:
-        if log is None or log.log_id != page.log_id or log.state.version > page.version:
-            log = await _starting_point(store, key, page)
-            log.replayed = page.version - log.state.version
+        if log and _continues(log, page, overlap):
+            _fold(log, page.entries[overlap:], key)
+            if log.state.version >= page.version:
+                break
+            if not page.entries:
+                raise UnreadableLog(f"The log of session {key.session!r} lacks some entries.")
+            overlap = int(len(page.entries) > 1)  # an entry that fills a page is not read again
         else:
-            _fold(log, page, key)
-        if log.state.version >= page.version:
-            return log
-        page = await store.read(key, *tail_of(log))
+            log = _empty(page) if snapshot_tried else await _starting_point(store, key, page)
+            log.replayed = page.version - log.state.version
+            overlap, snapshot_tried = min(log.state.version, 1), True
+            if not page.version:
+                break
+        page = await store.read(key, log.state.version - overlap, PAGE)
+    log.now = clock_of(page)
+    return log
 
 
-def _fold(log: Folded, page: Page, key: Key) -> None:
+def _continues(log: Folded, page: Page, overlap: int) -> bool:
+    """Whether the page is of the history that the state was folded from."""
+    if log.log_id != page.log_id or log.state.version > page.version:
+        return False
+    return not overlap or [digest(data) for data in page.entries[:1]] == [log.last]
+
+
+def _fold(log: Folded, entries: Sequence[bytes], key: Key) -> None:
     state = log.state
     try:
-        for data in page.entries:
+        for data in entries:
             apply(state, decode(data))
-    except IllegalEntry as error:
-        raise StoreError(
-            f"The log of session {key.session!r} is damaged at entry {state.version + 1}: {error}"
+    except (IllegalEntry, StoreError) as error:
+        problem = "is damaged" if isinstance(error, IllegalEntry) else "cannot be read"
+        raise UnreadableLog(
+            f"The log of session {key.session!r} {problem} at entry {state.version + 1}: {error}"
         ) from error
-    log.size += sum(map(len, page.entries))
+    if entries:
+        log.size += sum(map(len, entries))
+        log.last = digest(entries[-1])
 
 
 class _Snapshot(msgspec.Struct):
     shape: int
     log_id: str
     state: State
+    last: bytes
 
 
 def _snapshot_key(key: Key) -> Key:
@@ -117,13 +157,17 @@ async def _starting_point(store: Store, key: Key, page: Page) -> Folded:
                 found = msgspec.json.decode(data, type=_Snapshot)
                 same = (found.shape, found.log_id) == (SNAPSHOT_SHAPE, page.log_id)
                 if same and found.state.version <= page.version:
-                    return Folded(page.log_id, found.state, len(data))
+                    return Folded(page.log_id, found.state, len(data), last=found.last)
+    return _empty(page)
+
+
+def _empty(page: Page) -> Folded:
     return Folded(page.log_id if page.version else new_id("log"))
 
 
 async def save_snapshot(store: Store, key: Key, log: Folded, owner: str) -> None:
     """Store the state, so that a cold load need not read what came before it."""
-    data = msgspec.json.encode(_Snapshot(SNAPSHOT_SHAPE, log.log_id, log.state))
+    data = msgspec.json.encode(_Snapshot(SNAPSHOT_SHAPE, log.log_id, log.state, log.last))
     log.size, log.replayed = len(data), 0
     if len(data) <= MAX_ENTRY_BYTES:
         await store.delete(_snapshot_key(key))

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from turnlog.errors import Conflict, StoreError
+from turnlog.errors import Conflict, StoreError, UnreadableLog
 from turnlog.log.cache import PAGE
 from turnlog.log.journal import Journal
 from turnlog.session.commands import Posted
@@ -54,5 +54,9 @@ async def read(journal: Journal) -> tuple[list[Posted], Fetched | None]:
     journal.inbox_version = page.version
     if not page.entries:
         return [], None
-    commands = [command for command in map(_decode, page.entries) if command.log_id == log_id]
+    try:
+        commands = [command for command in map(_decode, page.entries) if command.log_id == log_id]
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        session = journal.key.session
+        raise UnreadableLog(f"The inbox of session {session!r} cannot be read: {error}") from error
     return commands, Fetched(log_id, start + len(page.entries))

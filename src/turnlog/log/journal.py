@@ -6,9 +6,18 @@ import math
 import time
 from collections.abc import Callable, Iterable
 
+from turnlog import vitals
 from turnlog.backoff import pauses
 from turnlog.errors import Conflict, StoreError
-from turnlog.log.cache import SNAPSHOT_AFTER, Cache, Folded, catch_up, save_snapshot, tail_of
+from turnlog.log.cache import (
+    SNAPSHOT_AFTER,
+    Cache,
+    Folded,
+    catch_up,
+    digest,
+    save_snapshot,
+    tail_of,
+)
 from turnlog.log.lease import Lease
 from turnlog.session import entries as e
 from turnlog.session.events import Durable, events_of
@@ -50,8 +59,8 @@ class Journal:
         self._snapshot_due = log.replayed >= SNAPSHOT_AFTER
 
     def now(self) -> float:
-        """The time by which deadlines are set and checked, in Unix seconds."""
-        return time.time()
+        """The store's time, by which deadlines are set and checked, in Unix seconds."""
+        return self.log.now()
 
     @property
     def staged(self) -> list[e.Entry]:
@@ -90,6 +99,7 @@ class Journal:
         release = last and own and not self._snapshot_due
         entries, info = [data for _, data in staged], self._index_row() if own else None
         batch = Batch(self.log.log_id, self._committed, entries, self.lease.owner, info, release)
+        began = time.monotonic()
         try:
             self.lease.releasing |= release
             try:
@@ -100,9 +110,12 @@ class Journal:
             cut_off = StoreError("A write was cut off.")
             self.lease.fail(error if isinstance(error, StoreError) else cut_off)
             raise
+        finally:
+            vitals.record("commit_seconds", time.monotonic() - began)
         if release:
             self.lease.released()
         self._committed += len(staged)
+        self.log.last = digest(entries[-1])
         if self.listeners:
             for position, (entry, _) in enumerate(staged, batch.expected + 1):
                 for event in events_of(entry, position, self.key.user, self.key.session):
@@ -178,7 +191,7 @@ class Journal:
 
     def _index_row(self) -> SessionInfo | None:
         """The session's row in the index, unless the store has just been given the same one."""
-        state, turn, listed, now = self.state, self.state.turn, self._listed, time.time()
+        state, turn, listed, now = self.state, self.state.turn, self._listed, self.now()
         running = turn.status == "running"
         if running and listed and 0 <= now - listed.updated_at < RELIST_SECONDS:
             shown = (listed.status, listed.turns, listed.title, listed.operator)

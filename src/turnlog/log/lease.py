@@ -8,7 +8,8 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from weakref import WeakValueDictionary
 
-from turnlog.errors import SessionBusy, StoreError
+from turnlog import vitals
+from turnlog.errors import Conflict, SessionBusy, StoreError
 from turnlog.loops import after_fork, background_loop
 from turnlog.session.messages import new_id
 from turnlog.stores.protocol import Key, Page, Store
@@ -88,6 +89,8 @@ class Lease:
 
     def fail(self, error: StoreError) -> None:
         """Stop every writer under this lease."""
+        if isinstance(error, Conflict) and not self.failure:
+            vitals.record("lease_lost", 1)
         self.failure = self.failure or error
         if self.on_failure:
             self.on_failure()
@@ -144,7 +147,7 @@ class Lease:
 
     def _lost(self) -> None:
         if self.held and not self.releasing:
-            self.fail(StoreError(f"Another writer has taken over session {self.key.session!r}."))
+            self.fail(Conflict(f"Another writer has taken over session {self.key.session!r}."))
 
 
 def is_held_here(store: Store, key: Key) -> bool:

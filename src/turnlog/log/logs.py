@@ -7,11 +7,16 @@ from dataclasses import dataclass, field
 
 from turnlog.errors import StoreError, UnknownSession
 from turnlog.log.cache import PAGE, Cache, Folded, catch_up, tail_of
+from turnlog.log.clock import clock_of
 from turnlog.log.journal import Journal
 from turnlog.log.lease import Lease
 from turnlog.session.entries import Entry, decode
 from turnlog.session.events import Event
 from turnlog.stores.protocol import Key, Page, Query, SessionInfo, Store
+
+# A store may have to look at all that is due to give any page of it, so those pages are long.
+DUE_PAGE = 100_000
+LONGEST_PAGE = 2000
 
 
 @dataclass
@@ -30,8 +35,9 @@ class Logs:
         lease, cached = Lease(self.store, key, self.lease_seconds), self.cache.take(key)
         try:
             page = await lease.acquire(self.busy_seconds if wait else 0, *tail_of(cached))
-            # Whoever we waited for may have left the state in the cache.
-            log = await catch_up(self.store, key, cached or self.cache.take(key), page)
+            if not cached and (cached := self.cache.take(key)):  # left by whoever we waited for
+                page = await self.store.read(key, *tail_of(cached))
+            log = await catch_up(self.store, key, cached, page)
         except BaseException as error:
             await lease.release(store_failed=isinstance(error, StoreError))
             raise
@@ -58,24 +64,36 @@ class Logs:
                 return Folded(log.log_id, state)
         return Folded("")
 
+    async def now(self) -> float:
+        """The time on the store's clock, in Unix seconds."""
+        return clock_of(await self.store.read(Key("", ""), 0, 0))()
+
     async def scan(self, query: Query) -> AsyncIterator[SessionInfo]:
         """Every session that the query matches, page after page."""
+        if query.due is not None:
+            query = query.replace(limit=DUE_PAGE)
         while page := await self.store.sessions(query):
             for info in page:
                 yield info
-            query = query.replace(after=page[-1])
+            longer = max(query.limit, min(query.limit * 4, LONGEST_PAGE))
+            query = query.replace(after=page[-1], limit=longer)
+
+
+async def read_stored(store: Store, key: Key) -> list[bytes]:
+    """Every entry of a log as it is stored, or none if there is no such log."""
+    entries: list[bytes] = []
+    first = page = await store.read(key, 0, PAGE)
+    while page.log_id == first.log_id and page.version >= first.version:
+        entries += page.entries
+        if len(entries) >= first.version:
+            return entries
+        page = await store.read(key, len(entries), PAGE)
+    return await read_stored(store, key)  # it was deleted or rolled back while we read
 
 
 async def read_all(store: Store, key: Key) -> list[Entry]:
     """Every entry of a log, or none if there is no such log."""
-    entries: list[Entry] = []
-    first = page = await store.read(key, 0, PAGE)
-    while page.log_id == first.log_id:
-        entries += map(decode, page.entries)
-        if len(entries) >= first.version:
-            return entries
-        page = await store.read(key, len(entries), PAGE)
-    return await read_all(store, key)  # it was deleted while we read
+    return list(map(decode, await read_stored(store, key)))
 
 
 async def read_known(store: Store, key: Key) -> list[Entry]:

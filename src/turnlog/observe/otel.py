@@ -27,7 +27,7 @@ from turnlog import (
 )
 from turnlog import events as ev
 from turnlog.errors import needs_extra
-from turnlog.observe import content, conventions
+from turnlog.observe import content, conventions, store_metrics
 from turnlog.observe.conventions import Attributes
 
 with needs_extra("otel"):
@@ -88,6 +88,7 @@ class OpenTelemetry(Middleware[Any]):
         self._content = asked if content is None else content
         self._tracer = trace.get_tracer("turnlog", __version__, tracer_provider)
         self._traces: dict[Context[Any], _Trace] = {}
+        store_metrics.export_to(meter_provider)
         meter = metrics.get_meter("turnlog", __version__, meter_provider)
         self._histograms = {
             key: meter.create_histogram(name, unit, about, explicit_bucket_boundaries_advisory=ends)

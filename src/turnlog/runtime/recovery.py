@@ -6,7 +6,10 @@ import time
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from turnlog.errors import SessionBusy, StoreError
+from turnlog import vitals
+from turnlog.backoff import pause
+from turnlog.errors import SessionBusy, StoreError, UnreadableLog
+from turnlog.log.lease import is_held_here
 from turnlog.log.logs import Logs
 from turnlog.runtime.config import AgentConfig
 from turnlog.runtime.turn import TurnRunner
@@ -18,6 +21,9 @@ from turnlog.stores.protocol import Key, Query
 logger = logging.getLogger("turnlog")
 
 AT_ONCE = 16
+SLOT_SECONDS = 0.25  # a turn that takes longer goes on, and the sweep goes on without it
+LONGEST_PAUSE = 5.0
+CENSUS_SECONDS = 60  # how often the waiting sessions are counted, if anyone takes metrics
 
 
 class Sweep:
@@ -30,6 +36,8 @@ class Sweep:
         self._running: dict[asyncio.Future[Result[Any]], TurnRunner] = {}
         self._results: list[Result[Any]] = []
         self._strangers: set[str] = set()
+        self._failures = 0  # of the store, in a row
+        self._next_census = 0.0
 
     async def once(self) -> list[Result[Any]]:
         """Sweep, and return how each turn that was recovered ended."""
@@ -39,37 +47,73 @@ class Sweep:
         return self._results
 
     async def forever(self, every: float) -> NoReturn:
-        """Sweep every so many seconds, whether the store is up or not."""
+        """Sweep every so many seconds, and less often while the store is down."""
+        failures = 0
         while True:
             try:
                 await self._sweep()
+                failures = 0
             except StoreError as error:
+                failures += 1
                 logger.warning("The recovery sweep could not use the store: %s", error)
             self._results.clear()
-            await asyncio.sleep(every)
+            longest = max(every, LONGEST_PAUSE)
+            await asyncio.sleep(pause(failures + 1, every, longest) if failures else every)
 
     async def _sweep(self) -> None:
-        async for info in self._logs.scan(Query(due=time.time())):
-            if info.agent != self._config.name:
-                continue
-            if len(self._running) >= AT_ONCE:
-                await asyncio.wait(self._running, return_when=asyncio.FIRST_COMPLETED)
-            try:
-                await self._recover(Key(info.user, info.session))
-            except SessionBusy:
-                pass  # its writer lives
-            except StoreError as error:  # one bad log must not hold up the others
-                logger.warning("Could not recover session %r: %s", info.session, error)
+        now, store, self._failures = await self._logs.now(), self._logs.store, 0
+        slots = asyncio.Semaphore(AT_ONCE)
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                async for info in self._logs.scan(Query(due=now)):
+                    key = Key(info.user, info.session)
+                    if info.agent == self._config.name and not is_held_here(store, key):
+                        await slots.acquire()
+                        visit = tasks.create_task(self._visit(key, info.due or info.updated_at))
+                        visit.add_done_callback(lambda _: slots.release())
+        except ExceptionGroup as failed:
+            raise failed.exceptions[0] from None
+        if vitals.sinks and time.monotonic() >= self._next_census:
+            await self._count_waiting(now)
 
-    async def _recover(self, key: Key) -> None:
+    async def _visit(self, key: Key, due_since: float) -> None:
+        """Recover one session. Its failure is its own, unless all others fail too."""
+        try:
+            await self._recover(key, due_since)
+        except SessionBusy:
+            pass  # its writer lives
+        except Exception as error:
+            if isinstance(error, StoreError) and not isinstance(error, UnreadableLog):
+                self._failures += 1
+                if self._failures > 2 * AT_ONCE:
+                    raise
+            unexpected = not isinstance(error, StoreError)
+            logger.warning(
+                "Could not recover session %r: %s", key.session, error, exc_info=unexpected
+            )
+            return
+        self._failures = 0
+
+    async def _recover(self, key: Key, due_since: float) -> None:
         writer = await Writer.open(self._logs, key, wait=False)
-        if needs_recovery(writer.state.turn, writer.journal.now()) and self._owns(writer):
+        now = writer.journal.now()
+        if needs_recovery(writer.state.turn, now) and self._owns(writer):
+            vitals.record("sweep_lag", max(now - due_since, 0))
             run = self._begin(writer)
             run.unattended()
             self._running[run.outcome] = run
             run.outcome.add_done_callback(self._ended)
+            await asyncio.wait([run.outcome], timeout=SLOT_SECONDS)
         else:
             await writer.close()
+
+    async def _count_waiting(self, now: float) -> None:
+        self._next_census = time.monotonic() + CENSUS_SECONDS
+        count, oldest = 0, now
+        async for info in self._logs.scan(Query(status="waiting")):
+            count, oldest = count + 1, min(oldest, info.updated_at)
+        vitals.record("waiting", count)
+        vitals.record("oldest_wait", now - oldest)
 
     def _owns(self, writer: Writer) -> bool:
         """Named agents go by their name, and the others by their tools and middleware."""

@@ -1,11 +1,11 @@
 """Copying, rewinding and removing whole sessions."""
 
-import time
+import math
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
 
 from turnlog import transfer
-from turnlog.errors import InvalidInput, SessionBusy
+from turnlog.errors import InvalidInput, SessionBusy, StoreError
 from turnlog.log.lease import Lease
 from turnlog.log.logs import known, read_known
 from turnlog.runtime.inputs import key_of
@@ -14,7 +14,7 @@ from turnlog.session import history as past
 from turnlog.session.commands import Rewind
 from turnlog.session.entries import Entry, Stored, decode
 from turnlog.session.messages import new_id
-from turnlog.stores.protocol import Key, Page, Query
+from turnlog.stores.protocol import Key, Page, Query, SessionInfo
 from turnlog.verbs.connected import DEFAULT_USER, Connected
 
 
@@ -62,22 +62,27 @@ class Managing(Connected):
         """Delete the idle sessions not written for `older_than` seconds. Returns how many."""
         if not (isinstance(older_than, int | float) and older_than >= 0):
             raise InvalidInput(f"older_than is a number of seconds, not {older_than!r}.")
-        cutoff, count = time.time() - older_than, 0
+        cutoff, count = await self._logs.now() - older_than, 0
         async for info in self._logs.scan(Query(user, "idle", updated_before=cutoff)):
             key = Key(info.user, info.session)
             with suppress(SessionBusy):
-                async with self._holding(key, 0) as page:  # it may have been written since
-                    last = (await self.store.read(key, max(page.version - 1, 0), 1)).entries
-                    if last and decode(last[0]).at < cutoff:
+                async with self._holding(key, 0) as page:
+                    if page.version and await self._is_still_old(info, page.version, cutoff):
                         await self._remove(key)
                         count += 1
         return count
 
     async def export(self, session: str, *, user: str = DEFAULT_USER) -> bytes:
-        """The session as JSON Lines, once no turn runs in it. `restore` reads it into any store."""
+        """The session as JSON Lines, once no turn runs in it. `restore` reads it into any store.
+
+        An entry that cannot be read is exported as it is stored, with a warning in the logger.
+        """
         key = key_of(user, session)
-        async with writing(self._logs, key):
-            parts = await transfer.with_children(self.store, key, await read_known(self.store, key))
+        try:
+            async with writing(self._logs, key):
+                parts = await transfer.salvage(self.store, key)
+        except StoreError:  # the log is damaged or the store takes no writes, so no turn runs
+            parts = await transfer.salvage(self.store, key)
         return b"".join(transfer.to_lines(key, parts))
 
     async def restore(
@@ -96,6 +101,16 @@ class Managing(Connected):
     async def create(self, entries: Iterable[Entry], *, session: str, user: str) -> None:
         """Make a session from entries, whole or not at all. It never overwrites one."""
         await transfer.create(self._logs, key_of(user, session), {"": list(entries)})
+
+    async def _is_still_old(self, listed: SessionInfo, version: int, cutoff: float) -> bool:
+        """Whether a session that was listed as idle since before `cutoff` has stayed so."""
+        page = await self.store.read(Key(listed.user, listed.session), version - 1, 1)
+        with suppress(StoreError):
+            if page.entries and decode(page.entries[0]).at < cutoff:
+                return True
+        # The entry may be damaged, or come from a worker whose clock is wrong. The list decides.
+        just_after = math.nextafter(listed.updated_at, math.inf)
+        return listed in await self.store.sessions(Query(listed.user, updated_before=just_after))
 
     async def _remove(self, key: Key) -> None:
         await self.store.delete(key)

@@ -1,11 +1,10 @@
 """Reading sessions, without their leases."""
 
-import time
+import logging
 from collections.abc import AsyncGenerator
-from contextlib import suppress
 from typing import Any
 
-from turnlog.errors import InvalidInput, UnknownSession
+from turnlog.errors import InvalidInput, UnknownSession, UnreadableLog
 from turnlog.log.cache import PAGE
 from turnlog.log.follow import event_pages
 from turnlog.log.lease import next_change, watching
@@ -20,6 +19,8 @@ from turnlog.session.result import TurnInfo, located
 from turnlog.stores.protocol import Query, SessionInfo, SessionStatus
 from turnlog.verbs.connected import DEFAULT_USER, Connected
 
+logger = logging.getLogger("turnlog")
+
 
 class Reading(Connected):
     """The verbs that change nothing."""
@@ -32,8 +33,13 @@ class Reading(Connected):
 
     async def pending(self, session: str, *, user: str = DEFAULT_USER) -> list[Pending]:
         """The calls that wait for an answer, those of sub-agents included."""
-        turn, now = await self.latest_turn(session, user=user), time.time()
-        return [wait for wait in turn.pending if not wait.expired(now)]
+        async with self._logs.reading(key_of(user, session)) as log:
+            waits, now = located(log.state.turn.pending, user, session), log.now()
+        return [wait for wait in waits if not wait.expired(now)]
+
+    async def now(self) -> float:
+        """The time on the store's clock, in Unix seconds. Deadlines are set and checked by it."""
+        return await self._logs.now()
 
     async def latest_turn(self, session: str, *, user: str = DEFAULT_USER) -> TurnInfo:
         """Where the latest turn stands. It does not wait for a turn that is running."""
@@ -111,11 +117,18 @@ class Reading(Connected):
         return await self.store.sessions(Query(user, status, after=after, limit=limit))
 
     async def waiting(self, *, user: str | None = None, limit: int | None = None) -> list[Pending]:
-        """All that waits for an answer, latest session first; of all users, unless one is given."""
+        """All that waits for an answer, latest session first; of all users, unless one is given.
+
+        A session whose log cannot be read is left out, with a warning in the `turnlog` logger.
+        """
         found: list[Pending] = []
         async for info in self._logs.scan(Query(user, "waiting")):
-            with suppress(UnknownSession):
+            try:
                 found += await self.pending(info.session, user=info.user)
+            except UnknownSession:
+                continue
+            except UnreadableLog as error:
+                logger.warning("The waits of one session of %r are left out. %s", info.user, error)
             if limit is not None and len(found) >= limit:
                 break
         return found[:limit]
