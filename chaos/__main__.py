@@ -2,7 +2,6 @@
 
 import argparse
 import asyncio
-import logging
 import random
 
 from chaos.faults import SERVERS
@@ -18,7 +17,6 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=random.randrange(10**6))
     options = parser.parse_args()
     print(f"Seed {options.seed}", flush=True)
-    logging.basicConfig(level=logging.ERROR)  # What the engine warns of, the checker reports.
     passed = True
     for store in options.stores:
         report = asyncio.run(run_round(store, options.faults, options.seed))

@@ -1,12 +1,25 @@
 """Holds what the store has against what the ledger says happened."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import combinations
 
-from chaos.ledger import Acknowledged, Attempt, Effect, Line, Refused, Steered, Wrong
+from chaos.ledger import (
+    Abandoned,
+    Acknowledged,
+    Attempt,
+    Effect,
+    Lagged,
+    Line,
+    Refused,
+    Steered,
+    Wrong,
+)
 from turnlog import Approve
-from turnlog.session.events import Durable
+from turnlog.session.entries import decode
+from turnlog.session.events import Durable, events_of
+from turnlog.stores.protocol import INBOX
 
 Logs = dict[str, list[Durable]]
 
@@ -19,12 +32,41 @@ def violations(logs: Logs, lines: list[Line]) -> Iterator[Wrong]:
     yield from (line for line in lines if isinstance(line, Wrong))
     yield from _acknowledgements(logs, lines)
     effects = [line for line in lines if isinstance(line, Effect)]
-    yield from _repeats(logs, effects)
-    yield from _results([event for log in logs.values() for event in log], effects)
+    # The store has forgotten what the lagged writes said of these calls, and only of these.
+    lagged = {word for line in lines if isinstance(line, Lagged) for word in _words(line)}
+    remembered = [effect for effect in effects if effect.call not in lagged]
+    events = [event for log in logs.values() for event in log]
+    yield from _repeats(logs, remembered)
+    yield from _results(events, remembered, {effect.call for effect in effects})
+    yield from _needless_losses(events, lines)
+
+
+def _words(lagged: Lagged) -> list[str]:
+    return re.findall(r"\w+", " ".join(lagged.entries))
+
+
+def _lagged_facts(lagged: Lagged) -> Iterator[tuple[object, ...]]:
+    if lagged.part == INBOX:
+        yield from ((word,) for word in _words(lagged))
+        return
+    for data in lagged.entries:
+        yield from _facts(list(events_of(decode(data.encode()), 1, "", lagged.session)))
+
+
+def _needless_losses(events: list[Durable], lines: list[Line]) -> Iterator[Wrong]:
+    abandoned = {call for line in lines if isinstance(line, Abandoned) for call in line.calls}
+    for event in (event for event in events if event.type == "tool_result"):
+        where = f"{event.name} {event.id} in {event.session}"
+        if event.status == "unknown" and event.id in abandoned:
+            yield Wrong("unknown though its worker lived", where)
+        elif event.status == "expired":  # no round lasts as long as a wait may
+            yield Wrong("expired early", where)
 
 
 def _acknowledgements(logs: Logs, lines: list[Line]) -> Iterator[Wrong]:
     stored = {(session, *fact) for session, log in logs.items() for fact in _facts(log)}
+    for lagged in (line for line in lines if isinstance(line, Lagged)):
+        stored |= {(lagged.session, *fact) for fact in _lagged_facts(lagged)}
     for line in lines:
         match line:
             case Acknowledged(job=str(job)):
@@ -62,7 +104,7 @@ def _repeats(logs: Logs, effects: list[Effect]) -> Iterator[Wrong]:
             yield Wrong("message stored twice", f"{text!r} in {session}")
 
 
-def _results(events: list[Durable], effects: list[Effect]) -> Iterator[Wrong]:
+def _results(events: list[Durable], effects: list[Effect], ever_ran: set[str]) -> Iterator[Wrong]:
     ran = {effect.call for effect in effects}
     calls = {event.id: event for event in events if event.type == "tool_call"}
     answers = [event.answer for event in events if event.type == "answered"]
@@ -77,7 +119,7 @@ def _results(events: list[Durable], effects: list[Effect]) -> Iterator[Wrong]:
             yield Wrong("call without its one result", where)
         elif results[id][0] in _NEVER_RAN and id in ran:
             yield Wrong("untrue result", f"{where}, but it ran")
-        elif results[id] == ["ok"] and id not in ran and call.name not in _NO_BODY:
+        elif results[id] == ["ok"] and id not in ever_ran and call.name not in _NO_BODY:
             yield Wrong("untrue result", f"{where}, but it never ran")
     for effect in effects:
         if effect.call not in calls:
@@ -99,6 +141,8 @@ def evidence(logs: Logs, lines: list[Line]) -> Counter[str]:
                 seen["refunds by sub-agents"] += line.tool == "refund" and "clerk" in line.job
             case Refused():
                 seen[f"callers told {line.error}"] += 1
+            case Lagged():
+                seen["entries lost to lag"] += len(line.entries)
             case Attempt():
                 attempts[line.kind, line.target].append(line)
     for (kind, _), group in attempts.items():

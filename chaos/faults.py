@@ -9,8 +9,11 @@ import sqlite3
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
+from itertools import cycle
 from pathlib import Path
 
+from chaos import disk
+from chaos.lag import note_lag
 from chaos.ledger import Ledger
 from chaos.shop import LEASE_SECONDS
 from chaos.worker import work
@@ -18,6 +21,8 @@ from tests.servers import PostgresServer, RedisServer
 from tests.stores.relay import Relay
 
 WORKERS = 4
+OUTAGE_SECONDS = (1, 30, 2, 4, 8, 16)
+SKEW_SECONDS = 8 * 3600
 SERVERS = {"sqlite": None, "redis": RedisServer, "postgres": PostgresServer}
 
 _processes = multiprocessing.get_context("forkserver")
@@ -48,12 +53,13 @@ class Site(ExitStack):
     """A store and its workers. Each public coroutine injects one fault.
 
     Attributes:
-        url: The store's own address. The workers reach a server through a relay.
+        url: The store's own address, for now. The workers reach a server through a relay.
     """
 
     def __init__(self, store: str, folder: Path, ledger: Ledger, seed: int, fenced: bool) -> None:
         super().__init__()
         self._store, self._file, self._ledger = store, folder / "sessions.db", ledger
+        self._outages, self._skews = cycle(OUTAGE_SECONDS), cycle([SKEW_SECONDS, -SKEW_SECONDS])
         self._random, self._fenced = random.Random(seed), fenced
         self._workers: list[Worker] = []
         self._server = self._relay = None
@@ -63,7 +69,8 @@ class Site(ExitStack):
         with ExitStack() as stack:
             self.url = f"sqlite:///{self._file}"
             if server := SERVERS[self._store]:
-                self._server = stack.enter_context(server())
+                self._server = server().__enter__()
+                stack.callback(lambda: self._server.__exit__())
                 self.url = self._server.empty_store()
                 self._relay = stack.enter_context(Relay(self.url))
             stack.callback(self.stop_workers)
@@ -102,15 +109,50 @@ class Site(ExitStack):
     async def cut(self) -> None:
         """Break all connections for a moment. A file has none, so it is locked instead."""
         seconds = self._random.choice([0.01, 0.01, 0.1, LEASE_SECONDS * 1.5])
-        if self._relay:
+        await self._keep_out(seconds if self._relay else seconds * 3)
+
+    async def outage(self) -> None:
+        """As `cut`, for 1 to 30 seconds."""
+        await self._keep_out(next(self._outages))
+
+    async def black_hole(self) -> None:
+        """Drop all that the open connections carry from now on, without closing them."""
+        self._relay.silence()
+
+    async def full_disk(self) -> None:
+        """Fill the store's disk for a while. A server may not survive that, so it is restarted."""
+        with disk.filled(self._file.parent):
+            await asyncio.sleep(self._random.uniform(0.3, 1))
+        if self._server:
+            await self.restart()
+
+    async def skew(self) -> None:
+        """Replace a worker by one whose clock is eight hours wrong."""
+        self._workers.pop(self._random.randrange(WORKERS)).kill()
+        self._hire(next(self._skews))
+
+    async def failover(self) -> None:
+        """Promote a replica that is in sync, while the workers write."""
+        replica = await asyncio.to_thread(self._server.replica().__enter__)
+        old, self._server = self._server, replica
+        with ExitStack() as stack:
+            stack.push(old)
+            await asyncio.to_thread(old.fail_over, replica)
+        self._switch(old.port)
+
+    async def lagging_failover(self) -> None:
+        """Promote a replica that lacks the latest writes, and note which those are."""
+        replica = await asyncio.to_thread(self._server.replica().__enter__)
+        old, self._server = self._server, replica
+        with ExitStack() as stack:
+            stack.push(old)
+            await asyncio.to_thread(replica.promote)
+            await asyncio.sleep(self._random.uniform(0.05, 0.4))
             self._relay.refusing = True
             self._relay.cut()
-            await asyncio.sleep(seconds)
-            self._relay.refusing = False
-        else:
-            with closing(sqlite3.connect(self._file, timeout=0)) as db:
-                await _until(lambda: _locks(db))
-                await asyncio.sleep(seconds * 3)
+            await note_lag(self.url, self._moved(old.port), self._ledger)
+            old.kill()
+        self._switch(old.port)
 
     async def lose_reply(self) -> None:
         """Let an append reach the server, and cut its connection before the reply."""
@@ -125,11 +167,30 @@ class Site(ExitStack):
             self.stop_workers()
             self._hire()
 
-    def _hire(self) -> None:
+    async def _keep_out(self, seconds: float) -> None:
+        if self._relay:
+            self._relay.refusing = True
+            self._relay.cut()
+            await asyncio.sleep(seconds)
+            self._relay.refusing = False
+        else:
+            with closing(sqlite3.connect(self._file, timeout=0)) as db:
+                await _until(lambda: _locks(db))
+                await asyncio.sleep(seconds)
+
+    def _moved(self, old_port: int) -> str:
+        return self.url.replace(f"127.0.0.1:{old_port}", f"127.0.0.1:{self._server.port}")
+
+    def _switch(self, old_port: int) -> None:
+        self.url = self._moved(old_port)
+        self._relay.redirect(self._server.port)
+        self._relay.refusing = False
+
+    def _hire(self, skew: float = 0) -> None:
         url = self._relay.url if self._relay else self.url
         while len(self._workers) < WORKERS:
             seed = self._random.getrandbits(48)
-            self._workers.append(Worker(url, self._fenced, self._ledger, seed))
+            self._workers.append(Worker(url, self._fenced, self._ledger, seed, skew))
 
     async def _awake(self, least: int) -> list[Worker]:
         await _until(lambda: sum(not worker.paused for worker in self._workers) >= least)

@@ -49,6 +49,20 @@ class Refused(msgspec.Struct, tag=True):
     error: str
 
 
+class Abandoned(msgspec.Struct, tag=True):
+    """A live worker gave up these calls, or took them from itself, while the lease was its own."""
+
+    calls: list[str]
+
+
+class Lagged(msgspec.Struct, tag=True):
+    """A promoted replica lacked these entries of one of a session's logs."""
+
+    session: str
+    part: str
+    entries: list[str]
+
+
 class Wrong(msgspec.Struct, tag=True):
     """A worker saw something that must never happen."""
 
@@ -56,7 +70,7 @@ class Wrong(msgspec.Struct, tag=True):
     detail: str
 
 
-Line = Effect | Acknowledged | Steered | Attempt | Refused | Wrong
+Line = Effect | Acknowledged | Steered | Attempt | Refused | Abandoned | Lagged | Wrong
 
 
 class Ledger:

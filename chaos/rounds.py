@@ -1,6 +1,7 @@
 """One round: inject faults, let the sessions come to rest, and check them."""
 
 import asyncio
+import logging
 import random
 import tempfile
 import time
@@ -9,25 +10,32 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from chaos import checker
+from chaos import checker, disk
 from chaos.faults import Site
-from chaos.ledger import Acknowledged, Effect, Ledger, Wrong
+from chaos.ledger import Acknowledged, Effect, Lagged, Ledger, Wrong
 from chaos.shop import LEASE_SECONDS, shop
 from chaos.stores import connect
 from chaos.worker import Caller
 from turnlog import Agent, InvalidAnswer, UnknownSession
 from turnlog.session.events import Durable
 
-# How many of each fault are in one shuffled deck.
+# How many of each fault are among 1,000. The slow ones are rare, so that a round takes minutes.
 DECK = {
-    "kill": 7,
-    "pause": 5,
-    "race_approvals": 4,
-    "race_messages": 4,
-    "cut": 2,
-    "lose_reply": 2,
-    "restart": 1,
+    "kill": 240,
+    "pause": 190,
+    "race_approvals": 150,
+    "race_messages": 150,
+    "cut": 80,
+    "lose_reply": 80,
+    "restart": 30,
+    "skew": 30,
+    "black_hole": 14,
+    "full_disk": 10,
+    "failover": 10,
+    "lagging_failover": 10,
+    "outage": 6,
 }
+NEED_A_SERVER = {"lose_reply", "skew", "black_hole", "failover", "lagging_failover"}
 PATIENCE = 90
 
 
@@ -65,16 +73,29 @@ async def run_round(store: str, faults: int, seed: int, *, fenced: bool = True) 
 
     Without fencing the only fault is a pause, so that nothing else can be what breaks a rule.
     """
+    return await disk.on_a_small_disk(_run_round, store, faults, seed, fenced)
+
+
+def _plan(store: str, faults: int, fenced: bool, dice: random.Random) -> list[str]:
+    """The faults in order. If there is room, each kind is among them."""
     deck = Counter(DECK if fenced else {"pause": 1})
-    if store == "sqlite":
-        del deck["lose_reply"]
-    dice, plan, began = random.Random(seed), [], time.monotonic()
+    for fault in NEED_A_SERVER if store == "sqlite" else ():
+        del deck[fault]
+    plan, rest = list(deck), list((deck - Counter(deck.keys())).elements())
     while len(plan) < faults:
-        plan += dice.sample(list(deck.elements()), deck.total())
+        plan += dice.sample(rest, len(rest)) + list(deck)
+    return dice.sample(plan[:faults], faults)
+
+
+async def _run_round(small_disk: Path, store: str, faults: int, seed: int, fenced: bool) -> Report:
+    logging.basicConfig(level=logging.ERROR)  # What the engine warns of, the checker reports.
+    dice, began = random.Random(seed), time.monotonic()
+    plan = _plan(store, faults, fenced, dice)
     with tempfile.TemporaryDirectory(prefix="turnlog-chaos-") as folder:
         ledger = Ledger(Path(folder, "ledger.jsonl"))
-        with Site(store, Path(folder), ledger, seed, fenced) as site:
-            injected = await _inject(site, plan[:faults], ledger, dice)
+        tempfile.tempdir = str(small_disk)  # for the servers' folders
+        with Site(store, small_disk, ledger, seed, fenced) as site:
+            injected = await _inject(site, plan, ledger, dice)
             site.stop_workers()
             async with shop(connect(site.url, timeout=PATIENCE), ledger, PATIENCE) as agent:
                 logs = await _settle(agent, ledger)
@@ -114,7 +135,9 @@ async def _settle(agent: Agent, ledger: Ledger) -> checker.Logs:
             while await agent.recover():
                 pass
     listed = {info.session: info.status for info in await agent.sessions(limit=10**6)}
-    heard = {line.session for line in ledger.lines() if isinstance(line, Acknowledged | Effect)}
+    lines = ledger.lines()
+    heard = {line.session for line in lines if isinstance(line, Acknowledged | Effect)}
+    never_replicated = {line.session for line in lines if isinstance(line, Lagged)} - listed.keys()
     caller, logs, slots = Caller(agent, ledger, 0), {}, asyncio.Semaphore(32)
 
     async def settle(session: str) -> None:
@@ -132,6 +155,8 @@ async def _settle(agent: Agent, ledger: Ledger) -> checker.Logs:
                 await caller.answer(result.pending)
                 logs[session] = await _events(agent, session)
             except Exception as error:
+                if isinstance(error, UnknownSession) and session in never_replicated:
+                    return
                 ledger.note(Wrong("session stuck", f"{session}: {error!r}"))
                 with suppress(Exception):
                     logs[session] = await _events(agent, session)

@@ -12,6 +12,7 @@ from turnlog.models.protocol import Deltas, Model, Reply, Request
 from turnlog.testing import ScriptedModel, call, check_paired
 
 LEASE_SECONDS = 0.3
+WAIT_SECONDS = 4 * 3600  # longer than any round, and shorter than a worker's clock is wrong by
 
 # For each kind of job, the tools that the model calls in each step.
 PLANS = {
@@ -64,7 +65,7 @@ def _latency() -> float:
 def shop(store: Store, ledger: Ledger, busy_seconds: float) -> Agent:
     """An agent with every kind of call, a sub-agent that needs approvals, and compaction."""
 
-    def effect(name: str, **options: bool):
+    def effect(name: str, **options: float):
         async def body(ctx: Context, job: str) -> str:
             await asyncio.sleep(_latency())
             ledger.note(Effect(ctx.session, job, name, ctx.call_id))
@@ -84,7 +85,7 @@ def shop(store: Store, ledger: Ledger, busy_seconds: float) -> Agent:
     def pick_date(job: str) -> str:
         """The caller answers it."""
 
-    refund = effect("refund", approval=True)
+    refund = effect("refund", approval=True, expires_in=WAIT_SECONDS)
     clerk = Agent(Planner(ledger), name="clerk", tools=[notify, refund], store="memory://")
     tools = [effect("charge"), effect("ship"), effect("look_up", idempotent=True)]
     return Agent(

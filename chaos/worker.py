@@ -114,10 +114,14 @@ class _Alarm(logging.Handler):
             self._ledger.note(Wrong("unexpected error", self.format(record)))
 
 
-def work(url: str, fenced: bool, ledger: Ledger, seed: int, orders: Connection) -> None:
-    """Work until killed, or until the other end of `orders` is gone."""
+def work(
+    url: str, fenced: bool, ledger: Ledger, seed: int, skew: float, orders: Connection
+) -> None:
+    """Work until killed, or until the other end of `orders` is gone, on a clock `skew` s ahead."""
+    true_time = time.time
+    time.time = lambda: true_time() + skew
     logging.basicConfig(handlers=[_Alarm(ledger)])
-    agent = shop(connect(url, timeout=1, fenced=fenced), ledger, busy_seconds=1)
+    agent = shop(connect(url, timeout=1, fenced=fenced, ledger=ledger), ledger, busy_seconds=1)
     callers = [Caller(agent, ledger, seed * CALLERS + number) for number in range(CALLERS)]
 
     async def serve() -> None:

@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from chaos.checker import violations
-from chaos.ledger import Effect, Ledger, Steered
+from chaos.ledger import Abandoned, Effect, Lagged, Ledger, Steered
 from chaos.shop import Planner, shop
 from chaos.worker import Caller
 from turnlog import Message, Request, ToolCall
@@ -61,6 +61,28 @@ def test_a_log_that_repeats_or_denies_is_found(record):
     denied = [replace(e, status="denied") if e.type == "tool_result" else e for e in events]
     assert broken(denied, lines) == {"untrue result"}
     assert "message stored twice" in broken(events * 2, lines)
+
+
+def test_a_result_that_was_lost_needlessly_is_found(record):
+    events, lines = record
+    calls = [event.id for event in events if event.type == "tool_call"]
+
+    def all_end(status):
+        return [replace(e, status=status) if e.type == "tool_result" else e for e in events]
+
+    assert broken(all_end("unknown"), lines) == broken(events, [*lines, Abandoned(calls)]) == set()
+    assert broken(all_end("unknown"), [*lines, Abandoned(calls)]) == {
+        "unknown though its worker lived"
+    }
+    assert "expired early" in broken(all_end("expired"), lines)
+
+
+def test_lag_excuses_only_what_was_in_the_lagged_writes(record):
+    events, lines = record
+    lines = [*lines, Steered("s1", "note1")]
+    assert broken(events, [*lines, Lagged("s1", "inbox", ['{"text":"note1"}'])]) == set()
+    for other in Lagged("s1", "inbox", ['{"text":"note2"}']), Lagged("s2", "inbox", ["note1"]):
+        assert broken(events, [*lines, other]) == {"acknowledged turn lost"}
 
 
 async def test_an_unpaired_request_is_noted(ledger):

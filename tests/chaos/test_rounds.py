@@ -3,18 +3,18 @@
 import pytest
 
 from chaos.faults import SERVERS
-from chaos.rounds import DECK, run_round
+from chaos.rounds import DECK, NEED_A_SERVER, run_round
 from tests.servers import NotInstalled
 
 
 @pytest.mark.parametrize("store", SERVERS)
 async def test_a_short_round_breaks_no_rule(store):
     try:
-        report = await run_round(store, sum(DECK.values()), seed=1)
+        report = await run_round(store, 25, seed=1)
     except NotInstalled as missing:
         pytest.skip(str(missing))
     assert not report.violations, report.examples()
-    assert report.faults.keys() >= DECK.keys() - {"lose_reply"}
+    assert report.faults.keys() >= DECK.keys() - (NEED_A_SERVER if store == "sqlite" else set())
     assert report.evidence["acknowledged runs"] >= report.faults.total()
 
 
