@@ -273,7 +273,7 @@ class PostgresStandby(PostgresServer):
         self._run("pg_basebackup", *options.split(), "-d", self._primary.url)
 
     def promote(self):
-        assert self.sql("SELECT pg_promote()") == "t"
+        self._run("pg_ctl", "promote", "--wait", "-D", "data")
 
 
 class PgBouncer(Server):
