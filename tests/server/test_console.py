@@ -120,7 +120,7 @@ async def test_a_reload_picks_up_a_running_turn_and_an_unsent_message(console):
             await expect(page.locator(".message")).to_have_text(["Count", "One two"])
 
 
-async def test_stop_takes_the_text_back_and_a_failure_can_be_tried_again(console):
+async def test_stop_keeps_the_text_as_interrupted_and_a_failure_can_be_tried_again(console):
     agent = agent_of()
     with agent.override(model=(model := Dictated())):
         async with console(agent) as page:
@@ -129,12 +129,12 @@ async def test_stop_takes_the_text_back_and_a_failure_can_be_tried_again(console
             await expect(replies(page)).to_have_text(["Half"])
             await button(page, "Stop").click()
             await expect(page.locator(".ending")).to_have_text("cancelled")
-            await expect(replies(page)).to_have_count(0)
+            await expect(replies(page)).to_have_text(["HalfInterrupted"])
             model.say(ModelError("no credit", "quota"), "Whole", None)
             await say(page, "Again")
             await expect(page.locator(".ending").last).to_contain_text("no credit")
             await button(page, "Try again").click()
-            await expect(replies(page)).to_have_text(["Whole"])
+            await expect(replies(page)).to_have_text(["HalfInterrupted", "Whole"])
 
 
 async def test_a_refund_is_asked_for_and_approved_by_keyboard_alone(console, shop):

@@ -72,7 +72,7 @@ async def test_a_user_has_only_so_many_streams_and_gets_each_back():
 
 async def test_messages_and_forks_count_towards_what_a_user_may_store():
     agent, text = agent_of(then="ok"), "x" * 4000
-    async with serving(agent, Policy(), stored_bytes_per_hour=10_000) as client:
+    async with serving(agent, Policy(fork=True), stored_bytes_per_hour=10_000) as client:
         mei = client.of("mei")
         await mei.post(f"{S}/messages", {"text": text * 3}, 413)
         await mei.post(f"{S}/messages", {"text": text, "wait": True})

@@ -5,7 +5,7 @@ import asyncio
 from tests.kit import Gate, agent_of
 from tests.server.live import agui_input, by_header, served
 from turnlog import Middleware
-from turnlog.server import create_app
+from turnlog.server import Policy, create_app
 from turnlog.testing import call
 
 S = "/api/sessions/s"
@@ -44,7 +44,9 @@ async def test_the_model_is_silent_until_the_hand_back_and_then_answers_the_user
 
 async def test_the_agent_answers_in_a_fork_of_a_session_that_is_taken_over():
     await (agent := agent_of("hi", "here")).run("hello", session="s", user="mei")
-    async with serving(agent) as client:
+    async with served(
+        create_app(agent, authenticate=by_header, policy=Policy(fork=True))
+    ) as client:
         mei = client.of("mei")
         await client.of("boss").post(f"{S}/takeover?user=mei")
         await mei.post(f"{S}/fork", {"to": "copy"})

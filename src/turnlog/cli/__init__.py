@@ -28,6 +28,9 @@ COMMANDS = {
         "provide": ("resuming:provide", "Give an external call its result."),
         "steer": ("managing:steer", "Give the model a message at its next step."),
         "cancel": ("managing:cancel", "Cancel the turn that runs or waits."),
+        "takeover": ("managing:takeover", "Silence the agent, so that a person can reply."),
+        "reply": ("managing:reply", "Reply in the agent's place."),
+        "handback": ("managing:handback", "Give a session back to the agent."),
     },
     "Manage sessions": {
         "sessions": ("reading:sessions", "List sessions, latest first."),

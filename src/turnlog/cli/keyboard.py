@@ -45,7 +45,8 @@ class Keyboard:
         if wait.kind == "external":
             line = self.read(f"result of {name} (or /error TEXT, /deny REASON)> ")
         else:
-            line = self.read(f"approve {name}? (y)es, (n)o [reason], (e)dit> ")
+            role = f" as {one_line(wait.role)}" if wait.role else ""
+            line = self.read(f"approve {name}{role}? (y)es, (n)o [reason], (e)dit> ")
         word, _, rest = line.partition(" ")
         match wait.kind, word.lower(), rest.strip():
             case "approval", "y" | "yes", "":

@@ -1,9 +1,15 @@
 """The commands that change sessions and need no agent."""
 
+import getpass
+
 import click
 
 from turnlog.cli.options import Duration, any_user_option, opened_store, store_option, user_option
 from turnlog.cli.text import one_line
+
+_operator_option = click.option(
+    "--by", metavar="NAME", default=getpass.getuser, help="Who does it. By default your login name."
+)
 
 
 @click.command()
@@ -26,6 +32,41 @@ def steer(session: str, text: str, user: str, store: str | None) -> None:
     """Give the model TEXT at its next step. If no turn runs, it is kept for the next one."""
     with opened_store(store) as opened:
         opened.sync.steer(text, session=session, user=user)
+
+
+@click.command()
+@click.argument("session")
+@_operator_option
+@click.option("--force", is_flag=True, help="Take it from another operator.")
+@user_option
+@store_option
+def takeover(session: str, by: str, force: bool, user: str, store: str | None) -> None:
+    """Take SESSION over, once no turn runs in it. Until the handback the agent is silent."""
+    with opened_store(store) as opened:
+        opened.sync.takeover(session, user=user, by=by, force=force)
+
+
+@click.command()
+@click.argument("session")
+@click.argument("text")
+@_operator_option
+@user_option
+@store_option
+def reply(session: str, text: str, by: str, user: str, store: str | None) -> None:
+    """Add TEXT to SESSION as a person's reply. No model is called."""
+    with opened_store(store) as opened:
+        opened.sync.head(session, user=user)  # an append would make an unknown session
+        opened.sync.append(text, session=session, user=user, by=by)
+
+
+@click.command()
+@click.argument("session")
+@user_option
+@store_option
+def handback(session: str, user: str, store: str | None) -> None:
+    """Give SESSION back to the agent."""
+    with opened_store(store) as opened:
+        opened.sync.handback(session, user=user)
 
 
 @click.command()

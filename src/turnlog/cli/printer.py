@@ -1,12 +1,13 @@
-"""Events as a person reads them, from a running turn or from the log."""
+"""The conversation as a person reads them, from a running turn or from the log."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, assert_never
 
-from turnlog import Answer, Approve, Deny, Media, Message, Pending, Provide, Result
+from turnlog import Answer, Approve, Deny, Media, Pending, Provide, Result, ToolResult
 from turnlog import events as ev
 from turnlog.cli.screen import Screen
 from turnlog.cli.text import json_text, one_line
+from turnlog.session import conversation as c
 
 BRIEF = 300  # characters of a call's arguments or output
 
@@ -41,10 +42,11 @@ class Printer:
     ) -> None:
         self._screen, self._full, self._said, self._margin = screen, full, said, margin
         self._live = screen.live and not margin  # sub-agents run at once, and would mix their words
-        self._text = ""  # the agent's latest words
+        self._projection = c.Projection()
+        self._last: str | None = None  # the id of the agent's latest words
         self._streamed: set[str] = set()
         self._drafted: set[str] = set()
-        self._held: dict[str, ev.ToolCallEvent] = {}
+        self._held: dict[str, c.CallItem] = {}
         self._children: dict[str, Printer] = {}
 
     def show(self, event: ev.Event) -> None:
@@ -57,42 +59,64 @@ class Printer:
                 self._draft(event, "dim italic")
             case ev.Retracted() if event.attempt in self._drafted:
                 self._retract(event.attempt)
-            case ev.MessageEvent():
-                self._message(event.message)
-            case ev.ToolCallEvent(terminal=True):  # its argument may be the reply itself
-                self._held[event.id] = event
-            case ev.ToolCallEvent():
-                self._call(event)
             case ev.ToolProgress():
                 self._progress(event)
-            case ev.ToolResultEvent():
-                self._result(event)
             case ev.SubagentEvent():
                 self._child(event).show(event.event)
-            case ev.Suspended() if not self._margin:
-                self.waits(event.pending)
-            case ev.AnswerEvent(answer=answer) if self._said and not self._margin:
-                self._answer(answer)
-            case ev.TurnResumed() if event.cause in _RESUMED:
-                self._note(f"the turn goes on after {_RESUMED[event.cause]}")
-            case ev.CompactionEvent():
-                self._note("older messages are now a summary, for the model")
-            case ev.RewindEvent():
-                self._note(f"rewound to before turn {event.turn}")
-            case ev.TurnFinished():
-                self._finish(event.result)
+            case ev.DurableEvent():
+                self._commit(event)
 
     def waits(self, pending: Iterable[Pending]) -> None:
         """Print calls that wait."""
         for wait in pending:
+            awaited = _AWAITED[wait.kind] + (f" by the role {wait.role!r}" if wait.role else "")
             reason = f": {wait.reason}" if wait.reason else ""
             self._line(one_line(f"? {waiting_call(wait)}"), "bold yellow")
-            self._line("  " + one_line(f"{wait.id} waits for {_AWAITED[wait.kind]}{reason}"), "dim")
+            self._line("  " + one_line(f"{wait.id} waits for {awaited}{reason}"), "dim")
 
     def retract_all(self) -> None:
         """Take back whatever has been shown and not committed."""
         for attempt in list(self._drafted):
             self._retract(attempt)
+
+    def _commit(self, event: ev.Durable) -> None:
+        items = self._projection.apply(event)
+        if isinstance(event, ev.RewindEvent):
+            self._note(f"rewound to before turn {event.turn}")
+        elif isinstance(event, ev.TurnFinished):
+            self._screen.keep()
+            if event.result.text and not self._projection.reply:  # a repeat's, or a guard's
+                self._line(event.result.text)
+        for item in items:
+            self._item(item)
+
+    def _item(self, item: c.Item) -> None:
+        match item:
+            case c.MessageItem():
+                self._message(item)
+            case c.CallItem(result=result):
+                if result:
+                    self._result(result)
+                elif item.terminal:  # its argument may be the reply itself
+                    self._held[item.call_id] = item
+                else:
+                    self._call(item)
+            case c.WaitItem():
+                if item.status == "open" and not self._margin:
+                    self.waits([item.wait])
+                elif item.answer and self._said and not self._margin:
+                    self._answer(item.answer)
+            case c.StartItem():
+                if item.cause in _RESUMED:
+                    self._note(f"the turn goes on after {_RESUMED[item.cause]}")
+            case c.SummaryItem():
+                self._note("older messages are now a summary, for the model")
+            case c.TakeoverItem(operator=by):
+                self._note("handed back to the agent" if by is None else f"taken over by {by!r}")
+            case c.EndItem():
+                self._finish(item.result)
+            case _:
+                assert_never(item)
 
     def _draft(self, delta: ev.Delta, style: str) -> None:
         self._drafted.add(delta.attempt)
@@ -104,46 +128,48 @@ class Printer:
         if not self._screen.erase(attempt):
             self._line("! the unfinished text above is taken back", "yellow")
 
-    def _message(self, message: Message) -> None:
+    def _message(self, item: c.MessageItem) -> None:
+        message = item.message
+        if item.revised and message.id == self._last:
+            self._line("! the reply above is taken back", "yellow")
         self._drafted.discard(message.id)
         media = [f"[{m.name or m.mime_type}]" for m in message.content if isinstance(m, Media)]
-        text = "" if message.id in self._streamed else message.text
+        text = "" if message.id in self._streamed and not item.revised else message.text
         text = " ".join(filter(None, [text, *media]))
         if message.role == "assistant" and not message.by:
-            self._say(message.text, text)
+            self._last = message.id
+            if text:
+                self._line(text)
+            if message.interrupted:
+                self._line("! the reply was interrupted", "yellow")
         elif self._said and not (self._margin and message.role == "user"):  # that is its task
             self._line(f"{message.by or message.role}> {text}", "bold")
 
-    def _say(self, text: str, unshown: str) -> None:
-        self._text = text
-        if unshown:
-            self._line(unshown)
-
-    def _call(self, call: ev.ToolCallEvent) -> None:
+    def _call(self, call: c.CallItem) -> None:
         self._line(f"→ {self._brief(signature(call.name, call.args))}", "cyan")
 
     def _progress(self, event: ev.ToolProgress) -> None:
         count = "/".join(f"{n:g}" for n in (event.done, event.total) if n is not None)
         self._note(self._brief(f"{event.name}: {event.message or ''} {count}"))
 
-    def _result(self, event: ev.ToolResultEvent) -> None:
-        self._drafted.discard(event.id)
-        call = self._held.pop(event.id, None)
-        if call and (event.answer is None or event.answer not in (call.args or {}).values()):
+    def _result(self, result: ToolResult) -> None:
+        self._drafted.discard(result.id)
+        call = self._held.pop(result.id, None)
+        if call and (result.answer is None or result.answer not in (call.args or {}).values()):
             self._call(call)
-        if event.answer is not None:
-            self._say(event.answer, "" if event.id in self._streamed else event.answer)
+        if result.answer is not None:
             return
-        output = event.output if isinstance(event.output, str) else json_text(event.output)
+        output = result.output if isinstance(result.output, str) else json_text(result.output)
         parts = [
-            "" if event.output is None else output,
-            "(output withheld)" if event.withheld else "",
-            *(f"[{media.name or media.mime_type}]" for media in event.media),
-            event.reason,
+            "" if result.output is None else output,
+            "(output withheld)" if result.withheld else "",
+            "(it had begun, and what it did stands)" if result.partial else "",
+            *(f"[{media.name or media.mime_type}]" for media in result.media),
+            result.reason,
         ]
         detail = " ".join(filter(None, parts))
-        text = f"{event.name} {event.status}" + (f": {detail}" if detail else "")
-        self._line(f"← {self._brief(text)}", "green" if event.status == "ok" else "red")
+        text = f"{result.name} {result.status}" + (f": {detail}" if detail else "")
+        self._line(f"← {self._brief(text)}", "green" if result.status == "ok" else "red")
 
     def _answer(self, answer: Answer) -> None:
         text = f"{answer.id} {_ANSWERED[type(answer)]}" + (
@@ -162,13 +188,11 @@ class Printer:
         return self._children[event.id]
 
     def _finish(self, result: Result[Any]) -> None:
-        self._screen.keep()
-        if result.text and result.text != self._text:  # a guard's words, or a repeated answer's
-            self._say(result.text, result.text)
-        self._text = ""
         if result.reason == "terminal_tool":
             self._note(f"ended by {result.tool}")
-        elif result.reason not in ("completed", "suspended"):
+        elif result.reason == "taken_over":
+            self._note("an operator has this session, and will read the message")
+        elif result.reason != "completed":
             # In a running turn a failure is raised next, and that says why.
             detail = result.stop_reason if self._said or result.reason != "failed" else None
             text = f"! the turn ended: {result.reason}" + (f" ({detail})" if detail else "")

@@ -85,9 +85,10 @@ def pending(session: str | None, user: str | None, as_json: bool, store: str | N
     if as_json:
         click.echo(json_text([msgspec.structs.asdict(wait) for wait in waits], indent=2))
     elif waits:
-        head = ["SESSION", "USER", "ID", "KIND", "SINCE", "CALL"]
+        head = ["SESSION", "USER", "ID", "KIND", "ROLE", "SINCE", "CALL"]
         rows = [
-            [w.session, w.user, w.id, w.kind, _when(w.created_at), waiting_call(w)] for w in waits
+            [w.session, w.user, w.id, w.kind, w.role or "-", _when(w.created_at), waiting_call(w)]
+            for w in waits
         ]
         Screen().table(head, rows)
     else:

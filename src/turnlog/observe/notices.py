@@ -1,71 +1,116 @@
-"""Durable events as the flat JSON objects that a webhook's receiver gets."""
+"""The conversation as the flat JSON objects that a webhook's receiver gets."""
 
 from collections.abc import Iterator
 from hashlib import blake2b
-from typing import Any
+from typing import Any, assert_never
 
 import msgspec
 
 from turnlog import Event
 from turnlog import events as ev
+from turnlog.session import conversation as c
 
 Json = dict[str, Any]
 
 MAX_CHARACTERS = 65_536
+MAX_RUNS = 100_000  # that are remembered at once; one that loses its lease tells of no end
 
-_CONTENT = ("text", "args", "output", "reason", "stop_reason")
-
-
-def notices_of(event: Event, *, content: bool = True) -> Iterator[Json]:
-    """What a receiver is told of an event. An `id` is the same however often its fact is told."""
-    path, parent = [], None
-    while isinstance(event, ev.SubagentEvent):
-        path.append(event.name)
-        parent, event = event.id, event.event
-    if not isinstance(event, ev.DurableEvent):
-        return
-    for type, fields in _facts(event, is_child=bool(path)):
-        # A wait is listed again whenever its turn suspends again.
-        fact = (fields["call_id"], fields["at"]) if type == "wait" else (event.seq, event.at)
-        named = msgspec.json.encode([event.user, event.session, parent, type, *fact])
-        notice = {
-            "id": f"evt_{blake2b(named, digest_size=16).hexdigest()}",
-            "type": type,
-            "user": event.user,
-            "session": event.session,
-            "seq": event.seq,
-            "at": event.at,
-            "path": path,
-            "parent_call_id": parent,
-            **fields,
-        }
-        yield _cut(notice) if content else {k: v for k, v in notice.items() if k not in _CONTENT}
+_CONTENT = ("text", "args", "edited_args", "output", "reason", "stop_reason")
 
 
-def _facts(event: ev.DurableEvent, *, is_child: bool) -> Iterator[tuple[str, Json]]:
-    match event:
-        case ev.TurnStarted(turn=1) if not is_child:
-            yield "session_start", {"agent": event.agent}
-        case ev.MessageEvent(message=message) if message.text or message.role == "user":
-            yield "message", {"role": message.role, "text": message.text, "by": message.by}
-        case ev.ToolCallEvent():
-            yield "tool_call", {"call_id": event.id, "name": event.name, "args": event.args}
-        case ev.ToolResultEvent(status=status, output=output, reason=reason):
-            call: Json = {"call_id": event.id, "name": event.name, "started_at": event.started_at}
-            yield "tool_result", call | {"status": status, "output": output, "reason": reason}
-            if event.answer:
-                yield "message", {"role": "assistant", "text": event.answer, "by": None}
-        case ev.Suspended() if not is_child:  # the session's own event lists its sub-agents' waits
-            for wait in event.pending:
-                call = {"call_id": wait.id, "name": wait.name, "args": wait.args, "path": wait.path}
-                times = {"at": wait.created_at, "expires_at": wait.expires_at}
-                yield "wait", call | times | {"kind": wait.kind, "reason": wait.reason}
-        case ev.TurnFinished(result=result) if result.reason != "suspended":
-            ending = {"turn": result.turn, "status": result.reason}
-            usage = msgspec.structs.asdict(result.usage)
-            yield "turn_end", ending | {"stop_reason": result.stop_reason, "usage": usage}
-        case ev.RewindEvent():
-            yield "rewind", {"turn": event.turn}
+class Notices:
+    """Encodes the events of any number of sessions, each of them in order.
+
+    Args:
+        content: Whether text, arguments, output and reasons are told.
+    """
+
+    def __init__(self, *, content: bool = True) -> None:
+        self._content = content
+        self._runs: dict[tuple[str, str, str | None], c.Projection] = {}
+
+    def of(self, event: Event) -> Iterator[Json]:
+        """What a receiver is told of an event. An `id` is the same whenever its fact is told."""
+        path, parent = [], None
+        while isinstance(event, ev.SubagentEvent):
+            path.append(event.name)
+            parent, event = event.id, event.event
+        if not isinstance(event, ev.DurableEvent):
+            return
+        for type, fields in _facts(event, self._project(event, parent), is_child=bool(path)):
+            # A wait is listed again whenever its turn suspends again.
+            fact = (fields["wait_id"], fields["at"]) if type == "wait" else (event.seq, event.at)
+            named = msgspec.json.encode([event.user, event.session, parent, type, *fact])
+            notice = {
+                "id": f"evt_{blake2b(named, digest_size=16).hexdigest()}",
+                "type": type,
+                "user": event.user,
+                "session": event.session,
+                "seq": event.seq,
+                "at": event.at,
+                "path": path,
+                "parent_call_id": parent,
+                **fields,
+            }
+            yield _cut(notice) if self._content else _bare(notice)
+
+    def _project(self, event: ev.Durable, parent: str | None) -> list[c.Item]:
+        """Each run begins anew, since another process may have had the session meanwhile."""
+        log = event.user, event.session, parent
+        projection = self._runs.pop(log, None)
+        if projection is None or isinstance(event, ev.TurnStarted | ev.TurnResumed):
+            projection = c.Projection()
+        items = projection.apply(event)
+        if projection.turn is not None and not isinstance(event, ev.TurnFinished):
+            self._runs[log] = projection
+            if len(self._runs) > MAX_RUNS:
+                del self._runs[next(iter(self._runs))]
+        return items
+
+
+def _facts(event: ev.Durable, items: list[c.Item], *, is_child: bool) -> Iterator[tuple[str, Json]]:
+    if isinstance(event, ev.TurnStarted) and event.turn == 1 and not is_child:
+        yield "session_start", {"agent": event.agent}
+    elif isinstance(event, ev.RewindEvent):
+        yield "rewind", {"turn": event.turn}
+    for item in items:
+        # The session's own log lists the waits of its sub-agents.
+        if not (is_child and isinstance(item, c.WaitItem)) and (fact := _fact(item)):
+            yield fact
+
+
+def _fact(item: c.Item) -> tuple[str, Json] | None:
+    match item:
+        case c.MessageItem(message=m):
+            said = {"message_id": m.id, "role": m.role, "text": m.text, "by": m.by}
+            marks = {"revised": item.revised, "interrupted": m.interrupted}
+            return ("message", said | marks) if m.text or item.revised or m.role == "user" else None
+        case c.CallItem(result=None):
+            return "tool_call", _fields(item, "call_id", "name", "args")
+        case c.CallItem():
+            outcome = _fields(item.result, "status", "output", "reason", "partial", "edited_args")
+            return "tool_result", _fields(item, "call_id", "name", "started_at") | outcome
+        case c.WaitItem(wait=wait):
+            about = _fields(wait, "call_id", "name", "args", "path", "kind", "role", "reason")
+            about |= {"wait_id": wait.id, "at": wait.created_at, "expires_at": wait.expires_at}
+            return ("wait", about) if item.status == "open" else None
+        case c.TakeoverItem(operator=operator):
+            return ("handback", {}) if operator is None else ("takeover", {"by": operator})
+        case c.EndItem(result=ended):
+            ending = {"turn": ended.turn, "status": ended.reason, "stop_reason": ended.stop_reason}
+            return "turn_end", ending | {"usage": msgspec.structs.asdict(ended.usage)}
+        case c.StartItem() | c.SummaryItem():
+            return None
+        case _:
+            assert_never(item)
+
+
+def _fields(record: object, *names: str) -> Json:
+    return {name: getattr(record, name) for name in names}
+
+
+def _bare(notice: Json) -> Json:
+    return {name: value for name, value in notice.items() if name not in _CONTENT}
 
 
 def _cut(notice: Json) -> Json:

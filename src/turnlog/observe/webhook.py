@@ -15,7 +15,7 @@ import msgspec
 from turnlog import Event, InvalidInput
 from turnlog.backoff import pause
 from turnlog.loops import PerLoop
-from turnlog.observe.notices import Json, notices_of
+from turnlog.observe.notices import Json, Notices
 
 if TYPE_CHECKING:
     import aiohttp
@@ -59,13 +59,13 @@ class Webhook:
             raise InvalidInput("The webhook's secret is empty. Give one, or leave secret= out.")
         self._headers = {"Content-Type": "application/json", **(headers or {})}
         self._secret = secret.encode() if isinstance(secret, str) else secret
-        self._content = content
+        self._notices = Notices(content=content)
         self._attempts, self._delay, self._timeout = attempts, delay, timeout
         self._http = PerLoop(self._connect)
 
     async def observe(self, events: Sequence[Event]) -> None:
         """Post the events, in order."""
-        notices = (n for event in events for n in notices_of(event, content=self._content))
+        notices = (notice for event in events for notice in self._notices.of(event))
         for batch in _batches(notices):
             if problem := await self._deliver(b'{"events":[%b]}' % b",".join(batch)):
                 logger.error(

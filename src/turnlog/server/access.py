@@ -4,9 +4,10 @@ import hmac
 import inspect
 import ipaddress
 import re
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Literal
 
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
@@ -25,20 +26,40 @@ class Caller:
 
     Attributes:
         user: Whose sessions are theirs.
-        operator: Whether they see everything, in every user's sessions, and answer any wait.
+        operator: Whether they see everything in every user's sessions, and answer waits there.
+        roles: The roles whose gates an operator may answer, or `True` for all. The role `"user"`
+            cannot be given: everyone holds it in their own sessions, and in no others.
     """
 
     user: str
     operator: bool = False
+    roles: Collection[str] | Literal[True] = ()
 
     def __post_init__(self) -> None:
         if not isinstance(self.user, str) or not isinstance(self.operator, bool):
             raise TypeError(f"A caller's user is text, and operator is a bool; not {self!r:.120}.")
+        if self.roles is not True:
+            if not is_names(self.roles):
+                raise TypeError(f"roles is a list of names, or True; not {self.roles!r:.120}.")
+            object.__setattr__(self, "roles", tuple(sorted(self.roles)))
+
+    def holds(self, role: str, owner: str) -> bool:
+        """Whether the caller holds a role in a session of the user `owner`."""
+        if role == "user":
+            return self.user == owner
+        return self.operator and (self.roles is True or role in self.roles)
+
+
+def is_names(value: object) -> bool:
+    """Whether a value is a collection of names. A bare name would match its own letters."""
+    if isinstance(value, str) or not isinstance(value, Collection):
+        return False
+    return all(isinstance(name, str) for name in value)
 
 
 Authenticate = Callable[[Request], Awaitable[Caller | None] | Caller | None]
 
-OWNER = Caller("default", operator=True)
+OWNER = Caller("default", operator=True, roles=True)
 
 
 class AuthGuard:

@@ -15,6 +15,7 @@ from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from turnlog import Agent, InvalidInput
+from turnlog.runtime.subagent import Subagent
 from turnlog.server import agui, api, console
 from turnlog.server.access import Authenticate, AuthGuard
 from turnlog.server.connection import PIECE_BYTES, Connection
@@ -59,7 +60,25 @@ def create_app(
     for tool in agent.tools.values():
         _ = tool.spec  # a tool that has no schema is the application's fault, not a caller's
     service = Service(agent, policy or Policy(), limits or Limits())
+    if unknown := _unknown_tools(service.policy.tool_names, agent):
+        logger.warning(
+            "The Policy names %s, but neither the agent nor a sub-agent has such a tool. "
+            "Check the spelling: a name that matches no tool grants nothing.",
+            ", ".join(map(repr, sorted(unknown))),
+        )
     return App(service, AuthGuard(token, authenticate, origins), recover_every, drain_seconds)
+
+
+def _unknown_tools(names: set[str], agent: Agent[Any, Any]) -> set[str]:
+    """The names that can match no tool. A toolset may bring any name with its prefix."""
+    pending, seen = [agent._config.toolbox], set()
+    while pending and names:
+        seen.add(id(toolbox := pending.pop()))
+        prefixes = tuple(getattr(each, "prefix", "") for each in toolbox.sets)
+        names = {name for name in names - toolbox.tools.keys() if not name.startswith(prefixes)}
+        below = (t.function().toolbox for t in toolbox.tools.values() if isinstance(t, Subagent))
+        pending += [each for each in below if id(each) not in seen]
+    return names
 
 
 class App:

@@ -11,93 +11,129 @@ from turnlog import (
     Event,
     InvalidInput,
     Media,
-    Message,
     Pending,
     Provide,
     Result,
     Text,
     Thinking,
     ToolCall,
-    ToolResult,
 )
 from turnlog import events as ev
-from turnlog.server.access import Caller
+from turnlog.server.access import Caller, is_names
 from turnlog.server.errors import HTTPError
+from turnlog.session.text import to_json
 
 Tools = Collection[str] | Literal[True]
+Verb = Literal["steer", "fork", "delete"]
+
+
+# The reason of a wait on a client's tool. In format 1 nothing else tells it from the server's own.
+CLIENT_RUNS_IT = "The user's app runs this tool."
+
+_TOOL_LISTS = ("arguments", "results", "answer", "edit")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
     """What end users get beyond text, tool names and their own waits. Operators get everything.
 
-    Each of the first three is a list of tool names, or `True` for every tool.
+    Each of the first four is a list of tool names, or `True` for every tool.
 
     Attributes:
         arguments: Tools whose arguments they see.
         results: Tools whose output, errors and progress they see.
-        answer: Tools whose waits they may answer. They see the arguments of these too.
+        answer: Tools whose waits they may approve, deny or provide for, unless the wait names a
+            role. They see the arguments of these too.
+        edit: Tools whose arguments they may change, in an approval that is theirs to give.
         reasoning: Whether they see the model's reasoning.
-        steer: Whether they may steer a turn. Such a message passes no `on_agent` guard.
+        steer: Whether they may steer a running turn.
+        fork: Whether they may copy their sessions.
+        delete: Whether they may delete their sessions.
     """
 
     arguments: Tools = ()
     results: Tools = ()
     answer: Tools = ()
+    edit: Tools = ()
     reasoning: bool = False
     steer: bool = False
+    fork: bool = False
+    delete: bool = False
 
     def __post_init__(self) -> None:
-        for tools in (self.arguments, self.results, self.answer):
-            if tools is not True and (isinstance(tools, str) or not isinstance(tools, Collection)):
-                raise InvalidInput(f"A policy takes a list of tool names or True, not {tools!r}.")
+        for name, value in vars(self).items():
+            if name not in _TOOL_LISTS and not isinstance(value, bool):
+                raise InvalidInput(f"A policy's {name} is True or False, not {value!r}.")
+            if name in _TOOL_LISTS and not (value is True or is_names(value)):
+                raise InvalidInput(
+                    f"A policy's {name} is a list of tool names or True, not {value!r}."
+                )
+
+    @property
+    def tool_names(self) -> set[str]:
+        """Every tool that it names."""
+        lists = (getattr(self, name) for name in _TOOL_LISTS)
+        return {name for tools in lists if tools is not True for name in tools}
 
 
-_EVERYTHING = Policy(arguments=True, results=True, answer=True, reasoning=True)
+_EVERYTHING = Policy(
+    arguments=True, results=True, answer=True, edit=True,
+    reasoning=True, steer=True, fork=True, delete=True,
+)  # fmt: skip
 
 
 def _among(name: str, tools: Tools) -> bool:
     return tools is True or name in tools
 
 
-class View:
-    """A policy, applied to one caller. Each method gives its argument less what is hidden.
+def is_for_client(wait: Pending) -> bool:
+    """Whether the wait is for the result of a tool that the user's own front end runs."""
+    client = wait.reason == CLIENT_RUNS_IT if wait.client is None else wait.client
+    return client and wait.kind == "external" and not wait.path
 
-    Args:
-        declared: The names of the tools that the caller's own client runs.
+
+class View:
+    """A policy, applied to one caller. Front ends project and encode only the events it gives.
+
+    Only the log says that a tool was the client's own. What a request declares uncovers nothing.
     """
 
-    def __init__(self, policy: Policy, caller: Caller, declared: Collection[str] = ()) -> None:
-        self.caller, self._declared = caller, declared
+    def __init__(self, policy: Policy, caller: Caller) -> None:
+        self.caller = caller
         self._policy = _EVERYTHING if caller.operator else policy
 
-    def sees_arguments(self, tool: str) -> bool:
-        """Whether the caller sees this tool's arguments."""
-        policy = self._policy
-        return _among(tool, policy.arguments) or _among(tool, policy.answer) or self._runs(tool)
-
-    def sees_results(self, tool: str) -> bool:
-        """Whether the caller sees this tool's output."""
-        return _among(tool, self._policy.results) or self._runs(tool)
+    def may(self, verb: Verb) -> bool:
+        """Whether the caller may do this to a session that they reach."""
+        return bool(getattr(self._policy, verb))
 
     def may_answer(self, wait: Pending) -> bool:
-        """Whether the caller may answer this wait."""
-        theirs = wait.kind == "external" and not wait.path and self._runs(wait.name)
-        return theirs or _among(wait.name, self._policy.answer)
+        """Whether the caller may answer this wait, which names its user."""
+        if wait.role is not None:
+            return self.caller.holds(wait.role, wait.user)
+        return is_for_client(wait) or _among(wait.name, self._policy.answer)
 
-    def check(self, answers: Iterable[Answer], pending: Iterable[Pending]) -> None:
-        """Refuse an answer to any of these waits that is not the caller's to give."""
-        named = {answer.id for answer in answers}
-        for wait in pending:
-            if wait.id in named and not self.may_answer(wait):
-                raise HTTPError(
-                    403, "forbidden", f"Only an operator may answer {wait.name} ({wait.id})."
-                )
+    def may_edit(self, wait: Pending) -> bool:
+        """Whether the caller may approve this wait with other arguments."""
+        is_theirs = wait.kind == "approval" and self.may_answer(wait)
+        return is_theirs and _among(wait.name, self._policy.edit)
+
+    def authorize(self, wait: Pending, answer: Answer) -> None:
+        """Raise an `HTTPError` unless this answer to this wait is the caller's to give."""
+        if not self.may_answer(wait):
+            raise not_theirs(wait)
+        if not isinstance(answer, Approve):
+            return
+        if answer.always and not self.caller.operator:
+            raise HTTPError(403, "forbidden", "Only an operator may approve with `always`.")
+        is_edit = answer.args is not None and to_json(answer.args) != to_json(wait.args)
+        if is_edit and not self.may_edit(wait):
+            message = f"You may approve or deny {wait.name}, but not change its arguments."
+            raise HTTPError(403, "forbidden", message)
 
     def wait(self, wait: Pending) -> Pending:
-        """A wait. Hidden arguments are `{}`."""
-        view = self._below() if wait.path else self
-        return wait if view.sees_arguments(wait.name) else wait.replace(args={})
+        """A wait. Hidden arguments are `{}`. Whoever may answer it sees them."""
+        is_shown = self._sees_arguments(wait.name, wait.client) or self.may_answer(wait)
+        return wait if is_shown else wait.replace(args={})
 
     def result(self, result: Result[Any]) -> Result[Any]:
         """How a run ended. A provider's own words about a failure are for operators."""
@@ -106,18 +142,12 @@ class View:
         return result.replace(
             pending=[self.wait(wait) for wait in result.pending],
             stop_reason=None if result.reason == "failed" else result.stop_reason,
-            value=result.value if result.tool and self.sees_results(result.tool) else None,
+            value=result.value if result.tool and self._sees_results(result.tool) else None,
         )
 
-    def message(self, message: Message) -> Message | None:
-        """A message, without providers' opaque data. Hidden arguments are `""`."""
-        if message.role == "system" and not self.caller.operator:
-            return None
-        return message.replace(content=tuple(filter(None, map(self._block, message.content))))
-
-    def events(self, events: Iterable[Event]) -> list[Event]:
-        """The events that the caller sees."""
-        return [shown for event in events if (shown := self.event(event))]
+    def events(self, events: Iterable[ev.Durable]) -> list[ev.Durable]:
+        """The events of a log that the caller sees."""
+        return [shown for event in events if (shown := self.durable(event))]
 
     def event(self, event: Event) -> Event | None:
         """An event. Hidden `args` are `None`, and a hidden result is marked `withheld`."""
@@ -127,13 +157,12 @@ class View:
             case ev.ThinkingDelta():
                 return event if self._policy.reasoning else None
             case ev.ArgsDelta():
-                return event if self.sees_arguments(event.name) else None
+                return event if self._sees_arguments(event.name, event.client) else None
             case ev.ToolProgress():
-                return event if self.sees_results(event.name) else event.replace(message=None)
+                return event if self._sees_results(event.name) else event.replace(message=None)
             case ev.SubagentEvent():
-                below = self._below()
-                is_open = below.sees_arguments(event.name) and below.sees_results(event.name)
-                inner = below.event(event.event) if is_open else None
+                is_open = self._sees_arguments(event.name) and self._sees_results(event.name)
+                inner = self.event(event.event) if is_open else None
                 return inner and event.replace(event=inner)
         return self.durable(event)
 
@@ -144,13 +173,21 @@ class View:
                 return event
             case ev.TakeoverEvent():
                 return event
-            case ev.MessageEvent():
-                message = self.message(event.message)
-                return event.replace(message=message) if message else None
+            case ev.TakeoverEvent() | ev.HandbackEvent():
+                return event
+            case ev.MessageEvent(message=message):
+                if message.role == "system" and not self.caller.operator:
+                    return None
+                content = tuple(filter(None, map(self._block, message.content)))
+                return event.replace(message=message.replace(content=content))
             case ev.ToolCallEvent():
-                return event if self.sees_arguments(event.name) else event.replace(args=None)
+                is_shown = self._sees_arguments(event.name, event.client)
+                return event if is_shown else event.replace(args=None)
             case ev.ToolResultEvent():
-                return event if self.sees_results(event.name) else event.replace(**_WITHHELD)
+                if not self._sees_arguments(event.name, event.client):
+                    event = event.replace(edited_args=None)
+                is_shown = self._sees_results(event.name, event.client)
+                return event if is_shown else event.replace(**_WITHHELD)
             case ev.Suspended():
                 return event.replace(pending=[self.wait(wait) for wait in event.pending])
             case ev.TurnFinished():
@@ -162,7 +199,8 @@ class View:
             case _:
                 assert_never(event)
 
-    def _block(self, block: object) -> Text | Thinking | Media | ToolCall | ToolResult | None:
+    def _block(self, block: object) -> Text | Thinking | Media | ToolCall | None:
+        """A block without its provider's opaque data. Hidden arguments are `""`."""
         match block:
             case Text():
                 return Text(block.text)
@@ -170,19 +208,23 @@ class View:
                 return Thinking(block.text)
             case Media():
                 return block
-            case ToolCall(id=id, name=name):
-                return ToolCall(id, name, block.arguments if self.sees_arguments(name) else "")
-            case ToolResult(name=name):
-                shown = block if self.sees_results(name) else block.replace(**_WITHHELD)
-                return shown if self.sees_arguments(name) else shown.replace(edited_args=None)
+            case ToolCall(id=id, name=name, client=client):
+                arguments = block.arguments if self._sees_arguments(name, client) else ""
+                return ToolCall(id, name, arguments, client=client)
         return None
 
-    def _runs(self, tool: str) -> bool:
-        return tool in self._declared
+    def _sees_arguments(self, tool: str, client: bool | None = False) -> bool:
+        return client or _among(tool, self._policy.arguments) or _among(tool, self._policy.answer)
 
-    def _below(self) -> "View":
-        """The view of a sub-agent, where a tool that shares a name with the client's is not its."""
-        return View(self._policy, self.caller) if self._declared else self
+    def _sees_results(self, tool: str, client: bool = False) -> bool:
+        return client or _among(tool, self._policy.results)
+
+
+def not_theirs(wait: Pending) -> HTTPError:
+    """The error for an answer to a wait that is someone else's."""
+    holders = {None: "an operator", "user": "the session's own user"}
+    who = holders.get(wait.role, f"an operator with the role {wait.role!r}")
+    return HTTPError(403, "forbidden", f"Only {who} may answer {wait.name} ({wait.id}).")
 
 
 _WITHHELD: dict[str, Any] = {"output": None, "reason": None, "media": (), "withheld": True}

@@ -2,19 +2,10 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncGenerator, Collection, Sequence
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Sequence
 from typing import Any, Unpack
 
-from turnlog import (
-    Agent,
-    Answer,
-    Event,
-    Key,
-    Message,
-    RunOptions,
-    UnknownSession,
-)
+from turnlog import Agent, Answer, Approve, Event, Key, Message, RunOptions
 from turnlog.server.access import Caller
 from turnlog.server.drafts import Drafts
 from turnlog.server.errors import HTTPError, http_error_of
@@ -37,15 +28,9 @@ class Service:
         self._pumps: set[asyncio.Task[None]] = set()
         self._held: Counter[str] = Counter()
 
-    def view(self, caller: Caller, declared: Collection[str] = ()) -> View:
-        """What this caller sees and may answer. `declared` names the tools of their client."""
-        return View(self.policy, caller, set(declared) - self.agent.tools.keys())
-
-    async def operator_of(self, session: str, user: str) -> str | None:
-        """The operator who has taken the session over, if one has."""
-        with suppress(UnknownSession):
-            return (await self.agent.latest_turn(session, user=user)).operator
-        return None
+    def view(self, caller: Caller) -> View:
+        """What this caller sees and may do."""
+        return View(self.policy, caller)
 
     async def run(
         self, view: View, *inputs: Message | Answer, **options: Unpack[RunOptions[Any]]
@@ -57,10 +42,12 @@ class Service:
         caller, session = view.caller, options["session"]
         assert session is not None
         options = {"user": caller.user, "by": caller.user, **options}
-        options["authorize"] = lambda wait, answer: view.check([answer], [wait])
+        user = options["user"]
+        options["authorize"] = lambda wait, answer: view.authorize(wait.replace(user=user), answer)
+        given = [i.replace(operator=caller.operator) if type(i) is Approve else i for i in inputs]
         self._check_room(caller)
         relay = Relay()
-        work = self._pump(Key(options["user"], session), inputs, options, relay)
+        work = self._pump(Key(user, session), given, options, relay)
         self._hold(caller.user, asyncio.create_task(work))
         try:
             while batch := await relay.take():

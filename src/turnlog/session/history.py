@@ -1,10 +1,12 @@
-"""The conversation as it happened: whole, whatever the model is shown of it."""
+"""The conversation as a list of messages, and the entry that takes part of it back."""
 
 from collections.abc import Iterable, Sequence
 
 from turnlog.errors import InvalidInput
 from turnlog.session import entries as e
 from turnlog.session import prompts
+from turnlog.session.conversation import CallItem, Conversation, Item, MessageItem
+from turnlog.session.events import events_of
 from turnlog.session.fold import fold, results_id
 from turnlog.session.messages import Message, ToolResult
 from turnlog.session.state import State
@@ -26,23 +28,29 @@ def standing(entries: Iterable[e.Entry]) -> list[e.Entry]:
 
 def history(entries: Iterable[e.Entry]) -> list[Message]:
     """Every message, each reply followed by the results that its calls have so far."""
+    events = (each for n, entry in enumerate(entries, 1) for each in events_of(entry, n, "", ""))
+    return messages_of(Conversation(events).items)
+
+
+def messages_of(items: Iterable[Item]) -> list[Message]:
+    """A conversation in the form of a prompt, where a terminal tool's answer is in its result."""
     said: list[tuple[Message, dict[str, ToolResult]]] = []
     results: dict[str, ToolResult] = {}
-    for entry in standing(entries):
-        match entry:
-            case e.Said():
-                said.append((entry.message, {}))
-            case e.Replied():
-                results = {}
-                said.append((entry.message, results))
-            case e.Settled():
-                results[entry.result.id] = entry.result
+    for item in items:
+        match item:
+            case MessageItem(call_id=str(id), message=message):
+                results[id] = results[id].replace(answer=message.text)
+            case MessageItem(message=message) if message.calls:
+                said.append((message, results := {}))
+            case MessageItem(message=message):
+                said.append((message, {}))
+            case CallItem(result=result) if result:
+                results[result.id] = result
     messages = []
     for message, settled in said:
         messages.append(message)
         if settled:
-            ordered = tuple(settled[call.id] for call in message.calls if call.id in settled)
-            messages.append(Message("tool", ordered, results_id(message)))
+            messages.append(Message("tool", tuple(settled.values()), results_id(message)))
     return messages
 
 

@@ -10,10 +10,11 @@ from turnlog.server.agui.encoder import EventEncoder, FrameBuffer
 from turnlog.server.agui.frames import Json, error_frame, frame, messages_json, present
 from turnlog.server.agui.intent import differs
 from turnlog.server.agui.request import RunInput
-from turnlog.server.agui.thread import Thread, messages_of
+from turnlog.server.agui.thread import Thread, line_of
 from turnlog.server.agui.waits import STATUS, Waits, interrupt_id
 from turnlog.server.errors import HTTPError
 from turnlog.server.policy import View
+from turnlog.session.conversation import Item
 
 # A snapshot with this takes down the statuses, and leaves the client's other activities alone.
 _OWNS_STATUSES = {"@ag-ui/client": {"authoritativeActivityTypes": [STATUS]}}
@@ -26,7 +27,7 @@ class ClientState:
         seq: How far in the log the client has been taken.
         last: The id of the latest message of the log that it has been shown.
         sent: The messages that its request adds, by id.
-        watched: The waits that it shows as statuses.
+        watched: The calls whose waits it shows as statuses.
         began: Whether a turn has started or resumed.
         finished: The end of the latest run that it has been shown.
     """
@@ -42,7 +43,7 @@ class ClientState:
         self.began = False
         self.finished: ev.TurnFinished[Any] | None = None
         self._marked = request.seen
-        self._reply, self._output = "", None
+        self._output = None
         self._ids = {"threadId": request.thread_id, "runId": request.run_id}
         self.buffer.out.append(frame("RUN_STARTED", **self._ids, protocolVersion="1.0"))
 
@@ -64,16 +65,15 @@ class ClientState:
                 if shown is None and isinstance(event.event, ev.Suspended):
                     child.take(event.event)
             elif isinstance(event, ev.DurableEvent):
-                self._note(event)
-            if isinstance(shown, ev.ToolResultEvent) and shown.status == "ok":
-                self._output = shown.output
-            if shown:
+                self.seq = max(self.seq, event.seq)
+            if isinstance(shown, ev.DurableEvent):
+                self._note(shown, self.encoder.commit(shown))
+            elif shown:
                 self.encoder.take(shown)
 
-    def snapshot(self, log: Thread, view: View) -> None:
+    def snapshot(self, log: Thread) -> None:
         """Replace the client's messages with the log's, and those that are still being written."""
-        viewed = filter(None, (view.message(line.message) for line in log.lines))
-        messages = [each for message in viewed for each in messages_json(message)]
+        messages = [each for message in log.messages for each in messages_json(message)]
         messages += self.encoder.unlogged()
         # A client keeps its own order and puts what it lacks last, so first cut it back to the gap.
         held = self.buffer.held
@@ -121,21 +121,22 @@ class ClientState:
             self.mark()
         self.buffer.out.append(error_frame(refusal))
 
-    def _note(self, event: ev.Durable) -> None:
-        self.seq = max(self.seq, event.seq)
-        self.began |= isinstance(event, ev.TurnStarted | ev.TurnResumed)
-        for message in messages_of(event):
+    def _note(self, event: ev.Durable, items: list[Item]) -> None:
+        for message, *_ in filter(None, map(line_of, items)):
             self.last = message.id
-            if message.role == "assistant":
-                self._reply = "" if message.calls else message.text
-            elif message.role == "user":  # someone else's, or one that a middleware changed
+            if message.role == "user":  # someone else's, or one that a middleware changed
                 sent = self.sent.get(message.id)
                 self.buffer.stale |= sent is None or differs(sent, message)
-        if isinstance(event, ev.ToolResultEvent):
-            self.buffer.stale |= event.id in self.watched
-        elif isinstance(event, ev.TurnFinished):
-            self.finished = event
-            self.buffer.stale |= event.result.text not in ("", self._reply)
+        match event:
+            case ev.TurnStarted() | ev.TurnResumed():
+                self.began = True
+            case ev.ToolResultEvent():
+                self.buffer.stale |= event.id in self.watched
+                self._output = event.output if event.status == "ok" else self._output
+            case ev.TurnFinished():
+                self.finished = event
+                # The reply came before this run did, so it may be one that the result revises.
+                self.buffer.stale |= bool(event.result.text) and not self.encoder.projection.reply
 
 
 def _tokens(usage: Usage) -> Json:

@@ -6,11 +6,12 @@ from typing import Any, Literal
 
 from msgspec.json import encode
 
-from turnlog import Event, Message
+from turnlog import Event, Message, ToolResult
 from turnlog import events as ev
 from turnlog.server.agui import frames
 from turnlog.server.agui.frames import Json, delta_frame, frame, present
-from turnlog.server.agui.thread import result_of
+from turnlog.server.agui.waits import wait_id_of
+from turnlog.session.conversation import CallItem, Item, MessageItem, Projection, reasoning_of
 
 Role = Literal["assistant", "reasoning"]
 
@@ -64,6 +65,7 @@ class EventEncoder:
 
     def __init__(self, buffer: FrameBuffer, tag: str | None = None) -> None:
         self._buffer, self._tag = buffer, tag
+        self.projection = Projection()
         self._drafts: dict[str, _Draft] = {}
         self._open: _Draft | None = None
         self._parts = 1
@@ -81,10 +83,6 @@ class EventEncoder:
                 self._say("reasoning", event.attempt, event.text)
             case ev.ArgsDelta():
                 self._argue(event.attempt, event.id, event.name, event.text)
-            case ev.MessageEvent(message=message) if message.role == "assistant":
-                self.reply(message)
-            case ev.ToolResultEvent():
-                self._result(event)
             case ev.Retracted():
                 self._retract(event.attempt)
             case ev.ToolProgress(id=id, message=report, done=done, total=total):
@@ -93,10 +91,27 @@ class EventEncoder:
             case ev.SubagentEvent():
                 if not (child := self.child(event.id, event.name))._ended:
                     child.take(event.event)
-            case ev.Suspended() if self._tag:
-                self._waits = [wait.id for wait in event.pending]
-                for id in self._waits:
-                    self._buffer.owners.setdefault(id, self._tag)
+            case _:
+                self.commit(event)
+
+    def commit(self, event: ev.Durable) -> list[Item]:
+        """Say what a durable event does to the conversation. Returns the items that it changed."""
+        if self._tag and isinstance(event, ev.Suspended):
+            self._waits = [wait.id for wait in event.pending]
+            for id in self._waits:
+                self._buffer.owners.setdefault(id, self._tag)
+        items = self.projection.apply(event)
+        for item in items:
+            match item:
+                case MessageItem(revised=True):
+                    self._buffer.stale |= not self._tag
+                case MessageItem(message=message) if message.role == "assistant":
+                    self.reply(message)
+                case CallItem(result=result) if result:
+                    self._result(result)
+        if isinstance(event, ev.ToolResultEvent):
+            self._settle(event.id)
+        return items
 
     def child(self, call_id: str, name: str) -> "EventEncoder":
         """The sub-agent that runs for a call, announced if it is new."""
@@ -112,7 +127,7 @@ class EventEncoder:
 
     def reply(self, message: Message) -> None:
         """Say whatever of a whole message was not streamed, and close it."""
-        self._complete("reasoning", message.id, frames.thinking_of(message))
+        self._complete("reasoning", message.id, reasoning_of(message))
         self._complete("assistant", message.id, message.text)
         streamed = self._drafts[message.id].calls if message.id in self._drafts else {}
         for call in message.calls:
@@ -122,7 +137,8 @@ class EventEncoder:
             else:
                 self._argue(message.id, call.id, call.name, arguments)
         self._buffer.stale |= bool(streamed.keys() - {call.id for call in message.calls})
-        self._commit(message.id)
+        self._buffer.stale |= message.interrupted  # only a snapshot can mark it so
+        self._settle(message.id)
 
     def close(self, interrupts: Collection[str] = (), error: str | None = None) -> None:
         """End all that is open. `interrupts` are the ids of those that the run ends on."""
@@ -136,7 +152,7 @@ class EventEncoder:
         if self._tag and error:
             self._send("SUBAGENT_ERROR", message=error)
         elif self._tag:
-            asked = [id for id in interrupts if id.partition(":")[0] in self._waits]
+            asked = [id for id in interrupts if wait_id_of(id) in self._waits]
             waiting = present(type="suspended", interruptIds=asked or None)
             self._send("SUBAGENT_FINISHED", outcome=waiting if self._waits else {"type": "success"})
 
@@ -189,25 +205,23 @@ class EventEncoder:
         call.pieces.append(text)
         self._buffer.out.append(call.template % encode(text))
 
-    def _result(self, event: ev.ToolResultEvent) -> None:
-        if child := self._children.get(event.id):
-            child.close(error=None if event.status == "ok" else f"It ended as {event.status}.")
-        if event.id not in self._buffer.given:
-            result = frames.result_json(result_of(event))
-            self._buffer.held.add(result["id"])
+    def _result(self, result: ToolResult) -> None:
+        if child := self._children.get(result.id):
+            child.close(error=None if result.status == "ok" else f"It ended as {result.status}.")
+        if result.id not in self._buffer.given:
+            message = frames.result_json(result)
+            self._buffer.held.add(message["id"])
             if self._tag:
-                self._results.append(result)
-            fields = {name: value for name, value in result.items() if name != "id"}
-            self._send("TOOL_CALL_RESULT", messageId=result["id"], **fields)
-        self._complete("assistant", event.id, event.answer)
-        self._commit(event.id)
+                self._results.append(message)
+            fields = {name: value for name, value in message.items() if name != "id"}
+            self._send("TOOL_CALL_RESULT", messageId=message["id"], **fields)
 
     def _complete(self, role: Role, attempt: str, text: str | None) -> None:
         drafts = self._drafts.values()
         if text and not any(d.pieces for d in drafts if d.attempt == attempt and d.role == role):
             self._say(role, attempt, text)
 
-    def _commit(self, attempt: str) -> None:
+    def _settle(self, attempt: str) -> None:
         for draft in self._end(attempt):
             if not self._tag:
                 del self._drafts[draft.id]

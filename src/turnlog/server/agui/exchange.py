@@ -8,18 +8,19 @@ from contextvars import ContextVar
 from msgspec.structs import astuple
 from starlette.responses import Response
 
-from turnlog import Message, Provide, TurnInfo, TurnlogError, UnknownSession, Usage
+from turnlog import Key, Message, Provide, TurnInfo, TurnlogError, UnknownSession, Usage
 from turnlog import events as ev
 from turnlog.server.agui.client_state import ClientState
 from turnlog.server.agui.frames import error_frame
 from turnlog.server.agui.intent import Intent, intent_of, is_covered
-from turnlog.server.agui.request import CLIENT_RUNS_IT, RunInput
-from turnlog.server.agui.thread import Thread, read_back
+from turnlog.server.agui.request import RunInput
+from turnlog.server.agui.thread import Thread
 from turnlog.server.agui.waits import Waits
 from turnlog.server.connection import Connection
 from turnlog.server.errors import HTTPError, http_error_of
 from turnlog.server.service import Service
 from turnlog.server.sse import EventStream, Frames
+from turnlog.server.tail import tails
 
 _NO_TURN = TurnInfo(0, "over", [], 0, None)
 
@@ -42,10 +43,10 @@ class Exchange:
 
     def __init__(self, request: RunInput, service: Service, connection: Connection) -> None:
         self._request, self._service, self._connection = request, service, connection
-        self._caller = caller = connection.caller
+        caller = connection.caller
         self._agent, self._session, self._user = service.agent, request.thread_id, caller.user
         self._declared = {tool.name for tool in request.tools or ()}
-        self._view = service.view(caller, self._declared)
+        self._view = service.view(caller)
         self._client = ClientState(request)
         self._turn = _NO_TURN
 
@@ -87,15 +88,10 @@ class Exchange:
     async def _intent(self, enough: Callable[[Thread], bool]) -> Intent:
         log = await self._read(enough)
         self._client.last = log.last
-        offered = [w for w in self._turn.pending if (w.id, w.name, w.reason) in log.waits]
+        logged = {item.wait.id for item in log.waits if item.status == "open"}
+        offered = [wait for wait in self._turn.pending if wait.id in logged]
         waits = Waits(offered, self._view, self._declared)
-        # Only a rewind or an answer depends on a takeover, so a plain message does not ask.
-        if not (waits.interrupts or waits.frontend):
-            intent = intent_of(self._request, log, waits, taken_over=False)
-            if not intent.rewind:
-                return intent
-        operator = await self._service.operator_of(self._session, self._user)
-        return intent_of(self._request, log, waits, taken_over=operator is not None)
+        return intent_of(self._request, log, waits, taken_over=self._turn.operator is not None)
 
     async def _read(self, enough: Callable[[Thread], bool]) -> Thread:
         agent, client = self._agent, self._client
@@ -103,7 +99,9 @@ class Exchange:
             while True:
                 client.seq = await agent.head(self._session, user=self._user)
                 self._turn = await agent.latest_turn(self._session, user=self._user)
-                log = await read_back(agent, self._session, self._user, client.seq, enough)
+                async for tail in tails(agent, Key(self._user, self._session), client.seq):
+                    if (log := Thread(tail)).lines and enough(log):
+                        break
                 if log.turns >= self._turn.number:  # or else a turn began between the first two
                     return log
         return Thread()
@@ -123,16 +121,13 @@ class Exchange:
             self._agent.model.check(intent.messages)
             await self._agent.cancel(self._session, user=self._user)
         client.sent = {message.id: message for message in intent.messages}
-        buffer.given = {a.id for a in intent.answers if isinstance(a, Provide)} & {
-            message.tool_call_id or "" for message in self._request.conversation
-        }
-        buffer.stale, client.watched = intent.stale, {w.id for w in self._waits().statuses}
+        provided = {answer.id for answer in intent.answers if isinstance(answer, Provide)}
+        buffer.given = {wait.call_id for wait in self._waits().frontend if wait.id in provided}
+        buffer.stale, client.watched = intent.stale, {w.call_id for w in self._waits().statuses}
         own = self._agent.tools
         tools = [tool.tool() for tool in declared if tool.name not in own]
-        # The caller may answer a call of their client's even if it no longer declares the tool.
-        theirs = self._declared | {wait.name for wait in self._waits().frontend}
         run = self._service.run(
-            self._service.view(self._caller, theirs), *intent.answers, *intent.messages,
+            self._view, *intent.answers, *intent.messages,
             session=self._session, key=intent.key, rewind=intent.rewind, tools=tools,
             if_pending="queue",
         )  # fmt: skip
@@ -189,11 +184,10 @@ class Exchange:
         else:
             await self._snapshot()
             yield client.flush()
-            view = self._service.view(self._caller)
             events = self._agent.follow(self._session, user=self._user, after=client.seq)
             async with aclosing(events):
                 async for event in events:
-                    client.show([event], view)
+                    client.show([event], self._view)
                     if client.finished and client.finished.result.turn >= self._turn.number:
                         result = client.finished.result
                         break
@@ -214,11 +208,7 @@ class Exchange:
         client = self._client
         async with self._connection.reading():
             events = await self._agent.events(self._session, user=self._user) if client.seq else []
-        log = Thread(event for event in events if event.seq <= client.seq)
-        # To declare a toolset's name must not uncover its calls. A run refuses such a name.
-        proven = {name for _, name, reason in log.waits if reason == CLIENT_RUNS_IT}
-        names = self._declared if client.began else self._declared & proven
-        client.snapshot(log, self._service.view(self._caller, names))
+        client.snapshot(Thread(self._view.events(e for e in events if e.seq <= client.seq)))
 
     def _waits(self) -> Waits:
         return Waits(self._turn.pending, self._view, self._declared)

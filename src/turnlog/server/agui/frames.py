@@ -4,8 +4,9 @@ from typing import Any
 
 from msgspec.json import encode
 
-from turnlog import Media, Message, Text, Thinking, ToolResult, result_text
+from turnlog import Media, Message, Text, ToolResult, result_text
 from turnlog.server.errors import HTTPError
+from turnlog.session.conversation import reasoning_of
 
 Json = dict[str, Any]
 
@@ -46,11 +47,6 @@ def result_id(call_id: str) -> str:
     return f"{call_id}:result"
 
 
-def thinking_of(message: Message) -> str:
-    """A message's reasoning."""
-    return "".join(block.text for block in message.content if isinstance(block, Thinking))
-
-
 def call_json(id: str, name: str, arguments: str) -> Json:
     """A call in an assistant's message."""
     return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
@@ -63,7 +59,7 @@ def result_json(result: ToolResult) -> Json:
         "role": "tool",
         "toolCallId": result.id,
         "content": result_text(result),
-        "metadata": {"status": result.status},
+        "metadata": present(status=result.status, partial=result.partial or None),
     }
 
 
@@ -77,9 +73,13 @@ def messages_json(message: Message) -> list[Json]:
         return [{"id": message.id, "role": "user", "content": message.text if plain else parts}]
     calls = [call_json(call.id, call.name, call.arguments or "{}") for call in message.calls]
     reply = present(
-        id=message.id, role="assistant", content=message.text or None, toolCalls=calls or None
+        id=message.id,
+        role="assistant",
+        content=message.text or None,
+        toolCalls=calls or None,
+        metadata={"interrupted": True} if message.interrupted else None,
     )
-    if thinking := thinking_of(message):
+    if thinking := reasoning_of(message):
         return [{"id": reasoning_id(message.id), "role": "reasoning", "content": thinking}, reply]
     return [reply]
 

@@ -2,13 +2,15 @@
 
 import re
 from dataclasses import dataclass, field
+from itertools import dropwhile
 
-from turnlog import Answer, Deny, InvalidAnswer, InvalidInput, Media, Message, Provide
+from turnlog import Answer, Approve, Deny, InvalidAnswer, InvalidInput, Media, Message, Provide
 from turnlog.server.agui.frames import result_id
 from turnlog.server.agui.request import ClientMessage, Resume, RunInput
 from turnlog.server.agui.thread import Line, Thread
-from turnlog.server.agui.waits import Waits, answer_of, call_of, interrupt_id
+from turnlog.server.agui.waits import Waits, answer_of, interrupt_id
 from turnlog.server.errors import HTTPError
+from turnlog.server.policy import not_theirs
 
 _LATER_PART = re.compile(r"#\d+\Z")
 
@@ -31,8 +33,8 @@ class Intent:
 
 def is_covered(request: RunInput, log: Thread) -> bool:
     """Whether this much of the log is enough to tell what the request means."""
-    waited = {id for id, _, _ in log.waits}
-    if any(call_of(resume) not in waited for resume in request.resume or ()):
+    waited = {interrupt_id(item.wait) for item in log.waits}
+    if any(resume.interrupt_id not in waited for resume in request.resume or ()):
         return False
     theirs = request.conversation
     only_new = all(message.role == "user" for message in theirs)
@@ -58,7 +60,7 @@ def intent_of(request: RunInput, log: Thread, waits: Waits, *, taken_over: bool)
             if edited is None
             else _from(log, anchor, anchor, edited)
         )
-        if redo:
+        if redo and (waits.view.caller.operator or not _undoes_an_operator(redo, log)):
             return redo
     if not (new or answers):
         _refuse_stray_result(theirs, log)
@@ -66,11 +68,12 @@ def intent_of(request: RunInput, log: Thread, waits: Waits, *, taken_over: bool)
     if new and taken_over:
         answers = []
     else:
-        _require_cover(waits, answers)
+        _require_cover(waits, answers, resumes=bool(request.resume))
         answers += _passed_over(waits, answers) if new else []
     has_history = anchor is not None or len(theirs) > len(new) + len(answers)
     stale = has_history and bool(log.lines) and anchor != len(log.lines) - 1
     stale |= any(m.role == "assistant" and m.id in log.rewound for m in theirs[shared + 1 :])
+    stale |= not request.resume and any(w.id != w.call_id for w in waits.interrupts)
     return Intent(new, answers, _key(new[0], log.rewound) if new else None, stale=stale)
 
 
@@ -118,6 +121,12 @@ def _key(message: Message, rewound: dict[str, Line]) -> str:
 
 
 # Edits and regenerations
+
+
+def _undoes_an_operator(redo: Intent, log: Thread) -> bool:
+    """Whether an edit would take back what an operator said, which is not an end user's to do."""
+    taken = dropwhile(lambda line: line.turn != redo.rewind, log.lines)
+    return any(line.message.by for line in taken)
 
 
 def _edited(
@@ -213,18 +222,22 @@ def _answers(request: RunInput, log: Thread, waits: Waits) -> list[Answer]:
         else:
             _check_closed(resume, log, waits)
     results = {m.tool_call_id: m for m in request.conversation if m.role == "tool"}
-    return answers + [results[wait.id].provided() for wait in waits.frontend if wait.id in results]
+    given = [wait for wait in waits.frontend if wait.call_id in results]
+    return answers + [results[wait.call_id].provided().replace(id=wait.id) for wait in given]
 
 
 def _check_closed(resume: Resume, log: Thread, waits: Waits) -> None:
     """Let a repeat pass, and a cancel too, which is a client's only way past a dead interrupt."""
-    id = call_of(resume)
-    if answer_of(resume) in [answer.replace(by=None) for answer in log.answers.get(id, ())]:
-        return
-    if any(interrupt_id(wait) == resume.interrupt_id for wait in waits.statuses):
-        raise HTTPError(403, "forbidden", f"Only an operator may answer {id}.")
-    if all(id != waited for waited, _, _ in log.waits):
+    for wait in waits.statuses:
+        if interrupt_id(wait) == resume.interrupt_id:
+            raise not_theirs(wait)
+    item = next((w for w in log.waits if interrupt_id(w.wait) == resume.interrupt_id), None)
+    if item is None:
         raise InvalidAnswer(f"This thread has no interrupt {resume.interrupt_id!r:.80}.")
+    given = item.answer.replace(operator=True) if isinstance(item.answer, Approve) else item.answer
+    # Another's answer is not compared, or a caller could guess at what is hidden in it.
+    if given and waits.view.may_answer(item.wait) and answer_of(resume) == given.replace(by=None):
+        return
     if resume.status != "cancelled":
         raise InvalidAnswer(
             f"The interrupt {resume.interrupt_id!r} is not open: it was answered in another way, "
@@ -232,11 +245,11 @@ def _check_closed(resume: Resume, log: Thread, waits: Waits) -> None:
         )
 
 
-def _require_cover(waits: Waits, answers: list[Answer]) -> None:
+def _require_cover(waits: Waits, answers: list[Answer], *, resumes: bool) -> None:
+    """A call's later wait may have begun with someone else's answer, and be news to the client."""
     answered = {answer.id for answer in answers}
-    if missing := [
-        f"{w.name} ({interrupt_id(w)})" for w in waits.interrupts if w.id not in answered
-    ]:
+    known = [wait for wait in waits.interrupts if resumes or wait.id == wait.call_id]
+    if missing := [f"{w.name} ({interrupt_id(w)})" for w in known if w.id not in answered]:
         raise HTTPError(
             409,
             "pending_interrupts",

@@ -7,9 +7,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from turnlog import InvalidInput, Media, Message, Provide, Tool
-
-# The reason of a wait on a client's tool. By it the log tells those from the server's own.
-CLIENT_RUNS_IT = "The user's app runs this tool."
+from turnlog.server.policy import CLIENT_RUNS_IT
 
 Id = Annotated[str, Meta(min_length=1, max_length=1024)]
 
@@ -90,7 +88,11 @@ class ClientTool(_Wire, frozen=True):
         """A tool whose calls wait for the client."""
         schema = self.parameters or {"type": "object", "properties": {}}
         return Tool.from_schema(
-            schema, name=self.name, description=self.description, external=CLIENT_RUNS_IT
+            schema,
+            name=self.name,
+            description=self.description,
+            external=CLIENT_RUNS_IT,
+            client=True,
         )
 
 

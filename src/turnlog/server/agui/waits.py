@@ -9,24 +9,21 @@ import msgspec
 
 from turnlog import Answer, Approve, Deny, InvalidAnswer, Pending, Provide
 from turnlog.server.agui.frames import Json, frame, present
-from turnlog.server.agui.request import CLIENT_RUNS_IT, Resume
-from turnlog.server.policy import View
+from turnlog.server.agui.request import Resume
+from turnlog.server.policy import View, is_for_client
 
 STATUS = "turnlog.wait"
 
-# An approved call may wait again, for a result, and a repeated approval must not pass for that.
+# In format 1 an approved call may wait again under the same id, for its result. A repeated
+# approval must not pass for that.
 _EXTERNAL = ":external"
 
 _DEFAULT_MESSAGE = {"approval": "{} needs approval.", "external": "{} is waiting for a result."}
-_APPROVAL_SCHEMA = {
-    "type": "object",
-    "properties": {
-        "approved": {"type": "boolean"},
-        "editedArgs": {"type": "object", "description": "Replaces all of the arguments."},
-        "reason": {"type": "string", "description": "Why it is denied."},
-    },
-    "required": ["approved"],
+_VERDICT = {
+    "approved": {"type": "boolean"},
+    "reason": {"type": "string", "description": "Why it is denied."},
 }
+_EDIT = {"editedArgs": {"type": "object", "description": "Replaces all of the arguments."}}
 
 
 class _Verdict(msgspec.Struct, rename="camel"):
@@ -48,7 +45,7 @@ class Waits:
     """
 
     def __init__(self, pending: Iterable[Pending], view: View, declared: Collection[str]) -> None:
-        self._view = view
+        self.view = view
         self.interrupts: list[Pending] = []
         self.frontend: list[Pending] = []
         self.statuses: list[Pending] = []
@@ -58,7 +55,7 @@ class Waits:
                 continue
             external = wait.kind == "external" and not wait.path
             mine = view.may_answer(wait)
-            if external and (wait.reason == CLIENT_RUNS_IT or (mine and wait.name in declared)):
+            if is_for_client(wait) or (external and mine and wait.name in declared):
                 self.frontend.append(wait)
             else:
                 (self.interrupts if mine else self.statuses).append(wait)
@@ -68,32 +65,40 @@ class Waits:
         if self.interrupts:
             interrupts = [self._interrupt(wait, owners.get(wait.id)) for wait in self.interrupts]
             return {"type": "interrupt", "interrupts": interrupts}
-        return present(type="success", pendingToolCallIds=[w.id for w in self.frontend] or None)
+        calls = [wait.call_id for wait in self.frontend]
+        return present(type="success", pendingToolCallIds=calls or None)
 
     def status_frames(self) -> bytes:
         """An activity for each wait that the caller can only watch."""
         return b"".join(
             frame(
                 "ACTIVITY_SNAPSHOT",
-                messageId=f"{wait.id}:status",
+                messageId=f"{wait.call_id}:status",
                 activityType=STATUS,
-                content={"toolCallId": wait.id, "toolName": wait.name, "message": _message(wait)},
+                content=present(
+                    toolCallId=wait.call_id,
+                    toolName=wait.name,
+                    message=_message(wait),
+                    role=wait.role,
+                ),
             )
             for wait in self.statuses
         )
 
     def _interrupt(self, wait: Pending, owner: str | None) -> Json:
         deadline = wait.expires_at and datetime.fromtimestamp(wait.expires_at, UTC)
-        about = {"kind": wait.kind, "toolName": wait.name, "toolInput": self._view.wait(wait).args}
+        args = self.view.wait(wait).args
+        fields = _VERDICT | _EDIT if self.view.may_edit(wait) else _VERDICT
+        schema = {"type": "object", "properties": fields, "required": ["approved"]}
         return present(
             id=interrupt_id(wait),
             reason="tool_call",
             message=_message(wait),
-            toolCallId=wait.id,
-            responseSchema=_APPROVAL_SCHEMA if wait.kind == "approval" else None,
+            toolCallId=wait.call_id,
+            responseSchema=schema if wait.kind == "approval" else None,
             expiresAt=deadline,
             subagentRunId=owner,
-            metadata=about,
+            metadata=present(kind=wait.kind, toolName=wait.name, toolInput=args, role=wait.role),
         )
 
 
@@ -102,14 +107,14 @@ def interrupt_id(wait: Pending) -> str:
     return wait.id if wait.kind == "approval" else wait.id + _EXTERNAL
 
 
-def call_of(resume: Resume) -> str:
-    """The id of the call that a response is about."""
-    return resume.interrupt_id.removesuffix(_EXTERNAL)
+def wait_id_of(interrupt_id: str) -> str:
+    """The id of the wait that an interrupt stands for."""
+    return interrupt_id.removesuffix(_EXTERNAL)
 
 
 def answer_of(resume: Resume) -> Answer:
     """A response as an answer."""
-    id = call_of(resume)
+    id = wait_id_of(resume.interrupt_id)
     if resume.status == "cancelled":
         return Deny(id)
     if id != resume.interrupt_id:

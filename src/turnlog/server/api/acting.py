@@ -195,7 +195,7 @@ async def continue_turn(call: Call, body: Continuing) -> Accepted:
     """Try a failed turn again, or finish one that was cut off."""
     accepted = await _begin(call, wait=body.wait)
     if accepted.turn is None:
-        raise TakenOver(await call.service.operator_of(**call.where) or "")
+        raise TakenOver((await call.agent.latest_turn(**call.where)).operator or "")
     return accepted
 
 
@@ -214,8 +214,7 @@ async def cancel_turn(call: Call) -> Cancelled:
 @operations.at("POST", "/sessions/{session}/steer", 204)
 async def steer_turn(call: Call, body: Words) -> None:
     """Give the model a message at its next step. If no turn runs, it is kept for the next."""
-    if not call.service.policy.steer:
-        call.require_operator("steer a turn, unless the policy has steer=True")
+    call.require("steer")
     message = _users(call, body)
     call.connection.store_inputs([message])
     await call.agent.steer(message, **call.where)
@@ -237,6 +236,7 @@ class Forked(Struct):
 @operations.at("POST", "/sessions/{session}/fork", 201)
 async def fork_session(call: Call, body: Forking) -> Forked:
     """Copy a session. An operator who has taken it over keeps only the original."""
+    call.require("fork")
     async with call.connection.reading():
         if not call.caller.operator:
             call.connection.store(await _size(call))
@@ -255,17 +255,24 @@ async def _size(call: Call) -> int:
 @operations.at("DELETE", "/sessions/{session}", 204)
 async def delete_session(call: Call) -> None:
     """Delete a session, once no turn runs in it."""
+    call.require("delete")
     await call.agent.delete(**call.where)
 
 
+class Taking(_Body):
+    """With `force`, the session is taken even from another operator."""
+
+    force: bool = False
+
+
 @operations.at("POST", "/sessions/{session}/takeover", 204)
-async def take_over(call: Call) -> None:
+async def take_over(call: Call, body: Taking) -> None:
     """Take a session over, once no turn runs in it. Operators only.
 
     Until it is handed back, the user's messages are stored and the model is not called.
     """
     call.require_operator("take a session over")
-    await call.agent.takeover(**call.where, by=call.caller.user, force=True)
+    await call.agent.takeover(**call.where, by=call.caller.user, force=body.force)
 
 
 @operations.at("POST", "/sessions/{session}/replies", 204, _ONCE)

@@ -1,4 +1,4 @@
-"""Session events: the log's events in the API's vocabulary. Each maps from one, with no memory."""
+"""Session events: the log's events in the API's vocabulary."""
 
 from collections.abc import Iterator
 from typing import Any, Literal, assert_never
@@ -6,17 +6,20 @@ from typing import Any, Literal, assert_never
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from turnlog import Approve, Deny, Media, Pending, Provide, Result, Thinking, Usage
+from turnlog import Approve, Deny, Key, Media, Message, Pending, Provide, Result, Sessions, Usage
 from turnlog import events as ev
 from turnlog.server.policy import View
+from turnlog.server.tail import tails
+from turnlog.session.conversation import Item, MessageItem, Projection, WaitItem, reasoning_of
 
 STRIDE = 10  # an `event_id` is the `seq` of its source times this, plus its place among those
 
 
 class Wait(Pending, frozen=True, omit_defaults=False):
-    """A call that waits. `answerable` says whether this caller may answer it."""
+    """A call that waits. This caller may answer it if `answerable`, and edit it if `editable`."""
 
     answerable: bool = False
+    editable: bool = False
 
 
 class Ending(Struct):
@@ -33,7 +36,9 @@ class Ending(Struct):
 
 def wait_of(wait: Pending, view: View) -> Wait:
     """A wait, as this caller is told of it."""
-    return Wait(**asdict(view.wait(wait)), answerable=view.may_answer(wait))
+    return Wait(
+        **asdict(view.wait(wait)), answerable=view.may_answer(wait), editable=view.may_edit(wait)
+    )
 
 
 def ending_of(result: Result[Any], view: View) -> Ending:
@@ -41,6 +46,11 @@ def ending_of(result: Result[Any], view: View) -> Ending:
     r = view.result(result)
     pending = [wait_of(wait, view) for wait in r.pending]
     return Ending(r.turn, r.reason, r.stop_reason, r.text, r.value, r.usage, pending)
+
+
+def media_of(message: Message) -> list[Media]:
+    """A message's attachments."""
+    return [block for block in message.content if type(block) is Media]
 
 
 class _Event(Struct, kw_only=True):
@@ -60,7 +70,14 @@ class UserMessage(_Said, tag="user.message"):
 
 
 class AgentMessage(_Said, tag="agent.message"):
-    """The model's text, a terminal tool's answer, or with `by` an operator's reply."""
+    """The model's text, a terminal tool's answer, or with `by` an operator's reply.
+
+    One that is `revised` replaces the earlier one with its `message_id`, if there is one. One that
+    is `interrupted` was cut short.
+    """
+
+    revised: bool = False
+    interrupted: bool = False
 
 
 class SystemMessage(_Said, tag="system.message"):
@@ -85,7 +102,10 @@ class ToolUse(_Event, tag="agent.tool_use"):
 
 
 class ToolOutcome(_Event, tag="agent.tool_result"):
-    """A call was settled. A call that waits has no such event."""
+    """A call was settled. A call that waits has no such event.
+
+    If it is `partial`, the call had done some work before its wait ended, and that work stands.
+    """
 
     tool_use_id: str
     name: str
@@ -95,12 +115,14 @@ class ToolOutcome(_Event, tag="agent.tool_result"):
     media: tuple[Media, ...]
     withheld: bool
     started_at: float | None
+    partial: bool
 
 
 class ToolConfirmation(_Event, tag="user.tool_confirmation"):
     """A wait was approved, perhaps with new `input`, or denied."""
 
     tool_use_id: str
+    wait_id: str
     approved: bool
     by: str | None
     input: dict[str, Any] | None = None
@@ -111,6 +133,7 @@ class CustomToolResult(_Event, tag="user.custom_tool_result"):
     """An external call was given its result, which `agent.tool_result` holds."""
 
     tool_use_id: str
+    wait_id: str
     by: str | None
 
 
@@ -145,6 +168,12 @@ class Rewound(_Event, tag="session.rewound"):
     turn: int
 
 
+class OperatorChanged(_Event, tag="session.operator_changed"):
+    """An operator has taken the session over; with a null `operator`, the agent has it back."""
+
+    operator: str | None
+
+
 class RequestStart(_Event, tag="span.model_request_start"):
     """When the request for a reply began. It is stored with the reply."""
 
@@ -176,15 +205,9 @@ class Retraction(Struct, tag="agent.retracted"):
 SessionEvent = (
     UserMessage | AgentMessage | SystemMessage | AgentThinking | ToolUse | ToolOutcome
     | ToolConfirmation | CustomToolResult | RequiresAction | Running | Idle | Compacted | Rewound
-    | RequestStart | RequestEnd
+    | OperatorChanged | RequestStart | RequestEnd
 )  # fmt: skip
 Provisional = Delta | Retraction
-
-_SAID: dict[str, type[UserMessage | AgentMessage | SystemMessage]] = {
-    "user": UserMessage,
-    "assistant": AgentMessage,
-    "system": SystemMessage,
-}
 
 
 def seq_before(event_id: int) -> int:
@@ -192,61 +215,86 @@ def seq_before(event_id: int) -> int:
     return max(event_id // STRIDE - 1, 0)
 
 
-def session_events(event: ev.Durable, view: View, after: int) -> list[SessionEvent]:
-    """What this caller gets for one durable event, less what is not past the id `after`."""
-    shown, found = view.durable(event), []
-    for place, each in enumerate(_mapped(shown, view) if shown else ()):
-        if each and (event_id := event.seq * STRIDE + place) > after:
-            each.event_id, each.at = event_id, each.at or event.at
-            found.append(each)
-    return found
+class SessionEvents:
+    """Encodes a log for one caller, from just past the id `after`."""
+
+    def __init__(self, view: View, after: int) -> None:
+        self.view, self.after = view, after
+        self._projection = Projection()
+
+    async def look_back(self, sessions: Sessions, key: Key) -> None:
+        """Read the turn that `after` is in, since what follows may change its items."""
+        tail = await anext(tails(sessions, key, seq_before(self.after)))
+        self._projection = Projection(self.view.events(tail))
+
+    def encode(self, event: ev.Durable) -> tuple[list[SessionEvent], list[Item]]:
+        """The session events for the log's next event, and the items that it adds or changes."""
+        if (shown := self.view.durable(event)) is None:
+            return [], []
+        items, found = self._projection.apply(shown), []
+        first = -1 if isinstance(event, ev.TurnFinished) else 0  # a revision precedes the end
+        for place, each in enumerate(_mapped(shown, items, self.view), first):
+            if each and (event_id := event.seq * STRIDE + place) > self.after:
+                each.event_id, each.at = event_id, each.at or event.at
+                found.append(each)
+        return found, items
 
 
-def _mapped(event: ev.Durable, view: View) -> Iterator[SessionEvent | None]:
+def _mapped(event: ev.Durable, items: list[Item], view: View) -> Iterator[SessionEvent | None]:
+    """A `None` keeps the place of what is absent, so an event has the same id for every caller."""
+    said = next((_said(item) for item in items if isinstance(item, MessageItem)), None)
     match event:
-        case ev.MessageEvent():
-            yield from _message(event)
+        case ev.MessageEvent(message=message, usage=usage):
+            thinking = reasoning_of(message)
+            yield RequestStart(message.id, at=event.started_at or event.at) if usage else None
+            yield AgentThinking(message.id, thinking) if thinking else None
+            yield said
+            yield RequestEnd(message.id, message.model, usage) if usage else None
         case ev.ToolCallEvent():
             yield ToolUse(event.id, event.name, event.args, event.message_id, event.terminal)
         case ev.ToolResultEvent():
             outcome = event.status, event.output, event.reason, event.media, event.withheld
-            yield ToolOutcome(event.id, event.name, *outcome, event.started_at)
-            yield AgentMessage(event.id, event.answer, [], None) if event.answer else None
+            yield ToolOutcome(event.id, event.name, *outcome, event.started_at, event.partial)
+            yield said
         case ev.Suspended():
             yield RequiresAction([wait_of(wait, view) for wait in event.pending])
-        case ev.AnswerEvent():
-            yield _answer(event.answer)
+        case ev.AnswerEvent(answer=answer):
+            calls = (item.wait.call_id for item in items if isinstance(item, WaitItem))
+            yield _answer(next(calls, answer.id), answer)
         case ev.TurnStarted():
             yield Running(event.turn, "start")
         case ev.TurnResumed():
             yield Running(event.turn, event.cause)
         case ev.TurnFinished():
+            yield said
             yield Idle(ending_of(event.result, view))
         case ev.CompactionEvent():
             yield Compacted(event.summary)
         case ev.RewindEvent():
             yield Rewound(event.turn)
-        case ev.TakeoverEvent() | ev.HandbackEvent():
-            pass
+        case ev.TakeoverEvent():
+            yield OperatorChanged(event.by)
+        case ev.HandbackEvent():
+            yield OperatorChanged(None)
         case _:
             assert_never(event)
 
 
-def _message(event: ev.MessageEvent) -> Iterator[SessionEvent | None]:
-    """A `None` keeps the place of what is absent, so an event has the same id for every caller."""
-    message, usage, text = event.message, event.usage, event.text
-    thinking = "".join(block.text for block in message.content if type(block) is Thinking)
-    media = [block for block in message.content if type(block) is Media]
-    yield RequestStart(message.id, at=event.started_at or event.at) if usage else None
-    yield AgentThinking(message.id, thinking) if thinking else None
-    yield _SAID[message.role](message.id, text, media, message.by) if text or media else None
-    yield RequestEnd(message.id, message.model, usage) if usage else None
+def _said(item: MessageItem) -> SessionEvent | None:
+    message = item.message
+    text, media = message.text, media_of(message)
+    if not (text or media or item.revised):
+        return None
+    if message.role == "assistant":
+        return AgentMessage(message.id, text, media, message.by, item.revised, message.interrupted)
+    kind = UserMessage if message.role == "user" else SystemMessage
+    return kind(message.id, text, media, message.by)
 
 
-def _answer(answer: Approve | Deny | Provide) -> SessionEvent:
+def _answer(call_id: str, answer: Approve | Deny | Provide) -> SessionEvent:
     match answer:
         case Approve():
-            return ToolConfirmation(answer.id, True, answer.by, input=answer.args)
+            return ToolConfirmation(call_id, answer.id, True, answer.by, input=answer.args)
         case Deny():
-            return ToolConfirmation(answer.id, False, answer.by, reason=answer.reason)
-    return CustomToolResult(answer.id, answer.by)
+            return ToolConfirmation(call_id, answer.id, False, answer.by, reason=answer.reason)
+    return CustomToolResult(call_id, answer.id, answer.by)

@@ -9,10 +9,18 @@ import msgspec
 
 from turnlog import Key
 from turnlog import events as ev
-from turnlog.server.api.events import Delta, Retraction, seq_before, session_events
+from turnlog.server.api.events import (
+    STRIDE,
+    Delta,
+    Idle,
+    Retraction,
+    Rewound,
+    SessionEvents,
+    seq_before,
+)
+from turnlog.server.api.items import item_of
 from turnlog.server.connection import PIECE_BYTES
 from turnlog.server.drafts import Draft, ended_by
-from turnlog.server.policy import View
 from turnlog.server.service import Service
 from turnlog.server.sse import Frames
 
@@ -22,11 +30,17 @@ _encode = msgspec.json.encode
 
 
 class Follower:
-    """Frames for one connection. It reads the log no faster than the client reads the frames."""
+    """Frames for one connection. It reads the log no faster than the client reads the frames.
 
-    def __init__(self, service: Service, view: View, key: Key, after: int, deltas: bool) -> None:
-        self._service, self._view, self._key = service, view, key
-        self._after, self._seq, self._deltas = after, seq_before(after), deltas
+    Args:
+        items: Whether to send the conversation's items, in place of the events that make them.
+    """
+
+    def __init__(
+        self, service: Service, key: Key, events: SessionEvents, *, deltas: bool, items: bool
+    ) -> None:
+        self._service, self._key, self._events, self._view = service, key, events, events.view
+        self._seq, self._deltas, self._items = seq_before(events.after), deltas, items
         self._unsent = bytearray()
         self._wakeup, self._taken = asyncio.Event(), asyncio.Event()
         self._places: dict[Draft, int] = {}
@@ -67,8 +81,15 @@ class Follower:
     def _add(self, event: ev.Durable) -> None:
         self._seq = event.seq
         self._ended.append(ended_by(event))
-        for each in session_events(event, self._view, self._after):
-            self._unsent += b"id: %d\ndata: %b\n\n" % (each.event_id, _encode(each))
+        events, items = self._events.encode(event)
+        if not self._items:
+            for each in events:
+                self._unsent += b"id: %d\ndata: %b\n\n" % (each.event_id, _encode(each))
+        elif (last_id := (event.seq + 1) * STRIDE - 2) > self._events.after:
+            shown = [item_of(item, self._view) for item in items]
+            for frame in [*shown, *(each for each in events if isinstance(each, Idle | Rewound))]:
+                self._unsent += b"data: %b\n\n" % _encode(frame)
+            self._unsent += b"id: %d\n\n" % last_id
 
     def _take(self) -> bytearray:
         frames, self._unsent = self._unsent, bytearray()

@@ -9,13 +9,14 @@ import msgspec
 
 import turnlog
 from turnlog.server.api.events import Provisional, SessionEvent
+from turnlog.server.api.items import Item
 from turnlog.server.api.operation import Operation
 from turnlog.server.errors import Failure
 from turnlog.server.sse import Frames
 
 Schemas = dict[Any, dict[str, Any]]
 
-_STREAMED = SessionEvent | Provisional
+_STREAMED = SessionEvent | Item | Provisional
 
 
 def _parameter(place: str, name: str, description: str) -> dict[str, Any]:

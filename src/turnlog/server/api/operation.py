@@ -15,7 +15,7 @@ from turnlog import Agent, InvalidInput, Key
 from turnlog.server.access import Caller
 from turnlog.server.connection import Connection
 from turnlog.server.errors import HTTPError, Json
-from turnlog.server.policy import View
+from turnlog.server.policy import Verb, View
 from turnlog.server.service import Service
 from turnlog.server.sse import EventStream, Frames
 
@@ -71,6 +71,10 @@ class Call:
     @property
     def where(self) -> Where:
         return {"session": self.key.session, "user": self.key.user}
+
+    def require(self, verb: Verb) -> None:
+        if not self.view.may(verb):
+            self.require_operator(f"{verb}, unless the policy has {verb}=True")
 
     def require_operator(self, action: str) -> None:
         if not self.caller.operator:

@@ -1,25 +1,31 @@
 """The operations that change nothing."""
 
 import base64
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 import msgspec
 from msgspec import Meta, Struct
 
-from turnlog import InvalidInput, Message, SessionInfo
+from turnlog import InvalidInput, Key, Message, SessionInfo
+from turnlog import events as ev
 from turnlog.server.api.events import (
     STRIDE,
     Ending,
     SessionEvent,
+    SessionEvents,
     Wait,
     ending_of,
     seq_before,
-    session_events,
     wait_of,
 )
 from turnlog.server.api.following import Follower
+from turnlog.server.api.items import Item, item_of
 from turnlog.server.api.operation import Call, Operations
+from turnlog.server.policy import Verb
 from turnlog.server.sse import Frames
+from turnlog.server.tail import tails
+from turnlog.session.conversation import Conversation, begins_turn
+from turnlog.session.history import messages_of
 
 operations = Operations()
 
@@ -102,8 +108,8 @@ async def list_waiting(call: Call, query: Amount) -> Waits:
 class Session(Struct):
     """Where a session stands.
 
-    `result` is how its latest run ended, and `operator` who has taken it over. Events past the id
-    `head` are yet to happen.
+    `result` is how its latest run ended, and `operator` who has taken it over. `allowed` is what
+    this caller may do with it. Events past the id `head` are yet to happen.
     """
 
     session: str
@@ -113,6 +119,7 @@ class Session(Struct):
     pending: list[Wait]
     result: Ending | None
     operator: str | None
+    allowed: list[Verb]
     head: int
 
 
@@ -126,7 +133,7 @@ _STATUS: dict[str, Literal["running", "waiting", "idle"]] = {
 @operations.at("GET", "/sessions/{session}")
 async def get_session(call: Call) -> Session:
     """Say where a session stands."""
-    head = await _head(call)
+    head = await _head(call, call.key)
     turn = await call.agent.latest_turn(**call.where)
     return Session(
         **call.where,
@@ -134,7 +141,8 @@ async def get_session(call: Call) -> Session:
         turn=turn.number,
         pending=[wait_of(wait, call.view) for wait in turn.pending],
         result=ending_of(turn.result, call.view) if turn.result else None,
-        operator=await call.service.operator_of(**call.where),
+        operator=turn.operator,
+        allowed=[verb for verb in get_args(Verb) if call.view.may(verb)],
         head=head,
     )
 
@@ -152,8 +160,41 @@ class History(Struct):
 @operations.at("GET", "/sessions/{session}/messages")
 async def get_history(call: Call, query: Log) -> History:
     """Read the whole conversation."""
-    messages = await call.agent.history(**call.where, child=_child(call, query))
-    return History([shown for message in messages if (shown := call.view.message(message))])
+    events = await call.agent.events(**call.where, child=_log(call, query).part or None)
+    return History(messages_of(Conversation(call.view.events(events)).items))
+
+
+class Earlier(Log):
+    before: Annotated[
+        int, Meta(ge=0, lt=2**53, description="The `before` of the page that follows.")
+    ] = 0
+    limit: PageSize = 100
+
+
+class ConversationPage(Struct):
+    """Items in order. `before` names the page of earlier ones, and is null if there is none.
+
+    To keep the latest page up to date, follow the stream from the id `head` with `items=true`.
+    """
+
+    items: list[Item]
+    before: int | None
+    head: int
+
+
+@operations.at("GET", "/sessions/{session}/conversation")
+async def get_conversation(call: Call, query: Earlier) -> ConversationPage:
+    """Read the conversation as it stands, from its end: whole turns, of at least `limit` items."""
+    key = _log(call, query)
+    head = await _head(call, key)
+    end = min(query.before - 1, head // STRIDE) if query.before else head // STRIDE
+    async for tail in tails(call.agent, key, end):
+        items = Conversation(call.view.events(tail)).items
+        earlier = range(len(items) - query.limit, 0, -1)
+        if start := next((place for place in earlier if begins_turn(items[place])), 0):
+            break
+    page = [item_of(item, call.view) for item in items[start:]]
+    return ConversationPage(page, items[start].seq if start else None, head)
 
 
 class Paging(Log):
@@ -171,11 +212,13 @@ class EventPage(Struct):
 @operations.at("GET", "/sessions/{session}/events")
 async def list_events(call: Call, query: Paging) -> EventPage:
     """Read a page of session events."""
-    child, seq, size = _child(call, query), seq_before(query.after), query.limit + 2
+    key, seq, size = _log(call, query), seq_before(query.after), query.limit + 2
+    events = SessionEvents(call.view, min(query.after, await _head(call, key)))
+    await events.look_back(call.agent, key)
     found: list[SessionEvent] = []
     while len(found) <= query.limit:
-        page = await call.agent.events(**call.where, after=seq, limit=size, child=child)
-        found += [each for event in page for each in session_events(event, call.view, query.after)]
+        page = await call.agent.events(**call.where, after=seq, limit=size, child=key.part or None)
+        found += [each for event in page for each in events.encode(event)[0]]
         if len(page) < size:
             break
         seq = page[-1].seq
@@ -184,7 +227,8 @@ async def list_events(call: Call, query: Paging) -> EventPage:
 
 class Following(Log):
     after: EventId = 0
-    deltas: Annotated[bool, Meta(description="Also text as this replica streams it.")] = False
+    deltas: Annotated[bool, Meta(description="Also text as it is streamed.")] = False
+    items: Annotated[bool, Meta(description="The conversation's items, not events.")] = False
 
 
 @operations.at("GET", "/sessions/{session}/stream", header=_RESUME)
@@ -193,24 +237,27 @@ async def follow_events(call: Call, query: Following) -> Frames:
 
     Each connection sends the deltas of an unfinished message from its start.
     """
-    child, after = _child(call, query), query.after
+    key, after = _log(call, query), query.after
     if last := call.request.headers.get(_RESUME[0]):
         if not (last.isascii() and last.isdigit() and len(last) < 17):
             raise InvalidInput(f"Last-Event-ID is the id of an event, not {last!r:.80}.")
         after = int(last)
-    if child:
-        await call.agent.events(**call.where, limit=1, child=child)  # raises if it is unknown
-    elif after > await _head(call):
+    if after > await _head(call, key):
         raise InvalidInput(f"The session has no event {after}. If it was made anew, read from 0.")
-    key = call.key.sibling(child or "")
-    return Follower(call.service, call.view, key, after, query.deltas).frames()
+    events = SessionEvents(call.view, after)
+    await events.look_back(call.agent, key)
+    return Follower(call.service, key, events, deltas=query.deltas, items=query.items).frames()
 
 
-async def _head(call: Call) -> int:
-    return (await call.agent.head(**call.where) + 1) * STRIDE - 1
+async def _head(call: Call, key: Key) -> int:
+    """The id past which a log's events are yet to happen."""
+    if not key.part:
+        return (await call.agent.head(**call.where) + 1) * STRIDE - 1
+    await call.agent.events(**call.where, limit=1, child=key.part)  # raises if it is unknown
+    return ((await call.agent.store.read(key, 0, 0)).version + 1) * ev.SEQ_STRIDE * STRIDE - 1
 
 
-def _child(call: Call, query: Log) -> str | None:
+def _log(call: Call, query: Log) -> Key:
     if query.child is not None:
         call.require_operator("read a sub-agent's log")
-    return query.child
+    return call.key.sibling(query.child or "")

@@ -18,6 +18,7 @@ export class Chat {
   #timeline = new Timeline();
   #outbox = [];
   #operator = null;
+  #allowed = [];
   #connection = null;
   #frame = 0;
   #closed = false;
@@ -51,7 +52,7 @@ export class Chat {
     if (document.hidden) return this.#connection?.abort();
     if (!this.#connection) this.#follow();
     const found = await this.session.get("").catch(() => null);
-    if (found) this.#operator = found.operator;
+    if (found) [this.#operator, this.#allowed] = [found.operator, found.allowed];
     this.#redraw();
   }
 
@@ -86,12 +87,15 @@ export class Chat {
     this.banner = h("p.banner", { role: "status" });
     this.problem = h("p.problem", { role: "alert" });
     this.handover = button([icon("person"), h("span")], () => this.#handOver(), "handover");
+    this.verbs = {
+      fork: iconButton("fork", t("Fork"), () => this.#attempt(() => this.#fork())),
+      delete: iconButton("trash", t("Delete"), () => this.#attempt(() => this.#delete())),
+    };
     this.tools = h(
       "div.row",
       {},
       me.operator && this.handover,
-      iconButton("fork", t("Fork"), () => this.#attempt(() => this.#fork())),
-      iconButton("trash", t("Delete"), () => this.#attempt(() => this.#delete())),
+      Object.values(this.verbs),
     );
     const toggle = iconButton("timeline", t("Timeline"), () => node.classList.toggle("toggled"));
     const hint = h("p.hint", {}, t("Enter sends. Shift+Enter adds a line."));
@@ -256,6 +260,8 @@ export class Chat {
     ]);
     for (const [node, text] of texts) if (node.textContent !== text) node.textContent = text;
     this.tools.hidden = !this.exists;
+    for (const [verb, node] of Object.entries(this.verbs))
+      node.hidden = !this.#allowed.includes(verb);
     const disabled = user !== me.user && !this.#isReplying;
     let placeholder = disabled ? t("Take over to reply") : t("Message {}", me.agent);
     if (this.#isReplying) placeholder = t("Reply in the agent’s place");

@@ -45,7 +45,12 @@ export class Log {
     },
     "agent.retracted": ({ message_id }) => this.#dropDrafts(message_id),
     "user.message": (event) => this.#add("user", event),
-    "agent.message": (event) => this.#add("agent", event),
+    "agent.message": (event) => {
+      const isIt = ({ role, message_id }) => role === "agent" && message_id === event.message_id;
+      const old = event.revised && this.items.findLast(isIt);
+      if (old) Object.assign(old, { text: event.text, revision: old.revision + 1 });
+      else this.#add("agent", event);
+    },
     "system.message": (event) => this.#add("system", event),
     "agent.thinking": (event) => this.#add("thinking", event),
     "session.compacted": (event) => this.#add("summary", { text: event.summary }),
@@ -102,7 +107,7 @@ export class Log {
     turn.paused += at - (turn.endedAt ?? at);
     Object.assign(turn, { status: "running", endedAt: null });
     for (const id of this.#calls.keys()) {
-      if (!this.waits.some((wait) => wait.id === id)) this.#change(id, { status: "running" });
+      if (!this.waits.some((wait) => wait.call_id === id)) this.#change(id, { status: "running" });
     }
   }
 
@@ -119,19 +124,19 @@ export class Log {
     }
   }
 
-  #answer({ at, tool_use_id: id, by, input }, status) {
-    const wait = this.waits.find((each) => each.id === id);
+  #answer({ at, tool_use_id: id, wait_id, by, input }, status) {
+    const wait = this.waits.find((each) => each.id === wait_id);
     if (wait) this.#span({ kind: "wait", name: wait.name, status }, wait.created_at, at);
     this.waits = this.waits.filter((each) => each !== wait);
     this.#change(id, { status: "running", answer: { status, by }, ...(input && { input }) });
   }
 
-  #settle({ at, tool_use_id: id, name, status, started_at, output, reason, media, withheld }) {
-    this.#change(id, { status, output, reason, media, withheld, seconds: at - (started_at ?? at) });
+  #settle({ at, tool_use_id: id, name, status, started_at, ...outcome }) {
+    this.#change(id, { ...outcome, status, seconds: at - (started_at ?? at) });
     const wasAnswered = this.#calls.get(id)?.answer && !started_at;
     if (!wasAnswered) this.#span({ kind: "tool", name, status }, started_at ?? at, at);
     this.#calls.delete(id);
     this.#dropDrafts(id);
-    this.waits = this.waits.filter((wait) => wait.id !== id);
+    this.waits = this.waits.filter((wait) => wait.call_id !== id);
   }
 }

@@ -64,6 +64,7 @@ export class Transcript {
       h("span.gist", {}, gist.join(", ").slice(0, 200)),
       call.answer?.by && h("span.by", {}, t(`${call.answer.status} by {}`, call.answer.by)),
       call.seconds > 0 && h("span.time", {}, duration(call.seconds)),
+      call.partial && h("span.by", {}, t("what it had done stands")),
       badge(call.status),
     ];
     const parts = [
@@ -111,13 +112,14 @@ export class Transcript {
   }
 }
 
-export function message({ role, text, media, by, at, draft }) {
+export function message({ role, text, media, by, at, draft, interrupted }) {
   return h(
     `article.message.${role}${by ? ".human" : ""}${draft ? ".draft" : ""}`,
     { "aria-busy": draft && "true" },
     by && h("div.by", { title: clock(at) }, icon("person"), `${t("Operator")} · ${by}`),
     role === "user" ? h("div.said", { dir: "auto" }, text) : markdown(text),
     media.map(attachment),
+    interrupted && h("p.quiet", {}, t("Interrupted")),
   );
 }
 

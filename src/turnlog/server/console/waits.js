@@ -28,13 +28,15 @@ export function waitCard(wait, { source, onAnswered }) {
     h("dt", {}, literal(key)),
     h("dd", {}, literal(value)),
   ]);
+  const whose = wait.role ? t("Waiting for: {}", wait.role) : t("Waiting for an operator.");
   const card = h(
     "section.wait",
     { "aria-label": `${title}: ${name}` },
     h("header", {}, h("span.kind", {}, title), h("code", {}, name), source),
+    wait.role && wait.answerable && h("p.quiet", {}, t("Role: {}", wait.role)),
     wait.reason && h("p", { dir: "auto" }, wait.reason),
     args.length > 0 && h("dl", {}, args),
-    wait.answerable ? controls(wait, onAnswered) : h("p.quiet", {}, t("Waiting for an operator.")),
+    wait.answerable ? controls(wait, onAnswered) : h("p.quiet", {}, whose),
     wait.expires_at && h("p.quiet", {}, t("Expires {}", clock(wait.expires_at))),
   );
   card.addEventListener("click", aim, { capture: true });
@@ -110,7 +112,7 @@ function controls(wait, onAnswered) {
       submit(() => ({ type: "approve" })),
       "primary",
     );
-    show(row(approve, button(t("Edit"), edit), button(t("Deny"), deny)));
+    show(row(approve, wait.editable && button(t("Edit"), edit), button(t("Deny"), deny)));
   }
 
   start();

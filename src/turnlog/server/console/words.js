@@ -23,6 +23,8 @@ const CHINESE = {
   "approved by {}": "由 {} 批准", "denied by {}": "由 {} 拒绝", "provided by {}": "由 {} 提交",
   "Sub-agent": "子智能体", "Older messages were summarised": "较早的消息已压缩为摘要", System: "系统",
   "The details are hidden.": "详情已隐藏。", Working: "处理中", Image: "图片",
+  "Role: {}": "角色：{}", "Waiting for: {}": "正在等待：{}", Interrupted: "已中断",
+  "what it had done stands": "已执行的部分仍然有效",
   running: "运行中", waiting: "等待中", ok: "成功", error: "出错", denied: "已拒绝", skipped: "已跳过",
   cancelled: "已取消", expired: "已过期", unknown: "结果未知", completed: "已完成", suspended: "等待中",
   "terminal tool": "终结工具", stopped: "已停止", "max steps": "步数上限", limit: "达到上限",

@@ -1,0 +1,116 @@
+"""The conversation's items in the API's vocabulary. A client shows them as they are."""
+
+from typing import Any, Literal, assert_never
+
+from msgspec import Struct
+
+from turnlog import Answer, Media, ToolResult, Usage
+from turnlog.server.api.events import Ending, Wait, ending_of, media_of, wait_of
+from turnlog.server.policy import View
+from turnlog.session import conversation as c
+from turnlog.session.messages import Role
+
+
+class _Item(Struct):
+    id: str
+    at: float
+    turn: int | None
+
+
+class StartItem(_Item, tag="item.start"):
+    """A turn begins (`start`) or goes on (`answer`, `message`, `deadline`, `retry`, `crash`)."""
+
+    cause: str
+
+
+class MessageItem(_Item, tag="item.message"):
+    """Something that was said. It replaces the deltas with its `message_id`.
+
+    `call_id` is set for a terminal tool's answer, and `by` for an operator's words. A reply that
+    holds only calls has no text. One that is `interrupted` was cut short.
+    """
+
+    message_id: str
+    role: Role
+    text: str
+    reasoning: str
+    media: list[Media]
+    by: str | None
+    call_id: str | None
+    interrupted: bool
+    model: str | None
+    usage: Usage | None
+    started_at: float | None
+
+
+class CallItem(_Item, tag="item.call"):
+    """A tool call. `args` is null if hidden or broken, and `result` while it runs or waits."""
+
+    call_id: str
+    name: str
+    args: dict[str, Any] | None
+    terminal: bool
+    result: ToolResult | None
+    started_at: float | None
+    settled_at: float | None
+
+
+class WaitItem(_Item, tag="item.wait"):
+    """A call's wait, here or in a sub-agent. One that is `closed` ended with no answer."""
+
+    wait: Wait
+    status: Literal["open", "answered", "closed"]
+    answer: Answer | None
+    ended_at: float | None
+
+
+class SummaryItem(_Item, tag="item.summary"):
+    """From here on the model sees a summary in place of older messages. Only operators get it."""
+
+    summary: str
+
+
+class TakeoverItem(_Item, tag="item.takeover"):
+    """An operator takes the session over; with a null `operator`, the agent has it back."""
+
+    operator: str | None
+
+
+class EndItem(_Item, tag="item.end"):
+    """A turn is over."""
+
+    result: Ending
+
+
+Item = StartItem | MessageItem | CallItem | WaitItem | SummaryItem | TakeoverItem | EndItem
+
+
+def item_of(item: c.Item, view: View) -> Item:
+    """An item of this caller's conversation, as they are sent it."""
+    head = item.id, item.at, item.turn
+    match item:
+        case c.StartItem():
+            return StartItem(*head, item.cause)
+        case c.MessageItem(message=m):
+            return MessageItem(
+                *head, m.id, m.role, m.text, c.reasoning_of(m), media_of(m), m.by, item.call_id,
+                m.interrupted, m.model, item.usage, item.started_at,
+            )  # fmt: skip
+        case c.CallItem():
+            # What a terminal tool said is an item of its own, which a middleware may revise.
+            result = item.result and item.result.replace(answer=None)
+            return CallItem(
+                *head, item.call_id, item.name, item.args, item.terminal, result,
+                item.started_at, item.settled_at,
+            )  # fmt: skip
+        case c.WaitItem():
+            wait = wait_of(item.wait, view)
+            return WaitItem(*head, wait, item.status, item.answer, item.ended_at)
+        case c.SummaryItem():
+            return SummaryItem(*head, item.summary)
+        case c.TakeoverItem():
+            return TakeoverItem(*head, item.operator)
+        case c.EndItem():
+            return EndItem(*head, ending_of(item.result, view))
+        case _:
+            assert_never(item)
