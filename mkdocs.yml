@@ -38,6 +38,7 @@ nav:
       - server.md
       - ag-ui.md
       - observers.md
+      - tenants.md
       - cli.md
   - Moving in:
       - importing.md

@@ -30,6 +30,7 @@ from turnlog.stores.protocol import Batch, Key, SessionInfo, Store
 from turnlog.streaming.observers import Observer
 from turnlog.tools import Gate, OutcomeUnknown, Suspend, Tool, ToolError, Toolset, tool
 from turnlog.tools.context import Context
+from turnlog.verbs.filters import Filters
 
 __version__ = "0.1.0"
 
@@ -43,6 +44,7 @@ __all__ = [
     "Context",
     "Deny",
     "Event",
+    "Filters",
     "Gate",
     "IllegalEntry",
     "Inputs",

@@ -2,7 +2,7 @@
 
 import asyncio
 import dataclasses
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Generic, Unpack
 
@@ -15,7 +15,7 @@ from turnlog.runtime.config import AgentConfig, RunRequest, Toolbox, fingerprint
 from turnlog.runtime.context import RunContext
 from turnlog.runtime.guards import screen
 from turnlog.runtime.hooks import Hooks
-from turnlog.runtime.inputs import key_of, name_of
+from turnlog.runtime.inputs import key_of, labels_of, name_of
 from turnlog.runtime.middleware import Middleware
 from turnlog.runtime.models import Models, model_of
 from turnlog.runtime.recovery import Sweep
@@ -56,6 +56,7 @@ class RunOptions(TypedDict, Generic[DepsT], total=False):
             default), `"cancel"` them, or `"queue"` behind them.
         rewind: For an edit: the turn that this message replaces, with all that followed it. If
             the message is refused or blocked, nothing is taken back.
+        labels: Added to the session's labels, by which it can be found.
         by: Who gives the answers, for the record.
         authorize: Called with each new answer and the wait that it is for, before anything is
             stored and while nobody else can write. It raises to refuse them all.
@@ -73,6 +74,7 @@ class RunOptions(TypedDict, Generic[DepsT], total=False):
     key: str | None
     if_pending: IfPending
     rewind: int | None
+    labels: Mapping[str, str | int] | None
     by: str | None
     authorize: Callable[[Pending, Answer], None] | None
     deps: DepsT
@@ -276,7 +278,9 @@ class Agent(Sessions, Generic[DepsT, OutputT]):
         if not (messages and (config.hooks.input or config.hooks.input_guards)):
             return messages
         log = await self._logs.private_copy(key)
-        scope = Scope(config, key, self.store, log, Control(log.state), EventDispatcher())
+        scope = Scope(
+            config, key, self._logs.unscoped.store, log, Control(log.state), EventDispatcher()
+        )
         scope.deps = await resolved(config.deps(key.user, key.session)) if config.deps else None
         return await screen(RunContext(scope), messages)
 
@@ -299,6 +303,8 @@ class Agent(Sessions, Generic[DepsT, OutputT]):
             get("deps"), _as_tools(tools) if tools else (), model, _checked(get("settings")),
             get("rewind"), get("authorize"),
         )  # fmt: skip
+        if "labels" in options:
+            request.labels = labels_of(options["labels"])
         name = new_id("session") if session is None else session
         return key_of(get("user", DEFAULT_USER), name), request
 

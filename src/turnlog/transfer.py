@@ -90,6 +90,8 @@ async def create(logs: Logs, key: Key, parts: Parts, *, fork: bool = False) -> N
             child.journal.stage_all(parts[part])
             await child.commit()
         journal.stage_all(parts[""])
+        if logs.scope and not logs.scope.admits(logs.scope.labels | writer.state.labels):
+            raise InvalidInput("The session's labels put it outside this scope.")
         if fork:
             await writer.end_turn(Stopped("cancelled"))
             await writer.apply(Assign(None))

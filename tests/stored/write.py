@@ -70,7 +70,7 @@ async def write(url):
         await agent.run(*answers, by="ana", **WHO)
         with suppress(ModelError):
             await agent.run("Refused", **WHO)
-        await agent.run("Accepted", **WHO)
+        await agent.run("Accepted", labels={"tenant": "acme"}, **WHO)
         await agent.append("An operator here.", state={"old": "gold"}, by="ana", **WHO)
         await agent.takeover(by="ana", **WHO)
         await agent.handback(**WHO)

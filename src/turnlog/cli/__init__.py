@@ -33,7 +33,8 @@ COMMANDS = {
         "handback": ("managing:handback", "Give a session back to the agent."),
     },
     "Manage sessions": {
-        "sessions": ("reading:sessions", "List sessions, latest first."),
+        "sessions": ("finding:sessions", "List sessions, latest first."),
+        "label": ("finding:label", "Label a session."),
         "show": ("reading:show", "Print a session."),
         "fork": ("managing:fork", "Copy a session."),
         "delete": ("managing:delete", "Delete a session."),

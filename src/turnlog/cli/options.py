@@ -9,6 +9,7 @@ import click
 
 from turnlog.agent import Agent
 from turnlog.errors import InvalidInput
+from turnlog.runtime.inputs import parse_labels
 from turnlog.sessions import Sessions
 from turnlog.stores import SQLiteStore
 from turnlog.sync import block_on
@@ -23,6 +24,14 @@ user_option = click.option(
     "--user", default=DEFAULT_USER, show_default=True, help="Whose session it is."
 )
 any_user_option = click.option("--user", help="Only this user's. By default everyone's.")
+label_option = click.option(
+    "--label",
+    "labels",
+    metavar="NAME:VALUE",
+    multiple=True,
+    callback=lambda ctx, param, pairs: parse_labels(pairs),
+    help="Only sessions with this label. It may be repeated.",
+)
 model_option = click.option("--model", metavar="PROVIDER:NAME", help="In place of the agent's.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 target_argument = click.argument("target", metavar="MODULE:AGENT")

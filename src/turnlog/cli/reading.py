@@ -1,16 +1,14 @@
-"""The commands that only read: `sessions`, `pending` and `show`."""
+"""The commands that only read: `pending` and `show`."""
 
-import base64
-import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any, cast, get_args
+from typing import Any, cast
 
 import click
 import msgspec
 
-from turnlog import InvalidInput, SessionInfo, Sessions, UnknownSession
+from turnlog import Sessions, UnknownSession
 from turnlog import events as ev
 from turnlog.cli.options import (
     any_user_option,
@@ -21,53 +19,8 @@ from turnlog.cli.options import (
 )
 from turnlog.cli.printer import Printer, waiting_call
 from turnlog.cli.screen import Screen
-from turnlog.cli.text import json_text, one_line
-from turnlog.stores.protocol import SessionStatus
+from turnlog.cli.text import json_text, one_line, when
 from turnlog.verbs.connected import DEFAULT_USER
-
-TITLE = 50  # characters
-
-
-@click.command()
-@any_user_option
-@click.option("--state", type=click.Choice(get_args(SessionStatus), case_sensitive=False))
-@click.option("--limit", type=click.IntRange(1, 100_000), default=50, show_default=True)
-@click.option("--after", metavar="CURSOR", help="The next page; the page before prints this.")
-@json_option
-@store_option
-def sessions(
-    user: str | None,
-    state: SessionStatus | None,
-    limit: int,
-    after: str | None,
-    as_json: bool,
-    store: str | None,
-) -> None:
-    """List a page of sessions, latest first."""
-    last = None if after is None else _from_cursor(after)
-    with opened_store(store) as opened:
-        found = opened.sync.sessions(user=user, status=state, after=last, limit=limit + 1)
-    page: list[SessionInfo] = found[:limit]
-    if as_json:
-        click.echo(json_text([msgspec.structs.asdict(info) for info in page], indent=2))
-    elif page:
-        head = ["SESSION", "USER", "STATE", "TURNS", "UPDATED", "TITLE"]
-        rows = [
-            [
-                i.session,
-                i.user,
-                i.status,
-                str(i.turns),
-                _when(i.updated_at),
-                one_line(i.title, TITLE),
-            ]
-            for i in page
-        ]
-        Screen().table(head, rows)
-    else:
-        click.echo("No sessions.", err=True)
-    if len(found) > limit:
-        click.echo(f"There are more. Add: --after {_cursor(page[-1])}", err=True)
 
 
 @click.command()
@@ -87,7 +40,7 @@ def pending(session: str | None, user: str | None, as_json: bool, store: str | N
     elif waits:
         head = ["SESSION", "USER", "ID", "KIND", "ROLE", "SINCE", "CALL"]
         rows = [
-            [w.session, w.user, w.id, w.kind, w.role or "-", _when(w.created_at), waiting_call(w)]
+            [w.session, w.user, w.id, w.kind, w.role or "-", when(w.created_at), waiting_call(w)]
             for w in waits
         ]
         Screen().table(head, rows)
@@ -111,7 +64,7 @@ def show(session: str, user: str, as_json: bool, store: str | None) -> None:
     printer = Printer(screen, full=True)
     for event in events:
         if isinstance(event, ev.TurnStarted):
-            screen.line(one_line(f"── turn {event.turn}, {_when(event.at)} ──"), "dim")
+            screen.line(one_line(f"── turn {event.turn}, {when(event.at)} ──"), "dim")
         if isinstance(event, ev.TurnStarted | ev.TurnResumed | ev.TurnFinished):
             running = not isinstance(event, ev.TurnFinished)
         printer.show(event)
@@ -155,23 +108,3 @@ def _document(opened: Sessions, user: str, session: str, events: list[ev.Event])
         "state": opened.sync.state(session, user=user),
         "subagents": children,
     }
-
-
-def _when(at: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M", time.localtime(at))
-
-
-def _cursor(last: SessionInfo) -> str:
-    place = msgspec.json.encode((last.user, last.session, last.updated_at))
-    return base64.urlsafe_b64encode(place).decode()
-
-
-def _from_cursor(cursor: str) -> SessionInfo:
-    try:
-        place = base64.urlsafe_b64decode(cursor)
-        user, session, updated_at = msgspec.json.decode(place, type=tuple[str, str, float])
-    except (ValueError, msgspec.DecodeError) as error:
-        raise InvalidInput(
-            f"--after takes the cursor that the page before printed, not {cursor!r:.80}."
-        ) from error
-    return SessionInfo(user, session, "idle", updated_at, updated_at)

@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import time
 import traceback
 from typing import Any
 
@@ -49,3 +50,8 @@ class LogFormatter(logging.Formatter):
         if record.exc_info and isinstance(error := record.exc_info[1], TurnlogError):
             return one_line(f"{record.getMessage()}: {error}")
         return plain(super().format(record))
+
+
+def when(at: float) -> str:
+    """A time, to the minute, on this machine's clock."""
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(at))

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from turnlog import vitals
 from turnlog.backoff import pauses
@@ -22,6 +22,7 @@ from turnlog.log.lease import Lease
 from turnlog.session import entries as e
 from turnlog.session.events import Durable, events_of
 from turnlog.session.fold import apply, revise
+from turnlog.session.labels import Labels, changes
 from turnlog.stores.pages import read_range
 from turnlog.stores.protocol import Batch, Key, SessionInfo, SessionStatus
 
@@ -56,6 +57,7 @@ class Journal:
         self._committed = log.state.version
         self._staged: list[tuple[e.Entry, bytes]] = []
         self._listed: SessionInfo | None = None
+        self._labeled: list[e.Labeled] = []
         self._snapshot_due = log.replayed >= SNAPSHOT_AFTER
 
     def now(self) -> float:
@@ -83,6 +85,25 @@ class Journal:
         for entry in entries:
             self.stage(entry)
 
+    @property
+    def labels(self) -> dict[str, str]:
+        """The session's labels, with those that `label` has yet to store."""
+        waiting = {n: value for entry in self._labeled.copy() for n, value in entry.values.items()}
+        return self.state.labels | waiting
+
+    def label(self, values: Labels, fixed: Collection[str] = ()) -> None:
+        """Give the session labels, from any thread. They are stored once anything else is."""
+        frozen = {*self.state.fixed, *(name for entry in self._labeled for name in entry.fixed)}
+        new = changes(self.labels, frozen, values)
+        if (fixing := tuple(name for name in fixed if name not in frozen)) or new:
+            self._labeled.append(e.Labeled(new, fixing))
+
+    def stage_labels(self) -> None:
+        """Add what `label` was given to the next commit."""
+        while self._labeled:
+            self.stage(self._labeled[0].replace(at=time.time()))
+            del self._labeled[0]
+
     def revise(self, entry: e.Replied | e.Settled, text: str) -> None:
         """Give other text to a staged entry that holds the turn's last words."""
         place = next(n for n, (staged, _) in enumerate(self._staged) if staged is entry)
@@ -92,6 +113,8 @@ class Journal:
         """Append what is staged, atomically. The `last` commit also frees the lease, if it can."""
         if self.lease.failure:
             raise self.lease.failure
+        if self._labeled and self._staged:
+            self.stage_labels()
         staged, self._staged = self._staged, []
         if not staged:
             return
@@ -194,14 +217,14 @@ class Journal:
         state, turn, listed, now = self.state, self.state.turn, self._listed, self.now()
         running = turn.status == "running"
         if running and listed and 0 <= now - listed.updated_at < RELIST_SECONDS:
-            shown = (listed.status, listed.turns, listed.title, listed.operator)
-            if shown == ("running", turn.number, state.title, state.operator):
+            shown = (listed.status, listed.turns, listed.title, listed.operator, listed.labels)
+            if shown == ("running", turn.number, state.title, state.operator, state.labels):
                 return None
         due = 0.0 if running else turn.deadline if turn.open else None
         reason = turn.result.reason if turn.result and not running else None
         self._listed = SessionInfo(
             self.key.user, self.key.session, _STATUS[turn.status], state.created_at, now,
-            turn.agent, state.title, turn.number, reason, due, state.operator,
+            turn.agent, state.title, turn.number, reason, due, state.operator, state.labels,
         )  # fmt: skip
         return self._listed
 

@@ -1,7 +1,7 @@
 """A store's logs, as one process opens and reads them."""
 
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from contextlib import aclosing, asynccontextmanager, suppress
 from copy import copy
 from dataclasses import dataclass, field
 
@@ -12,6 +12,7 @@ from turnlog.log.journal import Journal
 from turnlog.log.lease import Lease
 from turnlog.session.entries import Entry, decode
 from turnlog.session.events import Event
+from turnlog.session.labels import LabelScope
 from turnlog.stores.protocol import Key, Page, Query, SessionInfo, Store
 
 # A store may have to look at all that is due to give any page of it, so those pages are long.
@@ -29,6 +30,16 @@ class Logs:
     retry_seconds: float
     listeners: Sequence[Callable[[Event], object]] = ()
     cache: Cache = field(default_factory=Cache, init=False)
+    scope: LabelScope | None = field(default=None, init=False)
+
+    @property
+    def unscoped(self) -> "Logs":
+        """All of the store's logs, whatever the scope of these."""
+        return self
+
+    def narrowed(self, query: Query) -> Query:
+        """The query, with the labels that the scope lets an index look for."""
+        return query
 
     async def open(self, key: Key, *, wait: bool = True) -> Journal:
         """Take the lease, and only then read the log."""
@@ -68,15 +79,28 @@ class Logs:
         """The time on the store's clock, in Unix seconds."""
         return clock_of(await self.store.read(Key("", ""), 0, 0))()
 
-    async def scan(self, query: Query) -> AsyncIterator[SessionInfo]:
+    async def scan(self, query: Query) -> AsyncGenerator[SessionInfo, None]:
         """Every session that the query matches, page after page."""
         if query.due is not None:
             query = query.replace(limit=DUE_PAGE)
         while page := await self.store.sessions(query):
             for info in page:
-                yield info
+                if query.since is not None and info.updated_at < query.since:
+                    return
+                if query.matches(info):  # a store need not know every filter
+                    yield info
             longer = max(query.limit, min(query.limit * 4, LONGEST_PAGE))
             query = query.replace(after=page[-1], limit=longer)
+
+    async def find(self, query: Query) -> list[SessionInfo]:
+        """The first `query.limit` sessions that the query matches."""
+        found: list[SessionInfo] = []
+        async with aclosing(self.scan(query)) as matches:
+            async for info in matches:
+                found.append(info)
+                if len(found) == query.limit:
+                    break
+        return found
 
 
 async def read_stored(store: Store, key: Key) -> list[bytes]:

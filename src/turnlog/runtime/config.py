@@ -101,3 +101,4 @@ class RunRequest:
     rewind: int | None = None
     authorize: Vet | None = None
     wait_limits: tuple[float | None, ...] = ()
+    labels: dict[str, str] | None = None

@@ -9,6 +9,7 @@ from typing import Any
 from turnlog.log.logs import read_all
 from turnlog.models.protocol import Deltas, Reply, Request
 from turnlog.runtime.hooks import Hook, chain
+from turnlog.runtime.inputs import labels_of
 from turnlog.runtime.middleware import Inputs, Next
 from turnlog.runtime.scope import ChildRun, Scope
 from turnlog.session.entries import Compacted, Stopped
@@ -51,6 +52,16 @@ class RunContext(Context[Any]):
     @property
     def state(self) -> dict[str, Any]:
         return self.scope.control.values
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return self.parent.labels if self.parent else self.scope.control.labels
+
+    def label(self, /, **values: str | int) -> None:
+        if self.parent:
+            self.parent.label(**values)
+        else:
+            self.scope.control.label(labels_of(values))
 
     @property
     def messages(self) -> list[Message]:

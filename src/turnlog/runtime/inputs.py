@@ -1,6 +1,10 @@
 """What callers hand in, checked and put in the form that a log holds."""
 
-from collections.abc import Iterable
+import math
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from datetime import UTC, date, datetime
 from typing import TypeVar
 
 import msgspec
@@ -15,6 +19,8 @@ from turnlog.tools.output import as_json, split_output
 R = TypeVar("R")
 
 MAX_NAME = 4096
+
+Time = float | date | str
 
 
 def name_of(what: str, value: object) -> str:
@@ -31,6 +37,50 @@ def key_of(user: object, session: object, child: str | None = None) -> Key:
     if child is not None and not is_call_id(child):
         raise InvalidInput(f"{child!r:.80} is not the id of a call.")
     return Key(name_of("user", user), name_of("session", session), child or "")
+
+
+def labels_of(labels: object) -> dict[str, str]:
+    """Labels as they are stored: names and values are text. A whole number becomes its digits."""
+    if labels is None:
+        return {}
+    if not isinstance(labels, Mapping):
+        raise InvalidInput(f"Labels are a dict, such as {{'tenant': 'acme'}}, not {labels!r:.80}.")
+    checked = {}
+    for name, value in labels.items():
+        if not name_of("label", name) or ":" in name or "=" in name:
+            raise InvalidInput(f"A label's name is not empty and has no : or =; not {name!r:.80}.")
+        checked[name] = name_of(f"label {name:.80}", str(value) if type(value) is int else value)
+    return checked
+
+
+def parse_labels(pairs: Iterable[str]) -> dict[str, str]:
+    """Labels from text of the form `name:value` or `name=value`."""
+    labels: dict[str, str] = {}
+    for pair in pairs:
+        if not (parts := re.fullmatch(r"([^:=]+)[:=](.*)", pair, re.DOTALL)):
+            raise InvalidInput(f"A label is written name:value, not {pair!r:.80}.")
+        if labels.setdefault(parts[1], parts[2]) != parts[2]:
+            raise InvalidInput(f"The label {parts[1]!r:.80} is given twice, and has one value.")
+    return labels
+
+
+def time_of(what: str, value: object) -> float | None:
+    """Unix seconds, from a number, a datetime, a date or ISO text. With no zone, it is UTC."""
+    if value is None:
+        return None
+    with suppress(ValueError, OverflowError):
+        moment = value
+        if isinstance(moment, str):
+            is_number = moment.replace(".", "", 1).isdecimal()
+            moment = float(moment) if is_number else datetime.fromisoformat(moment)
+        if isinstance(moment, date):
+            moment = datetime.fromisoformat(moment.isoformat())
+            return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+        if isinstance(moment, int | float) and math.isfinite(moment):
+            return float(moment)
+    raise InvalidInput(
+        f"`{what}` is Unix seconds, a datetime or a date such as 2027-01-31; not {value!r:.80}."
+    )
 
 
 def is_call_id(text: str) -> bool:

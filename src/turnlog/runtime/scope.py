@@ -54,6 +54,14 @@ class Control:
         """What has been recorded, and is not in the store yet."""
         return []
 
+    @property
+    def labels(self) -> dict[str, str]:
+        """A copy of the session's labels."""
+        return self._state.labels.copy()
+
+    def label(self, values: dict[str, str]) -> None:
+        """Give the session labels, with the next commit. Outside a turn there is none."""
+
     def now(self) -> float:
         """The time by which deadlines are set."""
         raise TurnlogError("No turn is running.")

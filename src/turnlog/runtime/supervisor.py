@@ -77,6 +77,13 @@ class Supervisor(Control):
     def staged(self) -> list[Entry]:
         return self._journal.staged
 
+    @property
+    def labels(self) -> dict[str, str]:
+        return self._journal.labels
+
+    def label(self, values: dict[str, str]) -> None:
+        self._journal.label(values)
+
     def now(self) -> float:
         return self._journal.now()
 

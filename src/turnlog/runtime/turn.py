@@ -158,6 +158,8 @@ class TurnRunner:
             journal.listeners.append(partial(self._call, scope.hooks.event))
         if inbox.may_have_news(journal):
             await writer.apply_inbox()
+        if self._request.labels:
+            journal.label(self._request.labels)
 
     async def _through_middleware(self) -> Result[Any]:
         hooks, supervisor, inputs = self._scope.hooks, self._supervisor, self._request.inputs

@@ -4,8 +4,8 @@ import hmac
 import inspect
 import ipaddress
 import re
-from collections.abc import Awaitable, Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Literal
 
@@ -13,6 +13,7 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 
 from turnlog import InvalidInput
+from turnlog.runtime.inputs import labels_of
 from turnlog.server.errors import HTTPError
 
 _FORWARDING = re.compile(r"forwarded|via|x-forwarded-.*|x-real-ip|(cf-connecting|true-client)-ip")
@@ -29,13 +30,21 @@ class Caller:
         operator: Whether they see everything in every user's sessions, and answer waits there.
         roles: The roles whose gates an operator may answer, or `True` for all. The role `"user"`
             cannot be given: everyone holds it in their own sessions, and in no others.
+        scope: Labels, such as a tenant's. The caller reaches only sessions that have them, and a
+            session that they begin gets them. An end user also keeps their own that lack them.
     """
 
     user: str
     operator: bool = False
     roles: Collection[str] | Literal[True] = ()
+    scope: Mapping[str, str] | None = field(default=None, hash=False, kw_only=True)
 
     def __post_init__(self) -> None:
+        if self.scope is not None:
+            try:
+                object.__setattr__(self, "scope", labels_of(self.scope))
+            except InvalidInput as error:  # the application's fault, not the request's
+                raise TypeError(f"A caller's scope is wrong. {error}") from None
         if not isinstance(self.user, str) or not isinstance(self.operator, bool):
             raise TypeError(f"A caller's user is text, and operator is a bool; not {self!r:.120}.")
         if self.roles is not True:

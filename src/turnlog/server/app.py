@@ -139,7 +139,8 @@ class _Guarded:
                 caller = await admit()
                 account = None if caller.operator else service.accounts.of(caller.user)
                 connection = Connection(request, caller, service.limits, account, admit)
-                response = await self.endpoint(stack.enter_context(connection), service)
+                stack.enter_context(connection)
+                response = await self.endpoint(connection, service.within(caller))
                 if (size := len(getattr(response, "body", b""))) > PIECE_BYTES:
                     connection.buffer(size)
             except Exception as error:

@@ -3,9 +3,11 @@
 import asyncio
 from collections import Counter
 from collections.abc import AsyncGenerator, Sequence
+from copy import copy
 from typing import Any, Unpack
 
 from turnlog import Agent, Answer, Approve, Event, Key, Message, RunOptions
+from turnlog.log.logs import unknown
 from turnlog.server.access import Caller
 from turnlog.server.drafts import Drafts
 from turnlog.server.errors import HTTPError, http_error_of
@@ -25,8 +27,17 @@ class Service:
         self.agent, self.policy, self.limits = agent, policy, limits
         self.accounts, self.drafts = Accounts(limits), Drafts()
         self.closing, self.closed = asyncio.Event(), asyncio.Event()
+        self._unscoped = agent
         self._pumps: set[asyncio.Task[None]] = set()
         self._held: Counter[str] = Counter()
+
+    def within(self, caller: Caller) -> "Service":
+        """The service as this caller reaches it. Every endpoint is given this one."""
+        if not caller.scope:
+            return self
+        scoped, owner = copy(self), None if caller.operator else caller.user
+        scoped.agent = self.agent.scoped(caller.scope, owner=owner)
+        return scoped
 
     def view(self, caller: Caller) -> View:
         """What this caller sees and may do."""
@@ -45,6 +56,8 @@ class Service:
         user = options["user"]
         options["authorize"] = lambda wait, answer: view.authorize(wait.replace(user=user), answer)
         given = [i.replace(operator=caller.operator) if type(i) is Approve else i for i in inputs]
+        if caller.scope and user != caller.user:
+            await self._check_user(user, session)
         self._check_room(caller)
         relay = Relay()
         work = self._pump(Key(user, session), given, options, relay)
@@ -74,6 +87,12 @@ class Service:
             failure = http_error_of(error)
         finally:
             relay.end(failure)
+
+    async def _check_user(self, user: str, session: str) -> None:
+        """Refuse a turn for another tenant's user: it would have that user's notes and deps."""
+        ours = await self.agent.sessions(user=user, limit=1)
+        if not ours and await self._unscoped.sessions(user=user, limit=1):
+            raise unknown(Key(user, session))
 
     def _check_room(self, caller: Caller) -> None:
         if self.closing.is_set():

@@ -198,9 +198,17 @@ class Assigned(_Entry, frozen=True):
     operator: str | None = None
 
 
+class Labeled(_Entry, frozen=True):
+    """The session's labels get these values. Those named in `fixed` can never change again."""
+
+    values: dict[str, str]
+    fixed: tuple[str, ...] = ()
+
+
 Entry = (
     Began | Resumed | Said | Replied | Reminded | Started | Waited | Answered | Woken | Settled
     | Stopped | Ended | Stored | Spent | Compacted | Withheld | Rewound | Fetched | Assigned
+    | Labeled
 )  # fmt: skip
 
 # When an entry needs format 2: a reader of format 1 would not know it, or would act on it wrongly.
@@ -210,6 +218,7 @@ _NEEDS_FORMAT_2: dict[type, Callable[[Any], object]] = {
     Resumed: lambda entry: entry.setup,
     Waited: lambda entry: any(wait.role or wait.id != wait.call_id for wait in entry.pending),
     Assigned: lambda entry: True,
+    Labeled: lambda entry: True,
 }
 
 

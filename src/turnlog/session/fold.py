@@ -282,6 +282,13 @@ def _assigned(state: State, entry: e.Assigned) -> None:
         state.unanswered |= last.role == "user" and state.turn.unseen and bool(last.id)
 
 
+def _labeled(state: State, entry: e.Labeled) -> None:
+    labels = state.labels | entry.values  # a new one, since index rows share it
+    kept = all(labels.get(name) == state.labels.get(name) for name in state.fixed)
+    _require(kept, "A fixed label cannot change.")
+    state.labels, state.fixed = labels, state.fixed + entry.fixed
+
+
 def _spent(state: State, entry: e.Spent) -> None:
     state.turn.usage += entry.usage
 
@@ -333,4 +340,5 @@ _RULES: dict[type, tuple[Callable[[State, Any], None], set[str]]] = {
     e.Rewound: (_rewound, _OVER),
     e.Fetched: (_fetched, _ANY),
     e.Assigned: (_assigned, _ANY),
+    e.Labeled: (_labeled, _ANY),
 }

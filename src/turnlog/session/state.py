@@ -144,6 +144,7 @@ class State(Struct):
         asked: The latest turn that a key or an answer names; it may be yet to begin.
         fetched: A log's id, and how much of its inbox has been dealt with.
         operator: Who has taken the session over, if anyone has.
+        fixed: The names of the labels that cannot be changed.
     """
 
     version: int = 0
@@ -162,3 +163,5 @@ class State(Struct):
     asked: int = 0
     fetched: tuple[str, int] = ("", 0)
     operator: str | None = None
+    labels: dict[str, str] = {}
+    fixed: tuple[str, ...] = ()

@@ -1,5 +1,6 @@
 """Short, fixed names for users and sessions, so that no text of theirs reaches a key or index."""
 
+from collections.abc import Mapping
 from hashlib import blake2b
 
 from turnlog.stores.protocol import INBOX, Key, SessionInfo
@@ -13,6 +14,12 @@ def user_id(user: str) -> str:
 def session_id(of: Key | SessionInfo) -> str:
     """32 hex digits that stand for a user's session."""
     return blake2b(f"{len(of.user)}:{of.user}{of.session}".encode(), digest_size=16).hexdigest()
+
+
+def label_ids(labels: Mapping[str, str]) -> list[str]:
+    """For each label, 32 hex digits that stand for its name and value."""
+    pairs = (f"{len(name)}:{name}{value}".encode() for name, value in labels.items())
+    return [blake2b(pair, digest_size=16).hexdigest() for pair in pairs]
 
 
 def topic(key: Key) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from turnlog.stores.keys import session_id, user_id
+from turnlog.stores.keys import label_ids, session_id, user_id
 from turnlog.stores.protocol import Query, SessionInfo
 
 logger = logging.getLogger("turnlog")
@@ -70,7 +70,19 @@ def select(query: Query, marker: str, info: str = "info") -> tuple[str, list[obj
     time, user = "updated_at", "user_id"
     if query.due is not None:
         time, user = "updated_at + 0", "user_id || ''"
-    tests = ["TRUE"]
+    source, tests = "turnlog_sessions", ["TRUE"]
+    labels, place = label_ids(query.labels), "id"
+    if labels and query.user is None and query.due is None:  # the first label's index leads
+        source = "turnlog_labels AS first CROSS JOIN turnlog_sessions"
+        time, place = "first.time", "first.session"
+        tests = [f"first.label = {bind(labels.pop(0))}", "id = first.session"]
+    for label in labels:
+        tests.append(
+            "EXISTS (SELECT 1 FROM turnlog_labels AS other "
+            f"WHERE other.session = id AND other.label = {bind(label)})"
+        )
+    if query.since is not None:
+        tests.append(f"{time} >= {bind(query.since)}")
     if query.user is not None:
         tests.append(f"{user} = {bind(user_id(query.user))}")
     if query.status is not None:
@@ -80,9 +92,9 @@ def select(query: Query, marker: str, info: str = "info") -> tuple[str, list[obj
     if query.due is not None:
         tests.append(f"due <= {bind(query.due)}")
     if below := bound(query):
-        tests.append(f"({time}, id) < ({bind(below[0])}, {bind(below[1])})")
+        tests.append(f"({time}, {place}) < ({bind(below[0])}, {bind(below[1])})")
     return (
-        f"SELECT id, {info} FROM turnlog_sessions WHERE {' AND '.join(tests)} "
-        f"ORDER BY {time} DESC, id DESC LIMIT {bind(query.limit)}",
+        f"SELECT id, {info} FROM {source} WHERE {' AND '.join(tests)} "
+        f"ORDER BY {time} DESC, {place} DESC LIMIT {bind(query.limit)}",
         values,
     )

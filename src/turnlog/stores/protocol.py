@@ -52,6 +52,7 @@ class SessionInfo(Record, frozen=True):
     reason: str | None = None
     due: float | None = None
     operator: str | None = None
+    labels: dict[str, str] = {}
 
 
 class Query(Record, frozen=True):
@@ -61,6 +62,11 @@ class Query(Record, frozen=True):
         due: Only sessions that are due at this time.
         updated_before: Only sessions last written before this time.
         after: The last session of the page before, as it was listed then.
+        labels: Only sessions that have all of these.
+        since: Only sessions last written at this time or later.
+        reason: Only sessions whose latest turn ended for this reason.
+
+    A store may ignore the last three. The engine then reads further pages, and filters them.
     """
 
     user: str | None = None
@@ -69,18 +75,25 @@ class Query(Record, frozen=True):
     updated_before: float | None = None
     after: SessionInfo | None = None
     limit: int = 100
+    labels: dict[str, str] = {}
+    since: float | None = None
+    reason: str | None = None
 
     def select(self, sessions: Sequence[SessionInfo]) -> list[SessionInfo]:
         """Answer the query from all sessions, for a store that has no index."""
-        return sorted(filter(self._matches, sessions), key=_rank, reverse=True)[: self.limit]
+        later = (s for s in sessions if self.after is None or _rank(s) < _rank(self.after))
+        return sorted(filter(self.matches, later), key=_rank, reverse=True)[: self.limit]
 
-    def _matches(self, info: SessionInfo) -> bool:
+    def matches(self, info: SessionInfo) -> bool:
+        """Whether the session passes every filter."""
         return (
             self.user in (None, info.user)
             and self.status in (None, info.status)
             and (self.due is None or (info.due is not None and info.due <= self.due))
             and (self.updated_before is None or info.updated_at < self.updated_before)
-            and (self.after is None or _rank(info) < _rank(self.after))
+            and self.labels.items() <= info.labels.items()
+            and (self.since is None or info.updated_at >= self.since)
+            and self.reason in (None, info.reason)
         )
 
 

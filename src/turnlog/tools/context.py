@@ -51,6 +51,18 @@ class Context(ABC, Generic[DepsT]):
 
     @property
     @abstractmethod
+    def labels(self) -> dict[str, str]:
+        """A copy of the session's labels."""
+
+    @abstractmethod
+    def label(self, /, **values: str | int) -> None:
+        """Give the session labels, by which it can be found. They are saved with the next commit.
+
+        Raises `InvalidInput` for a change to a label that came from a scope.
+        """
+
+    @property
+    @abstractmethod
     def messages(self) -> list[Message]:
         """The conversation as the model sees it now."""
 

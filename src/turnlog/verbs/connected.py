@@ -1,12 +1,16 @@
 """What every family of verbs stands on: a store, and the terms on which it is written."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from copy import copy
 from typing import Self
 
 from turnlog.errors import InvalidInput
 from turnlog.log.logs import Logs
+from turnlog.log.scoped import ScopedLogs
+from turnlog.runtime.inputs import labels_of
 from turnlog.runtime.writer import writing
 from turnlog.session.commands import Command
+from turnlog.session.labels import LabelScope
 from turnlog.session.messages import Message
 from turnlog.stores import open_store
 from turnlog.stores.protocol import Key, Store
@@ -50,6 +54,25 @@ class Connected:
     def sync(self) -> Blocking:
         """Every verb as a blocking call, for code without asyncio: `agent.sync.history(...)`."""
         return Blocking(self)
+
+    def scoped(self, labels: Mapping[str, str], *, owner: str | None = None) -> Self:
+        """The same object, for which only the sessions with these labels exist.
+
+        A session that it begins gets the labels, and they can never be changed.
+
+        Args:
+            owner: A user whose sessions it also reaches if they only lack a label.
+
+        Raises:
+            InvalidInput: There is no label, or the object has a scope already.
+        """
+        if self._logs.scope or not (checked := labels_of(labels)):
+            raise InvalidInput(
+                "A scope has at least one label, and cannot be given a second scope."
+            )
+        scoped = copy(self)
+        scoped._logs = ScopedLogs(self._logs, LabelScope(checked, owner))
+        return scoped
 
     async def aclose(self) -> None:
         """Flush the observers and close connections. The object may be used again afterwards."""

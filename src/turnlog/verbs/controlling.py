@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from turnlog.log.logs import known
-from turnlog.runtime.inputs import key_of, message_of, name_of
-from turnlog.runtime.writer import post
+from turnlog.errors import InvalidInput
+from turnlog.log.logs import known, unknown
+from turnlog.runtime.inputs import key_of, labels_of, message_of, name_of
+from turnlog.runtime.writer import post, writing
 from turnlog.session.commands import Append, Assign, Cancel, Steer
 from turnlog.session.messages import Media, Message
 from turnlog.verbs.connected import DEFAULT_USER, Connected
@@ -54,6 +55,23 @@ class Controlling(Connected):
         where, key = key_of(user, session), None if key is None else name_of("key", key)
         said = await self._screened(where, [message_of(m, "assistant", by) for m in messages])
         await self._apply(where, Append(said, dict(state or {}), key))
+
+    async def label(
+        self, labels: Mapping[str, str | int], *, session: str, user: str = DEFAULT_USER
+    ) -> None:
+        """Add labels to a session, or change them, once no turn runs in it.
+
+        Raises:
+            InvalidInput: It would change a label that came from a scope, or is part of this one.
+        """
+        key, values, scope = key_of(user, session), labels_of(labels), self._logs.scope
+        if scope and not scope.admits(scope.labels | values):
+            raise InvalidInput("These labels would put the session outside this scope.")
+        async with writing(self._logs, key) as writer:
+            if not writer.state.version:
+                raise unknown(key)
+            writer.journal.label(values)
+            writer.journal.stage_labels()
 
     async def takeover(
         self, session: str, *, user: str = DEFAULT_USER, by: str = "operator", force: bool = False

@@ -12,7 +12,7 @@ from turnlog.runtime.inputs import key_of
 from turnlog.runtime.writer import writing
 from turnlog.session import history as past
 from turnlog.session.commands import Rewind
-from turnlog.session.entries import Entry, Stored, decode
+from turnlog.session.entries import Entry, Labeled, Stored, decode
 from turnlog.session.messages import new_id
 from turnlog.stores.protocol import Key, Page, Query, SessionInfo
 from turnlog.verbs.connected import DEFAULT_USER, Connected
@@ -32,12 +32,14 @@ class Managing(Connected):
         """Copy a session as it was before `turn`, or as it is now. Returns the copy's name.
 
         A turn that is still open is cancelled in the copy, so no approval is live in both. An
-        operator's takeover and "always" grants stay with the original.
+        operator's takeover and "always" grants stay with the original. Its labels are copied.
         """
         key = key_of(user, session)
         entries = await read_known(self.store, key)
+        labeled = [entry for entry in entries if isinstance(entry, Labeled)]
         if turn is not None:  # a log exists by its first entry, so keep one that says nothing
             entries = entries[: past.start_of(entries, turn)] or [Stored()]
+            entries += labeled[sum(isinstance(entry, Labeled) for entry in entries) :]
         parts = await transfer.with_children(self.store, key, entries)
         copy = key_of(user, new_id("session") if to is None else to)
         await transfer.create(self._logs, copy, parts, fork=True)

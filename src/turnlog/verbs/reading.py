@@ -2,22 +2,23 @@
 
 import logging
 from collections.abc import AsyncGenerator
-from typing import Any
+from typing import Any, Unpack
 
-from turnlog.errors import InvalidInput, UnknownSession, UnreadableLog
+from turnlog.errors import UnknownSession, UnreadableLog
 from turnlog.log.cache import PAGE
 from turnlog.log.follow import event_pages
 from turnlog.log.lease import next_change, watching
 from turnlog.log.logs import known, read_known
-from turnlog.runtime.inputs import key_of, name_of
+from turnlog.runtime.inputs import key_of
 from turnlog.runtime.values import Values
 from turnlog.session import history as past
 from turnlog.session.answers import Pending
 from turnlog.session.events import SEQ_STRIDE, Durable
 from turnlog.session.messages import Message
 from turnlog.session.result import TurnInfo, located
-from turnlog.stores.protocol import Query, SessionInfo, SessionStatus
+from turnlog.stores.protocol import Query, SessionInfo
 from turnlog.verbs.connected import DEFAULT_USER, Connected
+from turnlog.verbs.filters import Filters, query_of
 
 logger = logging.getLogger("turnlog")
 
@@ -97,24 +98,12 @@ class Reading(Connected):
                 for event in events or ():
                     yield event
 
-    async def sessions(
-        self,
-        *,
-        user: str | None = None,
-        status: SessionStatus | None = None,
-        after: SessionInfo | None = None,
-        limit: int = 100,
-    ) -> list[SessionInfo]:
-        """A page of sessions, latest first; of all users, unless `user` is given.
+    async def sessions(self, **filters: Unpack[Filters]) -> list[SessionInfo]:
+        """A page of the sessions that pass the `Filters`, latest first.
 
         For the next page, pass the last session of this one as `after`.
         """
-        if status not in (None, "running", "waiting", "idle") or limit < 1:
-            raise InvalidInput(
-                f"status is running, waiting or idle, and limit above 0; not {status!r}, {limit!r}."
-            )
-        user = None if user is None else name_of("user", user)
-        return await self.store.sessions(Query(user, status, after=after, limit=limit))
+        return await self._logs.find(query_of(filters))
 
     async def waiting(self, *, user: str | None = None, limit: int | None = None) -> list[Pending]:
         """All that waits for an answer, latest session first; of all users, unless one is given.

@@ -12,6 +12,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from turnlog import Agent, InvalidInput, Key
+from turnlog.runtime.inputs import parse_labels
 from turnlog.server.access import Caller
 from turnlog.server.connection import Connection
 from turnlog.server.errors import HTTPError, Json
@@ -56,6 +57,13 @@ class Call:
         if user not in (None, self.caller.user):
             self.require_operator("name another user")
         return user if self.caller.operator else self.caller.user
+
+    @property
+    def labels(self) -> dict[str, str]:
+        """The labels that the request filters by."""
+        if pairs := self.request.query_params.getlist("label"):
+            self.require_operator("filter by label")
+        return parse_labels(pairs)
 
     @cached_property
     def key(self) -> Key:

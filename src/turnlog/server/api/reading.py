@@ -1,12 +1,10 @@
 """The operations that change nothing."""
 
-import base64
 from typing import Annotated, Literal, get_args
 
-import msgspec
 from msgspec import Meta, Struct
 
-from turnlog import InvalidInput, Key, Message, SessionInfo
+from turnlog import InvalidInput, Key, Message
 from turnlog import events as ev
 from turnlog.server.api.events import (
     STRIDE,
@@ -48,44 +46,6 @@ class Identity(Struct):
 async def identify(call: Call) -> Identity:
     """Say who the server takes the caller for."""
     return Identity(call.caller.user, call.caller.operator, call.agent.name)
-
-
-class Listing(Struct):
-    status: Literal["running", "waiting", "idle"] | None = None
-    cursor: Annotated[str, Meta(description="The `next` of the page before.")] | None = None
-    limit: PageSize = 100
-
-
-class SessionPage(Struct):
-    """Sessions, latest first. `next` is null on the last page."""
-
-    sessions: list[SessionInfo]
-    next: str | None
-
-
-@operations.at("GET", "/sessions")
-async def list_sessions(call: Call, query: Listing) -> SessionPage:
-    """List the caller's sessions; for an operator, everyone's."""
-    after = _place(query.cursor) if query.cursor else None
-    found = await call.agent.sessions(
-        user=call.scope, status=query.status, after=after, limit=query.limit + 1
-    )
-    page = found[: query.limit]
-    return SessionPage(page, _cursor(page[-1]) if len(found) > len(page) else None)
-
-
-def _cursor(last: SessionInfo) -> str:
-    place = msgspec.json.encode((last.user, last.session, last.updated_at))
-    return base64.urlsafe_b64encode(place).decode()
-
-
-def _place(cursor: str) -> SessionInfo:
-    try:
-        place = base64.urlsafe_b64decode(cursor)
-        user, session, at = msgspec.json.decode(place, type=tuple[str, str, float])
-    except ValueError:
-        raise InvalidInput(f"The cursor {cursor!r:.80} is not the `next` of a page.") from None
-    return SessionInfo(user, session, "idle", at, at)
 
 
 class Amount(Struct):

@@ -9,7 +9,7 @@ from turnlog.loops import PerLoop
 from turnlog.stores import listing
 from turnlog.stores.endpoint import Endpoint
 from turnlog.stores.fencing import refusal
-from turnlog.stores.keys import session_id, topic
+from turnlog.stores.keys import label_ids, session_id, topic
 from turnlog.stores.notifications import Notifications
 from turnlog.stores.pages import PAGE_BYTES, page_of
 from turnlog.stores.pool import Pool, PoolTerms
@@ -23,6 +23,7 @@ T = TypeVar("T")
 
 _READ = "SELECT * FROM turnlog_read_page($1, $2, $3, $4, $5, $6, $7)"
 _APPEND = "SELECT * FROM turnlog_append($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13)"
+_APPEND_LABELED = _APPEND.replace("append", "append_labeled").replace("$13", "$13, $14")
 _RENEW = "SELECT turnlog_renew($1, $2, $3)"
 _RENEW_MANY = "SELECT * FROM turnlog_renew_many($1, $2, $3)"
 _DELETE = "SELECT turnlog_delete($1, $2)"
@@ -57,9 +58,12 @@ class PostgresStore(Store):
             *(b"".join(batch.entries), [str(len(entry)) for entry in batch.entries]),
             *(listing.row(batch.info) if batch.info else [None] * 5),
         )
+        call: tuple[Any, ...] = _APPEND, *values
+        if batch.info and batch.info.labels:
+            call = _APPEND_LABELED, *values, label_ids(batch.info.labels)
 
         async def write(link: Link) -> int:
-            [(inbox_version, holder, log_id, version)] = await link.call(_APPEND, *values)
+            [(inbox_version, holder, log_id, version)] = await link.call(*call)
             if conflict := refusal(batch, holder, log_id, version or 0):
                 raise conflict
             return int(inbox_version)

@@ -12,7 +12,7 @@ from turnlog.loops import PerLoop
 from turnlog.stores import listing
 from turnlog.stores.endpoint import Endpoint
 from turnlog.stores.fencing import refusal
-from turnlog.stores.keys import session_id, topic, user_id
+from turnlog.stores.keys import label_ids, session_id, topic, user_id
 from turnlog.stores.notifications import Notifications
 from turnlog.stores.pages import PAGE_BYTES
 from turnlog.stores.pool import PoolTerms
@@ -108,6 +108,8 @@ class RedisStore(Store):
     async def sessions(self, query: Query) -> list[SessionInfo]:
         async def fetch(query: Query) -> list[tuple[str, bytes]]:
             group = ("" if query.user is None else user_id(query.user)) + (query.status or "")[:1]
+            if query.labels and query.user is None:  # the engine applies the other filters
+                group = "#" + label_ids(query.labels)[0]
             time, session = listing.bound(query) or (math.inf, "")
             limit = min(query.limit, 2**32)  # Lua would pass a huge one on as a float.
             found = await self._list("sessions", group, _sortable(time) + session, limit)
@@ -130,10 +132,11 @@ class RedisStore(Store):
 
     def _index_row(self, session: str, info: SessionInfo | None) -> tuple[Argument, ...]:
         if info is None:
-            return "", "", "", 0
+            return "", "", "", 0, ""
         stem = user_id(info.user) + info.status[0] + _sortable(info.updated_at) + session
         lifetime = self._lifetime if info.status == "idle" and info.due is None else 0
-        return listing.encode_info(info), stem, "" if info.due is None else info.due, lifetime
+        due, labels = "" if info.due is None else info.due, "".join(label_ids(info.labels))
+        return listing.encode_info(info), stem, due, lifetime, labels
 
     async def _list(self, *arguments: Argument) -> list[bytes]:
         """What a listing finds in all buckets: for each session, its rank and then its row."""
@@ -161,7 +164,7 @@ class RedisStore(Store):
 
     def _operation(self, bucket: int, session: str, arguments: Sequence[Argument]) -> Operation:
         start = f"{self._prefix}{{{bucket}}}:"
-        keys = [start + name for name in (session, "index", "due", "expiry")]
+        keys = [start + name for name in (session, "index", "due", "expiry", "labels")]
         return Operation(bucket, keys, arguments)
 
 

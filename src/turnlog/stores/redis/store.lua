@@ -12,8 +12,9 @@
 --   due      stems, by when recovery should look at them
 --   expiry   stems, by when Redis removes their sessions
 -- A stem is a user's id (32 digits), the first letter of a status, and a rank (16 + 32 digits).
+-- The bucket's hash `labels` has the ids of each session's labels, joined. Each makes a group.
 
-local session, index, due, expiry = KEYS[1], KEYS[2], KEYS[3], KEYS[4]
+local session, index, due, expiry, labels = unpack(KEYS)
 local call = redis.call
 local clock = call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
@@ -24,8 +25,19 @@ local function members(stem)
   return rank, user .. rank, status .. rank, user .. status .. rank
 end
 
+local function label_member(label, stem)
+  return '#' .. label .. ':' .. stem:sub(34)
+end
+
+local LABEL = ('.'):rep(32)
+
 local function unlist(stem)
   if not stem then return end
+  local ids = call('HGET', labels, stem:sub(-32))
+  if ids then
+    for label in ids:gmatch(LABEL) do call('ZREM', index, label_member(label, stem)) end
+    call('HDEL', labels, stem:sub(-32))
+  end
   call('ZREM', index, members(stem))
   call('ZREM', due, stem)
   call('ZREM', expiry, stem)
@@ -106,11 +118,13 @@ function op.renew_many(span)
   return held
 end
 
-local function list(info, stem, due_at, lifetime)
+local function list(info, stem, due_at, lifetime, label_ids)
   unlist(call('HGET', session, 'stem'))
   call('HSET', session, 'info', info, 'stem', stem)
   local all, by_user, by_status, by_both = members(stem)
   call('ZADD', index, 0, all, 0, by_user, 0, by_status, 0, by_both)
+  if label_ids ~= '' then call('HSET', labels, stem:sub(-32), label_ids) end
+  for label in label_ids:gmatch(LABEL) do call('ZADD', index, 0, label_member(label, stem)) end
   if due_at ~= '' then call('ZADD', due, due_at, stem) end
   if lifetime == '0' then
     call('PERSIST', session)
@@ -121,20 +135,20 @@ local function list(info, stem, due_at, lifetime)
 end
 
 -- The entries follow the named arguments. Returns the inbox's version, or what refused the write.
-function op.append(prefix, id, part, log_id, expected, owner, release, info, stem, due_at, lifetime)
+function op.append(prefix, id, part, log_id, expected, owner, release, info, ...)
   local holder = call('HGET', session, 'owner')
   local found, version, inbox_version = state(part)
   if (owner ~= '' and owner ~= holder) or version ~= tonumber(expected)
     or (version > 0 and found ~= log_id) then
     return {holder or '', found, version}
   end
-  for argument = 13, #ARGV do
+  for argument = 14, #ARGV do
     version = version + 1
     call('HSET', session, version .. ':' .. part, ARGV[argument])
   end
   call('HSET', session, 'id:' .. part, log_id, 'version:' .. part, version)
   if release == '1' then call('HDEL', session, 'owner', 'expires') end
-  if info ~= '' then list(info, stem, due_at, lifetime) end
+  if info ~= '' then list(info, ...) end
   announce(prefix, id, part)
   if release == '1' and part ~= '' then announce(prefix, id, '') end
   return part == 'inbox' and version or inbox_version
@@ -181,4 +195,4 @@ function op.due(time)
   return table.concat(lines, '\n')
 end
 
-return op[ARGV[1]](unpack(ARGV, 2, math.min(#ARGV, 12)))
+return op[ARGV[1]](unpack(ARGV, 2, math.min(#ARGV, 13)))

@@ -6,6 +6,7 @@ from sqlite3 import Connection
 
 from turnlog.stores import listing
 from turnlog.stores.fencing import refusal
+from turnlog.stores.keys import label_ids
 from turnlog.stores.pages import page_of
 from turnlog.stores.protocol import INBOX, Batch, Page, Query
 
@@ -65,6 +66,12 @@ def append(db: Connection, session: str, part: str, batch: Batch) -> int:
     )
     if batch.info:
         db.execute(_LIST, (session, *listing.row(batch.info)))
+    if batch.info and batch.info.labels:
+        db.execute("DELETE FROM turnlog_labels WHERE session = ?", (session,))
+        db.executemany(
+            "INSERT INTO turnlog_labels VALUES (?, ?, ?)",
+            [(session, label, batch.info.updated_at) for label in label_ids(batch.info.labels)],
+        )
     if batch.release:
         _release(db, session)
     if part or not batch.release:

@@ -1,0 +1,81 @@
+"""The operations that find sessions, and that label them to be found."""
+
+import base64
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+
+from turnlog import Filters, InvalidInput, SessionInfo
+from turnlog.server.api.operation import Call, Operations
+from turnlog.server.api.reading import PageSize
+from turnlog.session.result import Reason
+from turnlog.stores.protocol import SessionStatus
+
+operations = Operations()
+
+Time = Annotated[str, Meta(description="Of the last write: Unix seconds, or an ISO date or time.")]
+Label = Annotated[str, Meta(description="`name:value`. It may be repeated. Operators only.")]
+
+
+class Listing(Struct):
+    status: SessionStatus | None = None
+    reason: Annotated[Reason, Meta(description="How the latest turn ended.")] | None = None
+    label: Label | None = None
+    since: Time | None = None
+    until: Time | None = None
+    cursor: Annotated[str, Meta(description="The `next` of the page before.")] | None = None
+    limit: PageSize = 100
+
+    def filters(self, call: Call) -> Filters:
+        """The filters, for one session more than the page holds."""
+        return Filters(
+            user=call.scope, labels=call.labels, status=self.status, reason=self.reason,
+            since=self.since, until=self.until, limit=self.limit + 1,
+            after=_place(self.cursor) if self.cursor else None,
+        )  # fmt: skip
+
+
+class SessionPage(Struct):
+    """Sessions, latest first. `next` is null on the last page. Only operators see `labels`."""
+
+    sessions: list[SessionInfo]
+    next: str | None
+
+
+@operations.at("GET", "/sessions")
+async def list_sessions(call: Call, query: Listing) -> SessionPage:
+    """List the caller's sessions; for an operator, everyone's."""
+    return _page(call, await call.agent.sessions(**query.filters(call)), query.limit)
+
+
+class Labeling(Struct, forbid_unknown_fields=True):
+    """Labels to add or change."""
+
+    labels: dict[str, str]
+
+
+@operations.at("POST", "/sessions/{session}/labels", 204)
+async def label_session(call: Call, body: Labeling) -> None:
+    """Label a session, once no turn runs in it. Operators only."""
+    call.require_operator("label a session")
+    await call.agent.label(body.labels, **call.where)
+
+
+def _page(call: Call, found: list[SessionInfo], limit: int) -> SessionPage:
+    page = [info if call.caller.operator else info.replace(labels={}) for info in found[:limit]]
+    return SessionPage(page, _cursor(page[-1]) if len(found) > limit else None)
+
+
+def _cursor(last: SessionInfo) -> str:
+    place = msgspec.json.encode((last.user, last.session, last.updated_at))
+    return base64.urlsafe_b64encode(place).decode()
+
+
+def _place(cursor: str) -> SessionInfo:
+    try:
+        place = base64.urlsafe_b64decode(cursor)
+        user, session, at = msgspec.json.decode(place, type=tuple[str, str, float])
+    except ValueError:
+        raise InvalidInput(f"The cursor {cursor!r:.80} is not the `next` of a page.") from None
+    return SessionInfo(user, session, "idle", at, at)

@@ -1,0 +1,40 @@
+"""Labels, and the scopes that they draw."""
+
+from collections.abc import Collection, Mapping
+
+from turnlog.errors import InvalidInput
+from turnlog.session.messages import Record
+
+MAX_LABELS = 64
+
+Labels = Mapping[str, str]
+
+
+class LabelScope(Record, frozen=True):
+    """The sessions that have these labels.
+
+    Attributes:
+        owner: A user whose sessions are also within it if they only lack a label.
+    """
+
+    labels: dict[str, str]
+    owner: str | None = None
+
+    def admits(self, labels: Labels, user: str | None = None) -> bool:
+        """Whether a session with these labels, of this user, is within the scope."""
+        if user is not None and user == self.owner:
+            labels = {**self.labels, **labels}
+        return self.labels.items() <= labels.items()
+
+
+def changes(labels: Labels, fixed: Collection[str], wanted: Labels) -> dict[str, str]:
+    """What is new in `wanted`. Raises `InvalidInput` if the session cannot take it."""
+    new = {name: value for name, value in wanted.items() if labels.get(name) != value}
+    for name in new.keys() & fixed:
+        raise InvalidInput(
+            f"The label {name!r} came from the scope in which the session began, "
+            "and cannot be changed."
+        )
+    if len(labels.keys() | new.keys()) > MAX_LABELS:
+        raise InvalidInput(f"A session has {MAX_LABELS} labels at most.")
+    return new
