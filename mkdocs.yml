@@ -29,6 +29,7 @@ nav:
       - middleware.md
       - events.md
       - models.md
+      - citations.md
       - harness.md
       - testing.md
   - Deployment:

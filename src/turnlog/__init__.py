@@ -22,7 +22,16 @@ from turnlog.runtime.stream import StartedTurn, Stream
 from turnlog.session import events
 from turnlog.session.answers import Answer, Approve, Deny, Pending, Provide
 from turnlog.session.events import Event
-from turnlog.session.messages import Media, Message, Text, Thinking, ToolCall, ToolResult, Usage
+from turnlog.session.messages import (
+    Media,
+    Message,
+    Source,
+    Text,
+    Thinking,
+    ToolCall,
+    ToolResult,
+    Usage,
+)
 from turnlog.session.prompts import result_text
 from turnlog.session.result import Result, TurnInfo
 from turnlog.sessions import Sessions
@@ -72,6 +81,7 @@ __all__ = [
     "SessionInfo",
     "Sessions",
     "Settings",
+    "Source",
     "StartedTurn",
     "Store",
     "StoreError",

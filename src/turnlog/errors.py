@@ -74,6 +74,7 @@ class ModelError(TurnlogError):
         status: The HTTP status, if there was one.
         retryable: Whether the same request may succeed later.
         retry_after: The provider's hint, in seconds.
+        request_id: The provider's id for the request, which its support will ask for.
         session: The session whose turn failed; `run(session=...)` tries it again.
     """
 
@@ -85,6 +86,7 @@ class ModelError(TurnlogError):
         status: int | None = None,
         retryable: bool | None = None,
         retry_after: float | None = None,
+        request_id: str | None = None,
     ) -> None:
         super().__init__(message)
         self.message = message
@@ -92,6 +94,7 @@ class ModelError(TurnlogError):
         self.status = status
         self.retryable = kind in ("rate", "unavailable") if retryable is None else retryable
         self.retry_after = retry_after
+        self.request_id = request_id
         self.session: str | None = None
 
     def __str__(self) -> str:

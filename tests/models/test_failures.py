@@ -115,7 +115,8 @@ async def test_a_hosts_own_numbers_are_sorted(pointed, name, reply, kind):
 )
 async def test_an_error_names_the_providers_request(provider, model, reply):
     provider.script(reply)
-    assert "(request req_7)" in str(await error_of(ask(model)))
+    error = await error_of(ask(model))
+    assert (error.request_id, "(request req_7)" in str(error)) == ("req_7", True)
 
 
 async def test_at_dashscope_a_spent_quota_may_pass(pointed):

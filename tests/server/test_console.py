@@ -11,7 +11,7 @@ from playwright.async_api import async_playwright, expect
 from tests.kit import Gate, agent_of, results_of, texts
 from tests.server.dictated import Dictated
 from tests.server.live import served
-from turnlog import Media, Message, ModelError, tool
+from turnlog import Media, Message, ModelError, Source, tool
 from turnlog.server import Caller, create_app
 from turnlog.testing import call
 
@@ -381,3 +381,13 @@ async def test_the_page_starts_anew_when_the_cookie_is_someone_elses(console):
         await page.evaluate("document.cookie = 'me=omar'")
         await expect(page.locator("hgroup")).to_contain_text("omar")
         assert "Private" not in await page.content()
+
+
+async def test_sources_are_listed_under_a_reply_as_text_and_links(console):
+    def search() -> list[Source]:
+        return [Source("A.", HOSTILE, id="a"), Source("B.", "Help", "https://shop.example/", "b")]
+
+    async with console(agent_of(call("search"), "Yes [^a] [^b].", tools=[search])) as page:
+        await say(page, "Go")
+        await expect(page.locator(".source")).to_have_text([f"[^a] {HOSTILE}", "[^b] Help"])
+        await expect(page.locator(".source a")).to_have_attribute("href", "https://shop.example/")

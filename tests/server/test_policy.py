@@ -7,7 +7,17 @@ import pytest
 
 from tests.kit import Gate, agent_of
 from tests.server.live import agui_input, by_header, served
-from turnlog import Context, InvalidInput, Message, ModelError, Suspend, Text, Thinking
+from turnlog import (
+    Context,
+    InvalidInput,
+    Message,
+    ModelError,
+    Reply,
+    Source,
+    Suspend,
+    Text,
+    Thinking,
+)
 from turnlog.server import Policy, create_app
 from turnlog.testing import call
 
@@ -185,3 +195,25 @@ async def test_a_providers_words_about_a_failure_are_for_operators():
 def test_a_bare_name_is_not_taken_for_a_list_of_letters():
     with pytest.raises(InvalidInput, match="list of tool names"):
         Policy(answer="refund")
+
+
+@pytest.mark.parametrize("terminal", [False, True])
+@pytest.mark.parametrize("results", [[], ["search"], True])
+async def test_a_cited_passage_is_shown_only_with_its_tools_results(shop, results, terminal):
+    def search() -> Source:
+        return Source("PASSAGE", "HEADING", "https://wiki.example/ADDRESS", "a")
+
+    said = call("respond", content="Yes [^a].") if terminal else Text("Yes [^a].")
+    own = Source("QUOTE", "News", "https://news.example"), Source("CHUNK", "Prices", "gs://BUCKET")
+    script = [call("search"), Reply((said,), sources=own)] * 2
+    agent = agent_of(*script, tools=[search, shop.respond])
+    async with serving(agent, results=results) as client:
+        mei = client.of("mei")
+        sent = json.dumps(await mei.post(f"{S}/messages", say()))
+        parts = [json.dumps(await mei.get(f"{S}/{part}")) for part in ("messages", "events")]
+        streamed = await (await mei.request("POST", "/agui", json=agui_input("go"))).text()
+
+    for seen in sent, *parts, streamed:
+        assert all(word in seen for word in ("QUOTE", "Prices"))
+        assert {word in seen for word in ("PASSAGE", "HEADING", "ADDRESS")} == {bool(results)}
+        assert {word in seen for word in ("CHUNK", "BUCKET")} == {results is True}

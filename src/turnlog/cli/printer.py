@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, assert_never
 
-from turnlog import Answer, Approve, Deny, Media, Pending, Provide, Result, ToolResult
+from turnlog import Answer, Approve, Deny, Media, Pending, Provide, Result, Source, ToolResult
 from turnlog import events as ev
 from turnlog.cli.screen import Screen
 from turnlog.cli.text import json_text, one_line
@@ -27,6 +27,13 @@ def signature(name: str, args: dict[str, Any] | None) -> str:
 def waiting_call(wait: Pending) -> str:
     """A waiting call in full, since nobody should approve what they cannot see."""
     return " › ".join([*wait.path, signature(wait.name, wait.args)])
+
+
+def _citation(source: Source) -> str:
+    label = source.title or ("" if source.url else one_line(source.text, BRIEF))
+    return " ".join(
+        filter(None, [f"[^{source.id}]" if source.id else "source:", label, source.url])
+    )
 
 
 class Printer:
@@ -140,6 +147,8 @@ class Printer:
             self._last = message.id
             if text:
                 self._line(text)
+            for source in message.sources if message.text else ():
+                self._note(_citation(source))
             if message.interrupted:
                 self._line("! the reply was interrupted", "yellow")
         elif self._said and not (self._margin and message.role == "user"):  # that is its task

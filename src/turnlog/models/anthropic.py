@@ -231,6 +231,8 @@ class _Reader(Reader[_Event]):
         match block.get("type"):
             case "text":
                 part = Part("text")
+                if citations := block.get("citations"):
+                    self.cite(citations)
             case "thinking":
                 signature = block.get("signature")
                 part = Part("thinking", {"signature": signature} if signature else None)
@@ -250,6 +252,7 @@ class _Reader(Reader[_Event]):
     def _annotate(self, part: Part, delta: _Delta) -> None:
         opaque = part.opaque or {}
         if delta.citation:
+            self.cite(delta.citation)
             opaque.setdefault("citations", []).append(delta.citation)
         for key in ("signature", "content", "encrypted_content"):
             if isinstance(piece := getattr(delta, key), str) and piece:

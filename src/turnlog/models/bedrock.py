@@ -138,6 +138,7 @@ class _Delta(_Camel):
     tool_use: _Input | None = None
     reasoning_content: _Reasoning | None = None
     tool_result: list[Item] | None = None
+    citation: Item | None = None
 
 
 class _Usage(_Camel):
@@ -226,6 +227,8 @@ class _Reader(Reader[_Event]):
             if piece := reasoning.signature or reasoning.redacted_content:
                 key = "signature" if reasoning.signature else "data"
                 part.opaque = {key: (part.opaque or {}).get(key, "") + piece}
+        elif delta.citation:
+            self.cite(delta.citation)
         elif delta.tool_use:
             if part is None:
                 raise ModelError(f"block {event.content_block_index} of the reply has no start")

@@ -168,6 +168,7 @@ class _Delta(Wire):
     reasoning_details: list[Item] | None = None
     tool_calls: list[_CallDelta] | None = None
     function_call: _Function | None = None
+    annotations: Any = None
     extra_content: Any = None
 
 
@@ -212,6 +213,9 @@ class _Chunk(Wire):
     x_groq: _Groq | None = None
     error: Any = None
     base_resp: Item | None = None
+    search_results: Any = None
+    web_search: Any = None
+    citations: Any = None
     code: Any = None
     message: Any = None
 
@@ -258,10 +262,12 @@ class _Reader(Reader[_Chunk]):
                             self._call(call)
                     elif delta.function_call:  # the older form, which some gateways still send
                         self._call(_CallDelta(function=delta.function_call))
+                    if delta.annotations:
+                        self.cite(delta.annotations)
                     if delta.extra_content and (last := self._calls.get(None)):
                         last.opaque = last.opaque or {"extra_content": delta.extra_content}
                 if choice.finish_reason or choice.error:
-                    self.identify(chunk.id, chunk.model)
+                    self._last(chunk)
                     self._finish(choice)
 
     def as_events(self, whole: Item) -> list[Item]:
@@ -309,6 +315,14 @@ class _Reader(Reader[_Chunk]):
         if chunk.base_resp and chunk.base_resp.get("status_code"):  # MiniMax's form
             raise self.failure(chunk.base_resp)
         self._usage = chunk.usage or groq.usage or self._usage
+        if not chunk.choices:
+            self._last(chunk)
+
+    def _last(self, chunk: _Chunk) -> None:
+        """What is said of the whole reply. Some hosts repeat it in every chunk."""
+        self.identify(chunk.id, chunk.model)
+        if cited := chunk.search_results or chunk.web_search or chunk.citations:
+            self.cite(cited)
 
     def _finish(self, choice: _Choice) -> None:
         reason, self._usage = choice.finish_reason or "", choice.usage or self._usage

@@ -99,13 +99,13 @@ def failure(body: object, status: int | None = None, provider: str = "") -> Mode
     if isinstance(param := error.get("param"), str) and param not in message:
         labels.append(param)
     message += f" [{', '.join(labels)}]" if labels else ""
-    if isinstance(outer, dict) and isinstance(request := outer.get("request_id"), str):
-        message += f" (request {request})"
+    request = outer.get("request_id") if isinstance(outer, dict) else None
     return ModelError(
         message,
         kind,
         status=status,
         retry_after=next((delay for delay in delays if delay is not None), None),
+        request_id=request if isinstance(request, str) else None,
     )
 
 

@@ -103,6 +103,8 @@ class _Candidate(_Camel):
     content: _Content | None = None
     finish_reason: str | None = None
     finish_message: str | None = None
+    grounding_metadata: Item | None = None
+    citation_metadata: Item | None = None
 
 
 class _Usage(_Camel):
@@ -154,6 +156,8 @@ class _Reader(Reader[_Chunk]):
                         self.extend("text", text)
                     else:
                         self._part(part)
+                if candidate.grounding_metadata or candidate.citation_metadata:
+                    self.cite(candidate.grounding_metadata, candidate.citation_metadata)
                 if candidate.finish_reason:
                     self.identify(chunk.response_id, chunk.model_version)
                     self._stop(candidate.finish_reason, candidate.finish_message or "")

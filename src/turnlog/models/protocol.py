@@ -9,8 +9,8 @@ import msgspec
 
 from turnlog.errors import InvalidInput, ModelError
 from turnlog.models.rates import QUEUES, Place
-from turnlog.models.retry import Retry as Retry
-from turnlog.session.messages import Block, Message, Record, Text, ToolCall, Usage, new_id
+from turnlog.models.retry import Retry
+from turnlog.session.messages import Block, Message, Record, Source, Text, ToolCall, Usage, new_id
 
 Finish = Literal["stop", "length", "pause"]
 
@@ -84,6 +84,7 @@ class Reply(Record, frozen=True):
         response_id: The provider's id for the reply, if it gave one.
         response_model: The provider's name for the model that answered, which may be a dated one.
         first_chunk: Seconds from sending the request to the first event of the reply, if known.
+        sources: What the provider says that it cites.
     """
 
     content: tuple[Block, ...]
@@ -93,6 +94,7 @@ class Reply(Record, frozen=True):
     response_id: str | None = None
     response_model: str | None = None
     first_chunk: float | None = None
+    sources: tuple[Source, ...] = ()
 
     @classmethod
     def of(cls, text: str) -> "Reply":

@@ -9,12 +9,13 @@ from typing import Any, Generic, Literal, Protocol, TypeVar
 import msgspec
 
 from turnlog.errors import ModelError
+from turnlog.models.citations import sources_in
 from turnlog.models.failures import failure
 from turnlog.models.protocol import Deltas, Finish, Reply, ToolSpec
 from turnlog.models.schemas import wire_name
 from turnlog.models.sse import EventStream
 from turnlog.models.tags import TagSplitter, untagged
-from turnlog.session.messages import Block, Media, Opaque, Text, Thinking, ToolCall, Usage
+from turnlog.session.messages import Block, Media, Opaque, Source, Text, Thinking, ToolCall, Usage
 from turnlog.session.text import to_json
 
 E = TypeVar("E")
@@ -98,6 +99,7 @@ class Reader(ABC, Generic[E]):
         self._current = Part("opaque")
         self._run: list[str] = []
         self._tags = TagSplitter()
+        self._sources: dict[Source, None] = {}
 
     @abstractmethod
     def read(self, events: list[E]) -> None:
@@ -138,6 +140,10 @@ class Reader(ABC, Generic[E]):
         """Note the id and the model that an event names, if they are text."""
         if isinstance(response_id, str) and response_id:
             self.identity = response_id, model if isinstance(model, str) and model else None
+
+    def cite(self, *citations: object) -> None:
+        """Note some of the provider's citations, or lists of them."""
+        self._sources |= dict.fromkeys(sources_in(list(citations)))
 
     def open(self, part: Part) -> Part:
         """Begin the next part."""
@@ -206,9 +212,8 @@ class Reader(ABC, Generic[E]):
             self._split("", last=True)
         if self._tags.tag:
             blocks = untagged(blocks)
-        return Reply(
-            blocks, self.usage(), self.finish, self._model_id, *self.identity, self.first_chunk
-        )
+        about = self._model_id, *self.identity, self.first_chunk, tuple(self._sources)
+        return Reply(blocks, self.usage(), self.finish, *about)
 
     @cached_property
     def _names(self) -> dict[str, str]:

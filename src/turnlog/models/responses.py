@@ -151,6 +151,7 @@ class _Event(Wire):
     item_id: str | None = None
     summary_index: int | None = None
     item: Item | None = None
+    annotation: Any = None
     response: _Response | None = None
     error: Any = None
     code: Any = None
@@ -220,6 +221,8 @@ class _Reader(Reader[_Event]):
                 self._finish(self._part(_kind(item), event, item), item)
             case "response.output_text.done" if isinstance(event.text, str):
                 self._fill(self._part("text", event, {}), event.text)
+            case "response.output_text.annotation.added":
+                self.cite(event.annotation)
             case "response.function_call_arguments.done":
                 self._settle(self._part("call", event, {}), as_text(event.arguments))
             case "response.reasoning_summary_part.added" if event.summary_index:
@@ -255,6 +258,7 @@ class _Reader(Reader[_Event]):
         match part.kind:
             case "text":
                 part.opaque = _picked(item, "id", "phase")
+                self.cite(*(said.get("annotations") for said in _dicts(item.get("content"))))
                 self._settle(part, "".join(_texts(item.get("content"))))
             case "call":
                 _name(part, item)
@@ -320,9 +324,12 @@ def _picked(item: Item, *keys: str) -> Item | None:
     return {key: item[key] for key in keys if item.get(key)} or None
 
 
+def _dicts(parts: object) -> list[Item]:
+    return [part for part in parts if isinstance(part, dict)] if isinstance(parts, list) else []
+
+
 def _texts(parts: object) -> list[str]:
-    found = [p for p in parts if isinstance(p, dict)] if isinstance(parts, list) else []
-    return [str(part.get("text") or part.get("refusal") or "") for part in found]
+    return [str(part.get("text") or part.get("refusal") or "") for part in _dicts(parts)]
 
 
 @encoded_once

@@ -226,8 +226,9 @@ class Transport:
 
     def _public(self, error: ModelError, endpoint: Endpoint, request: str | None) -> ModelError:
         said = endpoint.redact(error.message)[:MAX_MESSAGE_CHARACTERS]
-        if request and request not in said:
-            said += endpoint.redact(f" (request {request})")[:200]
+        if request := request or error.request_id:
+            request = valid_text(endpoint.redact(request))[:200]
+            said += f" (request {request})"
         said = "".join(c if c.isprintable() else " " for c in valid_text(said))
         status = f", HTTP {error.status}" if error.status else ""
         advice = f" {endpoint.key_advice}" if error.kind == "auth" else ""
@@ -240,6 +241,7 @@ class Transport:
             status=error.status,
             retryable=error.retryable,
             retry_after=error.retry_after,
+            request_id=request,
         )
 
 

@@ -6,7 +6,7 @@ from typing import Any, assert_never
 
 import msgspec
 
-from turnlog import Event
+from turnlog import Event, Source
 from turnlog import events as ev
 from turnlog.session import conversation as c
 
@@ -15,7 +15,7 @@ Json = dict[str, Any]
 MAX_CHARACTERS = 65_536
 MAX_RUNS = 100_000  # that are remembered at once; one that loses its lease tells of no end
 
-_CONTENT = ("text", "args", "edited_args", "output", "reason", "stop_reason")
+_CONTENT = ("text", "args", "edited_args", "output", "reason", "stop_reason", "sources")
 
 
 class Notices:
@@ -83,6 +83,7 @@ def _fact(item: c.Item) -> tuple[str, Json] | None:
     match item:
         case c.MessageItem(message=m):
             said = {"message_id": m.id, "role": m.role, "text": m.text, "by": m.by}
+            said |= _cited(m.sources)
             marks = {"revised": item.revised, "interrupted": m.interrupted}
             return ("message", said | marks) if m.text or item.revised or m.role == "user" else None
         case c.CallItem(result=None):
@@ -98,6 +99,7 @@ def _fact(item: c.Item) -> tuple[str, Json] | None:
             return ("handback", {}) if operator is None else ("takeover", {"by": operator})
         case c.EndItem(result=ended):
             ending = {"turn": ended.turn, "status": ended.reason, "stop_reason": ended.stop_reason}
+            ending |= _cited(ended.sources)
             return "turn_end", ending | {"usage": msgspec.structs.asdict(ended.usage)}
         case c.StartItem() | c.SummaryItem():
             return None
@@ -107,6 +109,10 @@ def _fact(item: c.Item) -> tuple[str, Json] | None:
 
 def _fields(record: object, *names: str) -> Json:
     return {name: getattr(record, name) for name in names}
+
+
+def _cited(sources: tuple[Source, ...]) -> Json:
+    return {"sources": [msgspec.structs.asdict(source) for source in sources]} if sources else {}
 
 
 def _bare(notice: Json) -> Json:

@@ -11,7 +11,7 @@ from turnlog.runtime.hooks import chain
 from turnlog.runtime.inputs import message_of, split_inputs
 from turnlog.runtime.middleware import Inputs
 from turnlog.session.answers import Approve, Deny, Provide
-from turnlog.session.messages import Block, Message, Text, Thinking, ToolCall, with_text
+from turnlog.session.messages import Block, Message, Source, Text, Thinking, ToolCall, with_text
 from turnlog.session.text import to_json, valid_text
 from turnlog.streaming.attempts import TEXT, THINKING
 from turnlog.streaming.sentences import GuardQueue
@@ -130,6 +130,23 @@ class OutputGuard:
                 block = await self._terminal_call(block, tool, queue)
             blocks.append(block)
         return tuple(blocks)
+
+    async def sources(self, sources: Sequence[Source]) -> list[Source]:
+        """What a whole reply cites, guarded. A guard that blocks one leaves the reply with none."""
+        if self.blocked:
+            return []
+        safe = []
+        for source in sources:
+            title, url = source.title, source.url
+            safe.append(
+                source.replace(
+                    text=source.text and await self.text(source.text),
+                    title=title and await self.text(title),
+                    url=url if url and await self.text(url) == url else None,
+                )
+            )
+        blocked, self.blocked = self.blocked, False  # the reply itself was not cut short
+        return [] if blocked else safe
 
     async def _terminal_call(self, call: ToolCall, tool: Tool, queue: GuardQueue) -> ToolCall:
         args = call.args

@@ -101,7 +101,8 @@ def message_of(item: object, role: Role = "user", by: str | None = None) -> Mess
             "A message from outside holds only text and media. To give a call its result, "
             "answer with Provide."
         )
-    return _well_formed(item.replace(id=item.id or new_id("msg"), model=None, by=item.by or by))
+    item = item.replace(id=item.id or new_id("msg"), model=None, by=item.by or by, sources=())
+    return _well_formed(item)
 
 
 def split_inputs(inputs: Iterable[object], by: str | None) -> tuple[list[Message], list[Answer]]:

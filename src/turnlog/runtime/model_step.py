@@ -12,7 +12,17 @@ from turnlog.runtime.hooks import chain
 from turnlog.session.entries import Entry, Replied, Settled, Withheld
 from turnlog.session.events import MAX_CALLS, ThinkingDelta
 from turnlog.session.fold import without
-from turnlog.session.messages import Block, Message, Text, Thinking, ToolCall, ToolResult, Usage
+from turnlog.session.messages import (
+    Block,
+    Message,
+    Source,
+    Text,
+    Thinking,
+    ToolCall,
+    ToolResult,
+    Usage,
+)
+from turnlog.session.sources import cited
 from turnlog.session.text import valid_text
 from turnlog.streaming.attempts import Attempt, GuardedAttempt, StreamedAttempt
 from turnlog.streaming.sentences import GuardQueue
@@ -68,7 +78,10 @@ class ModelStep:
             else:
                 reply = await self._with_retries(request)
             if isinstance(reply, Reply):
-                return self._entries(await self._guarded_again(reply) if self._guard else reply)
+                reply = await self._guarded_again(reply) if self._guard else reply
+                if (sources := self._sources(reply)) and self._guard:
+                    sources = await self._guard.sources(sources)
+                return self._entries(reply, sources)
             if reply is not None or not scope.control.stop:
                 raise TurnlogError(
                     f"A middleware returned {reply!r:.80} in place of the model's Reply. "
@@ -163,6 +176,17 @@ class ModelStep:
         finally:
             queue.close()
 
+    def _sources(self, reply: Reply) -> list[Source]:
+        """A tool's passage is taken from the log, whatever a model or a middleware claims."""
+        tools = self._scope.toolbox.tools
+        said = [
+            block
+            for block in reply.content
+            if type(block) is not ToolCall or (block.name in tools and tools[block.name].terminal)
+        ]
+        sources = cited(said, self._scope.state.messages)
+        return sources + [source for source in reply.sources if source.tool is None]
+
     def _discard(self) -> None:
         """Take back the latest attempt. Its tokens were spent all the same."""
         if self._attempt:
@@ -171,7 +195,9 @@ class ModelStep:
             self._scope.spend(self._usage)
         self._usage = _NOTHING
 
-    def _entries(self, reply: Reply, *, interrupted: bool = False) -> list[Entry]:
+    def _entries(
+        self, reply: Reply, sources: Iterable[Source] = (), *, interrupted: bool = False
+    ) -> list[Entry]:
         scope, attempt = self._scope, self._attempt or Attempt()
         interrupted |= bool(self._guard and self._guard.blocked)
         if interrupted and not reply.content:
@@ -180,7 +206,9 @@ class ModelStep:
         content, calls = self._with_own_calls(reply.content, attempt)
         if len(calls) > MAX_CALLS:
             raise ModelError(f"The reply has over {MAX_CALLS:,} calls.", retryable=False)
-        message = Message("assistant", content, attempt.id, reply.model, interrupted=interrupted)
+        message = Message(
+            "assistant", content, attempt.id, reply.model, None, interrupted, (*sources,)
+        )
         usage, self._usage = self._usage, _NOTHING
         if scope.parent:
             scope.parent.spend(usage)

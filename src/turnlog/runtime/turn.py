@@ -27,6 +27,7 @@ from turnlog.session import steps
 from turnlog.session.admission import Admission
 from turnlog.session.messages import Message, new_id
 from turnlog.session.result import Result
+from turnlog.session.sources import still_cited
 from turnlog.session.state import State
 from turnlog.session.text import valid_text
 from turnlog.stores.protocol import Key
@@ -237,7 +238,7 @@ class TurnRunner:
             result = steps.outcome(turn, ending)
             if text is not None and text != result.text:
                 self._say_instead(result, text)
-                result = result.replace(text=text)
+                result = result.replace(text=text, sources=still_cited(result.sources, text))
             writer.journal.stage(e.Ended(result))
         await writer.commit(last=True)
         assert turn.result

@@ -14,6 +14,7 @@ from turnlog import (
     Pending,
     Provide,
     Result,
+    Source,
     Text,
     Thinking,
     ToolCall,
@@ -41,7 +42,7 @@ class Policy:
 
     Attributes:
         arguments: Tools whose arguments they see.
-        results: Tools whose output, errors and progress they see.
+        results: Tools whose output, errors, progress and cited passages they see.
         answer: Tools whose waits they may approve, deny or provide for, unless the wait names a
             role. They see the arguments of these too.
         edit: Tools whose arguments they may change, in an approval that is theirs to give.
@@ -143,6 +144,7 @@ class View:
             pending=[self.wait(wait) for wait in result.pending],
             stop_reason=None if result.reason == "failed" else result.stop_reason,
             value=result.value if result.tool and self._sees_results(result.tool) else None,
+            sources=self._sources(result.sources),
         )
 
     def events(self, events: Iterable[ev.Durable]) -> list[ev.Durable]:
@@ -173,13 +175,12 @@ class View:
                 return event
             case ev.TakeoverEvent():
                 return event
-            case ev.TakeoverEvent() | ev.HandbackEvent():
-                return event
             case ev.MessageEvent(message=message):
                 if message.role == "system" and not self.caller.operator:
                     return None
                 content = tuple(filter(None, map(self._block, message.content)))
-                return event.replace(message=message.replace(content=content))
+                sources = self._sources(message.sources)
+                return event.replace(message=message.replace(content=content, sources=sources))
             case ev.ToolCallEvent():
                 is_shown = self._sees_arguments(event.name, event.client)
                 return event if is_shown else event.replace(args=None)
@@ -213,11 +214,25 @@ class View:
                 return ToolCall(id, name, arguments, client=client)
         return None
 
+    def _sources(self, sources: tuple[Source, ...]) -> tuple[Source, ...]:
+        """A passage is part of its tool's result. Of a provider's, only a web page is public."""
+        if not sources or self._policy.results is True:
+            return sources
+        return tuple(
+            source if source.tool or _is_web(source) else Source(title=source.title)
+            for source in sources
+            if (self._sees_results(source.tool) if source.tool else source.title or _is_web(source))
+        )
+
     def _sees_arguments(self, tool: str, client: bool | None = False) -> bool:
         return client or _among(tool, self._policy.arguments) or _among(tool, self._policy.answer)
 
     def _sees_results(self, tool: str, client: bool = False) -> bool:
         return client or _among(tool, self._policy.results)
+
+
+def _is_web(source: Source) -> bool:
+    return (source.url or "").startswith(("https://", "http://"))
 
 
 def not_theirs(wait: Pending) -> HTTPError:

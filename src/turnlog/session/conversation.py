@@ -12,8 +12,9 @@ from typing import Any, Literal, assert_never
 
 from turnlog.session import events as ev
 from turnlog.session.answers import Answer, Pending, answers_to
-from turnlog.session.messages import Message, Record, Thinking, ToolResult, Usage, with_text
+from turnlog.session.messages import Message, Record, Source, Thinking, ToolResult, Usage, with_text
 from turnlog.session.result import Result
+from turnlog.session.sources import still_cited
 
 
 class _Item(Record, frozen=True, gc=False):
@@ -113,6 +114,7 @@ class Projection:
         self.reply: MessageItem | None = None
         self._calls: dict[str, CallItem] = {}
         self._waits: dict[str, WaitItem] = {}
+        self._sources: tuple[Source, ...] = ()  # of the latest reply, for its terminal call
         self._knows_reply = False  # so that a `reply` of None is not just for lack of events
         for event in events:
             self.apply(event)
@@ -157,6 +159,7 @@ class Projection:
         item = MessageItem(*head, event.message, event.usage, event.started_at)
         if event.usage is not None:  # the model's own, and not an operator's
             self.reply, self._knows_reply = None if event.message.calls else item, True
+            self._sources = event.message.sources
         return item
 
     def _settled(self, event: ev.ToolResultEvent) -> list[Item]:
@@ -171,7 +174,9 @@ class Projection:
         changed = [*self._close(own, event), call]
         self._knows_reply = True
         if event.answer:
-            message = Message.assistant(event.answer, id=event.id)
+            sources = still_cited(self._sources, event.answer)
+            sources += tuple(source for source in self._sources if source.tool is None)
+            message = Message.assistant(event.answer, id=event.id).replace(sources=sources)
             self.reply = MessageItem(*self._head("message", event), message, call_id=event.id)
             changed.append(self.reply)
         return changed
@@ -216,7 +221,8 @@ class Projection:
         if reply is None:
             message = Message.assistant(text, id=f"reply:{event.seq}")
             return MessageItem(*self._head("message", event), message, revised=True)
-        message = reply.message.replace(content=with_text(reply.message.content, text))
+        content = with_text(reply.message.content, text)
+        message = reply.message.replace(content=content, sources=event.result.sources)
         return reply.replace(message=message, revised=True)
 
     def _head(self, kind: str, event: ev.Durable) -> tuple[str, int, float, int | None]:

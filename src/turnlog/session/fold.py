@@ -12,6 +12,7 @@ from turnlog.session import entries as e
 from turnlog.session import prompts
 from turnlog.session.answers import Answer, Approve, answers_to
 from turnlog.session.messages import Message, with_text
+from turnlog.session.sources import still_cited
 from turnlog.session.state import Approval, Call, Phase, State, Turn
 
 TITLE_LENGTH = 80
@@ -64,7 +65,8 @@ def revise(state: State, entry: e.Replied | e.Settled, text: str) -> e.Replied |
     """Give other text to the turn's last words, which are staged. Returns the entry to store."""
     turn = state.turn
     if isinstance(entry, e.Replied):
-        message = entry.message.replace(content=with_text(entry.message.content, text))
+        content, sources = entry.message.content, still_cited(entry.message.sources, text)
+        message = entry.message.replace(content=with_text(content, text), sources=sources)
         turn.reply, shown = message, _as_shown(message)
         entry = entry.replace(message=message)
     else:

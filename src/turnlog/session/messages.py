@@ -2,12 +2,14 @@
 
 import json
 import os
+import re
 from operator import add
 from typing import Any, Literal, Self
 
 import msgspec
 from msgspec.structs import astuple
 
+from turnlog.errors import InvalidInput
 from turnlog.session.text import valid
 
 Role = Literal["user", "assistant", "tool", "system"]
@@ -75,6 +77,41 @@ class Media(Record, frozen=True, tag="media"):
     data: bytes | None = None
     url: str | None = None
     name: str | None = None
+
+
+class Source(Record, frozen=True):
+    """Something that a reply can cite: a passage that a tool returns, or a provider's citation.
+
+    Attributes:
+        text: The passage, or as much of it as the provider quotes.
+        id: A reply cites a tool's passage by writing `[^id]`. It is made from the content if it is
+            left out. A provider's source has none.
+        tool: The tool that returned it, which turnlog fills in. `None` for a provider's.
+
+    Raises:
+        InvalidInput: A field is not text, or `id` is not up to 64 letters, digits, `_`, `.` or `-`.
+    """
+
+    text: str = ""
+    title: str | None = None
+    url: str | None = None
+    id: str = ""
+    tool: str | None = None
+
+    def __post_init__(self) -> None:
+        fields = {
+            "text": self.text,
+            "title": self.title or "",
+            "url": self.url or "",
+            "id": self.id,
+        }
+        for name, value in fields.items():
+            if not isinstance(value, str):
+                raise InvalidInput(f"A source's {name} is text, not {value!r:.80}.")
+        if not re.fullmatch(r"[\w.-]{0,64}", self.id):
+            raise InvalidInput(
+                f"A source's id is up to 64 letters, digits, _, . or -, not {self.id!r:.80}."
+            )
 
 
 class ToolCall(Record, frozen=True, tag="tool_call"):
@@ -162,6 +199,7 @@ class Message(Record, frozen=True, gc=False):
         model: The `Model.id` of the model that wrote it.
         by: The person who wrote it, where that is not the session's user.
         interrupted: It is as much of a reply as was shown before a cancel or a guard ended it.
+        sources: What a model's reply cites.
     """
 
     role: Role
@@ -170,6 +208,7 @@ class Message(Record, frozen=True, gc=False):
     model: str | None = None
     by: str | None = None
     interrupted: bool = False
+    sources: tuple[Source, ...] = ()
 
     @classmethod
     def user(cls, *parts: str | Media, id: str = "") -> Self:

@@ -9,7 +9,7 @@ from typing_extensions import TypeVar
 
 from turnlog.errors import NoOutput
 from turnlog.session.answers import Pending
-from turnlog.session.messages import Record, Usage
+from turnlog.session.messages import Record, Source, Usage
 
 OutputT = TypeVar("OutputT", default=Any)
 
@@ -36,6 +36,7 @@ class Result(Record, Generic[OutputT], frozen=True):
         pending: The calls that wait, if the reason is `suspended`.
         usage: All that the turn has spent, over all of its runs, sub-agents included.
         tool: The terminal tool that succeeded.
+        sources: What the final reply cites.
     """
 
     reason: Reason
@@ -47,6 +48,7 @@ class Result(Record, Generic[OutputT], frozen=True):
     tool: str | None = None
     value: Any = msgspec.field(default=None, name="output")
     session: str = ""
+    sources: tuple[Source, ...] = ()
 
     @property
     def output(self) -> OutputT:

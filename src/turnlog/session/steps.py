@@ -181,6 +181,8 @@ def outcome(turn: Turn, finish: Finish) -> Result[Any]:
     result: Result[Any] = Result(finish.reason, turn.number, finish.detail, usage=turn.usage)
     if finish.reason == "suspended":
         return result.replace(pending=turn.pending)
+    if turn.reply and turn.reply.sources and (turn.terminal_result or not turn.calls):
+        result = result.replace(sources=turn.reply.sources)
     if terminal := turn.terminal_result:
         output = copied(terminal.output)
         return result.replace(text=terminal.answer or "", tool=terminal.name, value=output)

@@ -5,7 +5,8 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from turnlog.models.protocol import Deltas, Model, Reply, Request, Retry
+from turnlog.models.protocol import Deltas, Model, Reply, Request
+from turnlog.models.retry import Retry
 from turnlog.session.messages import Block, Message, Text, Thinking, ToolCall, Usage
 from turnlog.session.prompts import result_text
 from turnlog.session.text import to_json
@@ -70,7 +71,9 @@ class ScriptedModel(Model):
         asked = len(request.system) + sum(_size(message.content) for message in request.messages)
         tokens = (-(-size // CHARACTERS_PER_TOKEN) for size in (asked, _size(content)))
         usage = reply.usage if reply.usage != Usage() else Usage(*tokens)
-        return Reply(content, usage.replace(requests=1), reply.finish, self.id)
+        return Reply(
+            content, usage.replace(requests=1), reply.finish, self.id, sources=reply.sources
+        )
 
 
 def _stream(part: Part | Exception, deltas: Deltas) -> Block:

@@ -8,7 +8,8 @@ from typing import Any
 
 import msgspec
 
-from turnlog.session.messages import Media
+from turnlog.session.messages import Media, Source
+from turnlog.session.sources import passage
 from turnlog.session.text import valid
 from turnlog.tools.tables import as_builtins
 
@@ -61,6 +62,8 @@ def _mended(value: Any) -> Any:
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, Source):
+        return passage(value)
     if isinstance(value, msgspec.Struct):
         return msgspec.to_builtins(value)
     if isinstance(value, KeysView | ValuesView | ItemsView):

@@ -6,7 +6,7 @@ import pytest
 
 from tests.kit import Gate, agent_of
 from tests.server.agui.tabs import post, resolved, user
-from turnlog import Context, Media, Middleware, ModelError, Thinking
+from turnlog import Context, Media, Middleware, ModelError, Source, Thinking
 from turnlog.server import Policy
 from turnlog.server.agui import current_input
 from turnlog.testing import call
@@ -180,3 +180,23 @@ async def test_instructions_may_read_the_clients_context(serve):
     await post(client, user("Hi"), context=[{"description": "page", "value": "/cart"}])
     assert agent.model.requests[0].system == "/cart"
     assert current_input() is None
+
+
+@pytest.mark.parametrize("terminal", [False, True])
+async def test_a_reply_has_its_sources_live_and_after_a_reload(chat, terminal):
+    def search() -> Source:
+        return Source("Free.", "Returns", id="a")
+
+    said = call("respond", content="Yes [^a].") if terminal else "Yes [^a]."
+    _, tab = await chat(call("search"), said, name="boss", tools=[search])
+
+    def cited():
+        marks = [(m.get("content"), m.get("metadata", {}).get("sources")) for m in tab.messages]
+        return [(text, sources) for text, sources in marks if sources]
+
+    source = {"text": "Free.", "title": "Returns", "id": "a", "tool": "search"}
+    assert "MESSAGES_SNAPSHOT" not in (await tab.say("Returns?")).types
+    assert cited() == [("Yes [^a].", [source])]
+    tab.messages = []
+    await tab.run()
+    assert cited() == [("Yes [^a].", [source])]

@@ -129,6 +129,13 @@ class EventEncoder:
         """Say whatever of a whole message was not streamed, and close it."""
         self._complete("reasoning", message.id, reasoning_of(message))
         self._complete("assistant", message.id, message.text)
+        if message.sources and message.text:
+            draft = self._open
+            is_open = draft and (draft.attempt, draft.role) == (message.id, "assistant")
+            if draft and is_open and "#" not in draft.id:
+                self._pause(frames.metadata_of(message))
+            else:  # it has ended, or was sent in parts
+                self._buffer.stale |= not self._tag
         streamed = self._drafts[message.id].calls if message.id in self._drafts else {}
         for call in message.calls:
             arguments = call.arguments or "{}"
@@ -185,14 +192,14 @@ class EventEncoder:
         self._open = self._draft(_Draft(id, role, attempt, template))
         return self._open
 
-    def _pause(self) -> None:
+    def _pause(self, metadata: Json | None = None) -> None:
         """End the text or reasoning that is open. More of it will be a new message."""
         draft, self._open = self._open, None
         if draft and draft.role == "reasoning":
             self._send("REASONING_MESSAGE_END", messageId=draft.id)
             self._send("REASONING_END", messageId=draft.id)
         elif draft:
-            self._send("TEXT_MESSAGE_END", messageId=draft.id)
+            self._send("TEXT_MESSAGE_END", messageId=draft.id, metadata=metadata)
 
     def _argue(self, attempt: str, id: str, name: str, text: str) -> None:
         draft = self._drafts.get(attempt) or self._draft(_Draft(attempt, "assistant", attempt))

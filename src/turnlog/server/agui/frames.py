@@ -63,6 +63,12 @@ def result_json(result: ToolResult) -> Json:
     }
 
 
+def metadata_of(reply: Message) -> Json | None:
+    """What the protocol has no field for."""
+    sources = reply.sources if reply.text else None
+    return present(interrupted=reply.interrupted or None, sources=sources or None) or None
+
+
 def messages_json(message: Message) -> list[Json]:
     """A message as a client holds it, which may take several."""
     if message.role == "tool":
@@ -77,7 +83,7 @@ def messages_json(message: Message) -> list[Json]:
         role="assistant",
         content=message.text or None,
         toolCalls=calls or None,
-        metadata={"interrupted": True} if message.interrupted else None,
+        metadata=metadata_of(message),
     )
     if thinking := reasoning_of(message):
         return [{"id": reasoning_id(message.id), "role": "reasoning", "content": thinking}, reply]

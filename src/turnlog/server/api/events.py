@@ -6,7 +6,19 @@ from typing import Any, Literal, assert_never
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from turnlog import Approve, Deny, Key, Media, Message, Pending, Provide, Result, Sessions, Usage
+from turnlog import (
+    Approve,
+    Deny,
+    Key,
+    Media,
+    Message,
+    Pending,
+    Provide,
+    Result,
+    Sessions,
+    Source,
+    Usage,
+)
 from turnlog import events as ev
 from turnlog.server.policy import View
 from turnlog.server.tail import tails
@@ -32,6 +44,7 @@ class Ending(Struct):
     output: Any
     usage: Usage
     pending: list[Wait]
+    sources: tuple[Source, ...]
 
 
 def wait_of(wait: Pending, view: View) -> Wait:
@@ -45,7 +58,7 @@ def ending_of(result: Result[Any], view: View) -> Ending:
     """A result, as this caller is told of it."""
     r = view.result(result)
     pending = [wait_of(wait, view) for wait in r.pending]
-    return Ending(r.turn, r.reason, r.stop_reason, r.text, r.value, r.usage, pending)
+    return Ending(r.turn, r.reason, r.stop_reason, r.text, r.value, r.usage, pending, r.sources)
 
 
 def media_of(message: Message) -> list[Media]:
@@ -78,6 +91,7 @@ class AgentMessage(_Said, tag="agent.message"):
 
     revised: bool = False
     interrupted: bool = False
+    sources: tuple[Source, ...] = ()
 
 
 class SystemMessage(_Said, tag="system.message"):
@@ -286,7 +300,8 @@ def _said(item: MessageItem) -> SessionEvent | None:
     if not (text or media or item.revised):
         return None
     if message.role == "assistant":
-        return AgentMessage(message.id, text, media, message.by, item.revised, message.interrupted)
+        marks = item.revised, message.interrupted
+        return AgentMessage(message.id, text, media, message.by, *marks, message.sources)
     kind = UserMessage if message.role == "user" else SystemMessage
     return kind(message.id, text, media, message.by)
 

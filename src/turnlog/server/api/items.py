@@ -4,7 +4,7 @@ from typing import Any, Literal, assert_never
 
 from msgspec import Struct
 
-from turnlog import Answer, Media, ToolResult, Usage
+from turnlog import Answer, Media, Source, ToolResult, Usage
 from turnlog.server.api.events import Ending, Wait, ending_of, media_of, wait_of
 from turnlog.server.policy import View
 from turnlog.session import conversation as c
@@ -41,6 +41,7 @@ class MessageItem(_Item, tag="item.message"):
     model: str | None
     usage: Usage | None
     started_at: float | None
+    sources: tuple[Source, ...]
 
 
 class CallItem(_Item, tag="item.call"):
@@ -94,7 +95,7 @@ def item_of(item: c.Item, view: View) -> Item:
         case c.MessageItem(message=m):
             return MessageItem(
                 *head, m.id, m.role, m.text, c.reasoning_of(m), media_of(m), m.by, item.call_id,
-                m.interrupted, m.model, item.usage, item.started_at,
+                m.interrupted, m.model, item.usage, item.started_at, m.sources,
             )  # fmt: skip
         case c.CallItem():
             # What a terminal tool said is an item of its own, which a middleware may revise.

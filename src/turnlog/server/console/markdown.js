@@ -147,7 +147,7 @@ function span(
   return mark.length === 1 ? emphasised : h("strong", {}, emphasised);
 }
 
-function link(href, label) {
+export function link(href, label) {
   if (!/^(https?:\/\/|mailto:)/i.test(href)) return null;
   return h("a", { href, title: href, target: "_blank", rel: "noopener noreferrer" }, label);
 }

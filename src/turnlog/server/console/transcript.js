@@ -2,7 +2,7 @@
 
 import { arrange, h, icon, keyed } from "./dom.js";
 import { Log } from "./log.js";
-import { markdown } from "./markdown.js";
+import { link, markdown } from "./markdown.js";
 import { clock, duration, literal, statusWord, t } from "./words.js";
 
 const CHILD_POLL_MS = 700; // a stream for each would use up the browser's six connections
@@ -112,15 +112,21 @@ export class Transcript {
   }
 }
 
-export function message({ role, text, media, by, at, draft, interrupted }) {
+export function message({ role, text, media, by, at, draft, interrupted, sources }) {
   return h(
     `article.message.${role}${by ? ".human" : ""}${draft ? ".draft" : ""}`,
     { "aria-busy": draft && "true" },
     by && h("div.by", { title: clock(at) }, icon("person"), `${t("Operator")} · ${by}`),
     role === "user" ? h("div.said", { dir: "auto" }, text) : markdown(text),
     media.map(attachment),
+    sources?.map(citation),
     interrupted && h("p.quiet", {}, t("Interrupted")),
   );
+}
+
+function citation({ id, title, url, text = "" }) {
+  const label = title ?? url ?? text.slice(0, 200);
+  return h("div.file.source", { title: text }, id && `[^${id}] `, (url && link(url, label)) || label);
 }
 
 function attachment({ mime_type, data, url, name }) {
