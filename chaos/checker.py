@@ -54,11 +54,11 @@ def _lagged_facts(lagged: Lagged) -> Iterator[tuple[object, ...]]:
 
 
 def _needless_losses(events: list[Durable], lines: list[Line]) -> Iterator[Wrong]:
-    abandoned = {call for line in lines if isinstance(line, Abandoned) for call in line.calls}
+    abandoned = {c: line.how for line in lines if isinstance(line, Abandoned) for c in line.calls}
     for event in (event for event in events if event.type == "tool_result"):
         where = f"{event.name} {event.id} in {event.session}"
         if event.status == "unknown" and event.id in abandoned:
-            yield Wrong("unknown though its worker lived", where)
+            yield Wrong("unknown though its worker lived", f"{where}: it {abandoned[event.id]}")
         elif event.status == "expired":  # no round lasts as long as a wait may
             yield Wrong("expired early", where)
 

@@ -53,6 +53,7 @@ class Abandoned(msgspec.Struct, tag=True):
     """A live worker gave up these calls, or took them from itself, while the lease was its own."""
 
     calls: list[str]
+    how: str = ""
 
 
 class Lagged(msgspec.Struct, tag=True):

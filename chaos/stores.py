@@ -1,5 +1,6 @@
 """The stores as workers open them: impatient, watched, and for one round with no fencing."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -33,6 +34,7 @@ class Unfenced:
 class _Writer:
     session: str
     calls: set[str] = field(default_factory=set)
+    refused: bool = False  # its latest append
     replaced: bool = False
 
 
@@ -45,7 +47,7 @@ class Witness:
     async def acquire(self, key: Key, owner: str, *terms: float) -> Page | None:
         if page := await super().acquire(key, owner, *terms):
             for other in [o for o, w in self.writers.items() if w.session == key.session]:
-                self._gone(other)
+                self._gone(other, "took its own lease")
             self.writers[owner] = _Writer(key.session)
         return page
 
@@ -60,17 +62,17 @@ class Witness:
         try:
             inbox_version = await super().append(key, batch)
         except Conflict:
-            writer.replaced = True
+            writer.refused = True
             raise
         writer.calls -= {result.id for result in results}
-        writer.replaced = False  # an earlier refusal was of a repeat whose first reply was lost
+        writer.refused = False  # an earlier refusal was of a repeat whose first reply was lost
         if batch.release:
-            self._gone(batch.owner)
+            self._gone(batch.owner, "ended the run")
         return inbox_version
 
     async def renew(self, key: Key, owner: str, seconds: float) -> bool:
         if not seconds:
-            self._gone(owner)
+            self._gone(owner, f"gave the lease up after {sys.exception()!r}")
         return self._heard(owner, await super().renew(key, owner, seconds))
 
     async def renew_many(self, leases: Sequence[tuple[Key, str]], seconds: float) -> list[bool]:
@@ -82,10 +84,10 @@ class Witness:
             writer.replaced = True
         return held
 
-    def _gone(self, owner: str | None) -> None:
+    def _gone(self, owner: str | None, how: str) -> None:
         writer = self.writers.pop(owner, None)
-        if writer and writer.calls and not writer.replaced:
-            self.ledger.note(Abandoned(sorted(writer.calls)))
+        if writer and writer.calls and not (writer.refused or writer.replaced):
+            self.ledger.note(Abandoned(sorted(writer.calls), how))
 
 
 def connect(
