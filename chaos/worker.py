@@ -110,6 +110,9 @@ class _Alarm(logging.Handler):
         self._ledger = ledger
 
     def emit(self, record: logging.LogRecord) -> None:
+        # asyncpg leaves this behind when a time-out cuts off a connection that it has just opened.
+        if "exception=ConnectionError('unexpected connection_lost() call')" in record.getMessage():
+            return
         if not (record.exc_info and isinstance(record.exc_info[1], _EXPECTED)):
             self._ledger.note(Wrong("unexpected error", self.format(record)))
 
