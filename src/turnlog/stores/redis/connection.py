@@ -1,6 +1,7 @@
 """Connections to one Redis node: for the script, and for notifications."""
 
 import asyncio
+import re
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from hashlib import sha1
@@ -26,6 +27,7 @@ Moved = exceptions.MovedError
 UNSETTLED = (exceptions.AskError, exceptions.TryAgainError, exceptions.ClusterDownError)
 
 _FULL = "max number of clients"
+_HUNG_UP = re.compile("while (writing|reading)|closed by server")
 _SCRIPT = files(__package__).joinpath("store.lua").read_bytes()
 _DIGEST = sha1(_SCRIPT, usedforsecurity=False).hexdigest()
 
@@ -109,8 +111,8 @@ class Dialer:
                 raise self._endpoint.failure(f"{danger}, or add ?durable=false to the URL.")
         except BaseException as error:
             await link.abort()
-            if isinstance(error, exceptions.ConnectionError) and await _is_full(address):
-                raise ServerFull(f"{_FULL} reached") from None
+            if _FULL in str(error) or (_HUNG_UP.search(str(error)) and await _is_up(address)):
+                raise ServerFull(str(error)) from None
             raise
         return link
 
@@ -139,14 +141,18 @@ class Dialer:
         return None
 
 
-async def _is_full(address: Address) -> bool:
-    """A full server says so and hangs up, which a client that speaks first may never read."""
-    with suppress(OSError):
-        async with asyncio.timeout(0.5):
-            reader, writer = await asyncio.open_connection(*address)
-            with closing(writer):
-                return _FULL.encode() in await reader.readline()
-    return False
+async def _is_up(address: Address) -> bool:
+    """Whether a server that hung up on us was only full, and not a proxy with nothing behind it.
+
+    A full server says why before it hangs up, but a client that speaks first may never read that.
+    """
+    try:
+        reader, writer = await asyncio.open_connection(*address)
+        with closing(writer), suppress(TimeoutError):
+            return _FULL.encode() in await asyncio.wait_for(reader.readline(), 0.25)
+    except OSError:
+        return False
+    return True  # it has room again
 
 
 class Listener:
