@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from contextlib import suppress
 from typing import Any
 
@@ -87,7 +86,7 @@ class Attempt:
         if order.verb == "cancel":
             await self._cancel()
             return None
-        if order.verb == "wake" and not self._is_due(await self._latest()):
+        if order.verb == "wake" and not await self._is_due(await self._latest()):
             return None  # answered elsewhere; what has happened since is not ours to continue
         started = await agent.start(
             *order.messages,
@@ -103,11 +102,11 @@ class Attempt:
             raise GivenUp(f"The turn has failed: {result.stop_reason}.")
         return result
 
-    def _is_due(self, turn: TurnInfo | None) -> bool:
+    async def _is_due(self, turn: TurnInfo | None) -> bool:
         """Whether a deadline has passed, or an earlier attempt to settle it was left unfinished."""
         if turn and self._number > 1 and (turn.result is None or turn.result.reason == "failed"):
             return True
-        return (deadline := _deadline(turn)) is not None and deadline <= time.time()
+        return (deadline := _deadline(turn)) is not None and deadline <= await self._agent.now()
 
     async def _result(self, started: StartedTurn[Any]) -> Result[Any]:
         try:

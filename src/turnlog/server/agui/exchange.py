@@ -1,14 +1,13 @@
 """One AG-UI request, from its transcript to its last frame."""
 
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import aclosing, suppress
 from contextvars import ContextVar
 
 from msgspec.structs import astuple
 from starlette.responses import Response
 
-from turnlog import Key, Message, Provide, TurnInfo, TurnlogError, UnknownSession, Usage
+from turnlog import Key, Message, Pending, Provide, TurnInfo, TurnlogError, UnknownSession, Usage
 from turnlog import events as ev
 from turnlog.server.agui.client_state import ClientState
 from turnlog.server.agui.frames import error_frame
@@ -71,7 +70,7 @@ class Exchange:
         client = self._client
         intent = await self._intent(lambda log: is_covered(self._request, log))
         for _ in range(2):
-            if not (intent.messages or intent.answers or self._is_stuck()):
+            if not (intent.messages or intent.answers or await self._is_stuck()):
                 break
             async with aclosing(self._run(intent)) as chunks:
                 async for chunk in chunks:
@@ -90,7 +89,7 @@ class Exchange:
         self._client.last = log.last
         logged = {item.wait.id for item in log.waits if item.status == "open"}
         offered = [wait for wait in self._turn.pending if wait.id in logged]
-        waits = Waits(offered, self._view, self._declared)
+        waits = await self._waits(offered)
         return intent_of(self._request, log, waits, taken_over=self._turn.operator is not None)
 
     async def _read(self, enough: Callable[[Thread], bool]) -> Thread:
@@ -106,11 +105,12 @@ class Exchange:
                     return log
         return Thread()
 
-    def _is_stuck(self) -> bool:
+    async def _is_stuck(self) -> bool:
         """Whether the client is trying again at a turn that failed, or whose wait has expired."""
         request, turn = self._request, self._turn
         failed = turn.result is not None and turn.result.reason == "failed"
-        late = turn.status == "suspended" and any(w.expired(time.time()) for w in turn.pending)
+        now = await self._now(turn.pending)
+        late = turn.status == "suspended" and any(wait.expired(now) for wait in turn.pending)
         return late or (failed and bool(request.conversation or request.resume))
 
     async def _run(self, intent: Intent) -> Frames:
@@ -122,8 +122,9 @@ class Exchange:
             await self._agent.cancel(self._session, user=self._user)
         client.sent = {message.id: message for message in intent.messages}
         provided = {answer.id for answer in intent.answers if isinstance(answer, Provide)}
-        buffer.given = {wait.call_id for wait in self._waits().frontend if wait.id in provided}
-        buffer.stale, client.watched = intent.stale, {w.call_id for w in self._waits().statuses}
+        waits = await self._waits(self._turn.pending)
+        buffer.given = {wait.call_id for wait in waits.frontend if wait.id in provided}
+        buffer.stale, client.watched = intent.stale, {w.call_id for w in waits.statuses}
         own = self._agent.tools
         tools = [tool.tool() for tool in declared if tool.name not in own]
         run = self._service.run(
@@ -158,18 +159,18 @@ class Exchange:
         if finished is None:
             if client.buffer.stale:
                 await self._look_again()
-            client.finish(None, self._waits(), None)
+            client.finish(None, await self._waits(self._turn.pending), None)
             return
         result, before = self._view.result(finished.result), self._turn.result
         if not client.began:
             await self._look_again()
             client.encoder.reply(Message.assistant(result.text, id=f"reply:{self._request.run_id}"))
-            client.finish(result, self._waits(), None)
+            client.finish(result, await self._waits(self._turn.pending), None)
             return
         usage = result.usage
         if before and before.turn == result.turn:  # earlier runs of the turn have told their part
             usage = Usage(*map(int.__sub__, astuple(usage), astuple(before.usage)))
-        client.finish(result, Waits(result.pending, self._view, self._declared), usage)
+        client.finish(result, await self._waits(result.pending), usage)
 
     async def _catch_up(self) -> Frames:
         """Show the log as it is, and then the rest of a turn that is running, in any process."""
@@ -196,7 +197,7 @@ class Exchange:
                 raise HTTPError(502, "turn_failed", "The turn failed. Send it again to retry.")
             if client.buffer.stale or (result and result.pending):
                 await self._snapshot()
-        waits = Waits(result.pending if result else (), self._view, self._declared)
+        waits = await self._waits(result.pending if result else ())
         client.finish(result and self._view.result(result), waits, None)
 
     async def _look_again(self) -> None:
@@ -210,5 +211,9 @@ class Exchange:
             events = await self._agent.events(self._session, user=self._user) if client.seq else []
         client.snapshot(Thread(self._view.events(e for e in events if e.seq <= client.seq)))
 
-    def _waits(self) -> Waits:
-        return Waits(self._turn.pending, self._view, self._declared)
+    async def _waits(self, pending: Sequence[Pending]) -> Waits:
+        return Waits(pending, self._view, self._declared, await self._now(pending))
+
+    async def _now(self, pending: Sequence[Pending]) -> float:
+        """The store's time, if any of these waits has a deadline to hold against it."""
+        return await self._agent.now() if any(wait.expires_at for wait in pending) else 0

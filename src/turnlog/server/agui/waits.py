@@ -1,6 +1,5 @@
 """Waiting calls as AG-UI knows them: interrupts, a client's own tools, and statuses."""
 
-import time
 from collections.abc import Collection, Iterable, Mapping
 from datetime import UTC, datetime
 from typing import Any
@@ -44,12 +43,13 @@ class Waits:
         statuses: Those that only someone else may answer.
     """
 
-    def __init__(self, pending: Iterable[Pending], view: View, declared: Collection[str]) -> None:
+    def __init__(
+        self, pending: Iterable[Pending], view: View, declared: Collection[str], now: float
+    ) -> None:
         self.view = view
         self.interrupts: list[Pending] = []
         self.frontend: list[Pending] = []
         self.statuses: list[Pending] = []
-        now = time.time()
         for wait in pending:
             if wait.expired(now):
                 continue
