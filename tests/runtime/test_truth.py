@@ -175,6 +175,26 @@ async def test_results_outlast_an_outage_that_the_caller_does_not(shop):
     assert await statuses(agent) == [("slow", "ok"), ("other", "ok")]
 
 
+async def test_an_outage_as_a_sub_agent_begins_cuts_off_no_call(shop):
+    class Failing(Process):
+        down = True
+
+        async def read(self, key, after, limit):
+            if self.down and key.part.startswith("call"):
+                raise StoreError("down")
+            return await super().read(key, after, limit)
+
+    store, clerk = Failing(), agent_of("Filed.", name="clerk")
+    line = [call("slow"), call("clerk", task="File it")]
+    agent = agent_of(line, "OK", tools=[shop.slow, clerk], store=store, store_retry_seconds=0.05)
+    with pytest.raises(StoreError):
+        await agent.run("Go", **S)
+    store.down = False
+    shop.gate.opened.set()
+    assert (await agent.run(**S)).text == "OK"
+    assert await statuses(agent) == [("slow", "ok"), ("clerk", "ok")]
+
+
 async def test_closing_an_agent_does_not_wait_for_ever_for_a_store_that_stays_away(shop):
     store = Process(fault=lambda batch: "fail" if shop.ran else None)
     async with agent_of(

@@ -4,11 +4,11 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Awaitable, Callable, Collection, Iterable
 
 from turnlog import vitals
 from turnlog.backoff import pauses
-from turnlog.errors import Conflict, StoreError
+from turnlog.errors import Conflict, StoreError, UnreadableLog
 from turnlog.log.cache import (
     SNAPSHOT_AFTER,
     Cache,
@@ -148,9 +148,17 @@ class Journal:
     async def child(self, call_id: str) -> "Journal":
         """Open the log of the sub-agent that runs for this call, under the same lease."""
         key = self.key.sibling(call_id)
-        cached = self._cache.take(key)
-        page = await self.store.read(key, *tail_of(cached))
-        log = await catch_up(self.store, key, cached, page)
+        cached, wait = self._cache.take(key), self._patience(holds_work=True)
+        while True:
+            try:
+                page = await self.store.read(key, *tail_of(cached))
+                log = await catch_up(self.store, key, cached, page)
+                break
+            except (Conflict, UnreadableLog):
+                raise
+            except StoreError as error:  # to give up would cut off the calls that run beside it
+                cached = None
+                await wait(error)
         child = Journal(self.lease, key, log, self._cache, self._retry_seconds)
         child.on_outage = self.on_outage
         return child
@@ -183,7 +191,7 @@ class Journal:
 
     async def _retry(self, batch: Batch, error: Exception, holds_work: bool) -> int | None:
         """Go on with an append that has failed once, without ever doubling it."""
-        deadline, waits = time.monotonic() + self._retry_seconds, pauses(*RETRY_PAUSES)
+        wait = self._patience(holds_work)
         while True:
             try:
                 if isinstance(error, Conflict):
@@ -192,6 +200,18 @@ class Journal:
                 raise
             except Exception as failure:
                 error = failure
+            await wait(error)
+            try:
+                return await self.store.append(self.key, batch)
+            except Exception as failure:
+                error = failure
+
+    def _patience(self, holds_work: bool) -> Callable[[Exception], Awaitable[None]]:
+        """What to await after each failure: it pauses, or raises when it is time to give up."""
+        deadline, waits = time.monotonic() + self._retry_seconds, pauses(*RETRY_PAUSES)
+
+        async def wait(error: Exception) -> None:
+            nonlocal deadline
             pause = next(waits)
             if time.monotonic() + pause >= deadline:
                 if not (holds_work and self.on_outage):
@@ -199,10 +219,8 @@ class Journal:
                 self.on_outage(_as_store_error(error))
                 deadline = math.inf
             await asyncio.sleep(pause)
-            try:
-                return await self.store.append(self.key, batch)
-            except Exception as failure:
-                error = failure
+
+        return wait
 
     async def _landed(self, batch: Batch, conflict: Conflict) -> int | None:
         """Raise the conflict, unless an earlier try landed and only its reply was lost."""
