@@ -18,6 +18,10 @@ class InvalidInput(TurnlogError, ValueError):
     """An argument cannot be used. Nothing was stored."""
 
 
+class InvalidSetup(InvalidInput):
+    """The agent's own configuration is wrong. The text is for its developer, not for its users."""
+
+
 class InvalidAnswer(TurnlogError):
     """An answer fits no waiting call, or contradicts an earlier one. Nothing was stored."""
 

@@ -1,6 +1,8 @@
 """Rules decide by tool and by argument, and are not fooled by another way of writing it."""
 
+import os
 import re
+import subprocess
 import sys
 from pathlib import Path
 from uuid import UUID
@@ -8,7 +10,7 @@ from uuid import UUID
 import pytest
 
 from tests.kit import Shop, agent_of, results_of, statuses
-from turnlog import Approve, InvalidInput, tool
+from turnlog import Approve, Gate, InvalidInput, tool
 from turnlog.harness import Permissions, Rule
 from turnlog.testing import call
 
@@ -131,7 +133,7 @@ async def test_edited_arguments_are_checked_again():
     assert await statuses(agent) == [("write", "denied"), ("write", "ok")]
 
 
-async def asks(store, session, line, *, always=False):
+async def asks(store, session, line, **answer):
     """Whether a call asks, in an agent that has nothing cached. It is then approved."""
     rules = Permissions(allow=["child", "refund"], ask=[Rule("write", path="*.lock")])
     child = agent_of(call("write"), "Done.", name="child", tools=TOOLS)
@@ -139,7 +141,7 @@ async def asks(store, session, line, *, always=False):
     async with agent_of(line, "Done.", tools=tools, middleware=[rules], store=store) as agent:
         waits = (await agent.run("Go.", session=session)).pending
         if waits:
-            await agent.run(Approve(waits[0].id, always=always), session=session)
+            await agent.run(Approve(waits[0].id, **answer), session=session)
         assert (await results_of(agent, session))[-1].status == "ok"
     return bool(waits)
 
@@ -167,6 +169,76 @@ async def test_always_given_to_a_subagent_is_kept_by_the_session(sqlite_url):
 async def test_a_tools_own_approval_yields_to_always_and_not_to_allow(sqlite_url):
     assert await asks(sqlite_url, "s", call("refund", cents=1), always=True)
     assert not await asks(sqlite_url, "s", call("refund", cents=1))
+
+
+@pytest.mark.parametrize("line", [call("write"), call("refund", cents=1)])
+async def test_an_end_user_cannot_grant_always(sqlite_url, line):
+    assert await asks(sqlite_url, "s", line, always=True, operator=False)
+    assert await asks(sqlite_url, "s", line)
+
+
+@pytest.mark.parametrize(
+    ("approval", "again"),
+    [(True, []), ("Ask a manager.", ["Ask a manager."]), ([Gate("boss", "Large.")], ["Large."])],
+)
+async def test_always_passes_no_gate_that_was_not_shown_or_has_a_role(approval, again):
+    tools, rules = [tool(write, approval=approval)], Permissions(ask=["write"])
+    agent = agent_of(call("write"), call("write"), "Done.", tools=tools, middleware=[rules])
+    [wait] = (await agent.run("Go.", session="s")).pending
+    waits = (await agent.run(Approve(wait.id, always=True), session="s")).pending
+    assert [wait.reason for wait in waits] == again
+    if waits:
+        waits = (await agent.run(Approve(waits[0].id, always=True), session="s")).pending
+        assert [wait.role for wait in waits] == ["boss"] * isinstance(approval, list)
+
+
+async def test_always_ends_when_the_tool_changes(sqlite_url):
+    async def waits(version):
+        options = {"tools": [tool(write, version=version)], "store": sqlite_url}
+        rules = Permissions(ask=["write"])
+        async with agent_of(call("write"), "Done.", middleware=[rules], **options) as agent:
+            if pending := (await agent.run("Go.", session="s")).pending:
+                await agent.run(Approve(pending[0].id, always=True), session="s")
+        return bool(pending)
+
+    assert [await waits(1), await waits(1), await waits(2)] == [True, False, True]
+
+
+FINGERPRINTS = """
+import re
+from decimal import Decimal
+from functools import partial
+from operator import lt
+from turnlog.harness import Permissions, Rule
+
+def above(limit):
+    return lambda size: size > limit
+
+class Above:
+    def __init__(self, limit):
+        self.limit = limit
+    def __call__(self, size):
+        return size > self.limit
+
+for wanted in [
+    "a", "b", {"a", "b", "c"}, 1, Decimal("1.5"), lambda n: n > 1, lambda n: n > 2, lambda n: n < 1,
+    lambda n: n in {"x", "y", "z"}, above(1), above(2), Above(1), Above(2), partial(lt, 1),
+    partial(lt, 2), re.compile("a").search, re.compile("b").search, str.isupper, str.islower,
+]:
+    for kind in "allow", "ask", "deny":
+        print(Permissions(**{kind: [Rule("write", size=wanted)]}).fingerprint)
+"""
+
+
+def test_a_fingerprint_is_the_same_in_every_process_and_tells_rules_apart():
+    first, second = (
+        subprocess.check_output(
+            [sys.executable, "-c", lead + FINGERPRINTS], env=os.environ | {"PYTHONHASHSEED": seed}
+        ).split()
+        for lead, seed in [("", "1"), ("import json\n\n", "2")]
+    )
+    assert first == second and len(set(first)) == len(first) == 57
+    assert Permissions(deny=["a", "b"]).fingerprint == Permissions(deny=["b", "a"]).fingerprint
 
 
 async def test_a_rule_keeps_its_patterns_to_itself_and_the_tools_own_gate_follows():
@@ -198,38 +270,6 @@ async def test_rules_cover_mcp_tools(tmp_path):
         [wait] = (await agent.run("Go.", session="s")).pending
         assert wait.args == {"path": "b"}
         assert [status for _, status in await statuses(agent)] == ["ok", "denied"]
-
-
-async def test_a_misspelt_argument_stops_the_call_and_is_reported(caplog):
-    assert await decision(Permissions(deny=[Rule("write", pth=".env")]), "write") == "error"
-    assert "names no argument of the tool. Use: path, size" in caplog.text
-
-
-@pytest.mark.parametrize("kind", ["deny", "ask"])
-@pytest.mark.parametrize("slip", ["Write", "wirte", "writes", "writ", "WR*", Rule("WRITE", size=1)])
-async def test_a_misspelt_tool_stops_the_call_and_is_reported(kind, slip, caplog):
-    assert await decision(Permissions(**{kind: [slip]}), "write") == "error"
-    assert "looks like a slip for 'write'" in caplog.text
-    assert await decision(Permissions(**{kind: [slip]}), "shell", command="ls") == "allow"
-    assert await decision(Permissions(**{kind: [slip]}, allow=["write"]), "write") == "allow"
-
-
-async def test_a_rule_for_a_tool_with_a_similar_name_is_no_slip():
-    rules, twin = Permissions(deny=["writes", "wrote"]), tool(write, name="writes")
-    child = agent_of(call("write"), "Done.", name="child", tools=[write])
-    calls = [call("write"), call("child", task="Write.")]
-    agent = agent_of(calls, "Done.", tools=[write, twin, child], middleware=[rules])
-    await agent.run("Go.", session="s")
-    own, handed_over = await results_of(agent)
-    [inner] = await results_of(agent, child=handed_over.id)
-    assert (own.status, inner.status) == ("ok", "ok")
-
-
-@pytest.mark.parametrize("wanted", [{"size": "5"}, {"size": [">1"]}, {"path": 5}])
-async def test_text_in_place_of_a_number_stops_the_call_and_is_reported(wanted, caplog):
-    rules = Permissions(deny=[Rule("write", **wanted)])
-    assert await decision(rules, "write", path="5", size=5) == "error"
-    assert "compares text with a number" in caplog.text
 
 
 @pytest.mark.parametrize("wanted", [UUID(int=7), str(UUID(int=7)), "0000*"])

@@ -4,7 +4,8 @@ from turnlog.harness.assembly import assemble
 from turnlog.harness.compaction import Compaction
 from turnlog.harness.files import Files
 from turnlog.harness.notes import Notes
-from turnlog.harness.permissions import Permissions, Rule
+from turnlog.harness.permissions import Permissions
+from turnlog.harness.rules import Rule
 from turnlog.harness.shell import Shell
 from turnlog.harness.skills import Skills
 from turnlog.harness.workspace import Workspace

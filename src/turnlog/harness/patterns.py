@@ -8,7 +8,6 @@ import posixpath
 import re
 import shlex
 import unicodedata
-from collections import Counter
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from functools import lru_cache
@@ -22,14 +21,6 @@ _SIMPLE_COMMAND = re.compile(r"""(?:[^;&|\n'"$`\\<>(){}#]|'[^']*'|"[^"$`\\]*")++
 _SEPARATORS = re.compile(r"[;&|\n`(){}]")
 _QUOTING = re.compile(r"""\\\n|['"\\]""")
 _COMPUTED = re.compile(r"[$`]|\{[^\s{]*(?:,|\.\.)|(?:^|[;&|\n(])[ \t]*+[^\s;&|(*?\[]*+[*?\[]")
-
-
-@lru_cache(maxsize=4096)
-def resembles(name: str, pattern: str) -> bool:
-    """Whether a tool's name fits but for case, separators, order, or one letter more or less."""
-    name, pattern = (re.sub(r"[-_.]+", "_", text.casefold()) for text in (name, pattern))
-    ours, theirs = Counter(name.replace("_", "")), Counter(pattern.replace("_", ""))
-    return fnmatchcase(name, pattern) or (ours - theirs).total() + (theirs - ours).total() <= 1
 
 
 def surely(argument: str, value: str, patterns: Sequence[str]) -> bool:
@@ -60,7 +51,7 @@ def possibly(argument: str, value: str, patterns: Sequence[str]) -> bool:
         forms = [f"*[ /]{core} *" for core in cores]
     else:
         readings = [f"/{value}/", f"/{_as_path(value)}/"]
-        forms = [form for pattern in patterns for form in _path_forms(_as_path(pattern))]
+        forms = [form for pattern in patterns for form in _path_forms(pattern)]
     return any(fnmatchcase(reading, form) for reading in readings for form in forms)
 
 
@@ -73,8 +64,10 @@ def _spelled(command: str) -> str:
     return " ".join(shlex.split(command))
 
 
+@lru_cache(maxsize=1024)
 def _path_forms(pattern: str) -> list[str]:
     """Patterns for the path and all below it. An absolute one can also be reached by `..`."""
+    pattern = _as_path(pattern)
     core = pattern.removesuffix("/*").rstrip("/")
     return [f"/{core}/*", f"*/..{core}/*"] if pattern.startswith("/") else [f"*/{core}/*"]
 

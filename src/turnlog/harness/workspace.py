@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from turnlog import Context, InvalidInput
+from turnlog import Context, InvalidInput, InvalidSetup
 
 MOUNT = "/workspace"  # where the sandbox shows it
 PRIVATE = ".turnlog"  # the default store's folder, which no tool may see
@@ -39,7 +39,7 @@ class Workspace:
         """The folder of a run's user, unless the tools could reach the run's store in it."""
         folder, store = self.folder(ctx.user), store_folder(ctx)
         if store and store.is_relative_to(folder) and not store.is_relative_to(folder / PRIVATE):
-            raise InvalidInput(
+            raise InvalidSetup(
                 f"The store is inside the workspace {folder}, where tools could read every "
                 f"session. Move it out, or into {folder / PRIVATE}."
             )

@@ -9,6 +9,7 @@ from weakref import WeakSet
 
 from turnlog.runtime.middleware import Middleware, Next, longest_hold
 from turnlog.tools.context import Context
+from turnlog.tools.tool import Tool
 
 logger = logging.getLogger("turnlog")
 
@@ -50,6 +51,8 @@ class Hooks:
         self.after_acting = self._hooks("after_acting")
         self.event = self._hooks("on_event")
         self.finish = self._hooks("on_finish")
+        self.tool_checks = self._hooks("check_tools")
+        self.checked_tools: set[tuple[Tool, ...]] = set()
         holders = [*own, *self._overriding("on_output"), *self._overriding("on_model_call")]
         self.hold = longest_hold([each.hold for each in holders])
         for each in own:
@@ -58,7 +61,10 @@ class Hooks:
     def under(self, parent: "Hooks") -> "Hooks":
         """These hooks in a sub-agent, inside those that its parents pass down."""
         above = (*parent._inherited, *parent._own)
-        return Hooks(self._own, [each for each in above if each not in self._own])
+        hooks = Hooks(self._own, [each for each in above if each not in self._own])
+        checks = self._overriding("check_tools")  # a parent's has seen these tools, among others
+        hooks.tool_checks = [each.check_tools for each in checks if each not in above]
+        return hooks
 
     def _overriding(self, position: str) -> list[Middleware[Any]]:
         passed_down = [each for each in self._inherited if position in each.in_subagents]

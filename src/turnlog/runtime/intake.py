@@ -10,6 +10,7 @@ from turnlog.runtime.context import RunContext
 from turnlog.runtime.inputs import split_inputs
 from turnlog.runtime.models import ChosenModel
 from turnlog.runtime.subagent import check_approval
+from turnlog.runtime.tool_check import check_tools
 from turnlog.runtime.writer import Writer
 from turnlog.session.admission import Admission, admit
 from turnlog.session.answers import Answer, Approve, Deny, Pending
@@ -85,3 +86,5 @@ async def _equip(ctx: RunContext, request: RunRequest) -> None:
     if request.tools or config.toolbox.sets:
         scope.toolbox = await config.toolbox.opened(ctx, request.tools)
     _ = scope.toolbox.specs  # a tool that cannot be described is refused before anything is stored
+    if scope.hooks.tool_checks:
+        await check_tools(ctx, request.tools)

@@ -107,6 +107,14 @@ class Middleware(Generic[DepsT]):
         """
         return type(self).__qualname__
 
+    def check_tools(self, tools: Sequence[Tool], prefixes: Sequence[str]) -> None:
+        """Raises to refuse a run before anything is stored. Tools that passed are not shown again.
+
+        Args:
+            tools: All that the run can reach, those of its toolsets and of other agents included.
+            prefixes: How the names begin of tools that toolsets may add or drop at any time.
+        """
+
     async def on_input(self, ctx: Context[DepsT], message: Message) -> Message | str | None:
         """Sees each message from outside before it is stored. Returns it, changed or not."""
         return message

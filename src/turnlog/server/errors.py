@@ -11,6 +11,7 @@ from starlette.responses import Response
 from turnlog import (
     InvalidAnswer,
     InvalidInput,
+    InvalidSetup,
     ModelError,
     PendingCalls,
     SessionBusy,
@@ -86,7 +87,7 @@ class HTTPError(TurnlogError):
 def http_error_of(error: Exception) -> HTTPError:
     """What may be said of any error. One whose text is withheld is logged."""
     for kind, (status, code) in _CALLERS_FAULT.items():
-        if isinstance(error, kind):
+        if isinstance(error, kind) and not isinstance(error, InvalidSetup):
             return HTTPError(status, code, str(error))
     match error:
         case HTTPError():

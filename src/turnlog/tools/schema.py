@@ -100,6 +100,7 @@ class Signature:
     def __init__(self, function: Callable[..., Any], name: str, scope: dict[str, Any]) -> None:
         self._names = _globals(function), scope
         self.context: str | None = None
+        self.annotations: dict[str, Any] = {}
         try:
             self._signature = inspect.signature(function)
             # The parameters that a partial has bound by position are gone from its signature.
@@ -136,7 +137,7 @@ class Signature:
             if self._is_context(parameter):
                 self.context = name
                 continue
-            kind = self._type(parameter.annotation)
+            kind = self.annotations[name] = self._type(parameter.annotation)
             if isinstance(default, FieldInfo):
                 kind = Annotated[kind, default]
             if description := joined([self._docs.parameters.get(name), *annotated(kind)]):

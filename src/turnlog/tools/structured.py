@@ -30,6 +30,10 @@ class OutputTool(Tool[..., Any]):
     def spec(self) -> ToolSpec:
         return ToolSpec(NAME, DESCRIPTION, self._arguments.schema)
 
+    @property
+    def annotations(self) -> None:
+        return None
+
     def validate(self, args: dict[str, Any]) -> dict[str, Any]:
         value = self._arguments.read(args)
         return {"result": value} if self._arguments is self._output else value

@@ -7,7 +7,7 @@ import dataclasses
 import inspect
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic, Unpack, cast, overload
 
@@ -136,6 +136,11 @@ class Tool(Generic[P, R]):
             raise InvalidInput(f"The tool {self.name!r} has no argument {self.stream!r} to stream.")
         return ToolSpec(self.name, valid(description), schema)
 
+    @property
+    def annotations(self) -> Mapping[str, Any] | None:
+        """The type of each argument, or `None` if the tool has only a JSON Schema."""
+        return self._signature.annotations if self.schema is None else None
+
     @cached_property
     def gates(self) -> tuple[Gate, ...]:
         """`approval`, in whatever form it was given, as a list of gates."""
@@ -239,6 +244,11 @@ def _scope_of(function: object) -> dict[str, Any]:
 
 class Toolset(ABC):
     """Tools that are known only when a run begins, such as those of an MCP server."""
+
+    @property
+    def prefixes(self) -> Sequence[str]:
+        """How its tools' names begin. A permission rule may name such a tool while it is away."""
+        return ()
 
     @abstractmethod
     async def tools(self, ctx: Context[Any]) -> Sequence[Tool]:

@@ -63,6 +63,11 @@ class MCPConfig(Toolset):
                 raise InvalidInput(f"{self.path}, server {name!r}: {error}") from None
         return servers
 
+    @property
+    def prefixes(self) -> Sequence[str]:
+        """What begins the names of each server's tools."""
+        return [prefix for server in self.servers.values() for prefix in server.prefixes]
+
     async def tools(self, ctx: Context[Any] | None = None) -> Sequence[Tool]:
         """The tools of all the servers, which connect at the same time."""
         lists = await asyncio.gather(*(server.tools(ctx) for server in self.servers.values()))

@@ -114,6 +114,11 @@ class MCPServer(Toolset):
     def __repr__(self) -> str:
         return f"MCPServer({self.name!r})"
 
+    @property
+    def prefixes(self) -> Sequence[str]:
+        """What begins the name of each of its tools."""
+        return [self._prefix]
+
     async def tools(self, ctx: Context[Any] | None = None) -> Sequence[Tool]:
         """The tools as they are now. Raises `MCPUnavailable` if they have never been listed."""
         listing = await self._connection.listing()
