@@ -103,7 +103,7 @@ class Received:
 
 
 class MockProvider:
-    def __init__(self, *replies, default=None):
+    def __init__(self, *replies, default=None, tls=None):
         self.replies = deque(replies)
         self.default = default
         self.host = None
@@ -113,7 +113,9 @@ class MockProvider:
         self._lock = threading.Lock()
         self._server = _Server(("127.0.0.1", 0), _Handler)
         self._server.provider = self
-        self.url = f"http://127.0.0.1:{self._server.server_port}"
+        if tls:
+            self._server.socket = tls.wrap_socket(self._server.socket, server_side=True)
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self._server.server_port}"
 
     def __enter__(self):
         threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()

@@ -88,7 +88,7 @@ def tools(cancel):
 
 
 def random_reply(chance):
-    if chance.random() < 0.08:
+    if chance.random() < 0.14:
         return chance.choice([Fail(401), Raw([], "drop")])
     parts = chance.choices(TEXTS, k=chance.randrange(3))
     for name in chance.choices(NAMES, k=chance.choice([0, 0, 1, 1, 2, 3])):

@@ -68,8 +68,11 @@ async def test_refusals_are_met_one_after_another_and_each_keeps_to_its_level(pr
     assert efforts == ["none", None, None, None, "high"]
 
 
-async def test_a_host_that_wants_strict_turns_gets_them(provider):
-    provider.script(refusal("Conversation roles must alternate user/assistant/..."), "Fine.")
+@pytest.mark.parametrize("status", [400, 500])
+async def test_a_host_that_wants_strict_turns_gets_them(provider, status):
+    provider.script(
+        refusal("Conversation roles must alternate user/assistant/...", status), "Fine."
+    )
     await ask(provider.model(), HELLO, HELLO)
     assert provider.requests[1].messages == [{"role": "user", "content": "Hello\n\nHello"}]
 

@@ -2,6 +2,8 @@
 
 import asyncio
 import base64
+import os
+import ssl
 import subprocess
 import sys
 import threading
@@ -238,6 +240,42 @@ async def test_a_function_gives_a_fresh_token_for_each_request(provider, asynchr
 async def test_a_function_that_gives_no_key_is_named(provider, function):
     error = await error_of(ask(provider.model(api_key=function)))
     assert (error.kind, "function in api_key=" in str(error)) == ("auth", True)
+
+
+async def test_a_token_server_that_is_down_for_a_moment_is_asked_again(provider):
+    outages = [ConnectionRefusedError()]
+
+    def token():
+        if outages:
+            raise outages.pop()
+        return "the-token"
+
+    provider.script("Fine.")
+    assert (await answer(provider.model(api_key=token))).text == "Fine."
+
+
+@pytest.mark.parametrize("platform", ["linux", "another"])
+def test_only_a_certificate_that_the_system_trusts_is_accepted(tmp_path, platform):
+    """Another platform is only named here, so that truststore runs, on Linux's certificates."""
+    pem, key = str(tmp_path / "server.pem"), str(tmp_path / "server.key")
+    options = "-x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    command = ["openssl", "req", *options.split(), "-out", pem, "-keyout", key]
+    subprocess.run(command, check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(pem, key)
+    with MockProvider("Trusted.", tls=context) as secure:
+        program = f"""
+import asyncio, sys, aiohttp
+from turnlog.models import Deltas, OpenAIChat, Request
+sys.platform = "{platform}"
+model = OpenAIChat("m", "{secure.url}")
+print(asyncio.run(model.generate(Request(model, "", []), Deltas())).text)
+"""
+        refused, trusted = (
+            subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True)
+            for env in (os.environ, os.environ | {"SSL_CERT_FILE": pem})
+        )
+    assert ("CERTIFICATE_VERIFY_FAILED" in refused.stderr, trusted.stdout) == (True, "Trusted.\n")
 
 
 async def test_a_socks_proxy_is_refused_and_not_skipped(pointed, monkeypatch):

@@ -18,6 +18,7 @@ Key = str | Callable[[], str] | Callable[[], Awaitable[str]]
 Signer = Callable[[str, bytes], Awaitable[dict[str, str]]]
 
 _BEARER_VARIABLES = {"ANTHROPIC_AUTH_TOKEN"}
+_NETWORK_ERROR = re.compile("Connect|Timeout|Transport|ServiceRequest")  # as the SDKs name them
 _SECRET_HEADER = re.compile(r"auth|key|token|secret|cookie", re.IGNORECASE)
 
 
@@ -154,13 +155,15 @@ class Access:
 
 
 async def obtain(getting: Awaitable[T], advice: str) -> T:
-    """Await credentials. A failure is an `auth` error, so that `Fallback` moves on."""
+    """Await credentials. A failure is a `ModelError`, so that `Fallback` moves on."""
     try:
         return await getting
     except (ModelError, MissingExtra):
         raise
     except Exception as error:
         problem = f"There are no credentials ({type(error).__name__}: {error})."
+        if _NETWORK_ERROR.search(type(error).__name__):
+            raise ModelError(problem) from error  # the server that gives tokens may come back
         raise ModelError(f"{problem} {advice}", "auth") from error
 
 

@@ -34,6 +34,7 @@ _PHRASES: tuple[tuple[ModelErrorKind, str], ...] = (
         r"|context (length|window) (exceeded|exceeds)|`inputs` tokens \+ `max_new_tokens`",
     ),
     ("auth", r"api key not valid|incorrect api key"),
+    ("bad_request", r"roles must alternate"),  # llama.cpp reports a template's refusal as a 500
 )
 # These hold even under a 429, for which they are no passing limit.
 _FINAL_PHRASES: tuple[tuple[ModelErrorKind, str], ...] = (
