@@ -41,6 +41,10 @@ nav:
       - observers.md
       - tenants.md
       - cli.md
+  - Running a business:
+      - cost.md
+      - budgets.md
+      - feedback.md
   - Moving in:
       - importing.md
       - from-agentscope.md

@@ -7,6 +7,7 @@ from turnlog.errors import (
     InvalidAnswer,
     InvalidInput,
     InvalidSetup,
+    LimitReached,
     MissingExtra,
     ModelError,
     NoOutput,
@@ -23,6 +24,7 @@ from turnlog.runtime.stream import StartedTurn, Stream
 from turnlog.session import events
 from turnlog.session.answers import Answer, Approve, Deny, Pending, Provide
 from turnlog.session.events import Event
+from turnlog.session.feedback import Feedback
 from turnlog.session.messages import (
     Media,
     Message,
@@ -33,8 +35,10 @@ from turnlog.session.messages import (
     ToolResult,
     Usage,
 )
+from turnlog.session.prices import Price
 from turnlog.session.prompts import result_text
 from turnlog.session.result import Result, TurnInfo
+from turnlog.session.usage import Charge
 from turnlog.sessions import Sessions
 from turnlog.stores.protocol import Batch, Key, SessionInfo, Store
 from turnlog.streaming.observers import Observer
@@ -50,10 +54,12 @@ __all__ = [
     "Approve",
     "Ask",
     "Batch",
+    "Charge",
     "Conflict",
     "Context",
     "Deny",
     "Event",
+    "Feedback",
     "Filters",
     "Gate",
     "IllegalEntry",
@@ -62,6 +68,7 @@ __all__ = [
     "InvalidInput",
     "InvalidSetup",
     "Key",
+    "LimitReached",
     "Media",
     "Message",
     "Middleware",
@@ -74,6 +81,7 @@ __all__ = [
     "OutcomeUnknown",
     "Pending",
     "PendingCalls",
+    "Price",
     "Provide",
     "Reply",
     "Request",

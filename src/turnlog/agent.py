@@ -23,7 +23,7 @@ from turnlog.runtime.scope import Control, Scope
 from turnlog.runtime.stream import StartedTurn, Stream
 from turnlog.runtime.subagent import Subagent
 from turnlog.runtime.turn import TurnRunner
-from turnlog.runtime.writer import Writer
+from turnlog.runtime.writer import Writer, book
 from turnlog.session.answers import Answer, Pending
 from turnlog.session.commands import UNNAMED, IfPending
 from turnlog.session.messages import Media, Message, new_id
@@ -282,7 +282,11 @@ class Agent(Sessions, Generic[DepsT, OutputT]):
             config, key, self._logs.unscoped.store, log, Control(log.state), EventDispatcher()
         )
         scope.deps = await resolved(config.deps(key.user, key.session)) if config.deps else None
-        return await screen(RunContext(scope), messages)
+        try:
+            return await screen(RunContext(scope), messages)
+        finally:
+            if scope.control.unbooked:
+                await book(self._logs, key, scope.control.unbooked, {})
 
     def _request(self, inputs: Sequence[Any], options: RunOptions[DepsT]) -> tuple[Key, RunRequest]:
         if strange := options.keys() - RunOptions.__optional_keys__:

@@ -50,6 +50,17 @@ class TakenOver(TurnlogError):
         self.operator = operator
 
 
+class LimitReached(TurnlogError):
+    """A request was not made, since a limit such as a budget is reached. `reason` names it."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return f"A limit is reached: {self.reason}."
+
+
 class NoOutput(TurnlogError):
     """`Result.output` was read, but no terminal tool gave one."""
 

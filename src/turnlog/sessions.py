@@ -2,10 +2,11 @@
 
 from turnlog.verbs.controlling import Controlling
 from turnlog.verbs.managing import Managing
+from turnlog.verbs.rating import Rater
 from turnlog.verbs.reading import Reading
 
 
-class Sessions(Reading, Controlling, Managing):
+class Sessions(Reading, Controlling, Managing, Rater):
     """The sessions of a store. An `Agent` is one of these that can also run turns.
 
     Args:

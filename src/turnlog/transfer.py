@@ -79,6 +79,8 @@ async def create(logs: Logs, key: Key, parts: Parts, *, fork: bool = False) -> N
             fold(entries)
     except IllegalEntry as error:
         raise InvalidInput(f"The entries do not make a valid log: {error}") from error
+    if fork:
+        parts = {part: [each.replace(forked=True) for each in parts[part]] for part in parts}
     async with writing(logs, key) as writer:
         journal = writer.journal
         if writer.state.version:

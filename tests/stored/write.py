@@ -74,6 +74,7 @@ async def write(url):
         await agent.append("An operator here.", state={"old": "gold"}, by="ana", **WHO)
         await agent.takeover(by="ana", **WHO)
         await agent.handback(**WHO)
+        await agent.rate(rating="down", comment="太慢了", **WHO)
         await agent.steer("Be brief", **WHO)
         await agent.run("A mistake", **WHO)
         await agent.rewind(turn=4, **WHO)

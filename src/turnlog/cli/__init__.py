@@ -27,6 +27,7 @@ COMMANDS = {
         "deny": ("resuming:deny", "Refuse a waiting call."),
         "provide": ("resuming:provide", "Give an external call its result."),
         "steer": ("managing:steer", "Give the model a message at its next step."),
+        "rate": ("managing:rate", "Give feedback on a reply."),
         "cancel": ("managing:cancel", "Cancel the turn that runs or waits."),
         "takeover": ("managing:takeover", "Silence the agent, so that a person can reply."),
         "reply": ("managing:reply", "Reply in the agent's place."),

@@ -71,6 +71,29 @@ def handback(session: str, user: str, store: str | None) -> None:
 
 @click.command()
 @click.argument("session")
+@click.argument("rating", type=click.Choice(["up", "down", "none"], case_sensitive=False))
+@click.option("--comment", metavar="TEXT", help="What was good or bad.")
+@click.option("--message", metavar="ID", help="The reply. By default the latest.")
+@click.option("--by", metavar="NAME", help="Who gives it. By default the session's user.")
+@user_option
+@store_option
+def rate(
+    session: str,
+    rating: str,
+    comment: str | None,
+    message: str | None,
+    by: str | None,
+    user: str,
+    store: str | None,
+) -> None:
+    """Rate a reply in SESSION. `none` with no comment withdraws an earlier opinion."""
+    given = None if rating == "none" else rating
+    with opened_store(store) as opened:
+        opened.sync.rate(session, given, comment=comment, message_id=message, by=by, user=user)
+
+
+@click.command()
+@click.argument("session")
 @click.option("--turn", type=int, help="Copy only what came before this turn.")
 @click.option("--to", metavar="NAME", help="The copy's name. By default a new one.")
 @user_option

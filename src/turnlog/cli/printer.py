@@ -120,6 +120,10 @@ class Printer:
                 self._note("older messages are now a summary, for the model")
             case c.TakeoverItem(operator=by):
                 self._note("handed back to the agent" if by is None else f"taken over by {by!r}")
+            case c.RatingItem():
+                who = "the user" if item.by is None else repr(item.by)
+                opinion = ", ".join(filter(None, (item.rating, item.comment))) or "withdrawn"
+                self._note(f"feedback from {who} on {item.message_id}: {opinion}")
             case c.EndItem():
                 self._finish(item.result)
             case _:

@@ -1,6 +1,7 @@
 """What a long-running agent needs, as middleware: each piece alone, or all of them assembled."""
 
 from turnlog.harness.assembly import assemble
+from turnlog.harness.budget import Budget
 from turnlog.harness.compaction import Compaction
 from turnlog.harness.files import Files
 from turnlog.harness.notes import Notes
@@ -11,6 +12,7 @@ from turnlog.harness.skills import Skills
 from turnlog.harness.workspace import Workspace
 
 __all__ = [
+    "Budget",
     "Compaction",
     "Files",
     "Notes",

@@ -1,6 +1,7 @@
 """What the engine asks of a model, and what it gets back."""
 
 import asyncio
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Literal
@@ -11,6 +12,7 @@ from turnlog.errors import InvalidInput, ModelError
 from turnlog.models.rates import QUEUES, Place
 from turnlog.models.retry import Retry
 from turnlog.session.messages import Block, Message, Record, Source, Text, ToolCall, Usage, new_id
+from turnlog.session.prices import Price, listed_cost
 
 Finish = Literal["stop", "length", "pause"]
 
@@ -140,10 +142,12 @@ class Model(ABC):
 
     Attributes:
         id: `"provider:name"`. Opaque data goes back only to a model with the same id.
+        price: Its price, where that is not the one that `genai-prices` lists for its id.
     """
 
     id: str
     retry: Retry = Retry()
+    price: Price | None = None
 
     @property
     def address(self) -> tuple[str, int] | None:
@@ -174,6 +178,12 @@ class Model(ABC):
                 attempt += 1
         finally:
             place.leave()
+
+    def cost(self, usage: Usage) -> float | None:
+        """What one request with this usage costs now, in dollars, or `None` if that is unknown."""
+        if not usage.total_tokens:  # its provider did not count them
+            return 0.0 if self.price == Price(0, 0) else None
+        return self.price.cost(usage) if self.price else listed_cost(self.id, usage, time.time())
 
     def check(self, messages: Sequence[Message]) -> None:  # noqa: B027
         """Raise `InvalidInput` if new messages hold something that this model cannot be sent."""

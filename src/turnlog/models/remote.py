@@ -18,6 +18,7 @@ from turnlog.models.refusals import Refusal, refusal_in
 from turnlog.models.retry import Retry
 from turnlog.models.transcript import Item, Transcript
 from turnlog.session.messages import Media, Message
+from turnlog.session.prices import Price
 from turnlog.session.text import to_json
 
 if TYPE_CHECKING:
@@ -43,6 +44,7 @@ class RemoteModel(Model, Generic[T]):
         headers: More HTTP headers.
         timeout: Seconds that the provider may go without adding to its reply.
         max_concurrency: How many requests one event loop has in flight. The rest wait.
+        price: In place of the listed one, or for a model that has none.
     """
 
     _protocol: ClassVar[str]
@@ -62,6 +64,7 @@ class RemoteModel(Model, Generic[T]):
         timeout: float = 600.0,
         max_concurrency: int = 512,
         retry: Retry = Model.retry,
+        price: Price | None = None,
     ) -> None:
         if not isinstance(name, str) or not name.strip():
             raise InvalidInput(f"A model's name is text, such as 'gpt-6-luna', not {name!r}.")
@@ -71,6 +74,8 @@ class RemoteModel(Model, Generic[T]):
         for option, given, kind in ("settings", settings, Settings), ("retry", retry, Retry):
             if not isinstance(given, kind):
                 raise InvalidInput(f"{option} is a {kind.__name__}(...), not {given!r:.80}.")
+        if not isinstance(price, Price | None):
+            raise InvalidInput(f"price is a turnlog.Price(...), not {price!r:.80}.")
         if not (api_key is None or isinstance(api_key, str) or callable(api_key)):
             raise InvalidInput(f"api_key is text or a function, not {type(api_key).__name__}.")
         base_url = str(base_url).strip() if base_url else None
@@ -86,6 +91,7 @@ class RemoteModel(Model, Generic[T]):
         self.id = f"{host.name}:{name}"
         self.settings = settings
         self.retry = retry
+        self.price = price
         self._warned: set[str] = set()
         self._access = Access(
             host, base_url, api_key, {**self._protocol_headers, **(headers or {})}

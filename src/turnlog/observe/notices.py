@@ -15,7 +15,7 @@ Json = dict[str, Any]
 MAX_CHARACTERS = 65_536
 MAX_RUNS = 100_000  # that are remembered at once; one that loses its lease tells of no end
 
-_CONTENT = ("text", "args", "edited_args", "output", "reason", "stop_reason", "sources")
+_CONTENT = ("text", "comment", "args", "edited_args", "output", "reason", "stop_reason", "sources")
 
 
 class Notices:
@@ -97,10 +97,12 @@ def _fact(item: c.Item) -> tuple[str, Json] | None:
             return ("wait", about) if item.status == "open" else None
         case c.TakeoverItem(operator=operator):
             return ("handback", {}) if operator is None else ("takeover", {"by": operator})
+        case c.RatingItem():
+            return "feedback", _fields(item, "message_id", "rating", "comment", "by")
         case c.EndItem(result=ended):
             ending = {"turn": ended.turn, "status": ended.reason, "stop_reason": ended.stop_reason}
             ending |= _cited(ended.sources)
-            return "turn_end", ending | {"usage": msgspec.structs.asdict(ended.usage)}
+            return "turn_end", ending | {"usage": msgspec.structs.asdict(ended.usage.tokens)}
         case c.StartItem() | c.SummaryItem():
             return None
         case _:

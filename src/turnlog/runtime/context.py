@@ -1,11 +1,13 @@
 """The engine's side of `Context`. Its methods that are not async work from a tool's thread too."""
 
+import time
 from collections.abc import Sequence
 from contextvars import ContextVar
 from copy import copy, deepcopy
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
+from turnlog.errors import LimitReached
 from turnlog.log.logs import read_all
 from turnlog.models.protocol import Deltas, Reply, Request
 from turnlog.runtime.hooks import Hook, chain
@@ -97,6 +99,11 @@ class RunContext(Context[Any]):
         for scope in self.scope.lineage() if self._stops_parents else [self.scope]:
             scope.control.stop = scope.control.stop or stop
 
+    def limit(self, reason: str) -> NoReturn:
+        for scope in self.scope.lineage():
+            scope.control.stop = scope.control.stop or Stopped("limit", str(reason), patient=True)
+        raise LimitReached(str(reason))
+
     def progress(self, message: Any, done: float | None = None, total: float | None = None) -> None:
         events, call = self.scope.events, self.scope.state.turn.calls.get(self.call_id or "")
         if events.deltas and call and not call.result:
@@ -108,8 +115,9 @@ class RunContext(Context[Any]):
 
     async def ask(self, request: Request) -> Reply:
         async def generate(request: Request) -> Reply:
+            sent_at = time.time()
             reply = await request.model.generate(request, Deltas())
-            self.scope.spend(reply.usage)
+            self.scope.spend(self.scope.metered(request, reply, sent_at))
             return reply
 
         async def with_retries(request: Request) -> Reply:

@@ -131,10 +131,12 @@ class ModelStep:
             self._discard()
         queue = self._guard.queue() if self._guard else None
         self._attempt = attempt = self._new_attempt(queue)
-        self._offered, self._started_at = tuple(request.tools), time.time()
+        self._offered = tuple(request.tools)
+        self._started_at = sent_at = time.time()
         try:
             reply = await request.model.generate(request, attempt)
-            self._usage = reply.usage
+            self._book()  # a middleware may have had another attempt under way
+            self._usage = self._scope.metered(request, reply, sent_at)
             return await self._through_guards(reply, queue) if queue else reply
         except BaseException:
             if not self._scope.control.halted:
@@ -191,6 +193,9 @@ class ModelStep:
         """Take back the latest attempt. Its tokens were spent all the same."""
         if self._attempt:
             self._attempt.retract()
+        self._book()
+
+    def _book(self) -> None:
         if self._usage.requests:
             self._scope.spend(self._usage)
         self._usage = _NOTHING
@@ -210,7 +215,7 @@ class ModelStep:
             "assistant", content, attempt.id, reply.model, None, interrupted, (*sources,)
         )
         usage, self._usage = self._usage, _NOTHING
-        if scope.parent:
+        if scope.parent and usage.requests:
             scope.parent.spend(usage)
         if scope.events.deltas:
             self._show(message)

@@ -8,14 +8,15 @@ from typing import Any, Protocol
 
 from turnlog.errors import TurnlogError
 from turnlog.log.cache import Folded
+from turnlog.models.protocol import Reply, Request
 from turnlog.runtime.config import AgentConfig, RunRequest
 from turnlog.runtime.hooks import Hooks
 from turnlog.runtime.middleware import Inputs
 from turnlog.runtime.values import Values
 from turnlog.session.entries import Entry, Stopped
-from turnlog.session.messages import Usage
 from turnlog.session.result import Result
 from turnlog.session.state import State
+from turnlog.session.usage import Charge, Usage
 from turnlog.stores.protocol import Key, Store
 from turnlog.streaming.dispatcher import EventDispatcher
 from turnlog.tools.context import Context
@@ -27,10 +28,12 @@ class Control:
     Attributes:
         stop: How the turn was asked to end, if it was. Any thread may set it.
         abandoned: The run is going down without ending its turn, as in a crash.
+        unbooked: What guards have spent while no turn ran, and no entry holds yet.
     """
 
     stop: Stopped | None = None
     abandoned = False
+    unbooked: Usage | None = None
     _values: Values | None = None
 
     def __init__(self, state: State) -> None:
@@ -39,7 +42,7 @@ class Control:
     @property
     def halted(self) -> bool:
         """Whether the turn is to end without waiting for what runs."""
-        return self.stop is not None and self.stop.reason != "stopped"
+        return self.stop is not None and self.stop.reason != "stopped" and not self.stop.patient
 
     @property
     def values(self) -> Values:
@@ -72,6 +75,7 @@ class Control:
 
     def spend(self, usage: Usage) -> None:
         """Count tokens that belong to none of the turn's replies."""
+        self.unbooked = (self.unbooked or Usage()) + usage
 
 
 class ChildRun(Protocol):
@@ -123,6 +127,19 @@ class Scope:
         while scope:
             yield scope
             scope = scope.parent
+
+    def metered(self, request: Request, reply: Reply, at: float) -> Usage:
+        """What a request that was sent at this time has used, with its charge."""
+        counts = (*reply.usage.counts[:-1], reply.usage.requests or 1)
+        price, purpose = request.model.price, request.purpose
+        charge = Charge(
+            *counts,
+            model=reply.model or request.model.id,
+            purpose="subagent" if self.parent and purpose == "step" else purpose,
+            at=at,
+            dollars=request.model.cost(reply.usage) if price else None,
+        )
+        return Usage(*counts, charges=(charge,))
 
     def spend(self, usage: Usage) -> None:
         """Count tokens that belong to none of this turn's replies, here and in every parent."""

@@ -9,11 +9,11 @@ from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from turnlog.errors import StoreError, TurnlogError
+from turnlog.errors import LimitReached, StoreError, TurnlogError
 from turnlog.log import inbox
 from turnlog.runtime.scope import Control
 from turnlog.runtime.writer import Writer
-from turnlog.session.commands import Cancel, Posted, Steer
+from turnlog.session.commands import Cancel, Posted
 from turnlog.session.entries import Entry, Spent, Stopped
 from turnlog.session.messages import Usage
 from turnlog.stores.protocol import INBOX
@@ -33,7 +33,6 @@ class Supervisor(Control):
     """
 
     _staged_stop: Stopped | None = None
-    _unbooked: Usage | None = None  # spent by a guard, before the turn began
     _sleeper: asyncio.Future[None] | None = None
     _woken = _inbox_changed = _began = False
 
@@ -47,8 +46,9 @@ class Supervisor(Control):
     def begin(self, time_budget: float | None) -> None:
         """Start to listen for interruptions."""
         self._began = True
-        if self._unbooked:
-            self.spend(self._unbooked)
+        if usage := self.unbooked:
+            self.unbooked = None
+            self.spend(usage)
         if not self._journal.key.part:
             self._journal.lease.on_failure = self.wake
             self._undo.append(self._loop.call_later(WATCH_AFTER, self._watch_inbox).cancel)
@@ -95,7 +95,7 @@ class Supervisor(Control):
 
     def spend(self, usage: Usage) -> None:
         if not self._began:
-            self._unbooked = usage + (self._unbooked or Usage())
+            super().spend(usage)
         elif not self._journal.closed and self._state.turn.status == "running":
             self._journal.stage(Spent(usage))
             self.wake()
@@ -140,7 +140,7 @@ class Supervisor(Control):
         if not (fetched and take):
             return self.stop is self._staged_stop
         for command in commands:
-            if isinstance(command, Steer):
+            if not isinstance(command, Cancel):
                 await self._writer.apply(command)
         journal.stage(fetched)
         return False
@@ -187,6 +187,7 @@ class Supervisor(Control):
                 await asyncio.wait(tasks, timeout=GRACE_SECONDS)
             if self.children:  # each has a grace of its own, and then its log to close
                 await asyncio.wait(self.children)
+        failures = [f for f in failures if not (self.stop and isinstance(f, LimitReached))]
         if failures and not self.halted:
             raise as_failure(failures[0])
 

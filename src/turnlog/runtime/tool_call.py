@@ -8,7 +8,7 @@ from copy import deepcopy
 from functools import partial
 from typing import Any, Literal
 
-from turnlog.errors import TurnlogError
+from turnlog.errors import LimitReached, TurnlogError
 from turnlog.runtime.context import RunContext
 from turnlog.runtime.gates import Closed, Gates
 from turnlog.runtime.guards import OutputGuard
@@ -333,7 +333,7 @@ class ToolCallRunner:
 
     def _told(self, error: BaseException) -> str:
         """What the model may know of an error. The rest goes to the log."""
-        if isinstance(error, ToolError):
+        if isinstance(error, ToolError | LimitReached):
             return str(error)
         logger.error(
             "The call %s (%s) failed", self.call.request.name, self.call.id, exc_info=error

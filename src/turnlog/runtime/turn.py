@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any, Literal
 
-from turnlog.errors import ModelError, StoreError, TurnlogError
+from turnlog.errors import LimitReached, ModelError, StoreError, TurnlogError
 from turnlog.log import inbox
 from turnlog.log.logs import Logs
 from turnlog.runtime.agent_middleware import AgentMiddlewareRunner
@@ -20,12 +20,12 @@ from turnlog.runtime.middleware import Inputs
 from turnlog.runtime.model_step import is_refusal
 from turnlog.runtime.scope import ChildRun, Scope
 from turnlog.runtime.supervisor import Supervisor
-from turnlog.runtime.writer import Writer
+from turnlog.runtime.writer import Writer, book
 from turnlog.session import entries as e
 from turnlog.session import events as ev
 from turnlog.session import steps
 from turnlog.session.admission import Admission
-from turnlog.session.messages import Message, new_id
+from turnlog.session.messages import Message, Usage, new_id
 from turnlog.session.result import Result
 from turnlog.session.sources import still_cited
 from turnlog.session.state import State
@@ -128,6 +128,9 @@ class TurnRunner:
                 self.events.close()
                 self._call(self._on_finish)
                 await writer.close()
+                usage = self._supervisor.unbooked
+                if usage and not (self.key.part or self.task.cancelling()):
+                    await book(self._logs, self.key, usage, self._request.labels or {})
         except Exception as error:
             if self.outcome.done():
                 self._log_failure(error)
@@ -163,18 +166,9 @@ class TurnRunner:
             journal.label(self._request.labels)
 
     async def _through_middleware(self) -> Result[Any]:
-        hooks, supervisor, inputs = self._scope.hooks, self._supervisor, self._request.inputs
-        given = None
         try:
-            if hooks.input:
-                inputs = await guard_inputs(self._ctx, inputs)
-            if not hooks.agent:
-                await self._run(inputs)
-            elif not supervisor.stop:
-                wrapped = AgentMiddlewareRunner(self._ctx, supervisor, self._next, self._is_running)
-                given = await wrapped.run(inputs)
-            text = await self._final_text(given) if hooks.agent else None
-            if self.phase == "running" and supervisor.stop_is_new:
+            text = await self._guarded_run()
+            if self.phase == "running" and self._supervisor.stop_is_new:
                 await self._take_steps()
         except Exception as error:
             if isinstance(error, ModelError):
@@ -188,6 +182,24 @@ class TurnRunner:
         self._tell(event)
         self.result = self._presented(event.result)
         return self.result
+
+    async def _guarded_run(self) -> str | None:
+        """Run inside `on_input` and `on_agent`. Returns the text that they give the turn."""
+        hooks, supervisor, inputs = self._scope.hooks, self._supervisor, self._request.inputs
+        given = None
+        try:
+            if hooks.input:
+                inputs = await guard_inputs(self._ctx, inputs)
+            if not hooks.agent:
+                await self._run(inputs)
+            elif not supervisor.stop:
+                wrapped = AgentMiddlewareRunner(self._ctx, supervisor, self._next, self._is_running)
+                given = await wrapped.run(inputs)
+            return await self._final_text(given) if hooks.agent else None
+        except LimitReached:
+            if not supervisor.stop:
+                raise
+            return ""  # a guard could not ask its model, so nothing passes it
 
     async def _run(self, inputs: Inputs) -> None:
         """What `on_agent` wraps. It leaves the turn open, since a stop may still change its end."""
@@ -325,7 +337,9 @@ class TurnRunner:
         stop = self._supervisor.stop
         if stop is None:
             raise TurnlogError("on_agent returned without calling `next`. Call ctx.stop() first.")
-        return ev.TurnFinished(0, stop.at, *self.key[:2], Result("stopped", 0, stop.detail, text))
+        usage = self._supervisor.unbooked or Usage()
+        result: Result[Any] = Result(stop.reason, 0, stop.detail, text, usage=usage)
+        return ev.TurnFinished(0, stop.at, *self.key[:2], result)
 
     # What others see of it
 

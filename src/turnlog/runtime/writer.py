@@ -13,8 +13,10 @@ from turnlog.runtime.values import Values
 from turnlog.session import commands as c
 from turnlog.session import entries as e
 from turnlog.session.history import rewind, standing, start_of
+from turnlog.session.labels import Labels
 from turnlog.session.steps import closing
 from turnlog.session.subagents import with_account
+from turnlog.session.usage import Usage
 from turnlog.stores.protocol import INBOX, Key
 
 logger = logging.getLogger("turnlog")
@@ -43,6 +45,8 @@ class Writer:
         match command:
             case c.Steer():
                 self.journal.stage(e.Said(command.message))
+            case c.Annotate():
+                self.journal.stage(command.entry)
             case c.Cancel():
                 if command.turn == state.turn.number:
                     await self.end_turn(e.Stopped("cancelled"))
@@ -147,6 +151,31 @@ async def post(logs: Logs, key: Key, command: c.Posted) -> None:
     """Have a command carried out by the session's writer, in whatever process that is."""
     await inbox.post(logs.store, key, command)
     await deliver(logs, key)
+
+
+async def annotate(logs: Logs, key: Key, entry: e.Rated | e.Spent, log_id: str) -> None:
+    """Add an entry to the log `log_id`; if that has a writer, by way of its inbox."""
+    try:
+        async with writing(logs, key, wait=False) as writer:
+            if log_id != writer.journal.log.log_id:
+                raise unknown(key)
+            writer.journal.stage(entry)
+    except SessionBusy:
+        await post(logs, key, c.Annotate(log_id, entry))
+
+
+async def book(logs: Logs, key: Key, usage: Usage, labels: Labels) -> None:
+    """Count what guards spent on a message that began no turn.
+
+    If that was to be the session's first, the session is made for this, with these labels.
+    """
+    entry = e.Spent(usage, outside=True)
+    if log_id := (await logs.store.read(key, 0, 0)).log_id:
+        await annotate(logs, key, entry, log_id)
+        return
+    async with writing(logs, key) as writer:
+        writer.journal.label(labels)
+        writer.journal.stage(entry)
 
 
 async def deliver(logs: Logs, key: Key) -> None:

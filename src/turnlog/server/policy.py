@@ -173,6 +173,8 @@ class View:
         match event:
             case ev.TurnStarted() | ev.TurnResumed() | ev.RewindEvent() | ev.HandbackEvent():
                 return event
+            case ev.RatingEvent():  # an operator's opinion is not for the user
+                return event if self.caller.operator or event.by is None else None
             case ev.TakeoverEvent():
                 return event
             case ev.MessageEvent(message=message):

@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 from turnlog.session.answers import Answer
+from turnlog.session.entries import Rated, Spent
 from turnlog.session.messages import Message, Record
 
 IfPending = Literal["raise", "cancel", "queue"]
@@ -43,6 +44,13 @@ class Steer(Record, frozen=True, tag="steer"):
     message: Message
 
 
+class Annotate(Record, frozen=True, tag="annotate"):
+    """Add an entry that is about the conversation, and no part of it."""
+
+    log_id: str
+    entry: Rated | Spent
+
+
 class Append(Record, frozen=True):
     """Add messages and change `ctx.state`, unless the idempotency key has been used."""
 
@@ -64,7 +72,7 @@ class Assign(Record, frozen=True):
     force: bool = False
 
 
-Posted = Cancel | Steer
+Posted = Cancel | Steer | Annotate
 """The commands that reach a writer in another process, through the session's inbox."""
 
 Command = Posted | Append | Rewind | Assign

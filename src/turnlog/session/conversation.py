@@ -12,6 +12,7 @@ from typing import Any, Literal, assert_never
 
 from turnlog.session import events as ev
 from turnlog.session.answers import Answer, Pending, answers_to
+from turnlog.session.entries import Rating
 from turnlog.session.messages import Message, Record, Source, Thinking, ToolResult, Usage, with_text
 from turnlog.session.result import Result
 from turnlog.session.sources import still_cited
@@ -92,13 +93,25 @@ class TakeoverItem(_Item, frozen=True):
     operator: str | None
 
 
+class RatingItem(_Item, frozen=True):
+    """One person's opinion of a reply. With no `rating` and no `comment`, it is withdrawn."""
+
+    message_id: str
+    rating: Rating | None
+    comment: str | None
+    by: str | None
+
+
 class EndItem(_Item, frozen=True):
     """A turn is over. One that is only suspended has open waits instead."""
 
     result: Result[Any]
 
 
-Item = StartItem | MessageItem | CallItem | WaitItem | SummaryItem | TakeoverItem | EndItem
+Item = (
+    StartItem | MessageItem | CallItem | WaitItem | SummaryItem | TakeoverItem | RatingItem
+    | EndItem
+)  # fmt: skip
 
 
 class Projection:
@@ -148,6 +161,9 @@ class Projection:
                 return [TakeoverItem(*self._head("takeover", event), event.by)]
             case ev.HandbackEvent():
                 return [TakeoverItem(*self._head("takeover", event), None)]
+            case ev.RatingEvent(message_id=reply, by=by):
+                head = (f"rating:{reply}:{by or ''}", event.seq, event.at, None)
+                return [RatingItem(*head, reply, event.rating, event.comment, by)]
             case ev.RewindEvent():
                 self.reply = None
                 return []
@@ -264,7 +280,11 @@ def _take_back(items: dict[str, Item], turn: int) -> list[Item]:
     taken: list[Item] = []
     while items and not (taken and begins_turn(taken[-1]) and taken[-1].turn == turn):
         taken.append(items.popitem()[1])
-    return taken[::-1]
+    gone = {item.message.id for item in taken if isinstance(item, MessageItem)}
+    for item in reversed(taken):  # an earlier reply may have been rated since
+        if isinstance(item, RatingItem) and item.message_id not in gone:
+            items[item.id] = item
+    return [item for item in reversed(taken) if item.id not in items]
 
 
 def _result_of(event: ev.ToolResultEvent) -> ToolResult:

@@ -11,17 +11,20 @@ from turnlog.session.answers import Answer, Pending
 from turnlog.session.messages import Message, Record, ToolResult, Usage
 from turnlog.session.result import Result
 from turnlog.session.text import valid
+from turnlog.session.usage import UNKNOWN, Charge
 
 FORMAT = 2
 MAX_ENTRY_BYTES = 64 * 2**20
 
 Cause = Literal["answer", "message", "deadline", "retry", "crash"]
+Rating = Literal["up", "down"]
 
 
 class _Entry(Record, frozen=True, kw_only=True, gc=False, tag=str.lower):
     # `encode` raises it where an entry needs more. A plain default would be left out of the JSON.
     v: int = msgspec.field(default_factory=(1).__int__)
     at: float = msgspec.field(default_factory=time.time)
+    forked: bool = False  # it happened in another session, and is counted there
 
 
 class TurnSetup(Record, frozen=True):
@@ -76,6 +79,15 @@ class Replied(_Entry, frozen=True):
     started_at: float | None = None
     terminal: tuple[str, ...] = ()
     alone: tuple[str, ...] = ()
+
+    @property
+    def itemized_usage(self) -> Usage:
+        """Its usage with a charge, which turnlog 0.1 and importers did not write."""
+        if self.usage.charges or not any(self.usage.counts):
+            return self.usage
+        model, at = self.message.model or UNKNOWN, self.started_at or self.at
+        charge = Charge(*self.usage.counts, model=model, purpose="step", at=at)
+        return self.usage.replace(charges=(charge,))
 
 
 class Reminded(_Entry, frozen=True):
@@ -138,10 +150,14 @@ class Settled(_Entry, frozen=True):
 
 
 class Stopped(_Entry, frozen=True):
-    """The turn is to end as soon as its running calls have settled."""
+    """The turn is to end as soon as its running calls have settled.
+
+    Unless it is `stopped` or `patient`, they are cut off.
+    """
 
     reason: Literal["stopped", "cancelled", "limit", "failed"]
     detail: str | None = None
+    patient: bool = False
 
 
 class Ended(_Entry, frozen=True):
@@ -159,9 +175,29 @@ class Stored(_Entry, frozen=True):
 
 
 class Spent(_Entry, frozen=True):
-    """Tokens that the turn spent outside its own replies: on summaries, or in sub-agents."""
+    """Tokens spent on no reply of this log: on side requests, discarded replies or sub-agents.
+
+    Attributes:
+        outside: They belong to no turn: a guard spent them on a message that began none.
+    """
 
     usage: Usage
+    outside: bool = False
+
+
+class Rated(_Entry, frozen=True):
+    """Someone's opinion of a reply, in place of their earlier one.
+
+    Attributes:
+        by: Who gave it, where that is not the session's user.
+        model: The one that wrote the reply.
+    """
+
+    message_id: str
+    rating: Rating | None = None
+    comment: str | None = None
+    by: str | None = None
+    model: str | None = None
 
 
 class Compacted(_Entry, frozen=True):
@@ -208,7 +244,7 @@ class Labeled(_Entry, frozen=True):
 Entry = (
     Began | Resumed | Said | Replied | Reminded | Started | Waited | Answered | Woken | Settled
     | Stopped | Ended | Stored | Spent | Compacted | Withheld | Rewound | Fetched | Assigned
-    | Labeled
+    | Labeled | Rated
 )  # fmt: skip
 
 # When an entry needs format 2: a reader of format 1 would not know it, or would act on it wrongly.
@@ -219,6 +255,8 @@ _NEEDS_FORMAT_2: dict[type, Callable[[Any], object]] = {
     Waited: lambda entry: any(wait.role or wait.id != wait.call_id for wait in entry.pending),
     Assigned: lambda entry: True,
     Labeled: lambda entry: True,
+    Spent: lambda entry: entry.outside,
+    Rated: lambda entry: True,
 }
 
 

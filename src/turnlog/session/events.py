@@ -132,6 +132,16 @@ class HandbackEvent(DurableEvent, frozen=True):
     type: Literal["handed_back"] = "handed_back"
 
 
+class RatingEvent(DurableEvent, frozen=True):
+    """Someone gave, changed or withdrew their opinion of a reply. `by` is `None` for the user."""
+
+    message_id: str
+    rating: e.Rating | None
+    comment: str | None
+    by: str | None
+    type: Literal["rated"] = "rated"
+
+
 class TurnFinished(DurableEvent, Generic[OutputT], frozen=True):
     """The last event of every run, a suspended one too."""
 
@@ -202,6 +212,7 @@ class SubagentEvent(_Event, frozen=True):
 _Progress = (
     TurnStarted | TurnResumed | MessageEvent | ToolCallEvent | ToolResultEvent | Suspended
     | AnswerEvent | CompactionEvent | RewindEvent | TakeoverEvent | HandbackEvent
+    | RatingEvent
 )  # fmt: skip
 Delta = TextDelta | ThinkingDelta | ArgsDelta
 Provisional = Delta | ToolProgress | Retracted | SubagentEvent
@@ -219,7 +230,7 @@ def events_of(entry: e.Entry, position: int, user: str, session: str) -> list[Du
         case e.Said():
             return [MessageEvent(*head, entry.message)]
         case e.Replied(message=message, terminal=terminal):
-            return [MessageEvent(*head, message, entry.usage, entry.started_at)] + [
+            return [MessageEvent(*head, message, entry.itemized_usage, entry.started_at)] + [
                 ToolCallEvent(
                     seq + n, *head[1:], c.id, c.name, c.args, message.id, c.id in terminal, c.client
                 )
@@ -245,5 +256,7 @@ def events_of(entry: e.Entry, position: int, user: str, session: str) -> list[Du
             return [RewindEvent(*head, entry.turn)]
         case e.Assigned(operator=by):
             return [HandbackEvent(*head) if by is None else TakeoverEvent(*head, by)]
+        case e.Rated():
+            return [RatingEvent(*head, entry.message_id, entry.rating, entry.comment, entry.by)]
         case _:
             return []

@@ -166,7 +166,7 @@ def _replied(state: State, entry: e.Replied) -> None:
     _require(len(calls) == len(requests), "Each call has an id of its own.")
     turn.reply, turn.finish, turn.calls, turn.open = message, entry.finish, calls, len(calls)
     turn.steps += 1
-    turn.usage += entry.usage
+    turn.usage += entry.itemized_usage
     turn.unseen, turn.crashes = False, 0
     state.messages.append(_as_shown(message))
     if not message.interrupted:  # which the provider did not count
@@ -292,7 +292,13 @@ def _labeled(state: State, entry: e.Labeled) -> None:
 
 
 def _spent(state: State, entry: e.Spent) -> None:
-    state.turn.usage += entry.usage
+    if not entry.outside:
+        _require(state.turn.status == "running", "Only a turn that is running spends tokens.")
+        state.turn.usage += entry.usage
+
+
+def _rated(state: State, entry: e.Rated) -> None:
+    _require(state.version, "Only a session that exists can be rated.")
 
 
 def _compacted(state: State, entry: e.Compacted) -> None:
@@ -336,7 +342,8 @@ _RULES: dict[type, tuple[Callable[[State, Any], None], set[str]]] = {
     e.Stopped: (_stopped, _RUNNING),
     e.Ended: (_ended, _OPEN),
     e.Stored: (_stored, _ANY),
-    e.Spent: (_spent, _RUNNING),
+    e.Spent: (_spent, _ANY),
+    e.Rated: (_rated, _ANY),
     e.Compacted: (_compacted, _RUNNING),
     e.Withheld: (_withheld, _RUNNING),
     e.Rewound: (_rewound, _OVER),

@@ -3,14 +3,14 @@
 import json
 import os
 import re
-from operator import add
 from typing import Any, Literal, Self
 
 import msgspec
-from msgspec.structs import astuple
 
 from turnlog.errors import InvalidInput
+from turnlog.session.records import Record as Record
 from turnlog.session.text import valid
+from turnlog.session.usage import Usage as Usage
 
 Role = Literal["user", "assistant", "tool", "system"]
 Status = Literal["ok", "error", "denied", "skipped", "cancelled", "expired", "unknown"]
@@ -21,33 +21,6 @@ MAX_ARGUMENT_DEPTH = 100
 def new_id(prefix: str) -> str:
     """A random id, such as `call_3f9a0c1d5e7b2a48`."""
     return f"{prefix}_{os.urandom(8).hex()}"
-
-
-class Record(msgspec.Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
-    """An immutable value that can be stored."""
-
-    def replace(self, **changes: Any) -> Self:
-        """A copy with some fields changed."""
-        return msgspec.structs.replace(self, **changes)
-
-
-class Usage(Record, frozen=True):
-    """Tokens spent. Cached tokens are part of the input, and reasoning part of the output."""
-
-    input_tokens: int = 0
-    output_tokens: int = 0
-    cached_tokens: int = 0
-    cache_write_tokens: int = 0
-    reasoning_tokens: int = 0
-    requests: int = 0
-
-    @property
-    def total_tokens(self) -> int:
-        """Input and output together."""
-        return self.input_tokens + self.output_tokens
-
-    def __add__(self, other: "Usage") -> "Usage":
-        return Usage(*map(add, astuple(self), astuple(other)))
 
 
 class Text(Record, frozen=True, tag="text"):

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, Generic
+from typing import Any, Generic, NoReturn
 
 from typing_extensions import TypeVar
 
@@ -89,6 +89,13 @@ class Context(ABC, Generic[DepsT]):
     @abstractmethod
     def stop(self, reason: str | None = None) -> None:
         """End the turn as `stopped`, once the calls that are running have settled."""
+
+    @abstractmethod
+    def limit(self, reason: str) -> NoReturn:
+        """End the turn, and those above a sub-agent, as `limit`, once running calls have settled.
+
+        It raises `LimitReached`, so that whoever made the request goes no further.
+        """
 
     @abstractmethod
     def progress(self, message: Any, done: float | None = None, total: float | None = None) -> None:

@@ -4,10 +4,9 @@ from collections.abc import Callable, Sequence
 from contextlib import aclosing, suppress
 from contextvars import ContextVar
 
-from msgspec.structs import astuple
 from starlette.responses import Response
 
-from turnlog import Key, Message, Pending, Provide, TurnInfo, TurnlogError, UnknownSession, Usage
+from turnlog import Key, Message, Pending, Provide, TurnInfo, TurnlogError, UnknownSession
 from turnlog import events as ev
 from turnlog.server.agui.client_state import ClientState
 from turnlog.server.agui.frames import error_frame
@@ -169,7 +168,7 @@ class Exchange:
             return
         usage = result.usage
         if before and before.turn == result.turn:  # earlier runs of the turn have told their part
-            usage = Usage(*map(int.__sub__, astuple(usage), astuple(before.usage)))
+            usage -= before.usage
         client.finish(result, await self._waits(result.pending), usage)
 
     async def _catch_up(self) -> Frames:

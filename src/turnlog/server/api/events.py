@@ -17,12 +17,13 @@ from turnlog import (
     Result,
     Sessions,
     Source,
-    Usage,
 )
 from turnlog import events as ev
 from turnlog.server.policy import View
 from turnlog.server.tail import tails
 from turnlog.session.conversation import Item, MessageItem, Projection, WaitItem, reasoning_of
+from turnlog.session.entries import Rating
+from turnlog.session.usage import Tokens
 
 STRIDE = 10  # an `event_id` is the `seq` of its source times this, plus its place among those
 
@@ -42,7 +43,7 @@ class Ending(Struct):
     stop_reason: str | None
     text: str
     output: Any
-    usage: Usage
+    usage: Tokens
     pending: list[Wait]
     sources: tuple[Source, ...]
 
@@ -58,7 +59,9 @@ def ending_of(result: Result[Any], view: View) -> Ending:
     """A result, as this caller is told of it."""
     r = view.result(result)
     pending = [wait_of(wait, view) for wait in r.pending]
-    return Ending(r.turn, r.reason, r.stop_reason, r.text, r.value, r.usage, pending, r.sources)
+    return Ending(
+        r.turn, r.reason, r.stop_reason, r.text, r.value, r.usage.tokens, pending, r.sources
+    )
 
 
 def media_of(message: Message) -> list[Media]:
@@ -188,6 +191,15 @@ class OperatorChanged(_Event, tag="session.operator_changed"):
     operator: str | None
 
 
+class Rated(_Event, tag="session.rated"):
+    """Someone gave, changed or withdrew their opinion of a reply. `by` is null for the user."""
+
+    message_id: str
+    rating: Rating | None
+    comment: str | None
+    by: str | None
+
+
 class RequestStart(_Event, tag="span.model_request_start"):
     """When the request for a reply began. It is stored with the reply."""
 
@@ -199,7 +211,7 @@ class RequestEnd(_Event, tag="span.model_request_end"):
 
     message_id: str
     model: str | None
-    usage: Usage
+    usage: Tokens
 
 
 class Delta(Struct, tag="agent.delta"):
@@ -219,7 +231,7 @@ class Retraction(Struct, tag="agent.retracted"):
 SessionEvent = (
     UserMessage | AgentMessage | SystemMessage | AgentThinking | ToolUse | ToolOutcome
     | ToolConfirmation | CustomToolResult | RequiresAction | Running | Idle | Compacted | Rewound
-    | OperatorChanged | RequestStart | RequestEnd
+    | OperatorChanged | Rated | RequestStart | RequestEnd
 )  # fmt: skip
 Provisional = Delta | Retraction
 
@@ -263,7 +275,7 @@ def _mapped(event: ev.Durable, items: list[Item], view: View) -> Iterator[Sessio
             yield RequestStart(message.id, at=event.started_at or event.at) if usage else None
             yield AgentThinking(message.id, thinking) if thinking else None
             yield said
-            yield RequestEnd(message.id, message.model, usage) if usage else None
+            yield RequestEnd(message.id, message.model, usage.tokens) if usage else None
         case ev.ToolCallEvent():
             yield ToolUse(event.id, event.name, event.args, event.message_id, event.terminal)
         case ev.ToolResultEvent():
@@ -290,6 +302,8 @@ def _mapped(event: ev.Durable, items: list[Item], view: View) -> Iterator[Sessio
             yield OperatorChanged(event.by)
         case ev.HandbackEvent():
             yield OperatorChanged(None)
+        case ev.RatingEvent():
+            yield Rated(event.message_id, event.rating, event.comment, event.by)
         case _:
             assert_never(event)
 

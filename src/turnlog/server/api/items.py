@@ -4,11 +4,13 @@ from typing import Any, Literal, assert_never
 
 from msgspec import Struct
 
-from turnlog import Answer, Media, Source, ToolResult, Usage
+from turnlog import Answer, Media, Source, ToolResult
 from turnlog.server.api.events import Ending, Wait, ending_of, media_of, wait_of
 from turnlog.server.policy import View
 from turnlog.session import conversation as c
+from turnlog.session.entries import Rating
 from turnlog.session.messages import Role
+from turnlog.session.usage import Tokens
 
 
 class _Item(Struct):
@@ -39,7 +41,7 @@ class MessageItem(_Item, tag="item.message"):
     call_id: str | None
     interrupted: bool
     model: str | None
-    usage: Usage | None
+    usage: Tokens | None
     started_at: float | None
     sources: tuple[Source, ...]
 
@@ -77,13 +79,25 @@ class TakeoverItem(_Item, tag="item.takeover"):
     operator: str | None
 
 
+class RatingItem(_Item, tag="item.rating"):
+    """One person's opinion of a reply. With a null `rating` and `comment`, it is withdrawn."""
+
+    message_id: str
+    rating: Rating | None
+    comment: str | None
+    by: str | None
+
+
 class EndItem(_Item, tag="item.end"):
     """A turn is over."""
 
     result: Ending
 
 
-Item = StartItem | MessageItem | CallItem | WaitItem | SummaryItem | TakeoverItem | EndItem
+Item = (
+    StartItem | MessageItem | CallItem | WaitItem | SummaryItem | TakeoverItem | RatingItem
+    | EndItem
+)  # fmt: skip
 
 
 def item_of(item: c.Item, view: View) -> Item:
@@ -95,7 +109,8 @@ def item_of(item: c.Item, view: View) -> Item:
         case c.MessageItem(message=m):
             return MessageItem(
                 *head, m.id, m.role, m.text, c.reasoning_of(m), media_of(m), m.by, item.call_id,
-                m.interrupted, m.model, item.usage, item.started_at, m.sources,
+                m.interrupted, m.model, item.usage and item.usage.tokens, item.started_at,
+                m.sources,
             )  # fmt: skip
         case c.CallItem():
             # What a terminal tool said is an item of its own, which a middleware may revise.
@@ -111,6 +126,8 @@ def item_of(item: c.Item, view: View) -> Item:
             return SummaryItem(*head, item.summary)
         case c.TakeoverItem():
             return TakeoverItem(*head, item.operator)
+        case c.RatingItem():
+            return RatingItem(*head, item.message_id, item.rating, item.comment, item.by)
         case c.EndItem():
             return EndItem(*head, ending_of(item.result, view))
         case _:

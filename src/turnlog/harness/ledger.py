@@ -1,0 +1,131 @@
+"""A budget's account: what is spent and what is reserved, as a log that all workers share."""
+
+import asyncio
+import os
+import random
+import time
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+from weakref import WeakValueDictionary
+
+import msgspec
+
+from turnlog import Batch, Conflict, Key, Store, StoreError
+
+CHECKPOINT_EVERY = 64  # such an entry holds the balance, so that a reader starts there
+SLOTS = 100  # spending is kept by hundredths of the window
+KEEP_EXPIRED_SECONDS = 3600.0  # a worker that was cut off from the store may still settle
+MAX_RACES = 1000
+
+
+class Reservation(NamedTuple):
+    """Dollars set aside for a request: what it should cost, and the most that it could."""
+
+    expected: float
+    ceiling: float
+    until: float
+
+
+class Balance(msgspec.Struct):
+    """What a ledger adds up to.
+
+    Attributes:
+        spent: Dollars, by the time at which they stop counting; by 0 if they never do.
+        excess: What the latest request cost beyond the estimate for its input.
+    """
+
+    spent: dict[float, float] = {}
+    reservations: dict[str, Reservation] = {}
+    excess: float = 0.0
+
+    def total(self, now: float) -> float:
+        """The dollars that count at this time."""
+        return sum(dollars for end, dollars in self.spent.items() if not 0 < end <= now)
+
+    def pruned(self, now: float) -> "Balance":
+        """The balance without what is long over."""
+        oldest = now - KEEP_EXPIRED_SECONDS
+        return Balance(
+            {end: dollars for end, dollars in self.spent.items() if not 0 < end <= now},
+            {id: each for id, each in self.reservations.items() if each.until > oldest},
+            self.excess,
+        )
+
+
+class Change(msgspec.Struct, omit_defaults=True):
+    """An entry: it makes or renews the reservation `id`, or with none settles it at `cost`."""
+
+    id: str
+    reservation: Reservation | None = None
+    cost: float = 0.0
+    counts_until: float = 0.0
+    excess: float | None = None
+    before: Balance | None = None
+
+
+_decode = msgspec.json.Decoder(Change).decode
+
+
+def counts_until(now: float, window: float | None) -> float:
+    """When what is spent now leaves the window, rounded up to a slot."""
+    return 0.0 if window is None else (now // (window / SLOTS) + 1) * (window / SLOTS) + window
+
+
+class Ledger:
+    """One account. A change names the version that it was decided on, so no two cross."""
+
+    _in_use: WeakValueDictionary[Hashable, "Ledger"] = WeakValueDictionary()
+
+    def __init__(self, store: Store, key: Key) -> None:
+        self._store, self._key = store, key
+        self._log_id, self._version, self._balance = "", 0, Balance()
+        self._lock = asyncio.Lock()
+
+    @classmethod
+    def at(cls, store: Store, key: Key) -> "Ledger":
+        """The ledger under this key. The requests of one loop share it, and so take turns."""
+        place = (asyncio.get_running_loop(), id(store), key)
+        return cls._in_use.setdefault(place, cls(store, key))
+
+    async def change(self, decide: Callable[[Balance, float], Change | None]) -> bool:
+        """Store what `decide` makes of the balance and the time. Returns whether it gave any."""
+        async with self._lock:
+            for race in range(MAX_RACES):
+                now = await self._catch_up()
+                if (change := decide(self._balance, now)) is None:
+                    return False
+                if self._version % CHECKPOINT_EVERY == 0:
+                    change.before = self._balance.pruned(now)
+                entry = msgspec.json.encode(change)
+                try:
+                    log_id = self._log_id or os.urandom(8).hex()
+                    await self._store.append(self._key, Batch(log_id, self._version, [entry]))
+                    return True
+                except Conflict:
+                    await asyncio.sleep(random.uniform(0, min(race, 20) / 1000))
+        raise StoreError("Too many workers write to one budget at once.")
+
+    async def _catch_up(self) -> float:
+        """Read what is new. Returns the time on the store's clock."""
+        while True:
+            limit = CHECKPOINT_EVERY if self._log_id else 0
+            page = await self._store.read(self._key, self._version, limit)
+            if page.log_id != self._log_id or not 0 <= page.version - self._version <= limit:
+                checkpoint = max(page.version - 1, 0) // CHECKPOINT_EVERY * CHECKPOINT_EVERY
+                self._log_id, self._version, self._balance = page.log_id, checkpoint, Balance()
+            else:
+                for entry in page.entries:
+                    self._apply(_decode(entry))
+            if self._version == page.version:
+                return time.time() if page.now is None else page.now
+
+    def _apply(self, change: Change) -> None:
+        self._version += 1
+        self._balance = balance = change.before or self._balance
+        if change.reservation:
+            balance.reservations[change.id] = change.reservation
+            return
+        balance.reservations.pop(change.id, None)
+        end = change.counts_until
+        balance.spent[end] = balance.spent.get(end, 0.0) + change.cost
+        balance.excess = balance.excess if change.excess is None else change.excess

@@ -1,0 +1,91 @@
+"""What tokens cost: by a price of your own, or by the list that ships with `genai-prices`."""
+
+import math
+from dataclasses import dataclass, fields
+from datetime import UTC, datetime
+from typing import Protocol
+
+from turnlog.errors import InvalidInput
+
+MILLION = 1_000_000
+
+# The providers that the list knows under another name.
+_LISTED_AS = {"azure-responses": "azure", "minimax-intl": "minimax", "zhipu": "zhipuai"}
+
+
+class Counted(Protocol):
+    """The tokens of one request. Those of the cache are part of the input."""
+
+    @property
+    def input_tokens(self) -> int: ...
+    @property
+    def output_tokens(self) -> int: ...
+    @property
+    def cached_tokens(self) -> int: ...
+    @property
+    def cache_write_tokens(self) -> int: ...
+
+
+@dataclass(frozen=True)
+class Price:
+    """A model's price, in dollars for a million tokens.
+
+    Attributes:
+        cached: For input that is read from the cache. By default the same as `input`.
+        cache_write: For input that is written to the cache. By default the same as `input`.
+    """
+
+    input: float
+    output: float
+    cached: float | None = None
+    cache_write: float | None = None
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            is_amount = type(value) in (int, float) and 0 <= value < math.inf
+            if not is_amount and value is not field.default:
+                raise InvalidInput(
+                    f"{field.name} is the dollars for a million tokens, not {value!r:.80}."
+                )
+
+    def cost(self, tokens: Counted) -> float:
+        """What these tokens cost, in dollars."""
+        whole, read, written = _input_of(tokens)
+        return (
+            (whole - read - written) * self.input
+            + read * (self.input if self.cached is None else self.cached)
+            + written * (self.input if self.cache_write is None else self.cache_write)
+            + tokens.output_tokens * self.output
+        ) / MILLION
+
+
+def listed_cost(model: str, tokens: Counted, at: float) -> float | None:
+    """What one request to `"provider:name"` cost at that time, or `None` if it is not listed."""
+    import genai_prices  # a tenth of a second, which only those who ask for a cost should pay
+
+    provider, _, name = model.partition(":")
+    whole, read, written = _input_of(tokens)
+    usage = genai_prices.Usage(
+        input_tokens=whole,
+        output_tokens=tokens.output_tokens,
+        cache_read_tokens=read,
+        cache_write_tokens=written,
+    )
+    try:
+        priced = genai_prices.calc_price(
+            usage,
+            name,
+            provider_id=_LISTED_AS.get(provider, provider),
+            genai_request_timestamp=datetime.fromtimestamp(at, UTC),
+        )
+    except (LookupError, ValueError):
+        return None
+    # The list also has models with no prices, and it reckons those as 0.
+    return float(priced.total_price) if priced.total_price or name.endswith(":free") else None
+
+
+def _input_of(tokens: Counted) -> tuple[int, int, int]:
+    """All input, then the cache's reads and writes. Some hosts leave those out of the whole."""
+    read, written = tokens.cached_tokens, tokens.cache_write_tokens
+    return max(tokens.input_tokens, read + written), read, written

@@ -1,0 +1,13 @@
+"""The base of every value that is stored."""
+
+from typing import Any, Self
+
+import msgspec
+
+
+class Record(msgspec.Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
+    """An immutable value that can be stored."""
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed."""
+        return msgspec.structs.replace(self, **changes)

@@ -1,0 +1,138 @@
+"""What requests have used: their tokens, and from those their cost."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from operator import add, sub
+from typing import Literal
+
+from msgspec.structs import astuple
+
+from turnlog.errors import InvalidInput
+from turnlog.session.prices import listed_cost
+from turnlog.session.records import Record
+
+MAX_CHARGES = 1000  # a sum with more has them merged, so that adding stays cheap
+UNKNOWN = "unknown"
+
+
+class Tokens(Record, frozen=True, gc=False):
+    """Counts of tokens. Cached tokens are part of the input, and reasoning part of the output."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cached_tokens: int = 0
+    cache_write_tokens: int = 0
+    reasoning_tokens: int = 0
+    requests: int = 0
+
+    @property
+    def total_tokens(self) -> int:
+        """Input and output together."""
+        return self.input_tokens + self.output_tokens
+
+    @property
+    def counts(self) -> tuple[int, int, int, int, int, int]:
+        """The six numbers, in the order of the fields."""
+        return astuple(self)[:6]
+
+
+class Charge(Tokens, frozen=True, kw_only=True):
+    """One request that a model answered; in a sum of over a thousand, several of a kind.
+
+    Attributes:
+        model: The `Model.id` of the model that answered, or `"unknown"`.
+        purpose: `"step"`, `"subagent"` for a sub-agent's step, or that of a side request.
+        at: When it was made, in Unix seconds.
+        dollars: Its cost, where that is fixed already: the model had a price of your own.
+    """
+
+    model: str = UNKNOWN
+    purpose: str = UNKNOWN
+    at: float = 0.0
+    dollars: float | None = None
+
+    @property
+    def cost(self) -> float | None:
+        """In dollars; `None` if the price is unknown, or the provider counted no tokens."""
+        if self.dollars is None and self.total_tokens:
+            return listed_cost(self.model, self, self.at)
+        return self.dollars
+
+
+class Usage(Tokens, frozen=True, eq=False, kw_only=True):
+    """Tokens spent, and what they cost. Two are equal if their counts are.
+
+    Attributes:
+        charges: The requests that the counts add up from.
+    """
+
+    charges: tuple[Charge, ...] = ()
+
+    @classmethod
+    def of(cls, charges: Iterable[Charge]) -> "Usage":
+        """The sum of these charges."""
+        charges = tuple(charges)
+        counts = map(sum, zip(*(charge.counts for charge in charges), strict=True))
+        return cls(*counts, charges=_few(charges))
+
+    @property
+    def tokens(self) -> Tokens:
+        """The counts alone, for those who are not to see models and prices."""
+        return Tokens(*self.counts)
+
+    @property
+    def cost(self) -> float | None:
+        """In dollars, or `None` if the cost of any request is unknown."""
+        costs = [charge.cost for charge in self.itemized()]
+        return None if None in costs else math.fsum(filter(None, costs))
+
+    def by(self, field: Literal["model", "purpose"]) -> dict[str, "Usage"]:
+        """The usage of each model, or of each purpose."""
+        if field not in ("model", "purpose"):
+            raise InvalidInput(f'Usage is split by "model" or "purpose", not by {field!r:.80}.')
+        groups = defaultdict(list)
+        for charge in self.itemized():
+            groups[getattr(charge, field)].append(charge)
+        return {name: Usage.of(charges) for name, charges in groups.items()}
+
+    def itemized(self) -> tuple[Charge, ...]:
+        """The charges, and one of an unknown model for any tokens that they leave out."""
+        rest = self - Usage.of(self.charges)
+        return (*self.charges, Charge(*rest.counts)) if any(rest.counts) else self.charges
+
+    def __add__(self, other: "Usage") -> "Usage":
+        charges = _few(self.charges + other.charges)
+        return Usage(*map(add, self.counts, other.counts), charges=charges)
+
+    def __sub__(self, earlier: "Usage") -> "Usage":
+        """The counts that were added since, without their charges."""
+        return Usage(*map(sub, self.counts, earlier.counts))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Usage) and self.counts == other.counts
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(self.counts)
+
+    def __repr__(self) -> str:
+        return "Usage" + repr(self.tokens).removeprefix("Tokens")
+
+
+def _few(charges: tuple[Charge, ...]) -> tuple[Charge, ...]:
+    """The charges; if there are many, priced one by one and merged by model and purpose."""
+    if len(charges) <= MAX_CHARGES:
+        return charges
+    merged: dict[tuple[str, str, bool, bool], Charge] = {}
+    for charge in charges:
+        cost = charge.cost
+        kind = (charge.model, charge.purpose, cost is None, not charge.total_tokens)
+        if same := merged.get(kind):
+            counts = map(add, same.counts, charge.counts)
+            charge = Charge(*counts, model=same.model, purpose=same.purpose, at=same.at)
+            cost = None if cost is None else cost + (same.dollars or 0)
+        merged[kind] = charge.replace(dollars=cost)
+    return tuple(merged.values())

@@ -1,0 +1,46 @@
+"""Giving feedback on a reply, and reading it."""
+
+from turnlog.log.logs import known, read_known
+from turnlog.runtime.inputs import key_of, name_of
+from turnlog.runtime.writer import annotate
+from turnlog.session.entries import Rated, Rating
+from turnlog.session.feedback import Feedback, check_opinion, feedback_in, find_reply
+from turnlog.verbs.connected import DEFAULT_USER, Connected
+
+
+class Rater(Connected):
+    """The verbs of feedback."""
+
+    async def rate(
+        self,
+        session: str,
+        rating: Rating | None,
+        *,
+        comment: str | None = None,
+        message_id: str | None = None,
+        user: str = DEFAULT_USER,
+        by: str | None = None,
+    ) -> None:
+        """Store an opinion of a reply, in place of this person's earlier one. No model sees it.
+
+        It does not wait for a turn that is running, which stores it at its next step.
+
+        Args:
+            rating: `"up"` or `"down"`. `None` with no comment withdraws the opinion.
+            message_id: The reply's id, or its terminal call's. By default the latest reply.
+            by: Who gives it, where that is not the session's user.
+
+        Raises:
+            InvalidInput: The session has no such reply, or the comment is too long.
+            UnknownSession: There is no such session.
+        """
+        check_opinion(rating, comment)
+        key, by = key_of(user, session), None if by in (None, user) else name_of("by", by)
+        log_id = known(key, await self.store.read(key, 0, 0)).log_id
+        reply = find_reply(await read_known(self.store, key), message_id)
+        entry = Rated(reply.id, rating, comment or None, by, reply.model)
+        await annotate(self._logs, key, entry, log_id)
+
+    async def feedback(self, session: str, *, user: str = DEFAULT_USER) -> list[Feedback]:
+        """Each person's latest opinion of each of the session's replies."""
+        return feedback_in(await read_known(self.store, key_of(user, session)))

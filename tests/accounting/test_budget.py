@@ -1,0 +1,240 @@
+import asyncio
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+
+from tests.accounting.models import Moderation, Summaries, agent_with, ask, dime, model, reply
+from tests.kit import Gate, Process, S, collect, statuses, texts
+from turnlog import (
+    Context,
+    InvalidInput,
+    LimitReached,
+    Middleware,
+    ModelError,
+    Price,
+    Settings,
+    StoreError,
+)
+from turnlog.harness import Budget
+from turnlog.stores import MemoryStore
+from turnlog.testing import call
+
+LIMIT = ("limit", "dollar budget")
+DIME = Settings(max_tokens=100)
+
+
+def ending(result):
+    return result.reason, result.stop_reason
+
+
+async def completed(agent, times, **where):
+    return sum([(await agent.run("Hi", **where)).reason == "completed" for _ in range(times)])
+
+
+async def test_a_turn_ends_as_limit_before_the_budget_is_passed(store_url):
+    async with agent_with(dime(), Budget(0.35), store=store_url) as agent:
+        assert await completed(agent, 3, **S) == 3
+        assert ending(await agent.run("More", **S)) == LIMIT
+        assert len(agent.model.requests) == 3
+        assert await completed(agent, 1, session="other") == 1
+        raised = agent_with(dime(), Budget(0.45), store=agent.store)
+        assert await completed(raised, 2, **S) == 1
+
+
+async def test_a_users_budget_outlasts_their_sessions():
+    agent = agent_with(dime(), Budget(0.25, per="user", name="allowance"))
+    for _ in range(2):
+        await agent.delete((await agent.run("Hi", user="mei")).session, user="mei")
+    assert ending(await agent.run("Hi", user="mei")) == ("limit", "allowance")
+    assert await completed(agent, 1, user="ana") == 1
+    assert {info.user for info in await agent.sessions()} == {"mei", "ana"}
+
+
+async def test_each_value_of_a_label_has_the_budget():
+    agent = agent_with(dime(), Budget(0.25, per="tenant"))
+    assert await completed(agent, 1, user="mei", labels={"tenant": "acme"}) == 1
+    assert await completed(agent.scoped({"tenant": "acme"}), 3, user="ana") == 1
+    assert await completed(agent, 3, labels={"tenant": "other"}) == 2
+    with pytest.raises(InvalidInput, match="no such label"):
+        await agent.run("Hi")
+
+
+class Clock(MemoryStore):
+    def __init__(self):
+        super().__init__()
+        self.now, self.appended = 1e9, asyncio.Event()
+
+    async def append(self, key, batch):
+        self.appended.set()
+        return await super().append(key, batch)
+
+    async def read(self, key, after, limit):
+        return (await super().read(key, after, limit)).replace(now=self.now)
+
+
+async def test_spending_leaves_the_window_as_it_came():
+    store = Clock()
+    agent = agent_with(dime(), Budget(0.25, window=1000), store=store)
+    for later, allowed in (0, 1), (600, 1), (300, 0), (120, 1), (100, 0):
+        store.now += later
+        assert await completed(agent, 1, **S) == allowed
+
+
+async def test_a_long_account_is_read_from_its_latest_balance():
+    store = Process()
+    agent = agent_with(dime(), Budget(10.05, per="user"), store=store)
+    assert await completed(agent, 100) == 100
+    store.entries_read = 0
+    assert ending(await agent.run("Hi")) == LIMIT
+    assert store.entries_read < 70
+
+
+async def crowd(url, settings):
+    async def slow(request):
+        await asyncio.sleep(0.01)
+        return reply("Hi")
+
+    budget = Budget(0.55, per="user")
+    async with agent_with(dime(then=slow), budget, store=url, settings=settings) as agent:
+        results = await asyncio.gather(*(agent.run("Hi") for _ in range(12)))
+    return [result.reason for result in results]
+
+
+def crowd_sync(url):
+    return asyncio.run(crowd(url, None))
+
+
+@pytest.mark.parametrize("settings", [None, DIME])
+async def test_turns_at_once_cannot_pass_it_together(settings):
+    assert sorted(await crowd("memory://", settings)) == ["completed"] * 5 + ["limit"] * 7
+
+
+def test_processes_cannot_pass_it_together(shared_store_url):
+    with ProcessPoolExecutor(3, multiprocessing.get_context("spawn")) as pool:
+        reasons = [r for some in pool.map(crowd_sync, [shared_store_url] * 3) for r in some]
+    assert sorted(reasons) == ["completed"] * 5 + ["limit"] * 31
+
+
+async def test_far_from_the_limit_requests_run_at_once_and_stream():
+    everyone = asyncio.Barrier(8)
+
+    async def together(request):
+        await everyone.wait()
+        return reply("Many words that come in several pieces.")
+
+    agent = agent_with(model(then=together), Budget(100, per="user"))
+    for events in await asyncio.gather(*(collect(agent.stream("Hi")) for _ in range(8))):
+        assert sum(event.type == "text_delta" for event in events) > 1
+
+
+async def test_a_reservation_lasts_while_its_worker_lives_and_no_longer():
+    store, gate = Clock(), Gate()
+    budget, process = Budget(0.15, per="user", lease_seconds=0.06), Process(store)
+    worker = agent_with(dime(gate.line(reply("Hi"))), budget, store=process, settings=DIME)
+    other = agent_with(dime(), budget, store=store, settings=DIME)
+    await worker.start("Hi")
+    await gate.reached.wait()
+    store.now += 100
+    for _ in range(2):  # the first may have been decided on before the time changed
+        store.appended.clear()
+        await store.appended.wait()
+    assert ending(await other.run("Hi")) == LIMIT
+    process._check = fail
+    store.now += 100
+    assert await completed(other, 2) == 1
+    await worker.aclose(timeout=0)
+
+
+def fail():
+    raise StoreError("away")
+
+
+async def test_a_failed_request_costs_nothing_and_a_cancelled_one_its_input():
+    gate, by_input = Gate(), Price(100, 0)
+    script = [ModelError("down")] * 2 + [gate.line("Hi")]
+    agent = agent_with(model(*script, price=by_input), Budget(0.15, per="user"))
+    turn = await agent.start("word " * 800, **S)  # a thousand tokens, and so ten cents
+    await gate.reached.wait()
+    await agent.cancel("s")
+    assert (await turn.result()).reason == "cancelled"
+    assert ending(await agent.run("word " * 800)) == LIMIT
+
+
+async def test_a_model_with_no_price_is_refused_and_a_free_one_is_not_limited():
+    agent = agent_with(model(id="ollama:qwen"), Budget(0))
+    with pytest.raises(InvalidInput, match=r"ollama:qwen.*no known price"):
+        await agent.run("Hi")
+    assert not agent.model.requests
+    agent.model.price = Price(0, 0)
+    assert await completed(agent, 1) == 1
+
+
+async def test_it_counts_the_model_that_a_later_middleware_chose():
+    class Router(Middleware):
+        hold = None
+
+        async def on_model_call(self, ctx, request, next):
+            return await next(request.replace(model=dime()))
+
+    assert await completed(agent_with(model(), Budget(0.25), Router()), 3, **S) == 2
+
+
+@pytest.mark.parametrize("own", [[], [Budget(0.35)], [Budget(5)]])
+async def test_a_subagent_that_hits_it_ends_the_turn_and_cuts_no_tool_off(shop, own):
+    class Release(Middleware):
+        def on_finish(self, ctx):
+            shop.gate.opened.set()
+
+    busy = dime(then=reply(call("lookup")))
+    clerk = agent_with(busy, Release(), *own, name="clerk", tools=shop.tools)
+    first = reply(call("slow"), call("clerk", task="Look"))
+    agent = agent_with(dime(first), Budget(0.35), tools=[clerk, *shop.tools])
+    result = await agent.run("Hi", **S)
+    assert (ending(result), result.usage.requests) == (LIMIT, 3)
+    assert await statuses(agent) == [("slow", "ok"), ("clerk", "error")]
+
+
+async def test_side_requests_count_and_end_the_turn():
+    agent = agent_with(dime(), Summaries(), Budget(0.25))
+    assert await completed(agent, 1, **S) == 1
+    assert ending(await agent.run("Hi", **S)) == LIMIT
+    assert len(agent.model.requests) == 2
+
+
+async def test_a_tools_side_request_ends_the_turn():
+    async def think(ctx: Context) -> str:
+        return (await ask(ctx, dime(), "thought")).text
+
+    agent = agent_with(dime(reply(call("think"))), Budget(0.15), tools=[think])
+    assert ending(await agent.run("Hi", **S)) == LIMIT
+    assert await statuses(agent) == [("think", "error")]
+
+
+async def test_nothing_passes_a_guard_that_cannot_ask():
+    class Review(Middleware):
+        async def on_output(self, ctx, text):
+            await ask(ctx, dime(), "review")
+            return text
+
+    agent = agent_with(dime(), Moderation(dime()), Review(), Budget(0.45), settings=DIME)
+    assert await completed(agent, 1, **S) == 1
+    assert ending(await agent.run("Second", **S)) == LIMIT
+    assert ending(await agent.run("Third", **S)) == LIMIT
+    with pytest.raises(LimitReached, match="dollar budget"):
+        await agent.steer("Fourth", **S)
+    assert await texts(agent) == ["Hi", "Done.", "Second"]
+
+    agent = agent_with(dime(), Review(), Budget(0.25), settings=DIME)
+    assert await completed(agent, 1, **S) == 1
+    agent = agent_with(dime(), Review(), Budget(0.35), settings=DIME, store=agent.store)
+    assert ending(await agent.run("Again", **S)) == LIMIT
+    assert await texts(agent) == ["Hi", "Done.", "Again"]
+
+
+@pytest.mark.parametrize(
+    "options", [{"dollars": "5"}, {"dollars": -1}, {"window": 0}, {"window": "1d"}, {"per": ""}]
+)
+def test_a_wrong_option_is_named(options):
+    with pytest.raises(InvalidInput, match=next(iter(options))):
+        Budget(**{"dollars": 1} | options)
