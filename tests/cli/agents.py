@@ -3,7 +3,7 @@
 import asyncio
 from pathlib import Path
 
-from turnlog import Agent, Context, ModelError, tool
+from turnlog import Agent, Context, Gate, ModelError, tool
 from turnlog.demo import agent as support
 from turnlog.testing import ScriptedModel, call
 
@@ -15,6 +15,10 @@ def pay(cents: int, memo: str = "") -> str:
     with open("ledger", "a") as ledger:
         print(cents, file=ledger)
     return f"paid {cents}{memo}"
+
+
+@tool(approval=[Gate("user"), Gate("supervisor")])
+def wire() -> None: ...
 
 
 @tool(external=True)
@@ -39,7 +43,7 @@ def reply(request):
     match last.text.split():
         case ["pay", *amounts]:
             return [call("pay", cents=int(cents)) for cents in amounts]
-        case ["pick" | "hang" | "boom" as name]:
+        case ["pick" | "wire" | "hang" | "boom" as name]:
             return call(name)
         case ["delegate"]:
             return call("support", task="refund A1001")
@@ -53,4 +57,4 @@ def reply(request):
 
 
 model = ScriptedModel(then=reply)
-agent = Agent(model, tools=[pay, pick, hang, boom, support], lease_seconds=2)
+agent = Agent(model, tools=[pay, wire, pick, hang, boom, support], lease_seconds=2)

@@ -117,3 +117,24 @@ def test_no_store_is_created_by_a_command_that_needs_one(turnlog, monkeypatch, t
         if store or "demo" not in command:
             assert len(turnlog(*command.split(), *store, code=1).stderr.splitlines()) == 1
     assert list(tmp_path.iterdir()) == []
+
+
+def test_an_operator_takes_over_replies_and_hands_back(chat, turnlog):
+    chat("one")
+    turnlog("takeover", "s", "--by", "ann")
+    assert "'ann' has this session" in turnlog("takeover", "s", "--by", "bob", code=1).stderr
+    assert chat("two").stdout.endswith(
+        "· an operator has this session, and will read the message\n"
+    )
+    turnlog("reply", "s", "Ann here", "--by", "ann")
+    turnlog("handback", "s")
+    assert chat("three").stdout.endswith("echo three\n")
+    assert turnlog("show", "s").stdout.splitlines()[3:7] == [
+        "· taken over by 'ann'", "user> two", "ann> Ann here", "· handed back to the agent"
+    ]  # fmt: skip
+
+
+def test_a_waits_role_is_shown(chat, turnlog):
+    printed = chat("wire", "y").stdout
+    assert "approve wire as user?" in printed and "by the role 'supervisor'" in printed
+    assert " supervisor " in turnlog("pending").stdout

@@ -8,10 +8,11 @@ import pytest
 import pytest_asyncio
 from playwright.async_api import async_playwright, expect
 
+import turnlog
 from tests.kit import Gate, agent_of, results_of, texts
 from tests.server.dictated import Dictated
 from tests.server.live import served
-from turnlog import Media, Message, ModelError, Source, tool
+from turnlog import Media, Message, Middleware, ModelError, Source, tool
 from turnlog.server import Caller, create_app
 from turnlog.testing import call
 
@@ -391,3 +392,27 @@ async def test_sources_are_listed_under_a_reply_as_text_and_links(console):
         await say(page, "Go")
         await expect(page.locator(".source")).to_have_text([f"[^a] {HOSTILE}", "[^b] Help"])
         await expect(page.locator(".source a")).to_have_attribute("href", "https://shop.example/")
+
+
+async def test_a_gates_role_a_partial_call_and_a_revised_answer_show(console, shop):
+    class Revise(Middleware):
+        async def on_agent(self, ctx, inputs, next):
+            result = await next(inputs)
+            return result.replace(text=result.text.upper())
+
+    @tool(approval=[turnlog.Gate("user"), turnlog.Gate("supervisor")])
+    def wire() -> str:
+        raise turnlog.Suspend("The bank confirms")
+
+    script = call("wire"), call("respond", content="sorry")
+    agent = agent_of(*script, tools=[wire, shop.respond], middleware=[Revise()])
+    async with console(agent) as page:
+        await say(page, "Pay")
+        for role in ("user", "supervisor"):
+            await expect(page.locator(".wait")).to_contain_text(f"Role: {role}")
+            await button(page, "Approve").click()
+        await expect(page.locator(".wait")).to_contain_text("The bank confirms")
+        await button(page, "Deny").click()
+        await page.keyboard.press("Enter")
+        await expect(page.locator(".call summary")).to_contain_text("what it had done stands")
+        await expect(replies(page)).to_have_text(["SORRY"])

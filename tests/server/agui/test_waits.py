@@ -6,7 +6,7 @@ import pytest
 
 from tests.kit import results_of, statuses
 from tests.server.agui.tabs import CONFIRM, post, resolved, result, user
-from turnlog import Approve, Suspend, Toolset, tool
+from turnlog import Approve, Gate, Suspend, Toolset, tool
 from turnlog.server import Policy
 from turnlog.testing import call
 
@@ -243,3 +243,65 @@ async def test_an_open_wait_does_not_keep_a_message_from_the_operator(chat, line
     assert (await post(tab.client, user("Anyone?"), name="mei")).outcome == before
     said = [e.message.text for e in await agent.events("s", user="mei") if e.type == "message"]
     assert said == ["Go", "", "Help", "Anyone?"]
+
+
+def gated(*roles):
+    @tool(approval=[Gate(role, f"Gate {n}") for n, role in enumerate(roles)])
+    def wire(cents: int) -> str:
+        raise Suspend("The bank confirms")
+
+    return wire
+
+
+async def test_one_call_waits_several_times_in_a_row(chat):
+    agent, tab = await chat(call("wire", cents=5), "Sent", tools=[gated("user", None, "user")])
+    await tab.say("Pay")
+    seen = []
+    for payload in (YES, YES, YES, "confirmed"):
+        [interrupt] = tab.interrupts
+        seen.append(interrupt)
+        retry, resume = tab.duplicate(), [resolved(interrupt, payload)]
+        await tab.run(resume=resume)
+        await retry.run(resume=resume)
+        assert retry.interrupts == tab.interrupts
+    assert [each["message"] for each in seen] == ["Gate 0", "Gate 1", "Gate 2", "The bank confirms"]
+    assert [each["metadata"].get("role") for each in seen] == ["user", None, "user", None]
+    assert len({each["id"] for each in seen}) == 4
+    assert {each["toolCallId"] for each in seen} == {tab.messages[1]["toolCalls"][0]["id"]}
+    assert tab.chat == ["Pay", "Sent"]
+    assert [r.output for r in await results_of(agent, user="boss")] == ["confirmed"]
+
+
+async def test_an_end_user_learns_of_their_gate_once_a_supervisor_has_passed_the_first(chat):
+    agent, tab = await chat(call("wire", cents=5), name="mei", tools=[gated("supervisor", "user")])
+    await tab.say("Pay")
+    [status] = [m["content"] for m in tab.messages if m["role"] == "activity"]
+    assert status["role"] == "supervisor"
+    await agent.run(Approve(status["toolCallId"]), session="s", user="mei")
+    await tab.say("Any news?")
+    [interrupt] = tab.interrupts
+    assert interrupt["metadata"]["toolInput"] == {"cents": 5}
+    assert "editedArgs" not in interrupt["responseSchema"]["properties"]
+    assert "activity" not in [message["role"] for message in tab.messages]
+    edit = [resolved(interrupt, YES | {"editedArgs": {"cents": 9}})]
+    assert (await post(tab.client, name="mei", resume=edit)).error == "forbidden"
+    await tab.run(resume=[resolved(interrupt, YES)])
+    assert [wait.kind for wait in await agent.pending("s", user="mei")] == ["external"]
+
+
+async def test_declaring_the_name_of_an_earlier_runs_tool_does_not_uncover_its_call(serve, shop):
+    agent, client = await serve(call("once", order="secret"), "Done", call("once", order="own"))
+    await agent.run("Hi", session="s", user="mei", tools=[tool(shop.lookup, name="once")])
+    claim = {"name": "mei", "tools": [CONFIRM | {"name": "once"}]}
+    seen = str(await post(client, user("More"), **claim) + await post(client, **claim))
+    assert "own" in seen and "secret" not in seen
+
+
+async def test_an_end_users_edit_does_not_take_an_operators_reply_back(chat):
+    agent, tab = await chat("A1", name="mei")
+    await tab.say("U1")
+    await agent.append("No refund", session="s", user="mei", by="ann")
+    await tab.run()
+    tab.messages = [user("Edited", tab.messages[0]["id"])]
+    await tab.run()
+    assert tab.chat == ["U1", "A1", "No refund"]
