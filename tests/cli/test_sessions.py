@@ -122,7 +122,7 @@ def test_no_store_is_created_by_a_command_that_needs_one(turnlog, monkeypatch, t
 def test_an_operator_takes_over_replies_and_hands_back(chat, turnlog):
     chat("one")
     turnlog("takeover", "s", "--by", "ann")
-    assert "'ann' has this session" in turnlog("takeover", "s", "--by", "bob", code=1).stderr
+    assert "An operator has this session" in turnlog("takeover", "s", "--by", "bob", code=1).stderr
     assert chat("two").stdout.endswith(
         "· an operator has this session, and will read the message\n"
     )

@@ -4,6 +4,7 @@ import asyncio
 import json
 import random
 import re
+from contextlib import suppress
 
 import pytest
 
@@ -133,8 +134,8 @@ async def move(dice, agent, mei, boss):
         case "cancel":
             await mei.ask("POST", f"{S}/cancel")
         case "python":
-            run = agent.run(text, **where, tools=[tool_named("once")], if_pending="cancel")
-            await asyncio.gather(run, return_exceptions=True)
+            with suppress(ModelError):
+                await agent.run(text, **where, tools=[tool_named("once")], if_pending="cancel")
         case _:
             await mei.ask("POST", f"{S}/messages", {"text": text, "wait": True})
 

@@ -3,6 +3,7 @@
 import asyncio
 import random
 import re
+from contextlib import suppress
 from itertools import count
 
 import pytest
@@ -17,6 +18,7 @@ from turnlog import (
     Approve,
     Deny,
     Gate,
+    InvalidInput,
     Middleware,
     ModelError,
     Provide,
@@ -77,7 +79,8 @@ class Life(Middleware):
         if halted.done():
             await self.agent.cancel(**AT)
         halted.cancel()
-        await asyncio.gather(running, return_exceptions=True)
+        with suppress(ModelError, InvalidInput):  # the second, for a retry with nothing to retry
+            await running
 
     async def step(self):
         agent, pick = self.agent, self.random.choice

@@ -70,11 +70,11 @@ def create_app(
 
 
 def _unknown_tools(names: set[str], agent: Agent[Any, Any]) -> set[str]:
-    """The names that can match no tool. A toolset may bring any name with its prefix."""
+    """The names that can match no tool. A toolset may bring any name, unless it has prefixes."""
     pending, seen = [agent._config.toolbox], set()
     while pending and names:
         seen.add(id(toolbox := pending.pop()))
-        prefixes = tuple(getattr(each, "prefix", "") for each in toolbox.sets)
+        prefixes = tuple(prefix for each in toolbox.sets for prefix in each.prefixes or [""])
         names = {name for name in names - toolbox.tools.keys() if not name.startswith(prefixes)}
         below = (t.function().toolbox for t in toolbox.tools.values() if isinstance(t, Subagent))
         pending += [each for each in below if id(each) not in seen]

@@ -4,11 +4,12 @@ import asyncio
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Literal
 
 from turnlog import Event, Key
 from turnlog import events as ev
 
-Kind = type[ev.TextDelta] | type[ev.ThinkingDelta]
+Kind = Literal["text_delta", "thinking_delta"]
 
 
 @dataclass(eq=False)
@@ -25,38 +26,56 @@ class Draft:
     pieces: list[str] = field(default_factory=list)
     retracted: bool = False
 
+    def delta(self, text: str) -> ev.TextDelta | ev.ThinkingDelta:
+        """The event that adds text to it."""
+        return (ev.TextDelta if self.kind == "text_delta" else ev.ThinkingDelta)(self.attempt, text)
 
-class Drafts:
-    """One copy of each draft, however many follow it: a follower keeps only its place."""
+
+class RunDrafts:
+    """The open drafts of one run. There is one copy of each, however many follow it."""
 
     def __init__(self) -> None:
-        self._open: dict[Key, dict[tuple[Kind, str], Draft]] = {}
-        self._wakeups: dict[Key, set[asyncio.Event]] = {}
+        self.open: dict[tuple[Kind, str], Draft] = {}
+        self._after = 0
 
-    def of(self, key: Key) -> Iterable[Draft]:
-        """The session's open drafts."""
-        return self._open.get(key, {}).values()
-
-    def note(self, key: Key, events: Iterable[Event], after: int) -> int:
-        """Take in a run's next events. Returns the `after` to give with the ones that follow."""
-        drafts = self._open.setdefault(key, {})
+    def note(self, events: Iterable[Event]) -> None:
+        """Take in the run's next events."""
         for event in events:
             if type(event) is ev.TextDelta or type(event) is ev.ThinkingDelta:
-                name = type(event), event.attempt
-                if name not in drafts:
-                    drafts[name] = Draft(*name, after)
-                drafts[name].pieces.append(event.text)
+                name = event.type, event.attempt
+                if name not in self.open:
+                    self.open[name] = Draft(*name, self._after)
+                self.open[name].pieces.append(event.text)
                 continue
             if isinstance(event, ev.DurableEvent):
-                after = event.seq
+                self._after = event.seq
             if attempt := ended_by(event):
-                for name in [name for name in drafts if name[1] == attempt]:
-                    drafts.pop(name).retracted = type(event) is ev.Retracted
-        if not drafts:
-            del self._open[key]
+                for name in [name for name in self.open if name[1] == attempt]:
+                    self.open.pop(name).retracted = type(event) is ev.Retracted
+
+
+class Drafts:
+    """The drafts of this process's runs, and who follows them.
+
+    Attributes:
+        runs: For each session in which this process has a run that has begun, its drafts.
+    """
+
+    def __init__(self) -> None:
+        self.runs: dict[Key, RunDrafts] = {}
+        self._wakeups: dict[Key, set[asyncio.Event]] = {}
+
+    def note(self, key: Key, run: RunDrafts, events: Iterable[Event]) -> None:
+        """Take in a run's next events."""
+        self.runs[key] = run
+        run.note(events)
         for wakeup in self._wakeups.get(key, ()):
             wakeup.set()
-        return after
+
+    def end(self, key: Key, run: RunDrafts) -> None:
+        """Forget a run. The session's next one may have begun already."""
+        if self.runs.get(key) is run:
+            del self.runs[key]
 
     @contextmanager
     def watching(self, key: Key, wakeup: asyncio.Event) -> Iterator[None]:

@@ -6,10 +6,11 @@ from collections.abc import AsyncGenerator, Sequence
 from copy import copy
 from typing import Any, Unpack
 
-from turnlog import Agent, Answer, Approve, Event, Key, Message, RunOptions
+from turnlog import Agent, Answer, Approve, Event, Key, Message, RunOptions, Store
 from turnlog.log.logs import unknown
 from turnlog.server.access import Caller
-from turnlog.server.drafts import Drafts
+from turnlog.server.draft_log import DraftWriter
+from turnlog.server.drafts import Drafts, RunDrafts
 from turnlog.server.errors import HTTPError, http_error_of
 from turnlog.server.limits import Accounts, Limits
 from turnlog.server.policy import Policy, View
@@ -30,6 +31,11 @@ class Service:
         self._unscoped = agent
         self._pumps: set[asyncio.Task[None]] = set()
         self._held: Counter[str] = Counter()
+
+    @property
+    def store(self) -> Store:
+        """The store itself, whatever the caller's scope."""
+        return self._unscoped.store
 
     def within(self, caller: Caller) -> "Service":
         """The service as this caller reaches it. Every endpoint is given this one."""
@@ -72,13 +78,15 @@ class Service:
         self, key: Key, inputs: Sequence[Message | Answer], options: RunOptions[Any], relay: "Relay"
     ) -> None:
         """Read a run to its end, whether anyone else does or not."""
-        after = 0
+        drafts, sharing = RunDrafts(), None
         failure: HTTPError | None = _shutting_down()  # nothing else cancels a run
         try:
             stream, began = self.agent.stream(*inputs, **options), False
             async for first in stream:
                 batch = [first, *stream.ready()]
-                after = self.drafts.note(key, batch, after)
+                self.drafts.note(key, drafts, batch)
+                if drafts.open and sharing is None:
+                    sharing = asyncio.create_task(DraftWriter(self.store, key, drafts).run())
                 began = began or any(map(_is_of_a_turn, batch))
                 if began:
                     await relay.give(batch)
@@ -86,7 +94,11 @@ class Service:
         except Exception as error:
             failure = http_error_of(error)
         finally:
+            self.drafts.end(key, drafts)
             relay.end(failure)
+            if sharing:
+                sharing.cancel()
+                await asyncio.wait([sharing])
 
     async def _check_user(self, user: str, session: str) -> None:
         """Refuse a turn for another tenant's user: it would have that user's notes and deps."""

@@ -223,10 +223,14 @@ class EventEncoder:
             fields = {name: value for name, value in message.items() if name != "id"}
             self._send("TOOL_CALL_RESULT", messageId=message["id"], **fields)
 
-    def _complete(self, role: Role, attempt: str, text: str | None) -> None:
-        drafts = self._drafts.values()
-        if text and not any(d.pieces for d in drafts if d.attempt == attempt and d.role == role):
-            self._say(role, attempt, text)
+    def _complete(self, role: Role, attempt: str, text: str) -> None:
+        """Say the rest of a whole text. A follower's deltas may have stopped short of its end."""
+        drafts = (d for d in self._drafts.values() if d.attempt == attempt and d.role == role)
+        said = "".join(piece for draft in drafts for piece in draft.pieces)
+        if not text.startswith(said):
+            self._buffer.stale = True
+        elif rest := text[len(said) :]:
+            self._say(role, attempt, rest)
 
     def _settle(self, attempt: str) -> None:
         for draft in self._end(attempt):

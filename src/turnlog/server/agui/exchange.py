@@ -16,6 +16,7 @@ from turnlog.server.agui.thread import Thread
 from turnlog.server.agui.waits import Waits
 from turnlog.server.connection import Connection
 from turnlog.server.errors import HTTPError, http_error_of
+from turnlog.server.following import Follower
 from turnlog.server.service import Service
 from turnlog.server.sse import EventStream, Frames
 from turnlog.server.tail import tails
@@ -184,20 +185,33 @@ class Exchange:
         else:
             await self._snapshot()
             yield client.flush()
-            events = self._agent.follow(self._session, user=self._user, after=client.seq)
-            async with aclosing(events):
-                async for event in events:
-                    client.show([event], self._view)
-                    if client.finished and client.finished.result.turn >= self._turn.number:
-                        result = client.finished.result
-                        break
-                    yield client.flush()
+            async with aclosing(self._follow()) as chunks:
+                async for chunk in chunks:
+                    yield chunk
+            result = client.finished and client.finished.result
             if result and result.reason == "failed":
                 raise HTTPError(502, "turn_failed", "The turn failed. Send it again to retry.")
             if client.buffer.stale or (result and result.pending):
                 await self._snapshot()
         waits = await self._waits(result.pending if result else ())
         client.finish(result and self._view.result(result), waits, None)
+
+    async def _follow(self) -> Frames:
+        """The rest of the running turn."""
+        client, key = self._client, Key(self._user, self._session)
+
+        def encode(event: ev.Event) -> bytes:
+            client.show([event], self._view)
+            return client.flush()
+
+        def is_over() -> object:
+            return client.finished and client.finished.result.turn >= self._turn.number
+
+        past = await anext(tails(self._agent, key, client.seq))
+        follower = Follower(self._service, key, client.seq, past, encode, deltas=True)
+        async with aclosing(follower.frames(is_over)) as chunks:
+            async for chunk in chunks:
+                yield chunk
 
     async def _look_again(self) -> None:
         with suppress(UnknownSession):

@@ -248,10 +248,11 @@ class SessionEvents:
         self.view, self.after = view, after
         self._projection = Projection()
 
-    async def look_back(self, sessions: Sessions, key: Key) -> None:
-        """Read the turn that `after` is in, since what follows may change its items."""
+    async def look_back(self, sessions: Sessions, key: Key) -> list[ev.Durable]:
+        """Read and return the turn up to `after`, since what follows may change its items."""
         tail = await anext(tails(sessions, key, seq_before(self.after)))
         self._projection = Projection(self.view.events(tail))
+        return tail
 
     def encode(self, event: ev.Durable) -> tuple[list[SessionEvent], list[Item]]:
         """The session events for the log's next event, and the items that it adds or changes."""

@@ -16,9 +16,10 @@ from turnlog.server.api.events import (
     seq_before,
     wait_of,
 )
-from turnlog.server.api.following import Follower
 from turnlog.server.api.items import Item, item_of
 from turnlog.server.api.operation import Call, Operations
+from turnlog.server.api.stream import StreamEncoder, frames_of
+from turnlog.server.following import Follower
 from turnlog.server.policy import Verb
 from turnlog.server.sse import Frames
 from turnlog.server.tail import tails
@@ -205,8 +206,11 @@ async def follow_events(call: Call, query: Following) -> Frames:
     if after > await _head(call, key):
         raise InvalidInput(f"The session has no event {after}. If it was made anew, read from 0.")
     events = SessionEvents(call.view, after)
-    await events.look_back(call.agent, key)
-    return Follower(call.service, key, events, deltas=query.deltas, items=query.items).frames()
+    past = await events.look_back(call.agent, key)
+    encode = StreamEncoder(events, items=query.items).encode
+    return frames_of(
+        Follower(call.service, key, seq_before(after), past, encode, deltas=query.deltas)
+    )
 
 
 async def _head(call: Call, key: Key) -> int:
