@@ -128,6 +128,7 @@ class Projection:
         self._calls: dict[str, CallItem] = {}
         self._waits: dict[str, WaitItem] = {}
         self._sources: tuple[Source, ...] = ()  # of the latest reply, for its terminal call
+        self._supplied: MessageItem | None = None  # a last message that may be a middleware's
         self._knows_reply = False  # so that a `reply` of None is not just for lack of events
         for event in events:
             self.apply(event)
@@ -176,6 +177,8 @@ class Projection:
         if event.usage is not None:  # the model's own, and not an operator's
             self.reply, self._knows_reply = None if event.message.calls else item, True
             self._sources = event.message.sources
+        is_supplied = event.role == "assistant" and event.usage is None and not event.message.by
+        self._supplied = item if is_supplied and self.turn else None
         return item
 
     def _settled(self, event: ev.ToolResultEvent) -> list[Item]:
@@ -220,6 +223,9 @@ class Projection:
 
     def _finished(self, event: ev.TurnFinished[Any]) -> list[Item]:
         changed = self._close(list(self._waits), event)
+        supplied, self._supplied = self._supplied, None
+        if supplied and supplied.message.text == event.result.text:
+            self.reply = supplied
         if revised := self._revised(event):
             self.reply = revised
             changed.append(revised)
