@@ -102,6 +102,7 @@ async def connected(url):
 async def served(app, **config):
     """Serve the app, with its lifespan, on a port of its own. Gives a `Client`."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         server = _Server(
             uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=2, ws="none", **config)
         )

@@ -40,7 +40,7 @@ class Life(Middleware):
 
     def __init__(self, seed, store, url):
         self.random, self.words = random.Random(seed), (f"w{n}" for n in count())
-        self.turns, self.final, self.streamed = [], {}, asyncio.Event()
+        self.streamed = asyncio.Event()
         shop = kit.Shop()
 
         @tool(approval=[Gate("user"), Gate("supervisor")])
@@ -319,6 +319,7 @@ async def test_every_front_end_tells_the_same_story(seed, tmp_path):
     standing = standing_turns(events)
     ends = {x.result.turn: x.result for x in events if x.type == "turn_finished"}
     assert {ends[turn].text for turn in standing} - {""} <= set(truth.words)
+    assert len(truth.words) == len(set(truth.words))
     waits = [i["wait"]["id"] for i in items if i["type"] == "item.wait" and i["status"] == "open"]
     assert sorted(waits) == sorted(wait.id for wait in await agent.pending(**AT))
     await agent.aclose()

@@ -3,8 +3,6 @@
 import asyncio
 from contextlib import asynccontextmanager
 
-import pytest
-
 from tests.kit import Process
 from tests.server.dictated import Dictated
 from tests.server.live import Frames, served
@@ -13,13 +11,6 @@ from turnlog.server import create_app
 
 S = "/api/sessions/s"
 DRAFTS = Key("default", "s", "drafts")
-
-
-@pytest.fixture(params=["sqlite", "redis", "postgres"])
-def url(request, tmp_path):
-    if request.param == "sqlite":
-        return f"sqlite:///{tmp_path}/shared.db"
-    return request.getfixturevalue(f"{request.param}_url")
 
 
 @asynccontextmanager
@@ -40,8 +31,8 @@ async def text_of(frames, length, kind="agent.delta", field="text"):
     return text
 
 
-async def test_a_follower_elsewhere_gets_a_reply_from_its_start_and_as_it_grows(url):
-    async with replicas(url) as (model, agent, there):
+async def test_a_follower_elsewhere_gets_a_reply_from_its_start_and_as_it_grows(shared_store_url):
+    async with replicas(shared_store_url) as (model, agent, there):
         model.say("One ", "二 ")
         async with there.follow(f"{S}/stream?deltas=true") as frames:
             assert await text_of(frames, 6) == "One 二 "
@@ -58,8 +49,10 @@ async def test_a_follower_elsewhere_gets_a_reply_from_its_start_and_as_it_grows(
                 await asyncio.sleep(0.01)
 
 
-async def test_an_ag_ui_client_that_reconnects_elsewhere_gets_deltas_and_the_whole_text(url):
-    async with replicas(url) as (model, _, there):
+async def test_an_ag_ui_client_that_reconnects_elsewhere_gets_deltas(
+    shared_store_url,
+):
+    async with replicas(shared_store_url) as (model, _, there):
         model.say("One ")
         body = {"threadId": "s", "runId": "r", "messages": []}
         async with there.request("POST", "/agui", json=body) as response:

@@ -188,7 +188,7 @@ class Exchange:
             async with aclosing(self._follow()) as chunks:
                 async for chunk in chunks:
                     yield chunk
-            result = client.finished and client.finished.result
+            result = client.finished.result if client.finished else None
             if result and result.reason == "failed":
                 raise HTTPError(502, "turn_failed", "The turn failed. Send it again to retry.")
             if client.buffer.stale or (result and result.pending):
