@@ -19,6 +19,7 @@ from turnlog.errors import (
     UnknownSession,
 )
 from turnlog.models.protocol import Model, Reply, Request, Settings, ToolSpec
+from turnlog.redaction import Redact
 from turnlog.runtime.middleware import Ask, Inputs, Middleware, Next, ToolUse
 from turnlog.runtime.stream import StartedTurn, Stream
 from turnlog.session import events
@@ -83,6 +84,7 @@ __all__ = [
     "PendingCalls",
     "Price",
     "Provide",
+    "Redact",
     "Reply",
     "Request",
     "Result",

@@ -1,5 +1,6 @@
 """What a long-running agent needs, as middleware: each piece alone, or all of them assembled."""
 
+from turnlog import Redact
 from turnlog.harness.assembly import assemble
 from turnlog.harness.budget import Budget
 from turnlog.harness.compaction import Compaction
@@ -17,6 +18,7 @@ __all__ = [
     "Files",
     "Notes",
     "Permissions",
+    "Redact",
     "Rule",
     "Shell",
     "Skills",
