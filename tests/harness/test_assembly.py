@@ -7,6 +7,7 @@ from pathlib import Path
 
 import turnlog.harness
 from tests.kit import agent_of, statuses
+from turnlog import Message, Middleware
 from turnlog.harness import Permissions, assemble
 from turnlog.testing import call
 
@@ -39,6 +40,23 @@ async def test_the_pieces_work_together(tmp_path):
     assert [status for _, status in await statuses(agent)] == ["ok", "ok", "ok", "denied"]
     assert [request.purpose for request in agent.model.requests].count("summary") >= 1
     assert '"file": "big"' in agent.model.requests[-1].system
+
+
+async def test_no_piece_holds_a_reply_back_or_takes_part_in_a_side_request(tmp_path):
+    class Titling(Middleware):
+        async def on_reasoning(self, ctx, request, next):
+            side = request.replace(system="A title.", messages=[Message.user("x" * 9000)])
+            await ctx.ask(side.replace(purpose="title", tools=()))
+            return await next(request)
+
+    (tmp_path / "SKILL.md").write_text("---\ndescription: A skill.\n---\n")
+    pieces = assemble(tmp_path, max_tokens=2000, skills=tmp_path, permissions=Permissions())
+    assert {piece.hold for piece in pieces} == {None}
+    assert {type(piece).on_agent for piece in pieces} == {Middleware.on_agent}
+    agent = agent_of("Title", "Hi.", middleware=[Titling(), *pieces])
+    assert (await agent.run("Hi.")).text == "Hi."
+    side, step = agent.model.requests
+    assert (side.system, side.messages[0].text, step.purpose) == ("A title.", "x" * 9000, "step")
 
 
 def test_the_harness_imports_only_public_names():

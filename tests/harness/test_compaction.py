@@ -204,6 +204,53 @@ async def test_an_overflow_with_a_failed_summary_fails_the_turn_which_can_be_ret
     assert "turn 2:" in shown(asked(agent, "step")[-1])
 
 
+async def test_a_summary_that_fails_for_a_while_costs_no_message():
+    lines = [ModelError("No.", "quota"), "SUMMARY"]
+    agent = agent_with(model(summary=lambda _: lines.pop(0), window=1000), 100_000)
+    with pytest.raises(ModelError, match="summary to make room failed") as raised:
+        await chat(agent, 3)
+    assert raised.value.kind == "quota"
+    await agent.run("Hello?", session="s")
+    assert "turn 2:" in shown(asked(agent, "step")[-1])
+
+
+@pytest.mark.parametrize("how", ["before", "after", "on_model_call", "run", "function"])
+async def test_summaries_go_to_the_tenants_model_however_it_was_chosen(how):
+    class ForSteps(Middleware):
+        async def on_reasoning(self, ctx, request, next):
+            return await next(request.replace(model=private) if request.tools else request)
+
+    class ForCalls(Middleware):
+        hold = None
+
+        async def on_model_call(self, ctx, request, next):
+            return await next(request.replace(model=private))
+
+    shared, private, compaction = model(), model(), Compaction(600)
+    middleware = {
+        "before": [ForSteps(), compaction],
+        "after": [compaction, ForSteps()],
+        "on_model_call": [compaction, ForCalls()],
+    }.get(how, [compaction])
+    chosen = (lambda ctx: private) if how == "function" else shared
+    agent = Agent(chosen, middleware=middleware, store="memory://")
+    for _ in range(8):
+        await agent.run(WORDS, session="s", model=private if how == "run" else None)
+    assert await summaries(agent) and shared.requests == []
+
+
+async def test_a_reply_that_a_middleware_gives_in_the_models_place_is_never_the_summary():
+    class Canned(Middleware):
+        async def on_reasoning(self, ctx, request, next):
+            is_off_topic = "poem" in request.messages[-1].text
+            return Reply.of("I only do refunds.") if is_off_topic else await next(request)
+
+    agent = Agent(model(), middleware=[Compaction(600), Canned()], store="memory://")
+    await agent.run("A poem, please.", session="s")
+    await chat(agent, 7)
+    assert await summaries(agent) == ["SUMMARY"]
+
+
 async def test_a_message_too_large_for_the_model_does_not_wedge_the_session():
     agent = agent_with(model(window=3000), 100_000)
     with pytest.raises(ModelError, match="too long"):

@@ -44,9 +44,12 @@ class Compaction(Middleware):
         max_tokens: The budget for one request: instructions, tools and messages.
         max_result_tokens: How much is shown of one step's tool results; by default a quarter of
             the budget. The model reads the rest with the tool `read_result`.
-        model: The `Model` that writes summaries. By default the agent's own.
+        model: The `Model` that writes summaries. By default the one that the request is for.
         instructions: What that model is told.
     """
+
+    # So it finds the model that any other middleware has chosen, and none answers for a summary.
+    innermost = ("on_reasoning",)
 
     def __init__(
         self,
@@ -87,8 +90,12 @@ class Compaction(Middleware):
                 if error.kind != "overflow":
                     raise
                 cut = view.cut(ctx.messages, view.size * share) or view.cut(ctx.messages, 0)
-                if not (cut and await self._compact(ctx, request, cut, scratch)):
+                if not cut:
                     raise
+                if failure := await self._compact(ctx, request, cut, scratch):
+                    # As an overflow, it would have the user's message left out of later requests.
+                    why = f"{error.message} A summary to make room failed: {failure.message}"
+                    raise ModelError(why, failure.kind, status=failure.status) from failure
         return await next(request.replace(messages=view.shown.copy()))
 
     async def aclose(self) -> None:
@@ -111,7 +118,10 @@ class Compaction(Middleware):
         is_time = cut.replies >= (1 if is_first else MIN_REPLIES)
         return cut if is_time and cut.freed >= estimate * KEPT else None
 
-    async def _compact(self, ctx: Context, request: Request, cut: Cut, scratch: _Scratch) -> bool:
+    async def _compact(
+        self, ctx: Context, request: Request, cut: Cut, scratch: _Scratch
+    ) -> ModelError | None:
+        """Put a summary in place. If none can be had, nothing changes, and the cause is given."""
         view = scratch.view
         request = request.replace(system=self.instructions, messages=view.shown[: cut.at])
         if self.model:
@@ -122,10 +132,10 @@ class Compaction(Middleware):
             logger.warning("The summary for session %r failed: %s", ctx.session, error)
             scratch.pause = min(2**scratch.failures - 1, MAX_PAUSE)
             scratch.failures += 1
-            return False
+            return error
         kept, ids = view.source[cut.at :], [message.id for message in ctx.messages]
         upto = ids.index(kept[0].id) if kept else len(ids)
         ctx.compact(summary.replace(QUOTE, "\n") + cut.quote, upto)
         view.catch_up([ctx.messages[0], *kept])
         scratch.failures = scratch.pause = 0
-        return True
+        return None
