@@ -43,7 +43,7 @@ def coding_agent(model: str | Model, repository: Path) -> Agent:
     reading = ["read_file", "list_files", "search_files", "read_result"]
     rules = Permissions(
         allow=[*reading, Rule("shell", command=[f"{TEST} *", "ls *"])],
-        deny=[Rule("*_file", path=".git")],
+        deny=[Rule("write_file", path=".git")],
     )
     return Agent(
         model,

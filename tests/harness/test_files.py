@@ -298,3 +298,28 @@ async def test_a_glob_with_too_many_alternatives_is_refused(files):
 async def test_a_path_that_means_something_else_makes_no_file(files, path, cause):
     assert cause in await error(files, "write_file", path=path, content="x")
     assert await output(files, "list_files") == "Nothing is there."
+
+
+@pytest.mark.parametrize(
+    ("encoding", "tool", "args"),
+    [
+        ("gbk", "edit_file", {"old": "name", "new": "名字"}),
+        ("gbk", "edit_file", {"old": "價", "new": "price"}),
+        ("gbk", "edit_file", {"old": "r", "new": "R"}),  # the second byte of 價
+        ("gbk", "write_file", {"content": "title = \ufffdr\n"}),
+        ("utf-16", "edit_file", {"old": "name", "new": "title"}),
+    ],
+)
+async def test_a_change_that_would_damage_another_encoding_is_refused(
+    files, folder, encoding, tool, args
+):
+    (folder / "f").write_bytes(before := "name = 價\n".encode(encoding))
+    assert "not UTF-8" in await error(files, tool, path="f", **args)
+    assert (folder / "f").read_bytes() == before
+
+
+async def test_reading_and_searching_say_that_a_file_is_in_another_encoding(files, folder):
+    (folder / "f").write_bytes("name = 价格\n".encode("gbk"))
+    assert "not UTF-8" in await output(files, "read_file", path="f")
+    for path in ".", "f":
+        assert "not UTF-8" in await output(files, "search_files", text="价格", path=path)

@@ -10,8 +10,10 @@ import pytest
 from pydantic import HttpUrl
 
 from tests.kit import agent_of, statuses
+from tests.server.live import served
 from turnlog import InvalidSetup, Middleware, Tool, Toolset, tool
 from turnlog.harness import Permissions, Rule
+from turnlog.server import Caller, Policy, create_app
 from turnlog.testing import call
 
 
@@ -170,3 +172,29 @@ async def test_tools_are_checked_again_only_when_they_change():
         server.offered = offered
         await agent.run("Go.")
     assert seen == [["pay"], ["read_file"]]
+
+
+@pytest.mark.parametrize(
+    ("rules", "status"),
+    [
+        ({"ask": [Rule("read_file", path=["a", "SECRET*"])]}, 202),
+        ({"deny": [Rule("read_file", path=["a", "SECRET*"])]}, 202),
+        ({"allow": [Rule("read_file", path="SECRET*")]}, 202),
+        ({"deny": [Rule("read_file", path=lambda path: {}["SECRET"])]}, 202),
+        ({"deny": ["SECRET_*"]}, 500),
+    ],
+)
+async def test_an_end_user_is_never_shown_a_rule(rules, status):
+    script = call("read_file", path="a"), "Done."
+    agent = agent_of(*script, tools=TOOLS, middleware=[Permissions(**rules)])
+    policy = Policy(arguments=["read_file"], results=["read_file"])
+    app = create_app(agent, authenticate=lambda request: Caller("ann"), policy=policy)
+    async with served(app) as client:
+        body = {"text": "Go.", "wait": True}
+        async with client.request("POST", "/api/sessions/s/messages", json=body) as response:
+            seen = await response.text()
+        assert response.status == status
+        if status == 202:
+            seen += repr(await client.get("/api/sessions/s/events"))
+            assert "read_file" in seen
+    assert "SECRET" not in seen

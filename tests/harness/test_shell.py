@@ -241,3 +241,47 @@ async def test_all_of_etc_can_be_made_visible(shell):
     shell = Shell(shell.workspace, visible=["/etc"])
     assert shell.problem is None
     assert await output(shell, "shell", command="cat /etc/hosts") == Path("/etc/hosts").read_text()
+
+
+MIB = 2**20
+
+
+async def test_there_are_limits_by_default_which_a_command_cannot_raise(shell):
+    command = "ulimit -f unlimited 2>&-; ulimit -f; ulimit -d; ulimit -u; df --output=size /tmp"
+    file, memory, processes, _, scratch = (await output(shell, "shell", command=command)).split()
+    assert (int(file), int(memory), int(scratch)) == (2**19, 2**21, 2**20)
+    assert int(processes) <= 520
+
+
+async def test_a_file_cannot_pass_its_limit(root):
+    shell = sandboxed(root, max_file_size=MIB)
+    assert "1,048,576 bytes" in await error(shell, "shell", command="head -c 3M /dev/zero > f")
+    assert (shell.workspace.folder() / "f").stat().st_size == MIB
+
+
+HOLD = (
+    "head -c {}M /dev/zero | tr '\\0' x | sort | sleep 20"  # `sort` keeps it all until it is read
+)
+
+
+@pytest.mark.parametrize(
+    ("limit", "command", "cause"),
+    [
+        ({"max_memory": 32 * MIB}, "x=$(head -c 64M /dev/zero | tr '\\0' x)", "cannot allocate"),
+        (
+            {"max_memory": 64 * MIB},
+            f"for n in {{1..12}}; do {HOLD.format(8)} & done; wait",
+            "bytes of memory",
+        ),
+        ({"max_processes": 10}, "for n in {1..12}; do sleep 20 & done; wait", "over 10 processes"),
+        (
+            {"min_free_disk": 2**60},
+            "for n in {1..100}; do head -c 2M /dev/zero > $n; sleep 0.05; done",
+            "disk is nearly full",
+        ),
+    ],
+)
+async def test_a_command_that_takes_too_much_is_ended(root, limit, command, cause):
+    shell = sandboxed(root, **limit)
+    assert cause in await error(shell, "shell", command=command)
+    await output(shell, "shell", command="rm -f *")

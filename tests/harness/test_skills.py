@@ -1,13 +1,15 @@
 """Skills are named in the prompt, loaded on demand, and read as people save them."""
 
+import re
 import sys
 
 import pytest
 
-from tests.harness.using import error, output
-from tests.kit import agent_of
-from turnlog import InvalidInput, MissingExtra
-from turnlog.harness import Skills
+from tests.harness.using import error, output, sandboxed
+from tests.kit import agent_of, results_of
+from turnlog import Approve, InvalidInput, MissingExtra
+from turnlog.harness import Shell, Skills
+from turnlog.testing import call
 
 SKILL = """\
 ---
@@ -115,3 +117,25 @@ def test_without_pyyaml_the_error_names_the_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "yaml", None)
     with pytest.raises(MissingExtra, match=r"turnlog\[skills\]"):
         Skills(saved(tmp_path))
+
+
+@pytest.mark.parametrize("sandbox", [True, False])
+@pytest.mark.parametrize("order", [1, -1])
+async def test_the_model_is_told_where_a_script_is_and_can_run_it(tmp_path, sandbox, order):
+    folder = saved(tmp_path, folder="my refunds") / "my refunds"
+    (folder / "scripts").mkdir()
+    (folder / "scripts/label.sh").write_text('ls -AR "$(dirname "$0")/.."; echo label > made')
+    for secret in ".env", "scripts/.env":
+        (folder / secret).write_text("secret")
+
+    def run_it(request):
+        place = re.search(r"they are in (.*): give", request.messages[-1].results[0].output)[1]
+        return call("shell", command=f"sh {place}scripts/label.sh")
+
+    shell = sandboxed(tmp_path / "work") if sandbox else Shell(tmp_path / "work", sandbox=False)
+    pieces = [shell, Skills(folder)][::order]
+    agent = agent_of(call("load_skill", name="退款"), run_it, "Done.", middleware=pieces)
+    if waits := (await agent.run("Go.", session="s")).pending:
+        await agent.run(Approve(waits[0].id), session="s")
+    assert (shell.workspace.folder() / "made").read_text() == "label\n"
+    assert (".env" in (await results_of(agent))[-1].output) != sandbox

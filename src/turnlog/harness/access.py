@@ -1,4 +1,4 @@
-"""What the pieces of the harness tell each other about one call: the paths it may not touch.
+"""What the pieces of the harness tell each other about one call: the paths that it may reach.
 
 `Permissions` sees only a call's arguments, but a search or a command reaches files that no argument
 names. So each piece adds what it knows in `on_acting`, and the tool's body reads it.
@@ -20,7 +20,7 @@ class Access(NamedTuple):
     Attributes:
         closed: Finds the paths that it may neither show nor change.
         read_only: Finds those that it may not change.
-        mounts: Folders that a command may read, each after its path in the sandbox.
+        mounts: What else a command may read: a path in the sandbox, and its source.
         sandboxes: Whether commands run in a sandbox, for each `Shell` of the agent.
     """
 
@@ -38,8 +38,8 @@ class Access(NamedTuple):
         return any(test(folder, path) for test in self.read_only)
 
 
-_UNLIMITED = Access()
-_current = ContextVar("access", default=_UNLIMITED)
+UNLIMITED = Access()
+_current = ContextVar("access", default=UNLIMITED)
 
 
 def current_access() -> Access:

@@ -124,7 +124,7 @@ def located(root: Path, path: str, *, create: bool = False) -> Iterator[Place]:
 
     An `OSError` in the block becomes a `ToolError` that does not show where the root is.
     """
-    names = _names(root, path)
+    names = names_of(root, path)
     folder = os.open(root, os.O_RDONLY | os.O_DIRECTORY)
     try:
         for depth, name in enumerate(names[:-1], 1):
@@ -142,7 +142,8 @@ def located(root: Path, path: str, *, create: bool = False) -> Iterator[Place]:
         os.close(folder)
 
 
-def _names(root: Path, path: str) -> Sequence[str]:
+def names_of(root: Path, path: str) -> Sequence[str]:
+    """The names that lead from the root to a model's path. Raises if it is out of bounds."""
     if len(path) > MAX_PATH or "\0" in path:
         raise ToolError(f"{path!r:.80} is not a path: it is too long, or holds U+0000.")
     given = Path(posixpath.normpath(path))

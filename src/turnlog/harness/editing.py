@@ -4,6 +4,7 @@ import re
 
 from turnlog import ToolError
 from turnlog.harness.confined import MAX_FILE_BYTES
+from turnlog.harness.encodings import check_edit
 
 _ENDING = re.compile(rb"\r?\n")
 
@@ -17,6 +18,7 @@ def replaced(data: bytes, old: str, new: str, every: bool) -> tuple[bytes, int]:
         raise ToolError("old is empty. To make or overwrite a file, use write_file.")
     needle, lines = _with_lf(old.encode()), _with_lf(new.encode()).split(b"\n")
     flat = _with_lf(data)
+    check_edit(flat, needle.decode(), new)
     first = flat.find(needle)
     if first < 0:
         raise ToolError("The file does not hold old. Read it again, and copy the text exactly.")

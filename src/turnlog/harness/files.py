@@ -5,14 +5,17 @@ import os
 import re
 import stat
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from itertools import islice
+from pathlib import Path
 
-from turnlog import Context, Middleware, ToolError, tool
-from turnlog.harness.confined import MAX_ENTRIES, Place, located
+from turnlog import Context, Middleware, Next, ToolError, ToolResult, ToolUse, tool
+from turnlog.harness.access import Access, adding, current_access
+from turnlog.harness.confined import MAX_ENTRIES, Place, located, names_of
 from turnlog.harness.editing import replaced
-from turnlog.harness.patterns import possibly
+from turnlog.harness.encodings import NOT_UTF8, check_overwrite, is_utf8, is_utf16
+from turnlog.harness.patterns import covers
 from turnlog.harness.workspace import MOUNT, Workspace, as_workspace
 
 MAX_OUTPUT = 50_000  # characters
@@ -30,7 +33,7 @@ class Files(Middleware):
     Args:
         workspace: A `Workspace`, or the path of one that has a folder for each user.
         read_only: Leave out the tools that write.
-        hide: Patterns for paths that these tools neither open, list nor search, as `".env*"`.
+        hide: Patterns for paths that neither these tools nor `shell` may touch, as `".env*"`.
     """
 
     def __init__(
@@ -45,20 +48,29 @@ class Files(Middleware):
         writers = [] if read_only else [self.write_file, self.edit_file]
         self.tools = [self.read_file, *writers, self.list_files, self.search_files]
 
+    async def on_acting(
+        self, ctx: Context, call: ToolUse, next: Next[ToolUse, ToolResult]
+    ) -> ToolResult:
+        if not (self.hide and call.name == "shell"):
+            return await next(call)
+        with adding(Access(closed=(self._is_hidden,))):
+            return await next(call)
+
     @tool(idempotent=True)
     def read_file(self, ctx: Context, path: str, line: int = 1, column: int = 1) -> str:
         """Read a text file of the workspace, from a line and column that count from 1."""
         with self._located(ctx, path) as place:
-            text = _text(place.read(), path)
+            text = _text(data := place.read(), path)
+        note = "" if is_utf8(data) else f"\n[The file {NOT_UTF8}. \ufffd marks what is unreadable.]"
         start = sum(map(len, islice(io.StringIO(text), min(max(line - 1, 0), len(text)))))
         start += max(column - 1, 0)
         if line < 1 or column < 1 or start >= max(len(text), 1):
             raise ToolError(f"{path!r} has no line {line} with a column {column}.")
         if len(text) - start <= MAX_OUTPUT:
-            return text[start:]
+            return text[start:] + note
         end = text.rfind("\n", start, start + MAX_OUTPUT) + 1 or start + MAX_OUTPUT
         line, column = text.count("\n", 0, end) + 1, end - text.rfind("\n", 0, end)
-        return f"{text[start:end]}\n[The file goes on at line={line}, column={column}.]"
+        return f"{text[start:end]}\n[The file goes on at line={line}, column={column}.]{note}"
 
     @tool(alone=True)
     def write_file(self, ctx: Context, path: str, content: str) -> str:
@@ -66,6 +78,8 @@ class Files(Middleware):
         if path.endswith("/"):
             raise ToolError(f"{path!r} names a folder. Write a file in it, and it is made.")
         with self._changing(ctx, path, create=True) as place:
+            if "\ufffd" in content and place.mode():
+                check_overwrite(place.read())
             place.write(data := content.encode())
         return f"Wrote {len(data)} bytes."
 
@@ -83,7 +97,8 @@ class Files(Middleware):
         """List a folder of the workspace; with a `glob` such as *.py, find names at any depth."""
         with self._located(ctx, path) as folder:
             places = _found(folder, glob) if glob else folder.children()
-            lines = (p.path + _MARKS.get(stat.S_IFMT(p.mode()), "") for p in self._shown(places))
+            shown = self._shown(ctx, places)
+            lines = (p.path + _MARKS.get(stat.S_IFMT(p.mode()), "") for p in shown)
             return _listed(lines) or "Nothing is there."
 
     @tool(idempotent=True)
@@ -93,23 +108,30 @@ class Files(Middleware):
             raise ToolError("text is some part of one line.")
         with self._located(ctx, path) as place:
             if stat.S_ISDIR(place.mode()):
-                lines = _search(self._shown(_found(place, glob or "*")), text)
+                lines = _search(self._shown(ctx, _found(place, glob or "*")), text)
             else:
-                lines = _matches(place.path, _text(place.read(), path), text)
+                _text(place.read(), path)  # raises, and says why it cannot be searched
+                lines = _search(iter([place]), text)
             return _listed(lines) or "No line holds that text."
 
-    def _located(
-        self, ctx: Context, path: str, create: bool = False
-    ) -> AbstractContextManager[Place]:
-        if self._hides(path):
-            raise ToolError(f"{path!r} is closed to the file tools.")
-        return located(self.workspace.folder_for(ctx), path, create=create)
+    @contextmanager
+    def _located(self, ctx: Context, path: str, create: bool = False) -> Iterator[Place]:
+        folder = self.workspace.folder_for(ctx)
+        if self._is_closed(folder, "/".join(names_of(folder, path))):
+            raise ToolError(f"{path!r} is closed to this tool.")
+        with located(folder, path, create=create) as place:
+            yield place
 
-    def _shown(self, places: Iterator[Place]) -> Iterator[Place]:
-        return (place for place in places if not self._hides(place.path))
+    def _shown(self, ctx: Context, places: Iterator[Place]) -> Iterator[Place]:
+        folder = self.workspace.folder_for(ctx)
+        return (place for place in places if not self._is_closed(folder, place.path))
 
-    def _hides(self, path: str) -> bool:
-        return bool(self.hide) and possibly("path", path, self.hide)
+    def _is_closed(self, folder: Path, path: str) -> bool:
+        is_ruled_out = path != "." and current_access().is_closed(folder, path)
+        return is_ruled_out or self._is_hidden(folder, path)
+
+    def _is_hidden(self, folder: Path, path: str) -> bool:
+        return bool(self.hide) and covers(self.hide, folder, path)
 
     @contextmanager
     def _changing(self, ctx: Context, path: str, create: bool = False) -> Iterator[Place]:
@@ -122,6 +144,8 @@ class Files(Middleware):
 
 
 def _text(data: bytes, path: str) -> str:
+    if is_utf16(data):
+        raise ToolError(f"{path!r} is not UTF-8 text: it is saved as UTF-16.")
     if b"\0" in data:
         raise ToolError(f"{path!r} is not UTF-8 text: it holds NUL bytes.")
     return data.decode("utf-8-sig", "replace")
@@ -150,7 +174,7 @@ def _alternatives(glob: str) -> list[str]:
 
 
 def _search(places: Iterator[Place], text: str) -> Iterator[str]:
-    searched = unread = 0
+    searched = unread = foreign = 0
     for place in places:
         if stat.S_ISREG(place.mode()):
             try:
@@ -160,10 +184,13 @@ def _search(places: Iterator[Place], text: str) -> Iterator[str]:
                 continue
             if (searched := searched + len(data)) > MAX_SEARCHED_BYTES:
                 raise ToolError(f"It stopped at {place.path!r}. Give a narrower path or glob.")
+            foreign += is_utf16(data) or not (text.isascii() or b"\0" in data or is_utf8(data))
             with suppress(ToolError):  # it is not text
                 yield from _matches(place.path, _text(data, place.path), text)
     if unread:
         yield f"[Files that are too large or unreadable, and were not searched: {unread}]"
+    if foreign:
+        yield f"[Files that are not UTF-8, in which that text could not be found: {foreign}]"
 
 
 def _matches(path: str, content: str, text: str) -> Iterator[str]:

@@ -11,6 +11,9 @@ import unicodedata
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from functools import lru_cache
+from pathlib import Path
+
+from turnlog.harness.workspace import MOUNT
 
 COMMAND_ARGUMENTS = ("command", "cmd")
 
@@ -53,6 +56,12 @@ def possibly(argument: str, value: str, patterns: Sequence[str]) -> bool:
         readings = [f"/{value}/", f"/{_as_path(value)}/"]
         forms = [form for pattern in patterns for form in _path_forms(pattern)]
     return any(fnmatchcase(reading, form) for reading in readings for form in forms)
+
+
+def covers(patterns: Sequence[str], folder: Path, path: str) -> bool:
+    """`possibly`, for a path within a workspace's folder. A pattern may begin at the root."""
+    inner = [each.removeprefix(f"{folder}/").removeprefix(f"{MOUNT}/") for each in patterns]
+    return possibly("path", path, inner)
 
 
 def is_computed(command: str) -> bool:

@@ -1,21 +1,24 @@
-"""Running a program with a time limit and bounded output, and leaving none of it behind."""
+"""Running a program within limits and with bounded output, and leaving none of it behind."""
 
 import asyncio
 import os
 import signal
 import subprocess
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+WATCH_SECONDS = 0.1
 DRAIN_SECONDS = 1.0  # for a pipe that a process outside the group still holds
 
 
 class Ending(NamedTuple):
-    """How a program ended. `code` is `None` if it ran out of time."""
+    """How a program ended. `code` is `None` if it was killed: for an `excess`, or out of time."""
 
     code: int | None
     output: str
+    excess: str | None
 
 
 class _Capture(asyncio.SubprocessProtocol):
@@ -44,16 +47,27 @@ class _Capture(asyncio.SubprocessProtocol):
 
 
 async def run(
-    words: list[str], folder: Path, env: dict[str, str], seconds: float, max_bytes: int
+    words: list[str],
+    folder: Path,
+    env: dict[str, str],
+    seconds: float,
+    max_bytes: int,
+    excess_of: Callable[[int], str | None],
 ) -> Ending:
-    """Run a program with no input and no terminal. However it ends, its group is killed."""
+    """Run a program with no input and no terminal. However it ends, its group is killed.
+
+    `excess_of` is given its process id again and again, until it names a reason to end it.
+    """
     transport, capture = await asyncio.get_running_loop().subprocess_exec(
         lambda: _Capture(max_bytes), *words, cwd=folder, env=env, start_new_session=True,
         stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
     )  # fmt: skip
+    excess = None
     try:
         with suppress(TimeoutError):
-            await asyncio.wait_for(capture.exited.wait(), seconds)
+            async with asyncio.timeout(seconds):
+                while not (excess or await _is_set_soon(capture.exited)):
+                    excess = await asyncio.to_thread(excess_of, transport.get_pid())
         code = transport.get_returncode()
     finally:
         with suppress(ProcessLookupError, PermissionError):
@@ -65,4 +79,11 @@ async def run(
                     await capture.drained.wait()
         finally:
             transport.close()
-    return Ending(code, capture.text())
+    return Ending(code, capture.text(), excess)
+
+
+async def _is_set_soon(event: asyncio.Event) -> bool:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(WATCH_SECONDS):
+            await event.wait()
+    return event.is_set()

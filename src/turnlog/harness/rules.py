@@ -11,8 +11,7 @@ from uuid import UUID
 from turnlog import InvalidInput, Tool, ToolUse
 from turnlog.harness.argument_types import alternatives, argument_types, is_text
 from turnlog.harness.fingerprints import described
-from turnlog.harness.patterns import COMMAND_ARGUMENTS, is_computed, possibly, surely
-from turnlog.harness.workspace import MOUNT
+from turnlog.harness.patterns import COMMAND_ARGUMENTS, covers, is_computed, possibly, surely
 
 _NUMBERS = ("int", "float", "bool", "Decimal", "Fraction")
 
@@ -78,15 +77,10 @@ class Rule:
         )
 
     def covers(self, folder: Path, path: str) -> bool:
-        """Whether its `path` names this one of a workspace. A pattern may begin at the root."""
+        """Whether its `path` names this one of a workspace."""
         if callable(wanted := self.arguments["path"]):
             return bool(wanted(path))
-        patterns = [
-            choice.removeprefix(f"{folder}/").removeprefix(f"{MOUNT}/")
-            for choice in _items(wanted)
-            if isinstance(choice, str)
-        ]
-        return possibly("path", path, patterns)
+        return covers([each for each in _items(wanted) if isinstance(each, str)], folder, path)
 
     def cannot_tell(self, call: ToolUse) -> bool:
         """Whether it is about the call's command, which is known only once it runs."""

@@ -3,9 +3,11 @@
 import os
 import shutil
 import subprocess
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from turnlog.harness.access import UNLIMITED, Access
+from turnlog.harness.masks import masks
 from turnlog.harness.workspace import MOUNT, PRIVATE
 
 PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -22,7 +24,8 @@ _NAMES = [Path(__file__).parent / "etc" / name for name in ("hosts", "passwd", "
 _IDENTITY = ["--hostname", "sandbox", "--uid", "1000", "--gid", "1000"]
 
 _ISOLATION = ["--unshare-all", "--unshare-user", "--cap-drop", "ALL", "--die-with-parent"]
-_SCRATCH = ["--proc", "/proc", "--dev", "/dev", "--tmpfs", "/dev/shm", "--tmpfs", "/tmp"]
+_INNER = ["--unshare-user", "--cap-drop", "ALL", "--dev-bind", "/", "/"]
+_SCRATCH = ("/dev/shm", "/tmp")
 
 
 class Sandbox:
@@ -32,12 +35,17 @@ class Sandbox:
         problem: Why there is no sandbox here, or `None` if a trial command has run in one.
     """
 
-    def __init__(self, visible: Iterable[Path]) -> None:
+    def __init__(self, visible: Iterable[Path], scratch_bytes: int) -> None:
+        self._scratch = [
+            w for at in _SCRATCH for w in ("--size", str(scratch_bytes), "--tmpfs", at)
+        ]
         self._program = shutil.which("bwrap") or ""
         self._visible = [*filter(Path.exists, _SYSTEM), *visible]
         self.problem = self._try() if self._program else "bubblewrap is not installed"
 
-    def prefix(self, folder: Path | None = None, secret: Iterable[Path] = ()) -> list[str]:
+    def prefix(
+        self, folder: Path | None = None, secret: Sequence[Path] = (), access: Access = UNLIMITED
+    ) -> list[str]:
         """What goes before a command that may write in `folder`, and must not see `secret`."""
         sources = {Path("/etc", file.name): file for file in _NAMES}
         sources |= {path: path for path in self._visible}
@@ -47,16 +55,23 @@ class Sandbox:
         covered = self._showing({*secret, Path("/home"), Path(os.path.expanduser("~"))})
         mounts += [(path, ["--tmpfs", str(path)]) for path in covered]
         mounts.sort(key=lambda mount: len(mount[0].parts))  # a deeper mount goes over the others
-        words = [self._program, *_ISOLATION, *_IDENTITY, *_SCRATCH]
-        words += [word for _, mount in mounts for word in mount]
+        words = [self._program, *_ISOLATION, *_IDENTITY, "--proc", "/proc", "--dev", "/dev"]
+        words += self._scratch + [word for _, mount in mounts for word in mount]
+        for at, source in dict(access.mounts).items():
+            if not any(path.resolve().is_relative_to(source) for path in secret):
+                words += ["--ro-bind", str(source), at]
         if folder:
             words += ["--bind", str(folder), MOUNT, "--chdir", MOUNT]
             if (folder / PRIVATE).is_dir() and not (folder / PRIVATE).is_symlink():
                 covered.add(Path(MOUNT, PRIVATE))
                 words += ["--tmpfs", f"{MOUNT}/{PRIVATE}"]
-        for path in [*covered, "/proc", "/dev", "/"]:
+        for path in [*covered, "/dev", "/"]:
             words += ["--remount-ro", str(path)]
-        return [*words, "--"]
+        if folder and (masking := masks(folder, access)):
+            # A second sandbox, inside the first, mounts these. Another command can swap any of
+            # their paths for a link meanwhile, and from there a link cannot lead to the host.
+            words += ["--", self._program, *_INNER, *masking]
+        return [*words, "--remount-ro", "/proc", "--"]
 
     def _showing(self, secret: set[Path]) -> set[Path]:
         """Each place at which a visible folder would show one of these, by whatever name."""

@@ -1,16 +1,21 @@
 """Skills: folders with a `SKILL.md`, named in the prompt and loaded when the model asks."""
 
+import asyncio
 import os
 import re
+import shlex
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from turnlog import Context, InvalidInput, Middleware, ToolError, tool
+from turnlog import Context, InvalidInput, Middleware, Next, ToolError, ToolResult, ToolUse, tool
 from turnlog.errors import needs_extra
+from turnlog.harness.access import Access, adding, current_access
 
 MAX_BYTES = 2**20
 MAX_FRONT_MATTER = 20_000
 MAX_LISTED = 200
+MOUNT = "/skills"  # where the sandbox shows them
 
 _FENCE = re.compile(r"^---[ \t]*$", re.MULTILINE)
 _INTRODUCTION = "Skills hold instructions for some tasks. Before such a task, call load_skill:"
@@ -47,9 +52,24 @@ class Skills(Middleware):
         lines = [f"- {skill.name}: {skill.description}" for skill in self.skills.values()]
         self._listing = "\n".join([_INTRODUCTION, *lines])
         self.tools = [self.load_skill]
+        self._places: dict[str, str] = {}
+        for name, skill in self.skills.items():
+            place = f"{MOUNT}/{skill.folder.name}"
+            while place in self._places.values():
+                place += "_"
+            self._places[name] = place
 
     async def on_system_prompt(self, ctx: Context, prompt: str) -> str:
         return f"{prompt}\n\n{self._listing}" if prompt else self._listing
+
+    async def on_acting(
+        self, ctx: Context, call: ToolUse, next: Next[ToolUse, ToolResult]
+    ) -> ToolResult:
+        if call.name != "shell":
+            return await next(call)
+        mounts = await asyncio.to_thread(lambda: tuple(self._mounts()))
+        with adding(Access(mounts=mounts)):
+            return await next(call)
 
     @tool(idempotent=True)
     def load_skill(self, name: str, file: str | None = None) -> str:
@@ -58,14 +78,29 @@ class Skills(Middleware):
             raise ToolError(f"There is no skill {name!r:.80}. Use: {', '.join(self.skills)}")
         files = _attachments(skill.folder)
         if not file or file.casefold() == "skill.md":
-            listed = ", ".join(files[:MAX_LISTED])
-            return f"{skill.body}\n\n[Its files: {listed}]" if files else skill.body
+            listed = f"[Its files: {', '.join(files[:MAX_LISTED])}]{self._whereabouts(skill)}"
+            return f"{skill.body}\n\n{listed}" if files else skill.body
         if (wanted := Path(file).as_posix()) not in files:
             raise ToolError(f"The skill {name!r} has no file {file!r:.80}.")
         try:
             return _text(skill.folder / wanted, wanted)
         except InvalidInput as error:
             raise ToolError(str(error)) from error
+
+    def _mounts(self) -> Iterator[tuple[str, Path]]:
+        """What the sandbox shows of the skills that have files."""
+        for name, skill in self.skills.items():
+            if files := _attachments(skill.folder):
+                yield from _covering(self._places[name], skill.folder, files)
+
+    def _whereabouts(self, skill: Skill) -> str:
+        """Where a command finds the skill's files, if the agent has a shell."""
+        if not (sandboxes := current_access().sandboxes):
+            return ""
+        place = self._places[skill.name] if sandboxes[-1] else skill.folder
+        return (
+            f"\n[In the shell they are in {shlex.quote(f'{place}/')}: give that path to run one.]"
+        )
 
 
 def _files(folder: Path) -> list[Path]:
@@ -76,6 +111,16 @@ def _files(folder: Path) -> list[Path]:
     if files := list(folder.glob(name)) or [file for each in inner for file in each.glob(name)]:
         return files
     raise InvalidInput(f"There is no SKILL.md in {folder}, or in the folders directly below it.")
+
+
+def _covering(place: str, folder: Path, files: list[str]) -> Iterator[tuple[str, Path]]:
+    """The fewest mounts that show these files of a folder, and none of its hidden names."""
+    if next(folder.rglob(".*"), None) is None:
+        yield place, folder
+        return
+    for name in sorted({file.partition("/")[0] for file in files}):
+        inner = [file.removeprefix(f"{name}/") for file in files if file.startswith(f"{name}/")]
+        yield from _covering(f"{place}/{name}", folder / name, inner)
 
 
 def _attachments(folder: Path) -> list[str]:
