@@ -30,8 +30,15 @@ nav:
       - events.md
       - models.md
       - citations.md
-      - harness.md
+      - sub-agents.md
       - testing.md
+  - The harness:
+      - harness.md
+      - permissions.md
+      - redaction.md
+      - compaction.md
+      - files-and-shell.md
+      - skills-and-notes.md
   - Deployment:
       - sessions.md
       - stores.md
