@@ -90,6 +90,7 @@ class ModelError(TurnlogError):
         retryable: Whether the same request may succeed later.
         retry_after: The provider's hint, in seconds.
         request_id: The provider's id for the request, which its support will ask for.
+        usage: The `Usage` that the provider had counted before it failed, if any.
         session: The session whose turn failed; `run(session=...)` tries it again.
     """
 
@@ -110,6 +111,7 @@ class ModelError(TurnlogError):
         self.retryable = kind in ("rate", "unavailable") if retryable is None else retryable
         self.retry_after = retry_after
         self.request_id = request_id
+        self.usage: Any = None
         self.session: str | None = None
 
     def __str__(self) -> str:

@@ -9,6 +9,7 @@ from pytest import approx
 
 from tests.accounting.models import GPT_4O, TOKENS, Summaries, agent_with, dime, model, reply
 from tests.kit import S
+from tests.models.mock import Fail, MockProvider, Raw, Say
 from turnlog import (
     Charge,
     InvalidInput,
@@ -20,7 +21,7 @@ from turnlog import (
     Sessions,
     Usage,
 )
-from turnlog.models import Fallback, OpenAIChat, resolve
+from turnlog.models import Fallback, OpenAIChat, Retry, resolve
 from turnlog.testing import call
 
 
@@ -125,6 +126,16 @@ async def test_every_request_counts_under_its_model_and_purpose():
     assert requests_by(usage, "model") == {"openai:gpt-4o": len(backup.requests), "own:dime": 1}
     assert requests_by(usage, "purpose") == {"summary": 2, "step": 3, "subagent": 1}
     assert usage.cost == approx(5 * GPT_4O + 0.1)
+
+
+async def test_a_stream_that_breaks_off_counts_as_far_as_its_provider_did():
+    def broken(request):
+        return Raw(request.frames(Say("Half of a reply", piece=2))[:4], "drop")
+
+    with MockProvider(Fail(503), broken, "Whole") as provider:
+        async with agent_with(provider.model("anthropic", retry=Retry(delay=0))) as agent:
+            cut, whole = (await agent.run("Hi")).usage.charges
+    assert cut.input_tokens == whole.input_tokens > 0
 
 
 async def test_attempts_that_run_at_once_both_count():

@@ -170,8 +170,8 @@ class _Claim:
         self._cost = self._input
         try:
             reply = await next(self._request)
-        except ModelError:
-            self._cost = 0.0
+        except ModelError as error:
+            self._cost = self._request.model.cost(error.usage or Usage()) or 0.0
             raise
         if reply and (cost := self._request.model.cost(reply.usage)) is not None:
             self._cost, self._excess = cost, max(cost - self._input, 0.0)

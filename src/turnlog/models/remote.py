@@ -1,5 +1,6 @@
 """A model behind HTTP: all that the wire protocols have in common."""
 
+import asyncio
 import logging
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -118,7 +119,7 @@ class RemoteModel(Model, Generic[T]):
         body, reader = self._prepare(request, host, deltas)
         while True:
             try:
-                await self._transport.stream(body, reader)
+                reply = await self._read(body, reader)
                 break
             except ModelError as error:
                 refusal = None if reader.parts else refusal_in(error)
@@ -133,7 +134,16 @@ class RemoteModel(Model, Generic[T]):
         for refusal, thinking, cause in refusals:  # only a reply proves that they were to blame
             self._host = refusal.amend(self._host, thinking)
             self._warn_once(refusal.remedy, f"From now on, {refusal.remedy}, because {cause}")
-        return reader.reply()
+        return reply
+
+    async def _read(self, body: bytes, reader: Reader[Any]) -> Reply:
+        try:
+            await self._transport.stream(body, reader)
+            return reader.reply()
+        except (ModelError, asyncio.CancelledError) as error:
+            if (usage := reader.usage()).total_tokens:  # the provider bills what it has counted
+                vars(error)["usage"] = usage
+            raise
 
     def check(self, messages: Sequence[Message]) -> None:
         """Refuse media that this protocol or host has no way to take."""

@@ -1,6 +1,5 @@
 """The engine's side of `Context`. Its methods that are not async work from a tool's thread too."""
 
-import time
 from collections.abc import Sequence
 from contextvars import ContextVar
 from copy import copy, deepcopy
@@ -115,9 +114,8 @@ class RunContext(Context[Any]):
 
     async def ask(self, request: Request) -> Reply:
         async def generate(request: Request) -> Reply:
-            sent_at = time.time()
-            reply = await request.model.generate(request, Deltas())
-            self.scope.spend(self.scope.metered(request, reply, sent_at))
+            reply, usage = await self.scope.generate(request, Deltas())
+            self.scope.spend(usage)
             return reply
 
         async def with_retries(request: Request) -> Reply:

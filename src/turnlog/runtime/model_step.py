@@ -131,12 +131,11 @@ class ModelStep:
             self._discard()
         queue = self._guard.queue() if self._guard else None
         self._attempt = attempt = self._new_attempt(queue)
-        self._offered = tuple(request.tools)
-        self._started_at = sent_at = time.time()
+        self._offered, self._started_at = tuple(request.tools), time.time()
         try:
-            reply = await request.model.generate(request, attempt)
+            reply, usage = await self._scope.generate(request, attempt)
             self._book()  # a middleware may have had another attempt under way
-            self._usage = self._scope.metered(request, reply, sent_at)
+            self._usage = usage
             return await self._through_guards(reply, queue) if queue else reply
         except BaseException:
             if not self._scope.control.halted:

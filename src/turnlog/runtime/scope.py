@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
-from turnlog.errors import TurnlogError
+from turnlog.errors import ModelError, TurnlogError
 from turnlog.log.cache import Folded
-from turnlog.models.protocol import Reply, Request
+from turnlog.models.protocol import Deltas, Reply, Request
 from turnlog.runtime.config import AgentConfig, RunRequest
 from turnlog.runtime.hooks import Hooks
 from turnlog.runtime.middleware import Inputs
@@ -128,8 +129,18 @@ class Scope:
             yield scope
             scope = scope.parent
 
-    def metered(self, request: Request, reply: Reply, at: float) -> Usage:
-        """What a request that was sent at this time has used, with its charge."""
+    async def generate(self, request: Request, deltas: Deltas) -> tuple[Reply, Usage]:
+        """Make one request. The caller accounts for a reply's usage, and this for a failure's."""
+        sent_at = time.time()
+        try:
+            reply = await request.model.generate(request, deltas)
+        except (ModelError, asyncio.CancelledError) as error:
+            if usage := getattr(error, "usage", None):
+                self.spend(self._metered(request, Reply((), usage), sent_at))
+            raise
+        return reply, self._metered(request, reply, sent_at)
+
+    def _metered(self, request: Request, reply: Reply, at: float) -> Usage:
         counts = (*reply.usage.counts[:-1], reply.usage.requests or 1)
         price, purpose = request.model.price, request.purpose
         charge = Charge(
