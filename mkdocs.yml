@@ -32,6 +32,7 @@ nav:
       - citations.md
       - sub-agents.md
       - testing.md
+      - requests.md
   - The harness:
       - harness.md
       - permissions.md

@@ -18,6 +18,7 @@ from turnlog.errors import (
     TurnlogError,
     UnknownSession,
 )
+from turnlog.log.requests import LoggedRequest
 from turnlog.models.protocol import Model, Reply, Request, Settings, ToolSpec
 from turnlog.redaction import Redact
 from turnlog.runtime.middleware import Ask, Inputs, Middleware, Next, ToolUse
@@ -39,6 +40,7 @@ from turnlog.session.messages import (
 from turnlog.session.prices import Price
 from turnlog.session.prompts import result_text
 from turnlog.session.result import Result, TurnInfo
+from turnlog.session.sent import FailedAttempt
 from turnlog.session.usage import Charge
 from turnlog.sessions import Sessions
 from turnlog.stores.protocol import Batch, Key, SessionInfo, Store
@@ -60,6 +62,7 @@ __all__ = [
     "Context",
     "Deny",
     "Event",
+    "FailedAttempt",
     "Feedback",
     "Filters",
     "Gate",
@@ -70,6 +73,7 @@ __all__ = [
     "InvalidSetup",
     "Key",
     "LimitReached",
+    "LoggedRequest",
     "Media",
     "Message",
     "Middleware",

@@ -8,6 +8,7 @@ import msgspec
 
 from turnlog.errors import IllegalEntry, InvalidInput, StoreError, TurnlogError
 from turnlog.log.logs import Logs, read_all, read_stored, unknown
+from turnlog.log.static import Static
 from turnlog.runtime.inputs import is_call_id
 from turnlog.runtime.writer import writing
 from turnlog.session.commands import Assign
@@ -22,13 +23,18 @@ Parts = dict[str, list[Entry]]
 Salvaged = dict[str, list[Entry | bytes]]
 
 
-class Header(msgspec.Struct):
-    """The first line of an export. It counts the entries, so that a file cut short is noticed."""
+class Header(msgspec.Struct, omit_defaults=True):
+    """The first line of an export. It counts the entries, so that a file cut short is noticed.
+
+    Attributes:
+        static: The agents' instructions and tools that the entries name.
+    """
 
     turnlog: int
     user: str
     session: str
     entries: int
+    static: tuple[Static, ...] = ()
 
 
 class _Marker(msgspec.Struct):
@@ -101,11 +107,12 @@ async def create(logs: Logs, key: Key, parts: Parts, *, fork: bool = False) -> N
                 journal.stage(Stored(removed=(GRANTS,)))
 
 
-def to_lines(key: Key, parts: Salvaged) -> Iterator[bytes]:
+def to_lines(key: Key, parts: Salvaged, static: Iterable[Static]) -> Iterator[bytes]:
     """The lines of an export, each with its line break."""
     readable = (e for entries in parts.values() for e in entries if not isinstance(e, bytes))
     version = max((entry.v for entry in readable), default=1)
-    yield msgspec.json.encode(Header(version, key.user, key.session, _count(parts))) + b"\n"
+    header = Header(version, key.user, key.session, _count(parts), tuple(static))
+    yield msgspec.json.encode(header) + b"\n"
     for part, entries in parts.items():
         if part:
             yield msgspec.json.encode(_Marker(part)) + b"\n"

@@ -138,3 +138,12 @@ def test_a_waits_role_is_shown(chat, turnlog):
     printed = chat("wire", "y").stdout
     assert "approve wire as user?" in printed and "by the role 'supervisor'" in printed
     assert " supervisor " in turnlog("pending").stdout
+
+
+def test_show_prints_what_the_model_saw(chat, turnlog):
+    chat("hi \x1b[2J", "again")
+    shown = turnlog("show", "s", "--requests").stdout
+    assert "── turn 1, step, scripted:model: answered" in shown
+    assert "user hi \\u001b[2J" in shown and "tools as before" in shown
+    (last,) = json.loads(turnlog("show", "s", "--requests", "--turn", "2", "--json").stdout)
+    assert (last["turn"], last["messages"][-1]["content"][0]["text"]) == (2, "again")

@@ -26,7 +26,10 @@ async def test_text_completes_the_turn():
 
 async def test_a_turn_with_three_calls_takes_four_appends(shop):
     store = Process()
-    await agent_of([call("lookup")] * 3, "Done", tools=shop.tools, store=store).run("Hi")
+    agent = agent_of("Hello", [call("lookup")] * 3, "Done", tools=shop.tools, store=store)
+    await agent.run("Hi")  # an agent's first turn also stores its tools' schemas
+    store.appends.clear()
+    await agent.run("Hi")
     assert [len(batch.entries) for batch in store.appends] == [2, 4, 3, 2]
     assert [batch.release for batch in store.appends] == [False, False, False, True]
 

@@ -207,7 +207,7 @@ async def test_the_document_is_valid_and_every_operation_does_as_it_says(shop):
         for path in ("/steer", "/replies"):
             await attempt("post", path, {"text": "hi"})
         await attempt("post", "/feedback", {"rating": "up", "comment": "Quick"})
-        for path in ("/messages", "/conversation", "/events", "/stream", "/feedback"):
+        for path in ("/messages", "/conversation", "/events", "/stream", "/feedback", "/requests"):
             await attempt("get", path)
         await attempt("post", "/labels", {"labels": {"tenant": "acme"}})
         await attempt("delete", "")

@@ -18,6 +18,7 @@ from turnlog.cli.options import (
     user_option,
 )
 from turnlog.cli.printer import Printer, waiting_call
+from turnlog.cli.requests import print_requests
 from turnlog.cli.screen import Screen
 from turnlog.cli.text import json_text, one_line, when
 from turnlog.verbs.connected import DEFAULT_USER
@@ -51,11 +52,20 @@ def pending(session: str | None, user: str | None, as_json: bool, store: str | N
 @click.command()
 @click.argument("session")
 @user_option
+@click.option("--requests", is_flag=True, help="Print what the model saw at each step.")
+@click.option("--turn", type=click.IntRange(1), help="With --requests: only this turn's.")
 @json_option
 @store_option
-def show(session: str, user: str, as_json: bool, store: str | None) -> None:
+def show(
+    session: str, user: str, requests: bool, turn: int | None, as_json: bool, store: str | None
+) -> None:
     """Print a session whole, with each sub-agent under the call that ran it."""
+    if turn and not requests:
+        raise click.UsageError("--turn goes with --requests.")
     with opened_store(store) as opened:
+        if requests:
+            print_requests(opened.sync.requests(session, user=user, turn=turn), as_json)
+            return
         events = list(_with_children(opened, user, session))
         if as_json:
             click.echo(json_text(_document(opened, user, session, events), indent=2))

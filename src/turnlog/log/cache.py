@@ -26,7 +26,7 @@ SNAPSHOT_FROM = 64  # a shorter log is quicker to fold than to look up
 SNAPSHOT_AFTER = 500  # a load that had to fold this many entries spares the next one the work
 
 # Raise it whenever `State` or the fold changes: a snapshot of another shape is then passed over.
-SNAPSHOT_SHAPE = 4
+SNAPSHOT_SHAPE = 5
 
 _lock = threading.Lock()
 after_fork(lambda: _lock.release() if _lock.locked() else None)
@@ -58,11 +58,16 @@ def digest(entry: bytes) -> bytes:
 
 
 class Cache:
-    """The most recently used logs. One is taken out while in use, so it is never shared."""
+    """The most recently used logs. One is taken out while in use, so it is never shared.
+
+    Attributes:
+        statics: The digests of the static instructions and tools that the store is known to have.
+    """
 
     def __init__(self) -> None:
         self._logs: OrderedDict[Key, Folded] = OrderedDict()
         self._size = 0
+        self.statics: set[str] = set()
 
     def take(self, key: Key) -> Folded | None:
         with _lock:

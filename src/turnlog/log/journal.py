@@ -19,6 +19,7 @@ from turnlog.log.cache import (
     tail_of,
 )
 from turnlog.log.lease import Lease
+from turnlog.log.static import Static, save
 from turnlog.session import entries as e
 from turnlog.session.events import Durable, events_of
 from turnlog.session.fold import apply, revise
@@ -144,6 +145,18 @@ class Journal:
                 for event in events_of(entry, position, self.key.user, self.key.session):
                     for listener in self.listeners:
                         listener(event)
+
+    async def keep_static(self, digest: str, static: Static) -> None:
+        """See that the store has these, once in each process. A failure costs the turn nothing."""
+        if digest not in (known := self._cache.statics):
+            known.add(digest)  # first, so that turns that begin together do not all write them
+            try:
+                await save(self.store, static)
+            except BaseException as error:
+                known.discard(digest)
+                if not isinstance(error, Exception):
+                    raise
+                logger.warning("Could not store the agent's instructions and tools: %s", error)
 
     async def child(self, call_id: str) -> "Journal":
         """Open the log of the sub-agent that runs for this call, under the same lease."""

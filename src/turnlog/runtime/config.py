@@ -6,7 +6,10 @@ from functools import cached_property
 from hashlib import blake2b
 from typing import Any
 
+import msgspec
+
 from turnlog.errors import InvalidInput
+from turnlog.log.static import Static, digest_of
 from turnlog.models.protocol import Model, Settings, ToolSpec
 from turnlog.runtime.hooks import Hooks, Stack
 from turnlog.runtime.middleware import Inputs
@@ -14,6 +17,7 @@ from turnlog.runtime.models import Models
 from turnlog.session.admission import Vet
 from turnlog.session.commands import IfPending
 from turnlog.session.steps import TurnLimits
+from turnlog.session.text import to_json, valid_text
 from turnlog.tools.context import Context
 from turnlog.tools.tool import Tool, Toolset
 
@@ -80,6 +84,22 @@ class AgentConfig:
     time_budget: float | None
     expires_in: float | None
     aclose: Callable[[], Awaitable[None]]
+
+    @cached_property
+    def static(self) -> Static:
+        """What it tells the model whoever the user is: not what a function or a toolset gives."""
+        instructions = self.instructions if isinstance(self.instructions, str) else ""
+        return Static(valid_text(instructions), tuple(map(as_stored, self.toolbox.specs)))
+
+    @cached_property
+    def static_digest(self) -> str:
+        """The name of `static` in a store; empty if there is nothing to store."""
+        return "" if self.static == Static() else digest_of(self.static)
+
+
+def as_stored(record: ToolSpec | Settings) -> dict[str, Any]:
+    """A record as a log gives it back."""
+    return msgspec.json.decode(to_json(record), type=dict[str, Any])
 
 
 @dataclass(slots=True)

@@ -12,6 +12,7 @@ from turnlog.models.protocol import Deltas, Reply, Request
 from turnlog.runtime.hooks import Hook, chain
 from turnlog.runtime.inputs import labels_of
 from turnlog.runtime.middleware import Inputs, Next
+from turnlog.runtime.recorder import RequestRecorder
 from turnlog.runtime.scope import ChildRun, Scope
 from turnlog.session.entries import Compacted, Stopped
 from turnlog.session.events import ToolProgress
@@ -114,7 +115,7 @@ class RunContext(Context[Any]):
 
     async def ask(self, request: Request) -> Reply:
         async def generate(request: Request) -> Reply:
-            reply, usage = await self.scope.generate(request, Deltas())
+            reply, usage = await recorder.generate(request, Deltas())
             self.scope.spend(usage)
             return reply
 
@@ -122,7 +123,11 @@ class RunContext(Context[Any]):
             send = chain(self.scope.hooks.model_call, self, generate)
             return await request.model.answer(request, send)
 
-        return await self.reason(_inner_hooks.get(), with_retries, request)
+        recorder = RequestRecorder(self.scope, may_be_edited=True)
+        try:
+            return await self.reason(_inner_hooks.get(), with_retries, request)
+        finally:
+            recorder.close("answered")
 
     async def reason(
         self, hooks: Sequence[Hook], innermost: Next[Request, Reply], request: Request

@@ -9,6 +9,7 @@ from turnlog.models.protocol import Reply, Request
 from turnlog.runtime.context import RunContext
 from turnlog.runtime.guards import OutputGuard
 from turnlog.runtime.hooks import chain
+from turnlog.runtime.recorder import RequestRecorder
 from turnlog.session.entries import Entry, Replied, Settled, Withheld
 from turnlog.session.events import MAX_CALLS, ThinkingDelta
 from turnlog.session.fold import without
@@ -53,6 +54,8 @@ class ModelStep:
             OutputGuard(ctx) if scope.hooks.output or scope.hooks.hold == "sentence" else None
         )
         self._offered, self._started_at = scope.toolbox.specs, time.time()
+        self._is_seen = bool(scope.hooks.reasoning or scope.hooks.model_call)
+        self._recorder = RequestRecorder(scope, may_be_edited=self._is_seen)
 
     async def run(self) -> list[Entry]:
         """The reply's entries. If the turn is halted meanwhile, as much of it as was shown."""
@@ -62,8 +65,7 @@ class ModelStep:
             system = await self._system_prompt()
         if scope.control.stop:
             return []
-        is_seen = hooks.reasoning or hooks.model_call
-        messages = self._ctx.messages if is_seen else scope.state.messages.copy()
+        messages = self._ctx.messages if self._is_seen else scope.state.messages.copy()
         request = Request(
             scope.model,
             valid_text(system),
@@ -95,6 +97,8 @@ class ModelStep:
         except BaseException:
             self._discard()
             raise
+        finally:
+            self._recorder.close()
         self._discard()
         return []
 
@@ -133,7 +137,7 @@ class ModelStep:
         self._attempt = attempt = self._new_attempt(queue)
         self._offered, self._started_at = tuple(request.tools), time.time()
         try:
-            reply, usage = await self._scope.generate(request, attempt)
+            reply, usage = await self._recorder.generate(request, attempt)
             self._book()  # a middleware may have had another attempt under way
             self._usage = usage
             return await self._through_guards(reply, queue) if queue else reply
@@ -219,13 +223,14 @@ class ModelStep:
         if scope.events.deltas:
             self._show(message)
         entries: list[Entry] = [self._withheld] if self._withheld else []
+        sent = self._recorder.for_reply(answered=bool(usage.charges))
         if not calls:
-            return [*entries, Replied(message, usage, reply.finish, self._started_at)]
+            return [*entries, Replied(message, usage, reply.finish, self._started_at, sent=sent)]
         tools = scope.toolbox.tools
         known = [(call.id, tools[call.name]) for call in calls if call.name in tools]
         terminal = tuple([id for id, tool in known if tool.terminal])
         alone = tuple([id for id, tool in known if tool.alone])
-        replied = Replied(message, usage, reply.finish, self._started_at, terminal, alone)
+        replied = Replied(message, usage, reply.finish, self._started_at, terminal, alone, sent)
         return [*entries, replied, *self._refusals(calls)]
 
     def _show(self, message: Message) -> None:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-import time
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
-from turnlog.errors import ModelError, TurnlogError
+from turnlog.errors import TurnlogError
 from turnlog.log.cache import Folded
-from turnlog.models.protocol import Deltas, Reply, Request
+from turnlog.log.static import Static
 from turnlog.runtime.config import AgentConfig, RunRequest
 from turnlog.runtime.hooks import Hooks
 from turnlog.runtime.middleware import Inputs
@@ -17,7 +16,7 @@ from turnlog.runtime.values import Values
 from turnlog.session.entries import Entry, Stopped
 from turnlog.session.result import Result
 from turnlog.session.state import State
-from turnlog.session.usage import Charge, Usage
+from turnlog.session.usage import Usage
 from turnlog.stores.protocol import Key, Store
 from turnlog.streaming.dispatcher import EventDispatcher
 from turnlog.tools.context import Context
@@ -74,6 +73,12 @@ class Control:
         """Have an entry committed soon. The future is done once it is in the store."""
         raise TurnlogError("No turn is running.")
 
+    def note(self, entry: Callable[[], Entry]) -> None:
+        """Add an entry to the turn's next commit. It is made only once it can be staged."""
+
+    async def keep_static(self, digest: str, static: Static) -> None:
+        """See that the store has the instructions and tools that a request's record names."""
+
     def spend(self, usage: Usage) -> None:
         """Count tokens that belong to none of the turn's replies."""
         self.unbooked = (self.unbooked or Usage()) + usage
@@ -128,29 +133,6 @@ class Scope:
         while scope:
             yield scope
             scope = scope.parent
-
-    async def generate(self, request: Request, deltas: Deltas) -> tuple[Reply, Usage]:
-        """Make one request. The caller accounts for a reply's usage, and this for a failure's."""
-        sent_at = time.time()
-        try:
-            reply = await request.model.generate(request, deltas)
-        except (ModelError, asyncio.CancelledError) as error:
-            if usage := getattr(error, "usage", None):
-                self.spend(self._metered(request, Reply((), usage), sent_at))
-            raise
-        return reply, self._metered(request, reply, sent_at)
-
-    def _metered(self, request: Request, reply: Reply, at: float) -> Usage:
-        counts = (*reply.usage.counts[:-1], reply.usage.requests or 1)
-        price, purpose = request.model.price, request.purpose
-        charge = Charge(
-            *counts,
-            model=reply.model or request.model.id,
-            purpose="subagent" if self.parent and purpose == "step" else purpose,
-            at=at,
-            dollars=request.model.cost(reply.usage) if price else None,
-        )
-        return Usage(*counts, charges=(charge,))
 
     def spend(self, usage: Usage) -> None:
         """Count tokens that belong to none of this turn's replies, here and in every parent."""

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from turnlog.errors import LimitReached, StoreError, TurnlogError
 from turnlog.log import inbox
+from turnlog.log.static import Static
 from turnlog.runtime.scope import Control
 from turnlog.runtime.writer import Writer
 from turnlog.session.commands import Cancel, Posted
@@ -42,6 +43,7 @@ class Supervisor(Control):
         self._loop = asyncio.get_running_loop()
         self._waiters: list[asyncio.Future[None]] = []
         self._undo: list[Callable[[], object]] = []
+        self._early_notes: list[Callable[[], Entry]] = []
 
     def begin(self, time_budget: float | None) -> None:
         """Start to listen for interruptions."""
@@ -49,6 +51,8 @@ class Supervisor(Control):
         if usage := self.unbooked:
             self.unbooked = None
             self.spend(usage)
+        for entry in self._early_notes:
+            self.note(entry)
         if not self._journal.key.part:
             self._journal.lease.on_failure = self.wake
             self._undo.append(self._loop.call_later(WATCH_AFTER, self._watch_inbox).cancel)
@@ -92,6 +96,15 @@ class Supervisor(Control):
         self._waiters.append(waiter := self._loop.create_future())
         self.wake()
         return waiter
+
+    def note(self, entry: Callable[[], Entry]) -> None:
+        if not self._began:
+            self._early_notes.append(entry)
+        elif not self._journal.closed and self._state.turn.status == "running":
+            self._journal.stage(entry())
+
+    async def keep_static(self, digest: str, static: Static) -> None:
+        await self._journal.keep_static(digest, static)
 
     def spend(self, usage: Usage) -> None:
         if not self._began:

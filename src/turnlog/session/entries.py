@@ -10,6 +10,7 @@ from turnlog.errors import InvalidInput, StoreError
 from turnlog.session.answers import Answer, Pending
 from turnlog.session.messages import Message, Record, ToolResult, Usage
 from turnlog.session.result import Result
+from turnlog.session.sent import Sent
 from turnlog.session.text import valid
 from turnlog.session.usage import UNKNOWN, Charge
 
@@ -79,6 +80,7 @@ class Replied(_Entry, frozen=True):
     started_at: float | None = None
     terminal: tuple[str, ...] = ()
     alone: tuple[str, ...] = ()
+    sent: Sent | None = None  # its request, unless that was as before
 
     @property
     def itemized_usage(self) -> Usage:
@@ -179,10 +181,12 @@ class Spent(_Entry, frozen=True):
 
     Attributes:
         outside: They belong to no turn: a guard spent them on a message that began none.
+        sent: A request that no reply stands for. Its tokens, if any, are in another entry.
     """
 
     usage: Usage
     outside: bool = False
+    sent: Sent | None = None
 
 
 class Rated(_Entry, frozen=True):

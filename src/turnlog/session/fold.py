@@ -12,6 +12,7 @@ from turnlog.session import entries as e
 from turnlog.session import prompts
 from turnlog.session.answers import Answer, Approve, answers_to
 from turnlog.session.messages import Message, with_text
+from turnlog.session.sent import advance
 from turnlog.session.sources import still_cited
 from turnlog.session.state import Approval, Call, Phase, State, Turn
 
@@ -165,6 +166,7 @@ def _replied(state: State, entry: e.Replied) -> None:
     calls = {c.id: Call(c, c.id in entry.terminal, c.id in entry.alone) for c in requests}
     _require(len(calls) == len(requests), "Each call has an id of its own.")
     turn.reply, turn.finish, turn.calls, turn.open = message, entry.finish, calls, len(calls)
+    advance(state.prompts, entry.sent)
     turn.steps += 1
     turn.usage += entry.itemized_usage
     turn.unseen, turn.crashes = False, 0
@@ -295,6 +297,7 @@ def _spent(state: State, entry: e.Spent) -> None:
     if not entry.outside:
         _require(state.turn.status == "running", "Only a turn that is running spends tokens.")
         state.turn.usage += entry.usage
+    advance(state.prompts, entry.sent)
 
 
 def _rated(state: State, entry: e.Rated) -> None:

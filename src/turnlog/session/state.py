@@ -8,6 +8,7 @@ from turnlog.session.answers import Answer, Approve, Pending
 from turnlog.session.entries import Stopped, TurnSetup, Waited
 from turnlog.session.messages import Message, Record, ToolCall, ToolResult, Usage
 from turnlog.session.result import Result
+from turnlog.session.sent import Prompt
 
 Phase = Literal["ready", "approval", "external", "child", "started", "orphaned", "settled"]
 
@@ -145,6 +146,7 @@ class State(Struct):
         fetched: A log's id, and how much of its inbox has been dealt with.
         operator: Who has taken the session over, if anyone has.
         fixed: The names of the labels that cannot be changed.
+        prompts: For each purpose, that of the latest request.
     """
 
     version: int = 0
@@ -165,3 +167,4 @@ class State(Struct):
     operator: str | None = None
     labels: dict[str, str] = {}
     fixed: tuple[str, ...] = ()
+    prompts: dict[str, Prompt] = {}

@@ -3,9 +3,11 @@
 import math
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
+from itertools import chain
 
 from turnlog import transfer
 from turnlog.errors import InvalidInput, SessionBusy, StoreError
+from turnlog.log import static
 from turnlog.log.lease import Lease
 from turnlog.log.logs import known, read_known
 from turnlog.runtime.inputs import key_of
@@ -85,7 +87,8 @@ class Managing(Connected):
                 parts = await transfer.salvage(self.store, key)
         except StoreError:  # the log is damaged or the store takes no writes, so no turn runs
             parts = await transfer.salvage(self.store, key)
-        return b"".join(transfer.to_lines(key, parts))
+        named = await static.named_in(self.store, chain.from_iterable(parts.values()))
+        return b"".join(transfer.to_lines(key, parts, named.values()))
 
     async def restore(
         self, export: bytes, *, session: str | None = None, user: str | None = None
@@ -97,6 +100,8 @@ class Managing(Connected):
         key = key_of(
             header.user if user is None else user, header.session if session is None else session
         )
+        for each in header.static:
+            await static.save(self.store, each)
         await transfer.create(self._logs, key, parts)
         return key.session
 

@@ -9,6 +9,8 @@ from turnlog.log.cache import PAGE
 from turnlog.log.follow import event_pages
 from turnlog.log.lease import next_change, watching
 from turnlog.log.logs import known, read_known
+from turnlog.log.requests import LoggedRequest, rebuild
+from turnlog.log.static import named_in
 from turnlog.runtime.inputs import key_of
 from turnlog.runtime.values import Values
 from turnlog.session import history as past
@@ -31,6 +33,25 @@ class Reading(Connected):
     ) -> list[Message]:
         """The whole conversation; with `child`, that of the sub-agent that ran for that call."""
         return past.history(await read_known(self.store, key_of(user, session, child)))
+
+    async def requests(
+        self,
+        session: str,
+        *,
+        user: str = DEFAULT_USER,
+        turn: int | None = None,
+        child: str | None = None,
+    ) -> list[LoggedRequest]:
+        """What the model saw: each request in order, rebuilt from the log.
+
+        Turns that were imported, or that turnlog 0.1 ran, have none.
+
+        Args:
+            turn: Only the requests of this turn.
+            child: Those of the sub-agent that ran for this call.
+        """
+        entries = await read_known(self.store, key_of(user, session, child))
+        return list(rebuild(entries, await named_in(self.store, entries), turn))
 
     async def pending(self, session: str, *, user: str = DEFAULT_USER) -> list[Pending]:
         """The calls that wait for an answer, those of sub-agents included."""

@@ -6,11 +6,17 @@ from typing import Any
 from starlette.requests import Request
 from starlette.responses import Response
 
-from turnlog.server.api import acting, feedback, finding, reading
+from turnlog.server.api import acting, feedback, finding, inspecting, reading
 from turnlog.server.api.openapi import describe
 from turnlog.server.errors import Json
 
-OPERATIONS = (*finding.operations, *reading.operations, *acting.operations, *feedback.operations)
+OPERATIONS = (
+    *finding.operations,
+    *reading.operations,
+    *inspecting.operations,
+    *acting.operations,
+    *feedback.operations,
+)
 
 
 async def document(request: Request) -> Response:

@@ -1,0 +1,69 @@
+"""The operation by which an operator reads what the model saw."""
+
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from turnlog import FailedAttempt, LoggedRequest, Message, ToolSpec
+from turnlog.server.api.operation import Call, Operations
+from turnlog.server.api.reading import Log
+from turnlog.session.sent import Outcome
+from turnlog.session.usage import Tokens
+
+operations = Operations()
+
+
+class WhichTurn(Log):
+    turn: Annotated[int, Meta(ge=1, description="By default the latest.")] | None = None
+
+
+class ModelRequest(Struct):
+    """One request to a model. Times are Unix seconds, and `cost` is in dollars.
+
+    `changed` and `added` are places in `messages` at which a middleware rewrote or added one, and
+    `removed` counts those that it left out. `reply_id` names the message that holds the reply.
+    `complete` is false if the store has lost the agent's instructions and tools.
+    """
+
+    turn: int
+    purpose: str
+    model: str
+    system: str
+    tools: list[ToolSpec]
+    settings: dict[str, Any]
+    messages: list[Message]
+    changed: list[int]
+    added: list[int]
+    removed: int
+    started_at: float
+    ended_at: float
+    outcome: Outcome
+    failed_attempts: list[FailedAttempt]
+    usage: Tokens
+    cost: float | None
+    reply_id: str | None
+    complete: bool
+
+
+class ModelRequests(Struct):
+    """The requests of one turn, in order."""
+
+    requests: list[ModelRequest]
+
+
+@operations.at("GET", "/sessions/{session}/requests")
+async def list_requests(call: Call, query: WhichTurn) -> ModelRequests:
+    """Read what the model saw in one turn. Only an operator may."""
+    call.require_operator("read the model's requests")
+    turn = query.turn
+    if turn is None and query.child is None:
+        turn = (await call.agent.latest_turn(**call.where)).number
+    found = await call.agent.requests(**call.where, turn=turn, child=query.child)
+    return ModelRequests([_shown(request) for request in found])
+
+
+def _shown(request: LoggedRequest) -> ModelRequest:
+    fields = msgspec.structs.asdict(request)
+    fields |= {"settings": msgspec.to_builtins(request.settings), "usage": request.usage.tokens}
+    return ModelRequest(**fields, cost=request.usage.cost if request.usage.requests else None)
