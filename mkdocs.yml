@@ -53,6 +53,7 @@ nav:
       - cost.md
       - budgets.md
       - feedback.md
+      - privacy.md
   - Moving in:
       - importing.md
       - from-agentscope.md

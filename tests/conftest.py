@@ -18,6 +18,7 @@ def pytest_configure():
 @pytest.fixture(autouse=True)
 def private_default_store(tmp_path, monkeypatch):
     monkeypatch.setenv("TURNLOG_STORE", f"sqlite:///{tmp_path}/default.db")
+    monkeypatch.delenv("TURNLOG_KEYS", raising=False)
 
 
 @pytest.fixture

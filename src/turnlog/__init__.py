@@ -17,6 +17,7 @@ from turnlog.errors import (
     TakenOver,
     TurnlogError,
     UnknownSession,
+    WrongKey,
 )
 from turnlog.log.requests import LoggedRequest
 from turnlog.models.protocol import Model, Reply, Request, Settings, ToolSpec
@@ -117,6 +118,7 @@ __all__ = [
     "TurnlogError",
     "UnknownSession",
     "Usage",
+    "WrongKey",
     "events",
     "result_text",
     "tool",

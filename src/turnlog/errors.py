@@ -77,6 +77,13 @@ class UnreadableLog(StoreError):
     """One session's log is damaged, or was written by a newer turnlog. The store itself works."""
 
 
+class WrongKey(StoreError):
+    """The store is encrypted, and its key was not given. Nothing was changed."""
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(message or "The store is encrypted. Give its keys in TURNLOG_KEYS.")
+
+
 class Conflict(StoreError):
     """An append was refused: the log, or the holder of its lease, is not the expected one."""
 

@@ -2,11 +2,13 @@
 
 from turnlog.verbs.controlling import Controlling
 from turnlog.verbs.managing import Managing
+from turnlog.verbs.privacy import Privacy
 from turnlog.verbs.rating import Rater
 from turnlog.verbs.reading import Reading
+from turnlog.verbs.retaining import Retaining
 
 
-class Sessions(Reading, Controlling, Managing, Rater):
+class Sessions(Reading, Retaining, Privacy, Controlling, Managing, Rater):
     """The sessions of a store. An `Agent` is one of these that can also run turns.
 
     Args:

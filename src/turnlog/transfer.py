@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sized
 
 import msgspec
 
-from turnlog.errors import IllegalEntry, InvalidInput, StoreError, TurnlogError
+from turnlog.errors import IllegalEntry, InvalidInput, StoreError, TurnlogError, WrongKey
 from turnlog.log.logs import Logs, read_all, read_stored, unknown
 from turnlog.log.static import Static
 from turnlog.runtime.inputs import is_call_id
@@ -63,6 +63,8 @@ async def salvage(store: Store, key: Key) -> Salvaged:
         for number, data in enumerate(await read_stored(store, key.sibling(part)), 1):
             try:
                 entries.append(decode(data))
+            except WrongKey:
+                raise
             except StoreError as error:
                 logger.warning(
                     "Entry %d of %r is exported as it is. %s", number, key.session, error

@@ -181,7 +181,7 @@ async def test_the_document_is_valid_and_every_operation_does_as_it_says(shop):
             untried.discard((method, path))
             operation = document["paths"][path][method]
             (status, response), (_, refusal) = operation["responses"].items()
-            url = path.replace("{session}", "s")
+            url = path.replace("{session}", "s") + ("?user=default" if "/user" in path else "")
             if body:
                 check(body, operation["requestBody"]["content"])
             if url.endswith("stream"):
@@ -210,7 +210,11 @@ async def test_the_document_is_valid_and_every_operation_does_as_it_says(shop):
         for path in ("/messages", "/conversation", "/events", "/stream", "/feedback", "/requests"):
             await attempt("get", path)
         await attempt("post", "/labels", {"labels": {"tenant": "acme"}})
+        first = (await client.get("/api/sessions/s/messages"))["messages"][0]
+        await attempt("post", "/redactions", {"message_id": first["id"]})
+        await attempt("get", "/api/user/export")
         await attempt("delete", "")
+        await attempt("delete", "/api/user")
     assert not untried
 
 

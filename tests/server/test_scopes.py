@@ -9,6 +9,7 @@ from turnlog.server.api import OPERATIONS
 from turnlog.testing import call
 
 BODIES = {
+    "redactions": {"message_id": "msg_1"},
     "messages": {"text": "Hi"},
     "steer": {"text": "Hi"},
     "replies": {"text": "Hi"},

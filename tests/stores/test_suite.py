@@ -4,7 +4,7 @@ import pytest
 
 from tests.servers import STORES
 from tests.stores.manual import DictStore
-from turnlog.stores import open_store
+from turnlog.stores import Encrypted, open_store
 from turnlog.testing import StoreSuite
 
 
@@ -12,6 +12,12 @@ class TestBuiltIn(StoreSuite):
     @pytest.fixture(params=[*STORES, "cluster", "pgbouncer"])
     def store(self, request):
         return open_store(request.getfixturevalue(f"{request.param}_url"))
+
+
+class TestEncrypted(StoreSuite):
+    @pytest.fixture(params=["memory", "sqlite"])
+    def store(self, request):
+        return Encrypted(request.getfixturevalue(f"{request.param}_url"), [bytes(32)])
 
 
 class TestOnlyTheRequiredMethods(StoreSuite):

@@ -43,6 +43,13 @@ COMMANDS = {
         "export": ("import_export:export", "Write a session as JSON Lines."),
         "import": ("import_export:import_", "Read an export, or a history from another runtime."),
     },
+    "Protect users' data": {
+        "export-user": ("privacy:export_user", "Write all of a user's sessions and notes."),
+        "erase-user": ("privacy:erase_user", "Delete all of a user's sessions and notes."),
+        "redact": ("privacy:redact", "Remove what one message said."),
+        "rotate-keys": ("privacy:rotate_keys", "Encrypt the whole store with the newest key."),
+        "purge": ("privacy:purge", "Clear a SQLite file of scraps of deleted text."),
+    },
 }
 INTERRUPTED = 130
 

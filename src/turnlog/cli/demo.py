@@ -13,7 +13,7 @@ from turnlog.cli.watching import watch
 from turnlog.demo import agent
 from turnlog.demo.script import SupportScript
 from turnlog.session.messages import new_id
-from turnlog.stores import MemoryStore, SQLiteStore
+from turnlog.stores import MemoryStore
 from turnlog.verbs.connected import DEFAULT_USER
 
 TARGET = "turnlog.demo:agent"
@@ -55,7 +55,7 @@ def _introduction() -> str:
     model = f"The model is {agent.model.id}."
     if isinstance(agent.model, SupportScript):
         model = "The model is scripted. For a real one, set TURNLOG_MODEL, as dashscope:qwen-plus."
-    place = agent.store.path if isinstance(agent.store, SQLiteStore) else type(agent.store).__name__
+    place = getattr(agent.store, "path", None) or type(agent.store).__name__
     return f"A support agent, with its sessions in {place}.\n{model}"
 
 

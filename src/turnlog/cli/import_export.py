@@ -24,6 +24,11 @@ def export(session: str, output: str | None, user: str, store: str | None) -> No
     """Write SESSION as JSON Lines, which `turnlog import` reads into any store."""
     with opened_store(store) as opened:
         data = opened.sync.export(session, user=user)
+    write_export(data, output)
+
+
+def write_export(data: bytes, output: str | None) -> None:
+    """Write to a new file that only its owner can read, or else to standard output."""
     if output is None or output == "-":
         click.echo(plain(data.decode()).encode(), nl=False)
         return

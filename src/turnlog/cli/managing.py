@@ -5,6 +5,7 @@ import getpass
 import click
 
 from turnlog.cli.options import Duration, any_user_option, opened_store, store_option, user_option
+from turnlog.cli.progress import counting
 from turnlog.cli.text import one_line
 
 _operator_option = click.option(
@@ -116,10 +117,16 @@ def delete(session: str, user: str, store: str | None) -> None:
 
 @click.command()
 @click.option("--older-than", type=Duration(), required=True, help="Such as 12h or 30d.")
+@click.option("--waiting", is_flag=True, help="Also those that wait, or whose worker has died.")
+@click.option("--notes", is_flag=True, help="Also a user's notes, with their last session.")
 @any_user_option
 @store_option
-def prune(older_than: float, user: str | None, store: str | None) -> None:
-    """Delete the idle sessions not written for so long. One that runs or waits is kept."""
-    with opened_store(store) as opened:
-        count = opened.sync.prune(older_than, user=user)
+def prune(
+    older_than: float, waiting: bool, notes: bool, user: str | None, store: str | None
+) -> None:
+    """Delete the idle sessions not written for so long. One in which a turn runs is kept."""
+    with opened_store(store) as opened, counting("Sessions deleted") as progress:
+        count = opened.sync.prune(
+            older_than, user=user, waiting=waiting, notes=notes, progress=progress
+        )
     click.echo(f"Deleted {count} session{'' if count == 1 else 's'}.")

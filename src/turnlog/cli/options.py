@@ -11,7 +11,7 @@ from turnlog.agent import Agent
 from turnlog.errors import InvalidInput
 from turnlog.runtime.inputs import parse_labels
 from turnlog.sessions import Sessions
-from turnlog.stores import SQLiteStore
+from turnlog.stores.encrypted import require_keys
 from turnlog.sync import block_on
 from turnlog.verbs.connected import DEFAULT_USER
 
@@ -74,10 +74,12 @@ def _opened(sessions: Sessions, create: bool) -> Iterator[None]:
     store = sessions.store
     try:
         if not (create or block_on(store.is_set_up)):
-            place = store.path if isinstance(store, SQLiteStore) else repr(store)
+            place = getattr(store, "path", None) or repr(store)
             raise InvalidInput(
                 f"There is no store at {place}. Name one with --store or TURNLOG_STORE."
             )
+        if not create:
+            block_on(lambda: require_keys(store))
         yield
     finally:
         sessions.sync.aclose()

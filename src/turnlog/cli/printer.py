@@ -90,6 +90,8 @@ class Printer:
         items = self._projection.apply(event)
         if isinstance(event, ev.RewindEvent):
             self._note(f"rewound to before turn {event.turn}")
+        elif isinstance(event, ev.RedactionEvent):
+            self._note(f"redacted {event.message_id}")
         elif isinstance(event, ev.TurnFinished):
             self._screen.keep()
             if event.result.text and not self._projection.reply:  # a repeat's, or a guard's

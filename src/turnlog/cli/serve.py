@@ -27,6 +27,9 @@ GRACE_SECONDS = 3  # after the drain, for the last responses to go out
     show_default=True,
     help="How long running turns may go on after SIGTERM.",
 )
+@click.option("--retain", type=Duration(), help="Delete idle sessions older than this, as 90d.")
+@click.option("--prune-waiting", is_flag=True, help="With --retain: also sessions that wait.")
+@click.option("--prune-notes", is_flag=True, help="With --retain: notes, with the last session.")
 @click.option("--open", "browse", is_flag=True, help="Open the console in a browser.")
 @store_option
 @model_option
@@ -37,6 +40,9 @@ def serve(
     token: str | None,
     origins: tuple[str, ...],
     drain: float,
+    retain: float | None,
+    prune_waiting: bool,
+    prune_notes: bool,
     browse: bool,
     store: str | None,
     model: str | None,
@@ -45,15 +51,20 @@ def serve(
     with needs_extra("server"):
         import uvicorn
 
-        from turnlog.server import create_app
+        from turnlog.server import Retention, create_app
         from turnlog.server.access import is_loopback
 
     if token is None and not is_loopback(host):
         raise InvalidInput(
             f"Others can reach --host {host!r}, so it needs a token. Set TURNLOG_TOKEN or --token."
         )
+    retention = None
+    if retain is not None:
+        retention = Retention(retain, waiting=prune_waiting, notes=prune_notes)
+    elif prune_waiting or prune_notes:
+        raise click.UsageError("--prune-waiting and --prune-notes need --retain.")
     agent = load_agent(target)
-    app = create_app(agent, token=token, origins=origins, drain_seconds=drain)
+    app = create_app(agent, token=token, origins=origins, drain_seconds=drain, retention=retention)
     grace = int(drain) + GRACE_SECONDS
     config = uvicorn.Config(app, log_level="warning", ws="none", timeout_graceful_shutdown=grace)
     with agent.override(store=store, model=model), _listening(host, port, config.backlog) as sock:

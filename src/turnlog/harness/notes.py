@@ -109,8 +109,7 @@ class Notes(Middleware):
 
 
 def _key(user: str) -> Key:
-    """A part of a session that has no log of its own, and so is never listed or pruned."""
-    return Key(user, "\0notes", "notes")
+    return Key.of_user(user, "notes")
 
 
 async def _latest(store: Store, user: str) -> _Latest:

@@ -10,10 +10,10 @@ from typing import Any
 
 import msgspec
 
-from turnlog.errors import IllegalEntry, StoreError, UnreadableLog
+from turnlog.errors import IllegalEntry, StoreError, UnreadableLog, WrongKey
 from turnlog.log.clock import Clock, clock_of, local
 from turnlog.loops import after_fork
-from turnlog.session.entries import MAX_ENTRY_BYTES, decode
+from turnlog.session.entries import MAX_ENTRY_BYTES, Redacted, decode
 from turnlog.session.fold import apply
 from turnlog.session.messages import new_id
 from turnlog.session.state import State
@@ -41,6 +41,7 @@ class Folded:
         last: The digest of the latest entry. After a failover or a restored backup, a log can have
             the same id and length as before, and other entries.
         now: The store's clock.
+        loaded_at: The log's version when its loading began. A later redaction makes it stale.
     """
 
     log_id: str
@@ -50,6 +51,7 @@ class Folded:
     replayed: int = 0
     last: bytes = b""
     now: Clock = local
+    loaded_at: int = 0
 
 
 def digest(entry: bytes) -> bytes:
@@ -104,8 +106,7 @@ async def catch_up(store: Store, key: Key, log: Folded | None, page: Page) -> Fo
     """
     overlap, snapshot_tried = 1, False
     while True:
-        if log and _continues(log, page, overlap):
-            _fold(log, page.entries[overlap:], key)
+        if log and _continues(log, page, overlap) and _fold(log, page.entries[overlap:], key):
             if log.state.version >= page.version:
                 break
             if not page.entries:
@@ -113,7 +114,7 @@ async def catch_up(store: Store, key: Key, log: Folded | None, page: Page) -> Fo
             overlap = int(len(page.entries) > 1)  # an entry that fills a page is not read again
         else:
             log = _empty(page) if snapshot_tried else await _starting_point(store, key, page)
-            log.replayed = page.version - log.state.version
+            log.replayed, log.loaded_at = page.version - log.state.version, page.version
             overlap, snapshot_tried = min(log.state.version, 1), True
             if not page.version:
                 break
@@ -129,11 +130,16 @@ def _continues(log: Folded, page: Page, overlap: int) -> bool:
     return not overlap or [digest(data) for data in page.entries[:1]] == [log.last]
 
 
-def _fold(log: Folded, entries: Sequence[bytes], key: Key) -> None:
+def _fold(log: Folded, entries: Sequence[bytes], key: Key) -> bool:
+    """Apply the entries. Returns false if one says that those before it have been overwritten."""
     state = log.state
     try:
-        for data in entries:
-            apply(state, decode(data))
+        for entry in map(decode, entries):
+            if type(entry) is Redacted and state.version >= log.loaded_at:
+                return False
+            apply(state, entry)
+    except WrongKey:
+        raise
     except (IllegalEntry, StoreError) as error:
         problem = "is damaged" if isinstance(error, IllegalEntry) else "cannot be read"
         raise UnreadableLog(
@@ -142,6 +148,7 @@ def _fold(log: Folded, entries: Sequence[bytes], key: Key) -> None:
     if entries:
         log.size += sum(map(len, entries))
         log.last = digest(entries[-1])
+    return True
 
 
 class _Snapshot(msgspec.Struct):
@@ -151,13 +158,14 @@ class _Snapshot(msgspec.Struct):
     last: bytes
 
 
-def _snapshot_key(key: Key) -> Key:
+def snapshot_key(key: Key) -> Key:
+    """Where a log's snapshot is kept."""
     return key.sibling(f"{key.part}.snapshot" if key.part else "snapshot")
 
 
 async def _starting_point(store: Store, key: Key, page: Page) -> Folded:
     if page.version >= SNAPSHOT_FROM:
-        for data in (await store.read(_snapshot_key(key), 0, 1)).entries:
+        for data in (await store.read(snapshot_key(key), 0, 1)).entries:
             with suppress(msgspec.DecodeError):
                 found = msgspec.json.decode(data, type=_Snapshot)
                 same = (found.shape, found.log_id) == (SNAPSHOT_SHAPE, page.log_id)
@@ -175,5 +183,5 @@ async def save_snapshot(store: Store, key: Key, log: Folded, owner: str) -> None
     data = msgspec.json.encode(_Snapshot(SNAPSHOT_SHAPE, log.log_id, log.state, log.last))
     log.size, log.replayed = len(data), 0
     if len(data) <= MAX_ENTRY_BYTES:
-        await store.delete(_snapshot_key(key))
-        await store.append(_snapshot_key(key), Batch(new_id("log"), 0, [data], owner))
+        await store.delete(snapshot_key(key))
+        await store.append(snapshot_key(key), Batch(new_id("log"), 0, [data], owner))

@@ -1,7 +1,7 @@
 """Reading a log's events from any point, without its lease and without a fold."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from weakref import WeakValueDictionary
 
@@ -29,7 +29,7 @@ async def event_pages(
         page = known(key, await _read(store, key, start, limit, patience if log_id else 0))
         if (log_id := log_id or page.log_id) != page.log_id:
             raise unknown(key)
-        if page.version < seen or list(page.entries[: len(last)]) != last:
+        if page.version < seen or not _same(page.entries[: len(last)], last):
             raise StoreError(
                 f"The store has lost entries of session {key.session!r} that it had given, as in "
                 "a failover. Read the session again from its start."
@@ -45,6 +45,11 @@ async def event_pages(
         position += len(entries)
         if position >= page.version:
             yield None
+
+
+def _same(now: Sequence[bytes], before: list[bytes]) -> bool:
+    """Whether these are the same entries. One that is redacted keeps its time."""
+    return list(now) == before or [decode(d).at for d in now] == [decode(d).at for d in before]
 
 
 class _Outage:

@@ -1,11 +1,14 @@
 """The inbox, by which `cancel` and `steer` reach a session's writer from any process."""
 
+from collections.abc import Callable
+from contextlib import suppress
+
 import msgspec
 
 from turnlog.errors import Conflict, StoreError, UnreadableLog
 from turnlog.log.cache import PAGE
 from turnlog.log.journal import Journal
-from turnlog.session.commands import Posted
+from turnlog.session.commands import Cancel, Posted
 from turnlog.session.entries import Fetched
 from turnlog.session.messages import new_id
 from turnlog.session.text import to_json
@@ -30,7 +33,27 @@ async def post(store: Store, key: Key, item: Posted) -> None:
         except Conflict:
             continue
         return
-    raise StoreError(f"Too many callers write to the inbox of session {key.session!r} at once.")
+    raise _crowded(key)
+
+
+async def rewrite(store: Store, key: Key, change: Callable[[Posted], Posted]) -> None:
+    """Overwrite each item in a session's inbox with what `change` makes of it."""
+    inbox = key.sibling(INBOX)
+    for _ in range(MAX_RACES):
+        page = await read_range(store, inbox, 0, 2**31)
+        items = enumerate(map(_decode, page.entries), 1)
+        changed = {n: to_json(new) for n, item in items if (new := change(item)) != item}
+        # An item for no log does nothing but raise the version, which a key rotation checks.
+        batch = Batch(page.log_id, page.version, [to_json(Cancel("", 0))])
+        with suppress(Conflict):
+            if changed:
+                await store.overwrite(inbox, batch, changed)
+            return
+    raise _crowded(key)
+
+
+def _crowded(key: Key) -> StoreError:
+    return StoreError(f"Too many callers write to the inbox of session {key.session!r} at once.")
 
 
 def fetched(journal: Journal) -> int:

@@ -5,10 +5,11 @@ import logging
 import math
 import time
 from collections.abc import Awaitable, Callable, Collection, Iterable
+from dataclasses import replace
 
 from turnlog import vitals
 from turnlog.backoff import pauses
-from turnlog.errors import Conflict, StoreError, UnreadableLog
+from turnlog.errors import Conflict, InvalidInput, StoreError, UnreadableLog
 from turnlog.log.cache import (
     SNAPSHOT_AFTER,
     Cache,
@@ -22,7 +23,7 @@ from turnlog.log.lease import Lease
 from turnlog.log.static import Static, save
 from turnlog.session import entries as e
 from turnlog.session.events import Durable, events_of
-from turnlog.session.fold import apply, revise
+from turnlog.session.fold import apply, fold, revise
 from turnlog.session.labels import Labels, changes
 from turnlog.stores.pages import read_range
 from turnlog.stores.protocol import Batch, Key, SessionInfo, SessionStatus
@@ -57,6 +58,7 @@ class Journal:
         self._cache, self._retry_seconds = cache, retry_seconds
         self._committed = log.state.version
         self._staged: list[tuple[e.Entry, bytes]] = []
+        self._replaced: dict[int, bytes] = {}
         self._listed: SessionInfo | None = None
         self._labeled: list[e.Labeled] = []
         self._snapshot_due = log.replayed >= SNAPSHOT_AFTER
@@ -110,6 +112,15 @@ class Journal:
         place = next(n for n, (staged, _) in enumerate(self._staged) if staged is entry)
         self._staged[place] = e.encode(revise(self.state, entry, text))
 
+    def rewrite(self, entries: list[e.Entry], changed: Iterable[int]) -> None:
+        """Have the next commit overwrite the entries with these numbers, from 1.
+
+        `entries` is the whole log as it is to be. Nothing may have been staged yet.
+        """
+        self._replaced = {number: e.encode(entries[number - 1])[1] for number in changed}
+        self.state = fold(entries)
+        self.log = replace(self.log, state=self.state, memo={}, loaded_at=len(entries) + 1)
+
     async def commit(self, *, last: bool = False) -> None:
         """Append what is staged, atomically. The `last` commit also frees the lease, if it can."""
         if self.lease.failure:
@@ -127,7 +138,9 @@ class Journal:
         try:
             self.lease.releasing |= release
             try:
-                self.inbox_version = await self.store.append(self.key, batch)
+                self.inbox_version = await self._write(batch)
+            except InvalidInput:  # the store cannot overwrite
+                raise
             except Exception as error:
                 self.inbox_version = await self._retry(batch, error, self._holds_work(staged))
         except BaseException as error:  # nothing may follow a write that may be missing
@@ -138,7 +151,7 @@ class Journal:
             vitals.record("commit_seconds", time.monotonic() - began)
         if release:
             self.lease.released()
-        self._committed += len(staged)
+        self._committed, self._replaced = self._committed + len(staged), {}
         self.log.last = digest(entries[-1])
         if self.listeners:
             for position, (entry, _) in enumerate(staged, batch.expected + 1):
@@ -189,6 +202,11 @@ class Journal:
                 self.inbox_version = None
                 await self.lease.release()
 
+    def _write(self, batch: Batch) -> Awaitable[int | None]:
+        if self._replaced:
+            return self.store.overwrite(self.key, batch, self._replaced)
+        return self.store.append(self.key, batch)
+
     async def _keep_snapshot(self) -> None:
         try:
             if self._snapshot_due:
@@ -215,7 +233,7 @@ class Journal:
                 error = failure
             await wait(error)
             try:
-                return await self.store.append(self.key, batch)
+                return await self._write(batch)
             except Exception as failure:
                 error = failure
 
@@ -247,15 +265,16 @@ class Journal:
         """The session's row in the index, unless the store has just been given the same one."""
         state, turn, listed, now = self.state, self.state.turn, self._listed, self.now()
         running = turn.status == "running"
+        title = "" if self.store.encrypts is None else state.title
         if running and listed and 0 <= now - listed.updated_at < RELIST_SECONDS:
             shown = (listed.status, listed.turns, listed.title, listed.operator, listed.labels)
-            if shown == ("running", turn.number, state.title, state.operator, state.labels):
+            if shown == ("running", turn.number, title, state.operator, state.labels):
                 return None
         due = 0.0 if running else turn.deadline if turn.open else None
         reason = turn.result.reason if turn.result and not running else None
         self._listed = SessionInfo(
             self.key.user, self.key.session, _STATUS[turn.status], state.created_at, now,
-            turn.agent, state.title, turn.number, reason, due, state.operator, state.labels,
+            turn.agent, title, turn.number, reason, due, state.operator, state.labels,
         )  # fmt: skip
         return self._listed
 

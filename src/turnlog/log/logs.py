@@ -13,6 +13,7 @@ from turnlog.log.lease import Lease
 from turnlog.session.entries import Entry, decode
 from turnlog.session.events import Event
 from turnlog.session.labels import LabelScope
+from turnlog.stores.encrypted import require_keys
 from turnlog.stores.protocol import Key, Page, Query, SessionInfo, Store
 
 # A store may have to look at all that is due to give any page of it, so those pages are long.
@@ -31,6 +32,7 @@ class Logs:
     listeners: Sequence[Callable[[Event], object]] = ()
     cache: Cache = field(default_factory=Cache, init=False)
     scope: LabelScope | None = field(default=None, init=False)
+    _has_keys: bool = field(default=False, init=False)
 
     @property
     def unscoped(self) -> "Logs":
@@ -41,8 +43,15 @@ class Logs:
         """The query, with the labels that the scope lets an index look for."""
         return query
 
+    async def check_keys(self) -> None:
+        """Raise `WrongKey` rather than write plain text to a store that has been encrypted."""
+        if not self._has_keys:
+            await require_keys(self.store)
+            self._has_keys = True
+
     async def open(self, key: Key, *, wait: bool = True) -> Journal:
         """Take the lease, and only then read the log."""
+        await self.check_keys()
         lease, cached = Lease(self.store, key, self.lease_seconds), self.cache.take(key)
         try:
             page = await lease.acquire(self.busy_seconds if wait else 0, *tail_of(cached))

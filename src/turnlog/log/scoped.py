@@ -71,7 +71,7 @@ class _ScopedStore(Store):
     """The store as verbs use it outside a turn."""
 
     def __init__(self, store: Store, logs: ScopedLogs) -> None:
-        self._store, self._logs = store, logs
+        self._store, self._logs, self.encrypts = store, logs, store.encrypts
 
     async def read(self, key: Key, after: int, limit: int) -> Page:
         page = await self._store.read(key, after, limit)

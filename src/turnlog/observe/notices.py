@@ -73,6 +73,8 @@ def _facts(event: ev.Durable, items: list[c.Item], *, is_child: bool) -> Iterato
         yield "session_start", {"agent": event.agent}
     elif isinstance(event, ev.RewindEvent):
         yield "rewind", {"turn": event.turn}
+    elif isinstance(event, ev.RedactionEvent) and not is_child:
+        yield "redaction", {"message_id": event.message_id}
     for item in items:
         # The session's own log lists the waits of its sub-agents.
         if not (is_child and isinstance(item, c.WaitItem)) and (fact := _fact(item)):

@@ -149,6 +149,7 @@ async def writing(logs: Logs, key: Key, *, wait: bool = True) -> AsyncIterator[W
 
 async def post(logs: Logs, key: Key, command: c.Posted) -> None:
     """Have a command carried out by the session's writer, in whatever process that is."""
+    await logs.unscoped.check_keys()
     await inbox.post(logs.store, key, command)
     await deliver(logs, key)
 

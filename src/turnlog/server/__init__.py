@@ -7,5 +7,6 @@ with needs_extra("server"):
     from turnlog.server.app import App, create_app
     from turnlog.server.limits import Limits
     from turnlog.server.policy import Policy
+    from turnlog.server.retention import Retention
 
-__all__ = ["App", "Caller", "Limits", "Policy", "create_app"]
+__all__ = ["App", "Caller", "Limits", "Policy", "Retention", "create_app"]

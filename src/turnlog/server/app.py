@@ -24,6 +24,7 @@ from turnlog.server.health import Health
 from turnlog.server.lifespan import logger, serving
 from turnlog.server.limits import Limits
 from turnlog.server.policy import Policy
+from turnlog.server.retention import Retention
 from turnlog.server.service import Service
 
 Endpoint = Callable[[Connection, Service], Awaitable[Response]]
@@ -41,6 +42,7 @@ def create_app(
     limits: Limits | None = None,
     recover_every: float | None = 10.0,
     drain_seconds: float = 25.0,
+    retention: Retention | None = None,
 ) -> "App":
     """An ASGI app that serves an agent: AG-UI at `/agui`, sessions at `/api`, a console at `/`.
 
@@ -54,9 +56,12 @@ def create_app(
         limits: How much a caller may ask.
         recover_every: Seconds between recovery sweeps; `None` for no sweep.
         drain_seconds: How long running turns may go on after SIGTERM.
+        retention: How long sessions are kept. By default for ever.
     """
     if recover_every is not None and not recover_every > 0:
         raise InvalidInput(f"recover_every is seconds above 0, or None; not {recover_every!r}.")
+    if not isinstance(retention, Retention | None):
+        raise InvalidInput(f"retention is a Retention(seconds), not {retention!r:.80}.")
     for tool in agent.tools.values():
         _ = tool.spec  # a tool that has no schema is the application's fault, not a caller's
     service = Service(agent, policy or Policy(), limits or Limits())
@@ -66,7 +71,9 @@ def create_app(
             "Check the spelling: a name that matches no tool grants nothing.",
             ", ".join(map(repr, sorted(unknown))),
         )
-    return App(service, AuthGuard(token, authenticate, origins), recover_every, drain_seconds)
+    return App(
+        service, AuthGuard(token, authenticate, origins), recover_every, drain_seconds, retention
+    )
 
 
 def _unknown_tools(names: set[str], agent: Agent[Any, Any]) -> set[str]:
@@ -85,9 +92,14 @@ class App:
     """What `create_app` returns. To mount it, give its `lifespan` to the outer app."""
 
     def __init__(
-        self, service: Service, auth: AuthGuard, recover_every: float | None, drain_seconds: float
+        self,
+        service: Service,
+        auth: AuthGuard,
+        recover_every: float | None,
+        drain_seconds: float,
+        retention: Retention | None,
     ) -> None:
-        self._service, self._timing = service, (recover_every, drain_seconds)
+        self._service, self._timing = service, (recover_every, drain_seconds, retention)
         guarded = partial(_Guarded, service, auth)
         self._lacks_lifespan = True
         routes = [
@@ -102,7 +114,7 @@ class App:
             self._app = CORSMiddleware(self._app, auth.origins, ["*"], ["*"], True)
 
     def lifespan(self, app: object = None) -> AbstractAsyncContextManager[None]:
-        """Runs the recovery sweep, and at the end drains turns and closes the agent."""
+        """Runs recovery and retention, and at the end drains turns and closes the agent."""
         self._lacks_lifespan = False
         return serving(self._service, *self._timing)
 

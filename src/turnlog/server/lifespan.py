@@ -1,4 +1,4 @@
-"""From start to stop: the recovery sweep, and draining when the process is told to end."""
+"""From start to stop: the sweeps, and draining when the process is told to end."""
 
 import asyncio
 import logging
@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from types import FrameType
 
+from turnlog.server.retention import Retention
 from turnlog.server.service import Service
 
 logger = logging.getLogger("turnlog.server")
@@ -18,7 +19,7 @@ FAREWELL_SECONDS = 1.0  # for the streams of turns that were cut off to say so
 
 @asynccontextmanager
 async def serving(
-    service: Service, recover_every: float | None, drain_seconds: float
+    service: Service, recover_every: float | None, drain_seconds: float, retention: Retention | None
 ) -> AsyncIterator[None]:
     """Sweep while the block lasts. From a signal or its end, turns have `drain_seconds` to end."""
     loop = asyncio.get_running_loop()
@@ -26,9 +27,10 @@ async def serving(
     stopped: asyncio.Future[None] = loop.create_future()
 
     async def attend() -> None:
-        sweep = loop.create_task(_sweep(service, recover_every)) if recover_every else None
+        sweeps = [loop.create_task(_sweep(service, recover_every))] if recover_every else []
+        sweeps += [loop.create_task(retention.enforce(service.agent))] if retention else []
         await service.closing.wait()
-        if sweep:
+        for sweep in sweeps:
             sweep.cancel()
             await asyncio.wait([sweep])
         await _drain(service, drain_seconds, stopped)

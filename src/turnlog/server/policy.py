@@ -175,7 +175,7 @@ class View:
                 return event
             case ev.RatingEvent():  # an operator's opinion is not for the user
                 return event if self.caller.operator or event.by is None else None
-            case ev.TakeoverEvent():
+            case ev.TakeoverEvent() | ev.RedactionEvent():
                 return event
             case ev.MessageEvent(message=message):
                 if message.role == "system" and not self.caller.operator:

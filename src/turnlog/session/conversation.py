@@ -168,6 +168,8 @@ class Projection:
             case ev.RewindEvent():
                 self.reply = None
                 return []
+            case ev.RedactionEvent():
+                return []
             case _:
                 assert_never(event)
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from turnlog.errors import InvalidInput, StoreError
+from turnlog.errors import InvalidInput, StoreError, WrongKey
 from turnlog.session.answers import Answer, Pending
 from turnlog.session.messages import Message, Record, ToolResult, Usage
 from turnlog.session.result import Result
@@ -16,6 +16,7 @@ from turnlog.session.usage import UNKNOWN, Charge
 
 FORMAT = 2
 MAX_ENTRY_BYTES = 64 * 2**20
+ENCRYPTED = b"\xfftl\x01"  # how an encrypted entry begins, as no JSON does
 
 Cause = Literal["answer", "message", "deadline", "retry", "crash"]
 Rating = Literal["up", "down"]
@@ -205,10 +206,14 @@ class Rated(_Entry, frozen=True):
 
 
 class Compacted(_Entry, frozen=True):
-    """From now on the model sees `summary` in place of its first `upto` messages."""
+    """From now on the model sees `summary` in place of its first `upto` messages.
+
+    One that is `redacted` may have quoted a message that was removed, and no longer counts.
+    """
 
     upto: int
     summary: str
+    redacted: bool = False
 
 
 class Withheld(_Entry, frozen=True):
@@ -245,10 +250,16 @@ class Labeled(_Entry, frozen=True):
     fixed: tuple[str, ...] = ()
 
 
+class Redacted(_Entry, frozen=True):
+    """Earlier entries were overwritten in this same write, to remove a message."""
+
+    message_id: str
+
+
 Entry = (
     Began | Resumed | Said | Replied | Reminded | Started | Waited | Answered | Woken | Settled
     | Stopped | Ended | Stored | Spent | Compacted | Withheld | Rewound | Fetched | Assigned
-    | Labeled | Rated
+    | Labeled | Rated | Redacted
 )  # fmt: skip
 
 # When an entry needs format 2: a reader of format 1 would not know it, or would act on it wrongly.
@@ -261,6 +272,8 @@ _NEEDS_FORMAT_2: dict[type, Callable[[Any], object]] = {
     Labeled: lambda entry: True,
     Spent: lambda entry: entry.outside,
     Rated: lambda entry: True,
+    Redacted: lambda entry: True,
+    Compacted: lambda entry: entry.redacted,
 }
 
 
@@ -305,6 +318,8 @@ def decode(data: bytes) -> Entry:
     try:
         entry: Entry = _decode(data)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        if data.startswith(ENCRYPTED):
+            raise WrongKey() from None
         _refuse_newer(data)
         raise StoreError(f"The log holds an entry that cannot be read: {error}") from error
     if entry.v > FORMAT:

@@ -119,6 +119,13 @@ class RewindEvent(DurableEvent, frozen=True):
     type: Literal["rewound"] = "rewound"
 
 
+class RedactionEvent(DurableEvent, frozen=True):
+    """A message was removed from the events before this one. Drop any copy, and read them again."""
+
+    message_id: str
+    type: Literal["redacted"] = "redacted"
+
+
 class TakeoverEvent(DurableEvent, frozen=True):
     """The operator `by` has taken the session over, and the agent is silent."""
 
@@ -212,7 +219,7 @@ class SubagentEvent(_Event, frozen=True):
 _Progress = (
     TurnStarted | TurnResumed | MessageEvent | ToolCallEvent | ToolResultEvent | Suspended
     | AnswerEvent | CompactionEvent | RewindEvent | TakeoverEvent | HandbackEvent
-    | RatingEvent
+    | RatingEvent | RedactionEvent
 )  # fmt: skip
 Delta = TextDelta | ThinkingDelta | ArgsDelta
 Provisional = Delta | ToolProgress | Retracted | SubagentEvent
@@ -254,6 +261,8 @@ def events_of(entry: e.Entry, position: int, user: str, session: str) -> list[Du
             return [CompactionEvent(*head, entry.summary)]
         case e.Rewound():
             return [RewindEvent(*head, entry.turn)]
+        case e.Redacted():
+            return [RedactionEvent(*head, entry.message_id)]
         case e.Assigned(operator=by):
             return [HandbackEvent(*head) if by is None else TakeoverEvent(*head, by)]
         case e.Rated():

@@ -305,6 +305,8 @@ def _rated(state: State, entry: e.Rated) -> None:
 
 
 def _compacted(state: State, entry: e.Compacted) -> None:
+    if entry.redacted:
+        return
     kept = state.messages[entry.upto :]
     _require(not state.turn.open, "A compaction cannot touch an open call.")
     _require(0 < entry.upto <= len(state.messages), "A compaction replaces messages that exist.")
@@ -353,4 +355,5 @@ _RULES: dict[type, tuple[Callable[[State, Any], None], set[str]]] = {
     e.Fetched: (_fetched, _ANY),
     e.Assigned: (_assigned, _ANY),
     e.Labeled: (_labeled, _ANY),
+    e.Redacted: (lambda state, entry: None, _ANY),
 }

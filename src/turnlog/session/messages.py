@@ -173,6 +173,7 @@ class Message(Record, frozen=True, gc=False):
         by: The person who wrote it, where that is not the session's user.
         interrupted: It is as much of a reply as was shown before a cancel or a guard ended it.
         sources: What a model's reply cites.
+        redacted: What it said has been removed from the store.
     """
 
     role: Role
@@ -182,6 +183,7 @@ class Message(Record, frozen=True, gc=False):
     by: str | None = None
     interrupted: bool = False
     sources: tuple[Source, ...] = ()
+    redacted: bool = False
 
     @classmethod
     def user(cls, *parts: str | Media, id: str = "") -> Self:

@@ -5,6 +5,13 @@ from hashlib import blake2b
 
 from turnlog.stores.protocol import INBOX, Key, SessionInfo
 
+_BY_ID = "\ud800"  # half a surrogate pair, which no user's name can hold
+
+
+def stand_in(session: str, part: str) -> Key:
+    """A key for a log of the session with this id, whose names are not known."""
+    return Key(_BY_ID, session, part)
+
 
 def user_id(user: str) -> str:
     """32 hex digits that stand for a user."""
@@ -13,6 +20,8 @@ def user_id(user: str) -> str:
 
 def session_id(of: Key | SessionInfo) -> str:
     """32 hex digits that stand for a user's session."""
+    if of.user == _BY_ID:
+        return of.session
     return blake2b(f"{len(of.user)}:{of.user}{of.session}".encode(), digest_size=16).hexdigest()
 
 

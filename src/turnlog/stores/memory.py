@@ -1,7 +1,7 @@
 """A store in this process's memory."""
 
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass, field
 
 from turnlog.stores.fencing import refusal
@@ -28,6 +28,7 @@ class MemoryStore(Store):
     """Keeps sessions until the process ends. For tests, and for turns that need not last."""
 
     any_loop = True
+    encrypts = False
 
     def __init__(self) -> None:
         self._sessions: dict[tuple[str, str], _Session] = {}
@@ -43,11 +44,19 @@ class MemoryStore(Store):
             return Page(log_id, len(entries), entries[after : after + limit], session.inbox_version)
 
     async def append(self, key: Key, batch: Batch) -> int:
+        return self._write(key, batch, {})
+
+    async def overwrite(self, key: Key, batch: Batch, entries: Mapping[int, bytes]) -> None:
+        self._write(key, batch, entries)
+
+    def _write(self, key: Key, batch: Batch, replaced: Mapping[int, bytes]) -> int:
         with _lock:
             session = self._find(key)
             log_id, entries = session.logs.get(key.part) or (batch.log_id, [])
             if conflict := refusal(batch, session.owner, log_id, len(entries)):
                 raise conflict
+            for number, data in replaced.items():
+                entries[number - 1] = data
             entries.extend(batch.entries)
             session.logs[key.part] = log_id, entries
             session.info = batch.info or session.info
@@ -91,6 +100,12 @@ class MemoryStore(Store):
         with _lock:
             rows = [session.info for session in self._sessions.values() if session.info]
         return query.select(rows)
+
+    async def logs(self) -> AsyncIterator[Key]:
+        with _lock:
+            keys = [Key(*names, part) for names, of in self._sessions.items() for part in of.logs]
+        for key in keys:
+            yield key
 
     def watch(self, key: Key, wake: Callable[[], object]) -> Callable[[], object]:
         return self._watchers.add(key, wake)

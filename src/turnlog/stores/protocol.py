@@ -2,9 +2,10 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
-from typing import ClassVar, Literal, NamedTuple
+from collections.abc import AsyncIterator, Callable, Hashable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
+from turnlog.errors import InvalidInput
 from turnlog.session.messages import Record
 
 SessionStatus = Literal["running", "waiting", "idle"]
@@ -26,6 +27,11 @@ class Key(NamedTuple):
     def sibling(self, part: str) -> "Key":
         """Another log of the same session."""
         return Key(self.user, self.session, part)
+
+    @staticmethod
+    def of_user(user: str, part: str) -> "Key":
+        """A log that outlasts a user's sessions, as their notes do. It is erased with the user."""
+        return Key(user, "\0notes", part)  # a session with no log of its own is never listed
 
 
 class SessionInfo(Record, frozen=True):
@@ -53,6 +59,9 @@ class SessionInfo(Record, frozen=True):
     due: float | None = None
     operator: str | None = None
     labels: dict[str, str] = {}
+
+    def __hash__(self) -> int:
+        return hash((self.user, self.session, self.updated_at))
 
 
 class Query(Record, frozen=True):
@@ -146,10 +155,22 @@ class Store(ABC):
     Attributes:
         any_loop: Whether the store works from any thread's event loop. If so, leases are renewed
             from a thread of their own, and code that blocks the caller's loop cannot lose one.
+        encrypts: Whether entries are encrypted on their way in; `None` if that is not known. A
+            store that may encrypt them is given no text of a message outside an entry, so its
+            titles are read from the logs. A class that defines `append` inherits neither this
+            nor `overwrite`, since either could bypass what its `append` does.
     """
 
-    any_loop: ClassVar[bool] = False
+    any_loop: bool = False
     poll_seconds: float = 0.1
+    encrypts: bool | None = None
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for name in "encrypts", "overwrite":
+            nearest = next(base for base in cls.__mro__ if {name, "append"} & vars(base).keys())
+            if name not in vars(nearest):
+                setattr(cls, name, vars(Store)[name])
 
     @abstractmethod
     async def read(self, key: Key, after: int, limit: int) -> Page:
@@ -193,6 +214,27 @@ class Store(ABC):
         """`renew` for each key and owner, for more than 0 seconds. Override it to batch them."""
         renewals = (self.renew(key, owner, seconds) for key, owner in leases)
         return await asyncio.gather(*renewals)
+
+    async def overwrite(self, key: Key, batch: Batch, entries: Mapping[int, bytes]) -> None:
+        """`append`, which in the same write replaces the entries with these numbers, from 1.
+
+        The log exists, and the batch may have no entries. Redaction and key rotation need this.
+        """
+        raise InvalidInput(f"{type(self).__name__} needs an `overwrite` method for this.")
+
+    def logs(self) -> AsyncIterator[Key]:
+        """The key of every log, at least once and in any order. Key rotation needs this.
+
+        A store that keeps no names gives keys that stand in for them, and that only it knows.
+        """
+        raise InvalidInput(f"{type(self).__name__} needs a `logs` method for this.")
+
+    async def purge(self, *, force: bool = False) -> None:  # noqa: B027
+        """Remove what is left in the store's files of entries that were deleted or overwritten.
+
+        Args:
+            force: Do it even if that holds writers up for long.
+        """
 
     async def is_set_up(self) -> bool:
         """Whether the store exists already. Unlike other methods, it creates no file or table."""

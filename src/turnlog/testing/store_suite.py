@@ -4,7 +4,7 @@ import asyncio
 import functools
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
 
 from turnlog.errors import Conflict
@@ -49,6 +49,33 @@ class StoreSuite:
         await store.append(KEY, Batch("log", 11, entries[11:]))
         for after, limit in (0, 12), (0, 0), (0, 1), (3, 8), (9, 2**31), (12, 5), (99, 5):
             _same(await _log(store, KEY, after, limit), ("log", 12, entries[after:][:limit]))
+
+    @_check
+    async def test_an_overwrite_is_fenced_and_whole(self, store: Store) -> None:
+        if type(store).overwrite is Store.overwrite:
+            return
+        await _list(store, _row(KEY, 1), b"a")
+        await store.append(KEY, Batch("log", 1, [b"b", b"c"]))
+        await store.append(INBOX_KEY, Batch("inbox", 0, [b"x"]))
+        for refused in Batch("log", 2, [b"d"]), Batch("other", 3, ()), Batch("log", 3, (), "late"):
+            with suppress(Conflict):
+                await store.overwrite(KEY, refused, {1: b"refused"})
+            _same(await _log(store, KEY), ("log", 3, [b"a", b"b", b"c"]))
+        await store.overwrite(KEY, Batch("log", 3, [b"d"]), {3: b"\0long", 1: b"A"})
+        await store.overwrite(KEY, Batch("log", 4, (), info=_row(KEY, 2)), {2: b"B"})
+        _same(await _log(store, KEY), ("log", 4, [b"A", b"B", b"\0long", b"d"]))
+        _same(await _log(store, INBOX_KEY), ("inbox", 1, [b"x"]))
+        _same(await store.sessions(Query()), [_row(KEY, 2)])
+
+    @_check
+    async def test_every_log_is_listed(self, store: Store) -> None:
+        if type(store).logs is Store.logs:
+            return
+        keys = [KEY, INBOX_KEY, KEY.sibling("call_1.snapshot"), Key.of_user("bo", "notes")]
+        for number, key in enumerate(keys):
+            await store.append(key, Batch(f"log{number}", 0, [b"a"]))
+        found = {(await _log(store, key))[0] async for key in store.logs()}
+        _same(found, {"log0", "log1", "log2", "log3"})
 
     @_check
     async def test_entries_are_any_bytes(self, store: Store) -> None:

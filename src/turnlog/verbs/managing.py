@@ -1,12 +1,11 @@
 """Copying, rewinding and removing whole sessions."""
 
-import math
 from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from itertools import chain
 
 from turnlog import transfer
-from turnlog.errors import InvalidInput, SessionBusy, StoreError
+from turnlog.errors import InvalidInput, StoreError
 from turnlog.log import static
 from turnlog.log.lease import Lease
 from turnlog.log.logs import known, read_known
@@ -14,9 +13,9 @@ from turnlog.runtime.inputs import key_of
 from turnlog.runtime.writer import writing
 from turnlog.session import history as past
 from turnlog.session.commands import Rewind
-from turnlog.session.entries import Entry, Labeled, Stored, decode
+from turnlog.session.entries import Entry, Labeled, Stored
 from turnlog.session.messages import new_id
-from turnlog.stores.protocol import Key, Page, Query, SessionInfo
+from turnlog.stores.protocol import Key, Page
 from turnlog.verbs.connected import DEFAULT_USER, Connected
 
 
@@ -62,20 +61,6 @@ class Managing(Connected):
             known(key, page)
             await self._remove(key)
 
-    async def prune(self, older_than: float, *, user: str | None = None) -> int:
-        """Delete the idle sessions not written for `older_than` seconds. Returns how many."""
-        if not (isinstance(older_than, int | float) and older_than >= 0):
-            raise InvalidInput(f"older_than is a number of seconds, not {older_than!r}.")
-        cutoff, count = await self._logs.now() - older_than, 0
-        async for info in self._logs.scan(Query(user, "idle", updated_before=cutoff)):
-            key = Key(info.user, info.session)
-            with suppress(SessionBusy):
-                async with self._holding(key, 0) as page:
-                    if page.version and await self._is_still_old(info, page.version, cutoff):
-                        await self._remove(key)
-                        count += 1
-        return count
-
     async def export(self, session: str, *, user: str = DEFAULT_USER) -> bytes:
         """The session as JSON Lines, once no turn runs in it. `restore` reads it into any store.
 
@@ -109,22 +94,13 @@ class Managing(Connected):
         """Make a session from entries, whole or not at all. It never overwrites one."""
         await transfer.create(self._logs, key_of(user, session), {"": list(entries)})
 
-    async def _is_still_old(self, listed: SessionInfo, version: int, cutoff: float) -> bool:
-        """Whether a session that was listed as idle since before `cutoff` has stayed so."""
-        page = await self.store.read(Key(listed.user, listed.session), version - 1, 1)
-        with suppress(StoreError):
-            if page.entries and decode(page.entries[0]).at < cutoff:
-                return True
-        # The entry may be damaged, or come from a worker whose clock is wrong. The list decides.
-        just_after = math.nextafter(listed.updated_at, math.inf)
-        return listed in await self.store.sessions(Query(listed.user, updated_before=just_after))
-
     async def _remove(self, key: Key) -> None:
         await self.store.delete(key)
         self._logs.cache.take(key)
 
     @asynccontextmanager
     async def _holding(self, key: Key, patience: float) -> AsyncIterator[Page]:
+        await self._logs.unscoped.check_keys()
         lease = Lease(self.store, key, self._logs.lease_seconds)
         try:
             yield await lease.acquire(patience)

@@ -11,6 +11,7 @@ from turnlog.log.lease import next_change, watching
 from turnlog.log.logs import known, read_known
 from turnlog.log.requests import LoggedRequest, rebuild
 from turnlog.log.static import named_in
+from turnlog.log.titles import with_titles
 from turnlog.runtime.inputs import key_of
 from turnlog.runtime.values import Values
 from turnlog.session import history as past
@@ -124,7 +125,7 @@ class Reading(Connected):
 
         For the next page, pass the last session of this one as `after`.
         """
-        return await self._logs.find(query_of(filters))
+        return await with_titles(self._logs, await self._logs.find(query_of(filters)))
 
     async def waiting(self, *, user: str | None = None, limit: int | None = None) -> list[Pending]:
         """All that waits for an answer, latest session first; of all users, unless one is given.

@@ -78,11 +78,13 @@ def intent_of(request: RunInput, log: Thread, waits: Waits, *, taken_over: bool)
 
 
 def differs(one: Message, other: Message) -> bool:
-    """Whether two messages say different things."""
+    """Whether two messages say different things. A client still has one that was redacted."""
 
     def media(message: Message) -> list[object]:
         return [block.url or block.data for block in message.content if isinstance(block, Media)]
 
+    if one.redacted or other.redacted:
+        return False
     return one.text != other.text or media(one) != media(other)
 
 

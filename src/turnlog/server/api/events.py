@@ -185,6 +185,12 @@ class Rewound(_Event, tag="session.rewound"):
     turn: int
 
 
+class Redacted(_Event, tag="session.redacted"):
+    """A message was removed from the events before this one. Read the conversation again."""
+
+    message_id: str
+
+
 class OperatorChanged(_Event, tag="session.operator_changed"):
     """An operator has taken the session over; with a null `operator`, the agent has it back."""
 
@@ -231,7 +237,7 @@ class Retraction(Struct, tag="agent.retracted"):
 SessionEvent = (
     UserMessage | AgentMessage | SystemMessage | AgentThinking | ToolUse | ToolOutcome
     | ToolConfirmation | CustomToolResult | RequiresAction | Running | Idle | Compacted | Rewound
-    | OperatorChanged | Rated | RequestStart | RequestEnd
+    | OperatorChanged | Rated | Redacted | RequestStart | RequestEnd
 )  # fmt: skip
 Provisional = Delta | Retraction
 
@@ -299,6 +305,8 @@ def _mapped(event: ev.Durable, items: list[Item], view: View) -> Iterator[Sessio
             yield Compacted(event.summary)
         case ev.RewindEvent():
             yield Rewound(event.turn)
+        case ev.RedactionEvent():
+            yield Redacted(event.message_id)
         case ev.TakeoverEvent():
             yield OperatorChanged(event.by)
         case ev.HandbackEvent():

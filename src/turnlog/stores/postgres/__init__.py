@@ -1,6 +1,6 @@
 """A store in Postgres, reached directly or through a transaction pooler."""
 
-from collections.abc import Awaitable, Callable, Hashable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Mapping, Sequence
 from contextlib import aclosing
 from functools import partial
 from typing import Any, TypeVar
@@ -9,7 +9,7 @@ from turnlog.loops import PerLoop
 from turnlog.stores import listing
 from turnlog.stores.endpoint import Endpoint
 from turnlog.stores.fencing import refusal
-from turnlog.stores.keys import label_ids, session_id, topic
+from turnlog.stores.keys import label_ids, session_id, stand_in, topic
 from turnlog.stores.notifications import Notifications
 from turnlog.stores.pages import PAGE_BYTES, page_of
 from turnlog.stores.pool import Pool, PoolTerms
@@ -24,6 +24,11 @@ T = TypeVar("T")
 _READ = "SELECT * FROM turnlog_read_page($1, $2, $3, $4, $5, $6, $7)"
 _APPEND = "SELECT * FROM turnlog_append($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13)"
 _APPEND_LABELED = _APPEND.replace("append", "append_labeled").replace("$13", "$13, $14")
+_OVERWRITE = f"SELECT * FROM turnlog_overwrite({', '.join(f'${n}' for n in range(1, 18))})"
+_LOGS = """
+SELECT session, part FROM turnlog_logs WHERE (session, part) > ($1, $2)
+ORDER BY session, part LIMIT 1000
+"""
 _RENEW = "SELECT turnlog_renew($1, $2, $3)"
 _RENEW_MANY = "SELECT * FROM turnlog_renew_many($1, $2, $3)"
 _DELETE = "SELECT turnlog_delete($1, $2)"
@@ -37,6 +42,7 @@ class PostgresStore(Store):
     """
 
     any_loop = True
+    encrypts = False
 
     def __init__(self, url: str) -> None:
         self._endpoint = endpoint = Endpoint(url, "Postgres", FAILURES)
@@ -53,22 +59,30 @@ class PostgresStore(Store):
         return await self._read(key, after, limit, None, None) or Page()
 
     async def append(self, key: Key, batch: Batch) -> int:
+        if batch.info and batch.info.labels:
+            return await self._write(_APPEND_LABELED, key, batch, label_ids(batch.info.labels))
+        return await self._write(_APPEND, key, batch)
+
+    async def overwrite(self, key: Key, batch: Batch, entries: Mapping[int, bytes]) -> None:
+        labels = label_ids(batch.info.labels) if batch.info else None
+        numbers, bodies = list(map(str, entries)), _joined([*entries.values()])
+        await self._write(_OVERWRITE, key, batch, labels, numbers, *bodies)
+
+    async def _write(self, statement: str, key: Key, batch: Batch, *more: object) -> int:
         values = (
             *(session_id(key), key.part, batch.log_id, batch.expected, batch.owner, batch.release),
-            *(b"".join(batch.entries), [str(len(entry)) for entry in batch.entries]),
+            *_joined(batch.entries),
             *(listing.row(batch.info) if batch.info else [None] * 5),
+            *more,
         )
-        call: tuple[Any, ...] = _APPEND, *values
-        if batch.info and batch.info.labels:
-            call = _APPEND_LABELED, *values, label_ids(batch.info.labels)
 
         async def write(link: Link) -> int:
-            [(inbox_version, holder, log_id, version)] = await link.call(*call)
+            [(inbox_version, holder, log_id, version)] = await link.call(statement, *values)
             if conflict := refusal(batch, holder, log_id, version or 0):
                 raise conflict
             return int(inbox_version)
 
-        return await self._run(write, sum(map(len, batch.entries)))
+        return await self._run(write, sum(len(value) for value in values if type(value) is bytes))
 
     async def lease(self, key: Key, owner: str, seconds: float) -> bool:
         return await self.acquire(key, owner, seconds, 0, 0) is not None
@@ -99,6 +113,15 @@ class PostgresStore(Store):
             return await self._run(lambda link: link.connection.fetch(statement, *values))
 
         return await listing.page(query, fetch)
+
+    async def logs(self) -> AsyncIterator[Key]:
+        async def following(session: str, part: str) -> Sequence[Any]:
+            return await self._run(lambda link: link.call(_LOGS, session, part))
+
+        last = ("", "")
+        while found := await following(*last):
+            for last in found:
+                yield stand_in(*last)
 
     async def is_set_up(self) -> bool:
         async def look() -> bool:
@@ -137,3 +160,7 @@ class PostgresStore(Store):
         pool = await self._pools.get()
         with self._endpoint.explaining():
             return await pool.run(operation, sends)
+
+
+def _joined(entries: Sequence[bytes]) -> tuple[bytes, list[str]]:
+    return b"".join(entries), [str(len(entry)) for entry in entries]

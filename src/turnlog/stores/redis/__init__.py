@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import aclosing
 from heapq import nlargest
 from typing import Any
@@ -12,7 +12,7 @@ from turnlog.loops import PerLoop
 from turnlog.stores import listing
 from turnlog.stores.endpoint import Endpoint
 from turnlog.stores.fencing import refusal
-from turnlog.stores.keys import label_ids, session_id, topic, user_id
+from turnlog.stores.keys import label_ids, session_id, stand_in, topic, user_id
 from turnlog.stores.notifications import Notifications
 from turnlog.stores.pages import PAGE_BYTES
 from turnlog.stores.pool import PoolTerms
@@ -35,6 +35,7 @@ class RedisStore(Store):
     """
 
     any_loop = True
+    encrypts = False
 
     def __init__(self, url: str) -> None:
         self._endpoint = endpoint = Endpoint(url, "Redis", FAILURES)
@@ -58,6 +59,13 @@ class RedisStore(Store):
         return _page(await self._on(session_id(key), "read", key.part, after, limit, PAGE_BYTES))
 
     async def append(self, key: Key, batch: Batch) -> int:
+        return await self._write("append", key, batch)
+
+    async def overwrite(self, key: Key, batch: Batch, entries: Mapping[int, bytes]) -> None:
+        pairs: list[Argument] = [item for pair in entries.items() for item in pair]
+        await self._write("overwrite", key, batch, *pairs, len(entries))
+
+    async def _write(self, operation: str, key: Key, batch: Batch, *more: Argument) -> int:
         def accept(reply: Any) -> int:
             if isinstance(reply, int):
                 return reply
@@ -69,11 +77,12 @@ class RedisStore(Store):
         session = session_id(key)
         inbox_version: int = await self._on(
             session,
-            *("append", self._prefix, session, key.part, batch.log_id, batch.expected),
+            *(operation, self._prefix, session, key.part, batch.log_id, batch.expected),
             *(batch.owner or "", int(batch.release), *self._index_row(session, batch.info)),
             *batch.entries,
+            *more,
             accept=accept,
-            sends=sum(map(len, batch.entries)),
+            sends=sum(len(data) for data in (*batch.entries, *more) if type(data) is bytes),
         )
         return inbox_version
 
@@ -118,6 +127,14 @@ class RedisStore(Store):
         if query.due is not None:
             return query.select(listing.decode_rows(_rows(await self._list("due", query.due))))
         return await listing.page(query, fetch)
+
+    async def logs(self) -> AsyncIterator[Key]:
+        cursors = dict.fromkeys(range(_BUCKETS), b"0")
+        while cursors:
+            replies = await self._on_buckets({b: ("logs", at) for b, at in cursors.items()})
+            cursors = {b: reply[0] for b, reply in replies.items() if reply[0] != b"0"}
+            for name in (name.decode() for reply in replies.values() for name in reply[1:]):
+                yield stand_in(name[:32], name[32:])
 
     def fingerprint(self) -> Hashable:
         return self._endpoint.name, self._prefix

@@ -134,6 +134,8 @@ local function list(info, stem, due_at, lifetime, label_ids)
   end
 end
 
+local last_entry = #ARGV
+
 -- The entries follow the named arguments. Returns the inbox's version, or what refused the write.
 function op.append(prefix, id, part, log_id, expected, owner, release, info, ...)
   local holder = call('HGET', session, 'owner')
@@ -142,7 +144,7 @@ function op.append(prefix, id, part, log_id, expected, owner, release, info, ...
     or (version > 0 and found ~= log_id) then
     return {holder or '', found, version}
   end
-  for argument = 14, #ARGV do
+  for argument = 14, last_entry do
     version = version + 1
     call('HSET', session, version .. ':' .. part, ARGV[argument])
   end
@@ -152,6 +154,18 @@ function op.append(prefix, id, part, log_id, expected, owner, release, info, ...
   announce(prefix, id, part)
   if release == '1' and part ~= '' then announce(prefix, id, '') end
   return part == 'inbox' and version or inbox_version
+end
+
+-- As `append`. Its entries are followed by pairs of a number and a new entry, and then their count.
+function op.overwrite(prefix, id, part, ...)
+  last_entry = #ARGV - 1 - 2 * ARGV[#ARGV]
+  local reply = op.append(prefix, id, part, ...)
+  if type(reply) == 'number' then
+    for argument = last_entry + 1, #ARGV - 1, 2 do
+      call('HSET', session, ARGV[argument] .. ':' .. part, ARGV[argument + 1])
+    end
+  end
+  return reply
 end
 
 function op.delete(prefix, id, part)
@@ -193,6 +207,19 @@ function op.due(time)
     add_line(lines, stem:sub(34))
   end
   return table.concat(lines, '\n')
+end
+
+-- One step of a scan of the bucket: the next cursor, then a session's id and a part for each log.
+function op.logs(cursor)
+  local pattern = session:gsub('%p', '\\%0') .. string.rep('[0-9a-f]', 32)
+  local step = call('SCAN', cursor, 'MATCH', pattern, 'COUNT', 1000)
+  local reply = {step[1]}
+  for _, name in ipairs(step[2]) do
+    for _, field in ipairs(call('HKEYS', name)) do
+      if field:sub(1, 3) == 'id:' then reply[#reply + 1] = name:sub(-32) .. field:sub(4) end
+    end
+  end
+  return reply
 end
 
 return op[ARGV[1]](unpack(ARGV, 2, math.min(#ARGV, 13)))

@@ -3,13 +3,13 @@
 import asyncio
 import os
 import sqlite3
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import AsyncIterator, Callable, Hashable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
 from turnlog.errors import InvalidInput, StoreError
 from turnlog.stores import listing
-from turnlog.stores.keys import session_id, topic
+from turnlog.stores.keys import session_id, stand_in, topic
 from turnlog.stores.protocol import Batch, Key, Page, Query, SessionInfo, Store
 from turnlog.stores.sqlite import file, tables
 from turnlog.stores.sqlite.worker import Access, Worker
@@ -25,6 +25,7 @@ class SQLiteStore(Store):
     """
 
     any_loop = True
+    encrypts = False
 
     def __init__(self, path: str | os.PathLike[str] | None = None, *, timeout: float = 10) -> None:
         if path in ("", ":memory:"):
@@ -43,6 +44,10 @@ class SQLiteStore(Store):
 
     async def append(self, key: Key, batch: Batch) -> int:
         return await self._worker.run(Access.WRITE, tables.append, session_id(key), key.part, batch)
+
+    async def overwrite(self, key: Key, batch: Batch, entries: Mapping[int, bytes]) -> None:
+        arguments = session_id(key), key.part, batch, entries
+        await self._worker.run(Access.WRITE, tables.overwrite, *arguments)
 
     async def lease(self, key: Key, owner: str, seconds: float) -> bool:
         return await self._worker.run(Access.LEASE, tables.lease, session_id(key), owner, seconds)
@@ -67,6 +72,16 @@ class SQLiteStore(Store):
 
     async def sessions(self, query: Query) -> list[SessionInfo]:
         return await listing.page(query, partial(self._worker.run, Access.READ, tables.sessions))
+
+    async def logs(self) -> AsyncIterator[Key]:
+        last = ("", "")
+        while found := await self._worker.run(Access.READ, tables.logs, *last):
+            for last in found:
+                yield stand_in(*last)
+
+    async def purge(self, *, force: bool = False) -> None:
+        await self._worker.run(Access.ALONE, file.vacuum, force)
+        await self._worker.run(Access.ALONE, file.empty_wal)
 
     async def is_set_up(self) -> bool:
         try:

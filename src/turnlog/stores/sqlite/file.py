@@ -1,5 +1,6 @@
-"""Opens the SQLite file, creates it if it is not there, and brings its tables up to date."""
+"""Opens the SQLite file, creates it, brings its tables up to date, and rewrites it whole."""
 
+import logging
 import os
 import sqlite3
 from contextlib import closing, suppress
@@ -8,7 +9,10 @@ from pathlib import Path
 from turnlog.stores import migrations
 from turnlog.stores.forks import fork_safe_lock
 
+logger = logging.getLogger("turnlog")
+
 STEPS = migrations.steps(__package__)
+MAX_VACUUM_BYTES = 256 * 2**20  # a larger file could hold writers up beyond their time-out
 
 # Closing any descriptor of a file drops all of this process's locks on it. So no thread may
 # connect while another has the new file open to set its mode.
@@ -39,6 +43,27 @@ def is_set_up(path: Path, busy_seconds: float) -> bool:
             return False
     with closing(sqlite3.connect(path, timeout=busy_seconds)) as db:
         return _has_table(db, "turnlog_schema")
+
+
+def vacuum(db: sqlite3.Connection, force: bool) -> None:
+    """Rewrite the file. `secure_delete` misses the copy of a row that once moved between pages."""
+    [(size,)] = db.execute("SELECT page_count * page_size FROM pragma_page_count, pragma_page_size")
+    if force or size <= MAX_VACUUM_BYTES:
+        db.execute("VACUUM")
+    else:
+        logger.warning(
+            "The SQLite file is too large to rewrite while it is in use, so scraps of deleted text "
+            "may remain in its unused space. Run `turnlog purge` at a quiet time."
+        )
+
+
+def empty_wal(db: sqlite3.Connection) -> None:
+    """Move the WAL into the file, or fail as busy while another process has a transaction open."""
+    [(busy, _, _)] = db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+    if busy:
+        error = sqlite3.OperationalError("the WAL is in use")
+        error.sqlite_errorcode = sqlite3.SQLITE_BUSY
+        raise error
 
 
 def _migrate(db: sqlite3.Connection, path: Path) -> None:

@@ -1,6 +1,7 @@
 """The store's operations in SQL. Each runs inside a transaction that the worker opens."""
 
 import time
+from collections.abc import Mapping
 from contextlib import closing
 from sqlite3 import Connection
 
@@ -77,6 +78,26 @@ def append(db: Connection, session: str, part: str, batch: Batch) -> int:
     if part or not batch.release:
         _announce(db, session + part)
     return int(version) + len(batch.entries) if part == INBOX else int(inbox_version)
+
+
+def overwrite(
+    db: Connection, session: str, part: str, batch: Batch, entries: Mapping[int, bytes]
+) -> None:
+    append(db, session, part, batch)
+    [(_, log, *_)] = db.execute(_STATE, (session, part))
+    db.executemany(
+        "UPDATE turnlog_entries SET body = ? WHERE place = ?",
+        [(data, log * _SPAN + number) for number, data in entries.items()],
+    )
+
+
+def logs(db: Connection, session: str, part: str) -> list[tuple[str, str]]:
+    """Some of the logs that follow this one."""
+    return db.execute(
+        "SELECT session, part FROM turnlog_logs WHERE (session, part) > (?, ?) "
+        "ORDER BY session, part LIMIT 1000",
+        (session, part),
+    ).fetchall()
 
 
 def lease(db: Connection, session: str, owner: str, seconds: float) -> bool:

@@ -36,6 +36,7 @@ class Access(Enum):
     LEASE = "a commit, unsynced: a power cut that loses a lease also ends its holder"
     WRITE = "a commit that is on the disk"
     ERASE = "such a commit, and no older copy of its pages left in the file or the WAL"
+    ALONE = "the connection to itself, outside any transaction"
     CLOSE = "the connection closed, after the jobs before it"
 
 
@@ -139,6 +140,9 @@ class Worker:
             self._next_poll = 0
         if reads:
             waiting += self._attempt(reads)
+        for job in jobs:
+            if job.access is Access.ALONE:
+                waiting += self._attempt([job])
         unfinished = set(waiting)
         _finish([job for job in jobs if job not in unfinished])
         return waiting
@@ -188,14 +192,17 @@ class Worker:
             self._connection().execute(f"PRAGMA {pragma}").fetchall()
 
     def _transact(self, jobs: list[_Job]) -> None:
-        db = self._connection()
-        if jobs[0].access is Access.READ:
+        db, first = self._connection(), jobs[0]
+        if first.access is Access.READ:
             db.execute("BEGIN")
         else:
             synced = any(job.access is not Access.LEASE for job in jobs)
             if synced != self._synced:
                 db.execute(f"PRAGMA synchronous = {'FULL' if synced else 'NORMAL'}")
                 self._synced = synced
+            if first.access is Access.ALONE:
+                first.result, first.error = first.call(db, *first.arguments), None
+                return
             db.execute("BEGIN IMMEDIATE")
         try:
             for job in jobs:

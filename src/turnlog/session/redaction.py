@@ -1,0 +1,188 @@
+"""A session's logs as they are to be without one message, or any copy that turnlog made of it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import msgspec
+
+from turnlog.errors import InvalidInput
+from turnlog.session import entries as e
+from turnlog.session.answers import Answer, Approve, Deny, Pending, Provide
+from turnlog.session.fold import apply, results_id
+from turnlog.session.history import rewind
+from turnlog.session.messages import Message, Source, Text, ToolCall, ToolResult
+from turnlog.session.sources import sources_of
+from turnlog.session.state import State
+
+T = TypeVar("T")
+
+MARK = "[redacted]"
+
+
+@dataclass
+class Target:
+    """What is to go, by id.
+
+    Attributes:
+        arguments: The calls whose arguments go.
+        results: The calls whose results go.
+        sources: The passages in those results, which replies that cite them have copied.
+    """
+
+    messages: set[str] = field(default_factory=set)
+    arguments: set[str] = field(default_factory=set)
+    results: set[str] = field(default_factory=set)
+    sources: set[Source] = field(default_factory=set)
+
+
+def target_of(logs: Mapping[str, Sequence[e.Entry]], id: str) -> Target:
+    """What goes with a message, given a session's logs by part, each before its sub-agents'.
+
+    Raises:
+        InvalidInput: No message or call has this id, or one of its calls is still open.
+    """
+    target, settled = Target(), set()
+    for part, entries in logs.items():
+        whole = part in target.arguments  # a sub-agent's log is all made of its task and its answer
+        children = {entry.id for entry in entries if isinstance(entry, e.Started) and entry.child}
+        for entry in entries:
+            if isinstance(entry, e.Settled):
+                settled.add(entry.result.id)
+                if entry.result.id in target.results:
+                    target.sources.update(sources_of(entry.result))
+            message = getattr(entry, "message", None)
+            if not isinstance(message, Message):
+                continue
+            if whole or message.id == id:
+                target.messages.add(message.id)
+            for call in message.calls:
+                said = whole or id in (message.id, call.id)
+                returned = whole or id in (results_id(message), call.id)
+                echoes = call.id in children or call.id in getattr(entry, "terminal", ())
+                if said or (returned and echoes):
+                    target.arguments.add(call.id)
+                if returned or (said and echoes):
+                    target.results.add(call.id)
+    if target == Target():
+        raise InvalidInput(f"The session has no message {id!r:.80}.")
+    if (target.arguments | target.results) - settled:
+        raise InvalidInput(
+            f"A call of the message {id!r} is still open. Answer or cancel it first."
+        )
+    return target
+
+
+def redacted(entries: Sequence[e.Entry], target: Target) -> list[e.Entry]:
+    """The entries without the target. Each keeps its place, and gives as many events as before."""
+    state, found, seen = State(), list[e.Entry](), False
+    for entry in entries:
+        new = _without(entry, target, state)
+        seen = seen or _holds(entry, target)
+        match new:
+            case e.Compacted() if seen:  # the model goes back to the messages themselves
+                new = new.replace(summary=MARK, redacted=True)
+            case e.Rewound() if seen:  # it holds copies, and counts on the summaries
+                again = rewind(found, state, new.turn)
+                new = new.replace(keep=again.keep, messages=again.messages)
+            case e.Replied(sent=sent) | e.Spent(sent=sent) if seen and sent and sent.system:
+                new = new.replace(sent=sent.replace(system=(0, MARK, 0), place=-1))  # it may quote
+            case e.Settled() if new.cut_off and target.arguments:  # no id says whose these are
+                new = new.replace(cut_off=tuple((name, None) for name, _ in new.cut_off))
+        apply(state, new)
+        found.append(new)
+    return found
+
+
+def scrubbed(value: T, target: Target) -> T:
+    """A record with every part of the target blanked, however deep in it that lies."""
+    new: Any = value
+    if isinstance(value, msgspec.Struct):
+        fields = {name: getattr(value, name) for name in value.__struct_fields__}
+        new = msgspec.structs.replace(value, **{n: scrubbed(v, target) for n, v in fields.items()})
+    elif isinstance(value, tuple | list):
+        new = type(value)(scrubbed(item, target) for item in value)
+    match new:
+        case Message(id=id) if id in target.messages:
+            new = _blank(new)
+        case ToolCall(id=id) if id in target.arguments:
+            new = new.replace(arguments="{}", opaque=None)
+        case Pending(call_id=id) if id in target.arguments:
+            new = new.replace(args={}, reason=_mark(new.reason))
+        case Source() if new in target.sources:
+            new = Source(MARK, id=new.id, tool=new.tool)
+        case e.Rated(message_id=id) if id in target.messages or id in target.results:
+            new = new.replace(comment=_mark(new.comment))
+        case ToolResult():
+            new = _result(new, target)
+    result: T = new
+    return result
+
+
+def _without(entry: e.Entry, target: Target, state: State) -> e.Entry:
+    """`scrubbed`, and then the copies that only the entry's place in the log ties to the target."""
+    match entry := scrubbed(entry, target):
+        case e.Started(id=id) if id in target.arguments:
+            return entry.replace(args=None)
+        case e.Waited(id=id) if id in target.arguments:
+            return entry.replace(answer=_mark(entry.answer))
+        case e.Answered(answer=answer):
+            waits = (wait.call_id for wait in state.turn.pending if wait.id == answer.id)
+            return entry.replace(answer=_answer(answer, next(waits, answer.id), target))
+        case e.Ended(result=result) if _ends_with(state, target):
+            value = None if result.value is None else MARK
+            blank = result.replace(text=_mark(result.text), value=value, sources=())
+            return entry.replace(result=blank)
+    return entry
+
+
+def _holds(entry: e.Entry, target: Target) -> bool:
+    message = getattr(entry, "message", None)
+    if not isinstance(message, Message):
+        return False
+    calls = {call.id for call in message.calls}
+    return message.id in target.messages or bool(calls & target.arguments or calls & target.results)
+
+
+def _ends_with(state: State, target: Target) -> bool:
+    """Whether the turn's last words are in the target."""
+    turn = state.turn
+    if turn.terminal_result:
+        return turn.terminal_result.id in target.results
+    return turn.reply is not None and turn.reply.id in target.messages
+
+
+def _blank(message: Message) -> Message:
+    """Built anew, so that it keeps nothing but what is named here."""
+    calls = message.calls
+    words = (Text(MARK),) if message.text or not calls else ()
+    return Message(
+        message.role, (*words, *calls), message.id, message.model, message.by, redacted=True
+    )
+
+
+def _result(result: ToolResult, target: Target) -> ToolResult:
+    if result.id in target.arguments:
+        result = result.replace(edited_args=None)
+    if result.id not in target.results:
+        return result
+    return ToolResult(
+        result.id, result.name, result.status, MARK if result.status in ("ok", "error") else None,
+        _mark(result.reason), withheld=result.withheld, edited_args=result.edited_args,
+        answer=_mark(result.answer), partial=result.partial, client=result.client,
+    )  # fmt: skip
+
+
+def _answer(answer: Answer, call_id: str, target: Target) -> Answer:
+    match answer:
+        case Approve() if call_id in target.arguments:
+            return answer.replace(args=None)
+        case Deny() if call_id in target.results:
+            return answer.replace(reason=_mark(answer.reason))
+        case Provide() if call_id in target.results:
+            return answer.replace(output=MARK, media=())
+    return answer
+
+
+def _mark(text: str | None) -> str | None:
+    return text and MARK

@@ -1,0 +1,171 @@
+"""What a user may ask of their data: a copy of it, its erasure, or that of one message."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from turnlog import transfer
+from turnlog.errors import InvalidInput, UnknownSession, UnreadableLog
+from turnlog.log import inbox
+from turnlog.log.cache import snapshot_key
+from turnlog.log.journal import Journal
+from turnlog.log.logs import read_known
+from turnlog.runtime.inputs import key_of, name_of
+from turnlog.runtime.writer import writing
+from turnlog.session.entries import Entry, Redacted
+from turnlog.session.redaction import Target, redacted, scrubbed, target_of
+from turnlog.stores import Encrypted
+from turnlog.stores.protocol import Key, Query, SessionInfo
+from turnlog.verbs.connected import DEFAULT_USER
+from turnlog.verbs.controlling import Controlling
+from turnlog.verbs.managing import Managing
+
+Progress = Callable[[int], object]
+
+
+class Privacy(Controlling, Managing):
+    """The verbs that export, erase, redact and encrypt.
+
+    Under a scope, a user's notes are reached only if all of the user's sessions are within it.
+    """
+
+    async def export_user(self, user: str, *, progress: Progress | None = None) -> bytes:
+        """All that is stored of a user, as JSON Lines.
+
+        The first line has `user`, the names of their `sessions`, and their `notes`. Each session
+        follows as `export` writes it, the oldest first.
+
+        Args:
+            progress: Told how many sessions have been read so far.
+        """
+        exports: dict[str, bytes] = {}
+        notes = await self._notes_of(user) if await self._reaches_all_of(user) else {}
+        for info in sorted(await self._sessions_of(user), key=lambda info: info.created_at):
+            with suppress(UnknownSession):
+                exports[info.session] = await self.export(info.session, user=user)
+            if progress:
+                progress(len(exports))
+        header = {"user": user, "sessions": list(exports), "notes": notes}
+        return b"".join([msgspec.json.encode(header), b"\n", *exports.values()])
+
+    async def erase_user(self, user: str, *, progress: Progress | None = None) -> int:
+        """Delete a user's sessions and notes, and all that was derived from them.
+
+        A turn that is running is cancelled. After an interruption, call it again.
+
+        Args:
+            progress: Told how many sessions have been deleted so far.
+
+        Returns:
+            How many sessions were deleted.
+        """
+        count, whole = 0, await self._reaches_all_of(user)
+        if whole:  # first, since a scope reaches the notes only by way of the sessions
+            await self._forget(user)
+        while found := await self._sessions_of(user):  # again, for any that began meanwhile
+            for info in found:
+                await self._erase_session(info)
+                count += 1
+                if progress:
+                    progress(count)
+        if whole:  # a turn may have saved a note meanwhile
+            await self._forget(user)
+            await self.store.delete(Key(user, "\0budget"))
+        await self._clear_traces()
+        return count
+
+    async def redact(self, session: str, message_id: str, *, user: str = DEFAULT_USER) -> None:
+        """Remove what one message said from the store, once no turn runs in its session.
+
+        It then reads `[redacted]`, to the model too. The copies that turnlog made go as well: in
+        the title, summaries, rewinds, snapshots, the inbox and sub-agents. Replies that quote it,
+        `ctx.state` and forks stay as they are. After an interruption, call it again.
+
+        Args:
+            message_id: That of any message, a rewound one or a sub-agent's too. A reply loses the
+                arguments of its calls, and a `tool` message its results. A call's id names both.
+
+        Raises:
+            InvalidInput: There is no such message, one of its calls is still open, or the store
+                has no `overwrite` method.
+        """
+        key, message_id = key_of(user, session), name_of("message_id", message_id)
+        async with writing(self._logs, key) as writer:
+            logs = await transfer.with_children(self.store, key, await read_known(self.store, key))
+            target = target_of(logs, message_id)
+            await inbox.rewrite(writer.journal.store, key, partial(scrubbed, target=target))
+            await self.store.delete(key.sibling("drafts"))  # text that a crash left half streamed
+            for part in filter(None, logs):
+                child = await writer.child(part)
+                await self._stage_redaction(child.journal, logs[part], target, message_id)
+                await child.commit()
+            await self._stage_redaction(writer.journal, logs[""], target, message_id)
+        await self._clear_traces()
+
+    async def rotate_keys(self, *, progress: Progress | None = None) -> int:
+        """Encrypt all that is stored with the newest key, so that the others can be dropped.
+
+        Turns may go on meanwhile. After an interruption, call it again.
+
+        Args:
+            progress: Told how many logs and index rows have been looked at so far.
+
+        Returns:
+            How many entries and index rows were rewritten.
+
+        Raises:
+            InvalidInput: The store is not `Encrypted`.
+            WrongKey: Something was encrypted with a key that is not given.
+        """
+        if self._logs.scope:
+            raise InvalidInput("Keys are rotated for a whole store, not within a scope.")
+        if not isinstance(self.store, Encrypted):
+            raise InvalidInput("The store has no keys. Set TURNLOG_KEYS, or use Encrypted.")
+        return await self.store.rotate(progress)
+
+    async def _stage_redaction(
+        self, journal: Journal, entries: Sequence[Entry], target: Target, message_id: str
+    ) -> None:
+        new = redacted(entries, target)
+        if changed := [n for n, entry in enumerate(entries, 1) if entry != new[n - 1]]:
+            await self.store.delete(snapshot_key(journal.key))
+            self._logs.cache.take(journal.key)
+            journal.rewrite(new, changed)
+            journal.stage(Redacted(message_id))
+
+    async def _sessions_of(self, user: str) -> list[SessionInfo]:
+        return [info async for info in self._logs.scan(Query(user))]
+
+    async def _reaches_all_of(self, user: str) -> bool:
+        """Whether what is kept of a user outside their sessions is within the scope."""
+        user, whole, scope = name_of("user", user), self._logs.unscoped, self._logs.scope
+        await whole.check_keys()
+        if scope is None:
+            return True
+        within = [scope.admits(info.labels, user) async for info in whole.scan(Query(user))]
+        return bool(within) and all(within)
+
+    async def _notes_of(self, user: str) -> Any:
+        key = Key.of_user(user, "notes")
+        version = (await self.store.read(key, 0, 0)).version
+        latest = (await self.store.read(key, max(version - 1, 0), 1)).entries
+        return msgspec.json.decode(latest[0]) if latest else {}
+
+    async def _erase_session(self, info: SessionInfo) -> None:
+        key = Key(info.user, info.session)
+        if info.status == "running":
+            with suppress(UnknownSession, UnreadableLog):
+                await self.cancel(info.session, user=info.user)
+        async with self._holding(key, self._logs.busy_seconds):
+            await self._remove(key)
+
+    async def _forget(self, user: str) -> None:
+        """Delete what is kept of a user outside their sessions."""
+        await self.store.delete(Key.of_user(user, ""))
+
+    async def _clear_traces(self) -> None:
+        """Remove what is left elsewhere of entries that were deleted or overwritten."""
+        await self._logs.unscoped.store.purge()

@@ -1,0 +1,76 @@
+"""Deleting what has been kept for long enough."""
+
+import math
+from contextlib import suppress
+
+from turnlog.errors import InvalidInput, SessionBusy, StoreError
+from turnlog.session.entries import decode
+from turnlog.stores.protocol import Key, Query, SessionInfo
+from turnlog.verbs.privacy import Privacy, Progress
+
+
+class Retaining(Privacy):
+    """The verb that applies a retention period."""
+
+    async def prune(
+        self,
+        older_than: float,
+        *,
+        user: str | None = None,
+        waiting: bool = False,
+        notes: bool = False,
+        progress: Progress | None = None,
+    ) -> int:
+        """Delete the idle sessions not written for `older_than` seconds.
+
+        Args:
+            user: Only this user's.
+            waiting: Also those that wait for an answer or a timer, or whose worker has died.
+            notes: Also a user's notes, when the last of their sessions goes.
+            progress: Told how many sessions have been deleted so far.
+
+        Returns:
+            How many sessions were deleted.
+        """
+        if not (isinstance(older_than, int | float) and older_than >= 0):
+            raise InvalidInput(f"older_than is a number of seconds, not {older_than!r}.")
+        cutoff, count = await self._logs.now() - older_than, 0
+        query = Query(user, None if waiting else "idle", updated_before=cutoff)
+        async for info in self._logs.scan(query):
+            if (waiting or info.due is None) and await self._expire(info, cutoff, notes):
+                count += 1
+                if progress:
+                    progress(count)
+        if count:
+            await self._clear_traces()
+        return count
+
+    async def _expire(self, info: SessionInfo, cutoff: float, notes: bool) -> bool:
+        key = Key(info.user, info.session)
+        with suppress(SessionBusy):
+            async with self._holding(key, 0) as page:
+                if not (page.version and await self._is_still_old(info, page.version, cutoff)):
+                    return False
+                # The notes go first: without the session, nothing would lead back to them.
+                if notes and await self._is_last(info):
+                    await self._forget(info.user)
+                await self._remove(key)
+                if notes and await self._is_last(info):  # another server has deleted the others
+                    await self._forget(info.user)
+                return True
+        return False
+
+    async def _is_last(self, info: SessionInfo) -> bool:
+        """Whether the user has no session but this one."""
+        listed = await self._logs.unscoped.find(Query(info.user, limit=2))
+        return all(other.session == info.session for other in listed)
+
+    async def _is_still_old(self, listed: SessionInfo, version: int, cutoff: float) -> bool:
+        """Whether a session that was listed as idle since before `cutoff` has stayed so."""
+        page = await self.store.read(Key(listed.user, listed.session), version - 1, 1)
+        with suppress(StoreError):
+            if page.entries and decode(page.entries[0]).at < cutoff:
+                return True
+        # The entry may be damaged, or come from a worker whose clock is wrong. The list decides.
+        just_after = math.nextafter(listed.updated_at, math.inf)
+        return listed in await self.store.sessions(Query(listed.user, updated_before=just_after))

@@ -1,0 +1,137 @@
+"""A user's data is exported, erased, or deleted when it has been kept for long enough."""
+
+import asyncio
+import json
+import random
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from tests.kit import agent_of
+from turnlog import Batch, Key, Sessions, StoreError, UnknownSession
+from turnlog.harness import Notes
+from turnlog.stores import SQLiteStore, open_store
+from turnlog.testing import call
+
+
+def noting(store, shop, **options):
+    """An agent that notes what it is told, asks for a refund, or is slow."""
+
+    def answer(request):
+        last = request.messages[-1]
+        if last.role == "tool":
+            return "OK"
+        special = {"Refund": call("refund", cents=5), "Slow": call("slow")}
+        return special.get(last.text, call("save_note", name=last.text, text="Noted"))
+
+    return agent_of(then=answer, store=store, tools=shop.tools, middleware=[Notes()], **options)
+
+
+async def names(agent):
+    return sorted(info.session for info in await agent.sessions())
+
+
+async def test_an_export_has_all_of_one_user_and_nothing_of_another(store_url, shop):
+    async with noting(store_url, shop) as agent:
+        await agent.run("Vegan", session="first", user="ada")
+        await agent.run("Refund", session="second", user="ada")
+        await agent.run("Not hers", session="first", user="bo")
+        header, _, rest = (await agent.export_user("ada")).partition(b"\n")
+        notes, sessions = {"Vegan": "Noted"}, ["first", "second"]
+        assert json.loads(header) == {"user": "ada", "sessions": sessions, "notes": notes}
+        assert rest == b"".join([await agent.export(name, user="ada") for name in sessions])
+        assert json.loads(await agent.export_user("nobody"))["sessions"] == []
+
+
+async def test_erasure_leaves_nothing_of_the_user(database, shop):
+    async with noting(database.url, shop) as agent, noting(database.url, shop) as other:
+        ada = {"user": "SECRET_name_"}
+        await other.run("SECRET_ada_", session="idle", labels={"mail": "SECRET_label_"}, **ada)
+        await agent.run("Refund", session="waits", **ada)
+        await agent.run("SECRET_bo_", session="kept", user="bo")
+        running = asyncio.create_task(other.run("Slow", session="runs", **ada))
+        await shop.gate.reached.wait()
+        await agent.steer("SECRET_steer_", session="runs", **ada)
+        counts = []
+
+        assert await agent.erase_user(**ada, progress=counts.append) == 3
+
+        assert ((await running).reason, counts) == ("cancelled", [1, 2, 3])
+        assert database.secrets() == {"bo"}
+        with pytest.raises(UnknownSession):
+            await other.latest_turn("idle", **ada)
+        await other.run("Hello", session="idle", **ada)
+        assert "SECRET" not in repr(other.model.requests[-1])
+
+
+async def test_an_interrupted_erasure_can_be_finished(shop):
+    agent = noting("memory://", shop)
+    for name in "abc":
+        await agent.run("Vegan", session=name, user="ada")
+    with pytest.raises(ZeroDivisionError):
+        await agent.erase_user("ada", progress=lambda count: 1 / 0)
+    assert await agent.erase_user("ada") == 2
+    assert [key async for key in agent.store.logs() if key.user == "ada"] == []
+
+
+async def test_a_scope_reaches_notes_only_if_it_has_all_of_the_users_sessions(shop):
+    agent = noting("memory://", shop)
+    acme, globex = (agent.scoped({"tenant": name}) for name in ("acme", "globex"))
+    await acme.run("Vegan", session="a", user="ada")
+    await globex.run("Tall", session="g", user="ada")
+    for _ in range(2):  # with a session in the scope, and then with none
+        assert b"Tall" not in await acme.export_user("ada")
+        await acme.erase_user("ada")
+        assert await names(agent) == ["g"]
+        assert await Notes.read(agent.store, "ada")
+    await globex.erase_user("ada")
+    assert await Notes.read(agent.store, "ada") == {}
+
+
+async def test_a_retention_period_can_cover_waiting_sessions_and_notes(database, shop):
+    async with noting(database.url, shop) as agent:
+        for user in "ada", "bo":
+            await agent.run(f"SECRET_{user}_", session="waits", user=user)
+            await agent.run("Refund", session="waits", user=user)
+        running = asyncio.create_task(agent.run("Slow", session="runs", user="bo"))
+        await shop.gate.reached.wait()
+        assert await agent.prune(0, notes=True) == 0
+        assert await agent.prune(3600, waiting=True, notes=True) == 0
+        assert await agent.prune(0, waiting=True, notes=True) == 2
+        assert (await names(agent), database.secrets()) == (["runs"], {"bo"})
+        shop.gate.opened.set()
+        await running
+        assert await agent.prune(0) == 1
+        assert await Notes.read(agent.store, "bo")
+
+
+async def test_sqlite_keeps_no_scrap_of_rows_that_once_moved_between_pages(file):
+    store, dice = open_store(file.url), random.Random(1)
+    words = {n: "".join(chr(97 + int(digit)) for digit in str(n)) for n in range(200)}
+
+    def append(n, version):
+        entry = f"SECRET_{words[n]}_".encode() + bytes(dice.randrange(900))
+        return store.append(Key("ada", str(n)), Batch("log", version, [entry]))
+
+    for version in range(20):
+        await asyncio.gather(*(append(n, version) for n in dice.sample(range(200), 200)))
+    await asyncio.gather(*(store.delete(Key("ada", str(n))) for n in range(0, 200, 2)))
+    kept = {words[n] for n in range(1, 200, 2)}
+    assert file.secrets() > kept  # which is why a deletion is not enough
+    await Sessions(store).erase_user("ada")
+    assert file.secrets() == kept
+    await store.aclose()
+
+
+async def test_sqlite_says_so_when_a_reader_keeps_erased_text_in_the_wal(file, shop):
+    store = SQLiteStore(file.url.removeprefix("sqlite:///"), timeout=1)
+    async with noting(store, shop) as agent:
+        await agent.run("SECRET_ada_", user="ada")
+        with closing(sqlite3.connect(store.path, isolation_level=None)) as reader:
+            reader.executescript("BEGIN; SELECT * FROM turnlog_entries")
+            with pytest.raises(StoreError, match="Another process"):
+                await agent.erase_user("ada")
+            reader.execute("COMMIT")
+            await agent.erase_user("ada")
+            assert file.secrets() == set()

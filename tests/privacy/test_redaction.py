@@ -1,0 +1,219 @@
+"""`redact` takes one message out of the store, and leaves a session that is whole."""
+
+import asyncio
+
+import pytest
+
+from tests.kit import Process, S, agent_of, texts
+from turnlog import (
+    Agent,
+    Approve,
+    Deny,
+    InvalidInput,
+    Key,
+    Media,
+    Message,
+    Middleware,
+    Provide,
+    Sessions,
+    Source,
+    StoreError,
+    Thinking,
+    UnknownSession,
+)
+from turnlog.session.redaction import MARK
+from turnlog.stores import MemoryStore
+from turnlog.testing import ScriptedModel, call
+
+CARD = Message.user("My card is SECRET_card_", Media("image/png", b"1", name="SECRET_x_"), id="m")
+
+
+class Quoting(Middleware):
+    """Quotes the conversation in the system prompt and, when asked, in a summary."""
+
+    hold = None
+
+    async def on_system_prompt(self, ctx, prompt):
+        return f"They began with: {ctx.messages[0].text}"
+
+    async def on_reasoning(self, ctx, request, next):
+        if request.messages[-1].text == "Summarise":
+            ctx.compact(" ".join(m.text for m in request.messages), len(request.messages) - 1)
+        return await next(request.replace(messages=ctx.messages))
+
+
+async def seqs(agent):
+    return [(event.seq, event.type, event.at) for event in await agent.events("s")]
+
+
+async def test_no_copy_of_a_message_is_left(database):
+    async with agent_of(then="OK", store=database.url, middleware=[Quoting()]) as agent:
+        for said in CARD, "SECRET_other_", "Summarise", "Summarise":
+            await agent.run(said, **S)
+        await agent.rewind(turn=3, **S)  # which copies what the summaries had replaced
+        await agent.run("Summarise", **S)
+        before = await seqs(agent)
+        assert database.secrets() == {"card", "x", "other"}
+
+        await agent.redact("s", "m")
+
+        assert database.secrets() == {"other"}
+        *same, last = await seqs(agent)
+        assert (same, last[1]) == (before, "redacted")
+        assert [info.title for info in await agent.sessions()] == [MARK]
+        await agent.run("Go on", **S)
+        seen = [message.text for message in agent.model.requests[-1].messages]
+        assert seen == [MARK, "OK", "SECRET_other_", "OK", "Summarise", "OK", "Go on"]
+        assert (await agent.requests("s"))[-1].system == f"They began with: {MARK}"
+        await agent.restore(await agent.export("s"), session="copy")
+        assert await texts(agent, "copy") == await texts(agent)
+
+
+async def test_a_steered_message_goes_from_the_inbox_too(database):
+    async with agent_of(then="OK", store=database.url) as agent:
+        await agent.run("Hi", **S)
+        await agent.steer(CARD, **S)
+        await agent.redact("s", "m")
+        assert database.secrets() == set()
+        await agent.steer("Be brief", **S)
+        assert await texts(agent) == ["Hi", "OK", MARK, "Be brief"]
+
+
+@pytest.mark.parametrize("then", ["run", "read"])
+async def test_another_process_drops_what_it_had_cached(store_url, then):
+    async with agent_of(then="OK", store=store_url) as other:
+        await other.run(CARD, **S)
+        await other.run("Thanks", **S)
+        await Sessions(other.store).redact("s", "m")
+        if then == "read":
+            await other.latest_turn("s")
+        await other.run("Go on", **S)
+        assert other.model.requests[-1].messages[0].text == MARK
+        assert [info.title for info in await other.sessions()] == [MARK]
+
+
+async def test_a_follower_goes_on_when_the_last_entry_it_saw_is_overwritten():
+    agent = agent_of("SECRET_reply_")
+    await agent.run("Hi", **S)
+    following = agent.follow("s")
+    while (await anext(following)).type != "turn_finished":
+        pass
+    reply = (await agent.history("s"))[-1]
+    await agent.redact("s", reply.id)
+    event = await anext(following)
+    assert (event.type, event.message_id) == ("redacted", reply.id)
+    assert (await agent.latest_turn("s")).result.text == MARK
+    await following.aclose()
+
+
+async def test_a_reply_loses_its_arguments_wherever_they_were_copied(file, shop):
+    first = [Thinking("SECRET_thought_"), "SECRET_text_", call("pick_date", prompt="SECRET_arg_")]
+    script = [*first, call("refund", cents=987654321), call("lookup", order="A1")], "Done", "OK"
+    async with agent_of(*script, store=file.url, tools=shop.tools) as agent:
+        date, refund = (await agent.run("Hi", **S)).pending
+        reply = (await agent.history("s"))[1]
+        with pytest.raises(InvalidInput, match="still open"):
+            await agent.redact("s", reply.id)
+        await agent.run(Provide(date.id, "SECRET_date_"), Approve(refund.id, {"cents": 5}), **S)
+        await agent.rewind(turn=1, **S)  # its note lists the calls that were made
+
+        await agent.redact("s", reply.id)
+        assert file.secrets() == {"date"}
+        assert b"987654321" not in file.dump()
+        await agent.redact("s", f"{reply.id}_results")
+        assert file.secrets() == set()
+        assert (await agent.run("Again", **S)).text == "OK"
+
+
+async def test_results_go_with_reasons_and_cited_passages(file, shop):
+    def find() -> list[Source]:
+        return [Source("SECRET_passage_", "SECRET_title_", id="a")]
+
+    script = [call("find"), call("refund", cents=5)], "It says so [^a]."
+    async with agent_of(*script, store=file.url, tools=[find, shop.refund]) as agent:
+        [wait] = (await agent.run("Hi", **S)).pending
+        assert (await agent.run(Deny(wait.id, "SECRET_why_"), **S)).sources
+        await agent.redact("s", (await agent.history("s"))[2].id)
+        assert file.secrets() == set()
+        _, asked, results, reply = await agent.history("s")
+        assert [(r.status, r.output) for r in results.results] == [("ok", MARK), ("denied", None)]
+        assert (asked.calls[1].args, reply.text) == ({"cents": 5}, "It says so [^a].")
+
+
+async def test_a_terminal_answer_goes_by_the_id_that_front_ends_show(file, shop):
+    answer = call("respond", content="SECRET_answer_")
+    async with agent_of(answer, store=file.url, tools=shop.tools) as agent:
+        await agent.run("Hi", **S)
+        await agent.redact("s", (await agent.history("s"))[1].calls[0].id)
+        assert file.secrets() == set()
+        assert (await agent.latest_turn("s")).result.text == MARK
+
+
+@pytest.mark.parametrize(("whose", "left"), [("parent", set()), ("child", {"task"})])
+async def test_sub_agents_are_covered(database, shop, whose, left):
+    script = call("pick_date", prompt="SECRET_inner_"), "Booked"
+    clerk = Agent(ScriptedModel(*script), name="clerk", tools=shop.tools, store="memory://")
+    task = call("clerk", task="SECRET_task_")
+    async with agent_of(task, "Done", store=database.url, tools=[clerk]) as agent:
+        [wait] = (await agent.run("Hi", **S)).pending
+        await agent.run(Provide(wait.id, "Monday"), **S)
+        reply = (await agent.history("s"))[1]
+        if whose == "child":
+            reply = (await agent.history("s", child=reply.calls[0].id))[1]
+        await agent.redact("s", reply.id)
+        assert database.secrets() == left
+
+
+async def test_it_waits_for_the_turn_that_runs(shop):
+    agent = agent_of(call("slow"), "Done", tools=shop.tools)
+    turn = asyncio.create_task(agent.run(CARD, **S))
+    await shop.gate.reached.wait()
+    redaction = asyncio.create_task(agent.redact("s", "m"))
+    shop.gate.opened.set()
+    await asyncio.gather(turn, redaction)
+    assert await texts(agent) == [MARK, "Done"]
+
+
+class Failing(MemoryStore):
+    """Its overwrites of a session's own log fail so many times."""
+
+    failures = 0
+
+    async def overwrite(self, key, batch, entries):
+        if self.failures and not key.part:
+            self.failures -= 1
+            raise StoreError("away")
+        await super().overwrite(key, batch, entries)
+
+
+async def test_it_can_be_run_again_and_again():
+    agent = agent_of(then="OK", store=Failing(), store_retry_seconds=0)
+    await agent.run("Hi", **S)
+    await agent.steer(CARD, **S)
+    agent.store.failures = 1
+    with pytest.raises(StoreError):
+        await agent.redact("s", "m")
+    assert (await agent.latest_turn("s")).number == 1
+    agent.store.failures = 1
+    await Sessions(agent.store, store_retry_seconds=60).redact("s", "m")
+    assert (await texts(agent))[-1] == MARK
+    done = await agent.export("s")
+    await agent.redact("s", "m")
+    assert await agent.export("s") == done
+    assert b"SECRET" not in done
+
+
+async def test_what_cannot_be_redacted_is_named_and_nothing_changes():
+    agent = agent_of(then="OK", store=Process())
+    await agent.run(CARD, **S)
+    before = await agent.export("s")
+    with pytest.raises(InvalidInput, match="Process needs an `overwrite` method"):
+        await agent.redact("s", "m")
+    with pytest.raises(InvalidInput, match="no message 'other'"):
+        await agent.redact("s", "other")
+    with pytest.raises(UnknownSession):
+        await agent.redact("s", "m", user="bo")
+    assert await agent.export("s") == before
+    assert not (await agent.store.read(Key("bo", "s"), 0, 0)).version
+    await agent.run("Go on", **S)
+    assert agent.model.requests[-1].messages[0].text == CARD.text
