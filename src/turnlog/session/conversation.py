@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from typing import Any, Literal, assert_never
 
 from turnlog.session import events as ev
-from turnlog.session.answers import Answer, Pending, answers_to
+from turnlog.session.answers import Answer, Pending
 from turnlog.session.entries import Rating
 from turnlog.session.messages import Message, Record, Source, Thinking, ToolResult, Usage, with_text
 from turnlog.session.result import Result
@@ -126,7 +126,8 @@ class Projection:
         self.turn: int | None = None
         self.reply: MessageItem | None = None
         self._calls: dict[str, CallItem] = {}
-        self._waits: dict[str, WaitItem] = {}
+        self._waits: dict[str, WaitItem] = {}  # by call, which has one wait at a time
+        self._call_ids: dict[str, str] = {}  # by the id of their wait
         self._sources: tuple[Source, ...] = ()  # of the latest reply, for its terminal call
         self._supplied: MessageItem | None = None  # a last message that may be a middleware's
         self._knows_reply = False  # so that a `reply` of None is not just for lack of events
@@ -191,8 +192,7 @@ class Projection:
             settled_at=event.at,
             settled_seq=event.seq,
         )
-        own = [id for id, item in self._waits.items() if item.wait.call_id == event.id]
-        changed = [*self._close(own, event), call]
+        changed = [*self._close([event.id] if event.id in self._waits else [], event), call]
         self._knows_reply = True
         if event.answer:
             sources = still_cited(self._sources, event.answer)
@@ -206,18 +206,19 @@ class Projection:
         """Every suspension lists all that waits, so the rest has ended: in a sub-agent, say."""
         # In format 1, an approved call waits for its result under the id of its approval.
         listed = {f"{wait.kind}:{wait.id}": wait for wait in event.pending}
-        changed = self._close([id for id in self._waits if id not in listed], event)
+        gone = [call_id for call_id, item in self._waits.items() if item.id not in listed]
+        changed = self._close(gone, event)
         for id, wait in listed.items():
-            if id not in self._waits:
-                self._waits[id] = WaitItem(id, event.seq, event.at, self.turn, wait)
-                changed.append(self._waits[id])
+            if wait.call_id not in self._waits:
+                self._waits[wait.call_id] = WaitItem(id, event.seq, event.at, self.turn, wait)
+                changed.append(self._waits[wait.call_id])
+        self._call_ids = {wait.id: wait.call_id for wait in event.pending}
         return changed
 
     def _answered(self, event: ev.AnswerEvent) -> list[Item]:
-        for id, item in self._waits.items():
-            if answers_to(item.wait, event.answer):
-                del self._waits[id]
-                return [item.replace(status="answered", answer=event.answer, ended_at=event.at)]
+        answer = event.answer  # a result may name the call, and not its wait
+        if item := self._waits.pop(self._call_ids.get(answer.id, answer.id), None):
+            return [item.replace(status="answered", answer=answer, ended_at=event.at)]
         return []
 
     def _close(self, ids: list[str], event: ev.Durable) -> list[Item]:
