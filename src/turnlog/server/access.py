@@ -86,6 +86,11 @@ class AuthGuard:
                 f"origins is a list such as ['http://localhost:3000'], not {origins!r:.200}."
             )
 
+    @property
+    def can_revoke(self) -> bool:
+        """Whether a request that was let in may later be refused, or be someone else's."""
+        return self._authenticate is not None
+
     async def admit(self, request: Request, *, mounted: bool) -> Caller:
         """The caller of a request, or an `HTTPError`."""
         self._check_origin(request)

@@ -150,7 +150,8 @@ class _Guarded:
             try:
                 caller = await admit()
                 account = None if caller.operator else service.accounts.of(caller.user)
-                connection = Connection(request, caller, service.limits, account, admit)
+                again = admit if self.auth.can_revoke else None
+                connection = Connection(request, caller, service.limits, account, again)
                 stack.enter_context(connection)
                 response = await self.endpoint(connection, service.within(caller))
                 if (size := len(getattr(response, "body", b""))) > PIECE_BYTES:

@@ -24,7 +24,7 @@ class Connection:
     """Counts against the caller's account within a `with` block. An operator has no account.
 
     Args:
-        admit: Names the request's caller anew, or raises.
+        admit: Names the request's caller anew, or raises. It is `None` if they cannot change.
     """
 
     def __init__(
@@ -33,7 +33,7 @@ class Connection:
         caller: Caller,
         limits: Limits,
         account: Account | None,
-        admit: Callable[[], Awaitable[Caller]],
+        admit: Callable[[], Awaitable[Caller]] | None,
     ) -> None:
         self.request, self.caller, self.limits = request, caller, limits
         self._account, self._admit = account, admit
@@ -113,12 +113,22 @@ class Connection:
         finally:
             self.buffer(-len(data))
 
-    async def reauthenticate(self, seconds: float) -> None:
-        """Raise, unless it turns out within `seconds` that the caller is still who they were."""
-        async with asyncio.timeout(seconds):
-            caller = await self._admit()
-        if caller != self.caller:
-            raise HTTPError(401, "unauthenticated", "The caller has changed. Connect again.")
+    async def watch_caller(self, *, resumable: bool) -> None:
+        """Raise when the caller is no longer who they were, or that cannot be told in time.
+
+        If the client would resume, it also returns when only a new request can tell.
+        """
+        if self._admit is None:
+            await asyncio.Future()
+        every = self.limits.reauthenticate_seconds
+        while self._admit:
+            await asyncio.sleep(every)
+            if resumable and "cookie" in self.request.headers:  # the browser's may have changed
+                return
+            async with asyncio.timeout(max(every / 4, 1)):
+                caller = await self._admit()
+            if caller != self.caller:
+                raise HTTPError(401, "unauthenticated", "The caller has changed. Connect again.")
 
     async def respond(self, response: Response, send: Send) -> None:
         """Send a response. A large body goes in pieces, so that a client that stalls is noticed."""

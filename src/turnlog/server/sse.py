@@ -46,7 +46,8 @@ class EventStream(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send(start_of(self))
-        ends = self._write(send), self._guard(), self._connection.departure(), self._until.wait()
+        watch = self._connection.watch_caller(resumable=self._resumable)
+        ends = self._write(send), watch, self._connection.departure(), self._until.wait()
         tasks = [asyncio.ensure_future(end) for end in ends]
         try:
             await self._attend(tasks, send)
@@ -79,15 +80,6 @@ class EventStream(Response):
                     await asyncio.wait_for(self._send(send, KEEP_ALIVE), tick)
                 except TimeoutError:
                     return
-
-    async def _guard(self) -> None:
-        """Ends, or raises, when the caller may no longer be who opened the stream."""
-        connection, every = self._connection, self._limits.reauthenticate_seconds
-        while True:
-            await asyncio.sleep(every)
-            if self._resumable and "cookie" in connection.request.headers:
-                return  # only a new request can show that the browser's cookie has changed
-            await connection.reauthenticate(seconds=max(every / 4, 1))
 
     async def _write(self, send: Send) -> None:
         async with aclosing(self._chunks) as chunks:

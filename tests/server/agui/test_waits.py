@@ -6,8 +6,9 @@ import pytest
 
 from tests.kit import results_of, statuses
 from tests.server.agui.tabs import CONFIRM, post, resolved, result, user
-from turnlog import Approve, Gate, Suspend, Toolset, tool
+from turnlog import Approve, Gate, Message, Pending, Result, Suspend, ToolCall, Toolset, tool
 from turnlog.server import Policy
+from turnlog.session import entries as e
 from turnlog.testing import call
 
 YES = {"approved": True}
@@ -305,3 +306,30 @@ async def test_an_end_users_edit_does_not_take_an_operators_reply_back(chat):
     tab.messages = [user("Edited", tab.messages[0]["id"])]
     await tab.run()
     assert tab.chat == ["U1", "A1", "No refund"]
+
+
+async def test_a_clients_call_that_format_1_stored_is_still_theirs_to_answer(chat):
+    agent, tab = await chat("Ordered", name="mei")
+    asked = ToolCall("call_1", "confirm_order", '{"item":"tea"}')
+    reason = "The user's app runs this tool."
+    wait = Pending(asked.id, asked.name, asked.args, "external", 0, reason)
+    log = [
+        e.Began(1, "agent"),
+        e.Said(Message.user("Tea", id="u")),
+        e.Replied(Message("assistant", (asked,), "a")),
+        e.Started(asked.id),
+        e.Waited(asked.id, "external", (wait,)),
+        e.Ended(Result("suspended", 1, pending=[wait])),
+    ]
+    await agent.create(log, session="s", user="mei")
+    assert (await tab.run(tools=[CONFIRM])).outcome["pendingToolCallIds"] == [asked.id]
+    assert tab.messages[1]["toolCalls"][0]["function"]["arguments"] == asked.arguments
+    tab.messages.append(result(asked.id, "yes"))
+    await tab.run(tools=[CONFIRM])
+    assert tab.chat == ["Tea", "Ordered"]
+
+
+async def test_an_end_user_is_not_told_that_a_call_with_bad_arguments_ran(chat):
+    _, tab = await chat(call("refund", cents="secret"), "Sorry", name="mei")
+    [told] = (await tab.say("Refund")).of("TOOL_CALL_RESULT")
+    assert told["content"] == "This call failed."

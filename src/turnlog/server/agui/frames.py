@@ -54,11 +54,12 @@ def call_json(id: str, name: str, arguments: str) -> Json:
 
 def result_json(result: ToolResult) -> Json:
     """A tool message. The protocol has no field for a status, so that is metadata."""
+    is_hidden_error = result.withheld and result.status == "error"  # which may never have run
     return {
         "id": result_id(result.id),
         "role": "tool",
         "toolCallId": result.id,
-        "content": result_text(result),
+        "content": "This call failed." if is_hidden_error else result_text(result),
         "metadata": present(status=result.status, partial=result.partial or None),
     }
 
