@@ -109,6 +109,8 @@ class Operation:
         return get_type_hints(self.handler)
 
     async def __call__(self, connection: Connection, service: Service) -> Response:
+        call = Call(connection, service, service.view(connection.caller))
+        _ = call.scope  # a caller who may not name this user is refused before the body is read
         request, given = connection.request, {}
         if shape := self.types.get("query"):
             try:
@@ -117,7 +119,6 @@ class Operation:
                 raise InvalidInput(f"The query is wrong: {error!s:.300}") from None
         if shape := self.types.get("body"):
             given["body"] = await connection.body(shape)
-        call = Call(connection, service, service.view(connection.caller))
         async with connection.reading() if self.method == "GET" else nullcontext():
             reply = await self.handler(call, **given)
         if self.types["return"] == Frames:
