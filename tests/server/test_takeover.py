@@ -3,6 +3,7 @@
 import asyncio
 
 from tests.kit import Gate, agent_of
+from tests.server.agui.tabs import post
 from tests.server.live import agui_input, by_header, served
 from turnlog import Middleware
 from turnlog.server import Policy, create_app
@@ -109,3 +110,18 @@ async def test_a_message_that_was_already_on_its_way_does_not_slip_past_a_takeov
         gate.opened.set()
         assert (await sending)["turn"] is None
     assert len(agent.model.requests) == 1
+
+
+async def test_a_wait_that_expires_during_a_takeover_wakes_the_model_by_no_route(shop):
+    agent = agent_of(call("refund", cents=5), call("lookup"), tools=shop.tools, expires_in=0.001)
+    await agent.run("go", session="s", user="mei")
+    await agent.takeover("s", user="mei", by="boss")
+    while await agent.pending("s", user="mei"):
+        await asyncio.sleep(0)
+    async with serving(agent) as client:
+        mei = client.of("mei")
+        assert (await post(client, name="mei")).outcome == {"type": "success"}
+        await agent.recover()
+        await mei.post(f"{S}/continue", None, 409)
+        await mei.post(f"{S}/messages", {"text": "well?", "wait": True})
+    assert (len(agent.model.requests), shop.ran) == (1, [])
