@@ -47,7 +47,9 @@ nav:
       - server.md
       - ag-ui.md
       - observers.md
+      - feed.md
       - tenants.md
+      - search.md
       - cli.md
   - Running a business:
       - cost.md

@@ -226,6 +226,7 @@ class Agent(Sessions, Generic[DepsT, OutputT]):
         Any number of workers may do this at once. With `every`, it sweeps that often, in seconds,
         until it is cancelled; turns that it has begun go on.
         """
+        await self._resume_observers()
         sweep = Sweep(self._logs, self._config, lambda w: self._begin(w.key, RunRequest(), None, w))
         if every is not None:
             await sweep.forever(every)

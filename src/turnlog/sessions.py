@@ -13,7 +13,8 @@ class Sessions(Reading, Retaining, Privacy, Controlling, Managing, Rater):
 
     Args:
         store: A URL or a `Store`. By default `TURNLOG_STORE`, or else SQLite in `.turnlog/`.
-        observers: Told of every durable event that this object commits.
+        observers: Told of every durable event that this object commits. One that has a `name`
+            reads the feed, and so is told of every process's.
         lease_seconds: How long a writer that has died keeps others out of its session.
         busy_seconds: How long a caller waits for a session before it gets `SessionBusy`.
         store_retry_seconds: How long a failed append is retried before the run gives up.

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sized
 import msgspec
 
 from turnlog.errors import IllegalEntry, InvalidInput, StoreError, TurnlogError, WrongKey
-from turnlog.log.logs import Logs, read_all, read_stored, unknown
+from turnlog.log.logs import Logs, copy_id, read_all, read_stored, unknown
 from turnlog.log.static import Static
 from turnlog.runtime.inputs import is_call_id
 from turnlog.runtime.writer import writing
@@ -107,6 +107,7 @@ async def create(logs: Logs, key: Key, parts: Parts, *, fork: bool = False) -> N
             await writer.apply(Assign(None))
             if GRANTS in writer.state.values:
                 journal.stage(Stored(removed=(GRANTS,)))
+        journal.log.log_id = copy_id(journal.log.log_id, writer.state.version)
 
 
 def to_lines(key: Key, parts: Salvaged, static: Iterable[Static]) -> Iterator[bytes]:

@@ -1,14 +1,15 @@
 """What a webhook's receiver gets, and that its troubles stay its own."""
 
-import hmac
 import json
 
 import pytest
+import standardwebhooks
 
 from tests.kit import Gate, S, Shop, agent_of
 from tests.observe.sinks import receiving
 from turnlog import Approve, InvalidInput
 from turnlog.observe import Webhook
+from turnlog.stores import open_store
 from turnlog.testing import call
 
 
@@ -50,6 +51,7 @@ async def test_a_session_that_is_made_again_has_new_ids():
         await agent.delete("s")
         await agent.run("Hi", **S)
     assert len({event["id"] for event in receiver.of("session_start")}) == 2
+    assert [event["session"] for event in receiver.of("deleted")] == ["s"]
 
 
 async def test_a_sub_agents_events_carry_their_path_and_its_wait_comes_once():
@@ -74,16 +76,40 @@ async def test_a_batch_is_sent_again_unchanged_until_it_is_taken():
     assert len(receiver.events) == 4
 
 
-@pytest.mark.parametrize(("status", "tries"), [(400, 1), (307, 1), (500, 3)])
-async def test_a_batch_that_is_given_up_is_logged_without_the_token(status, tries, caplog):
-    async with receiving(*[status] * tries) as receiver, hooked(receiver, attempts=3) as agent:
+@pytest.mark.parametrize("status", [400, 401, 307, 500])
+async def test_a_batch_is_never_given_up_and_the_log_has_no_token(status, caplog):
+    async with receiving(*[status] * 4) as receiver, hooked(receiver, attempts=3) as agent:
         await agent.append("One", **S)
-        await agent.aclose()
-        await agent.append("Two", **S)
-    assert len(receiver.requests) == tries + 1
-    assert [event["text"] for event in receiver.events] == ["Two"]
+    assert [event["text"] for event in receiver.events] == ["One"]
     [record] = [each for each in caplog.records if each.name == "turnlog.observe"]
-    assert record.getMessage() == f"The webhook at 127.0.0.1 lost 1 events: HTTP {status}"
+    assert record.getMessage() == (
+        f"The webhook at 127.0.0.1 has failed 3 times, and goes on trying: HTTP {status}"
+    )
+
+
+async def test_what_a_receiver_refuses_during_a_restart_arrives_afterwards(
+    store_url, monkeypatch, shop
+):
+    monkeypatch.setattr("turnlog.feed.subscription.CLOSE_SECONDS", 0.2)
+    store = open_store(store_url)
+    async with receiving(*[503] * 1000) as receiver:
+        options = {"tools": shop.tools, "store": store}
+        script = [call("refund", cents=n) for n in range(5)]
+        async with agent_of(*script, observers=[Webhook(receiver.url)], **options) as agent:
+            for n in range(5):
+                await agent.run("Refund", session=str(n))
+        assert not receiver.events
+        monkeypatch.undo()
+        receiver.replies.clear()
+        async with agent_of(observers=[Webhook(receiver.url)], **options):
+            pass
+    assert sorted(wait["args"]["cents"] for wait in receiver.of("wait")) == [0, 1, 2, 3, 4]
+
+
+async def test_a_batch_that_is_too_large_is_split():
+    async with receiving(413) as receiver, hooked(receiver) as agent:
+        await agent.append("One", "Two", **S)
+    assert [len(json.loads(body)["events"]) for _, body in receiver.requests] == [2, 1, 1]
 
 
 async def test_turns_go_on_while_the_receiver_hangs():
@@ -97,8 +123,11 @@ async def test_turns_go_on_while_the_receiver_hangs():
     assert len(receiver.of("turn_end")) == 2
 
 
-@pytest.mark.parametrize("secret", ["k", b"k"])
-async def test_a_request_is_signed_and_may_leave_content_out(secret):
+@pytest.mark.parametrize(
+    ("secret", "key"),
+    [("whsec_c2VjcmV0IQ==",) * 2, ("c2VjcmV0",) * 2, (b"k", b"k"), ("my secret", b"my secret")],
+)
+async def test_a_request_is_signed_and_may_leave_content_out(secret, key):
     options = {"secret": secret, "content": False, "headers": {"X-Team": "a"}}
     script = call("lookup", order="4417"), "4417"
     async with receiving() as receiver, hooked(receiver, *script, **options) as agent:
@@ -106,9 +135,16 @@ async def test_a_request_is_signed_and_may_leave_content_out(secret):
     assert receiver.of("tool_result")[0]["status"] == "ok"
     assert not {"text", "args", "output"} & {name for event in receiver.events for name in event}
     for headers, body in receiver.requests:
-        fields = dict(part.split("=") for part in headers["Turnlog-Signature"].split(","))
-        signed = hmac.new(b"k", f"{fields['t']}.".encode() + body, "sha256").hexdigest()
-        assert (fields["sha256"], headers["X-Team"]) == (signed, "a")
+        assert standardwebhooks.Webhook(key).verify(body, dict(headers))["events"]
+        assert headers["X-Team"] == "a"
+        with pytest.raises(standardwebhooks.WebhookVerificationError):
+            standardwebhooks.Webhook(b"another").verify(body, dict(headers))
+
+
+@pytest.mark.parametrize("secret", ["", b"", "whsec_", "whsec_not base64"])
+def test_a_bad_secret_is_refused_at_once(secret):
+    with pytest.raises(InvalidInput, match="secret"):
+        Webhook("http://127.0.0.1/x", secret=secret)
 
 
 async def test_long_values_are_cut_and_bodies_stay_under_a_megabyte():

@@ -182,6 +182,7 @@ async def test_the_document_is_valid_and_every_operation_does_as_it_says(shop):
             operation = document["paths"][path][method]
             (status, response), (_, refusal) = operation["responses"].items()
             url = path.replace("{session}", "s") + ("?user=default" if "/user" in path else "")
+            url = url.replace("search", "search?q=well")
             if body:
                 check(body, operation["requestBody"]["content"])
             if url.endswith("stream"):
@@ -198,7 +199,7 @@ async def test_the_document_is_valid_and_every_operation_does_as_it_says(shop):
         picture = {"type": "media", "mime_type": "image/png", "data": "aGk="}
         sent = await attempt("post", "/messages", say() | {"media": [picture]})
         a, b = (wait["id"] for wait in sent["result"]["pending"])
-        for path in ("/api/me", "/api/sessions", "/api/waiting", ""):
+        for path in ("/api/me", "/api/sessions", "/api/search", "/api/waiting", ""):
             await attempt("get", path)
         answers = [{"type": "approve", "id": a}, {"type": "provide", "id": b, "output": 1}]
         await attempt("post", "/answers", {"answers": answers, "wait": True})

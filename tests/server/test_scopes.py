@@ -45,6 +45,9 @@ async def test_no_route_reaches_another_tenants_session(site):
             body = BODIES.get(last, {}) if op.method == "POST" else None
             await boss.call(op.method, f"{path}/{last}?user=mei", 404, json=body)
     assert (await boss.get("/api/waiting"))["waiting"] == []
+    for tenant, count in ("acme", 0), ("globex", 1):
+        page = await client.of(f"boss@{tenant}").get("/api/search?q=secret")
+        assert len(page["sessions"]) == count
     assert await listed(boss) == await listed(boss, "?label=tenant:globex") == []
     assert await agent.export("s", user="mei") == before
     assert await listed(client.of("boss@globex")) == await listed(client.of("boss")) == ["s"]

@@ -5,11 +5,14 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import aclosing
 from pathlib import Path
 
 import pytest
 
+from tests.feed import reading
 from tests.stores.logs import until
+from turnlog import Sessions
 
 RELEASE = "c7425e5"
 ROOT = Path(__file__).parents[2]
@@ -51,7 +54,7 @@ class Site:
     """A store, the workers of both releases, and what their tools have done."""
 
     def __init__(self, url, folder, released):
-        self._url, self._folder, self._released = url, folder, released
+        self.url, self._folder, self._released = url, folder, released
         self.hold, self.workers = folder / "hold", []
         (folder / "effects").touch()
 
@@ -78,7 +81,7 @@ class Site:
 
     async def _start(self, source):
         process = await asyncio.create_subprocess_exec(
-            *(sys.executable, Path(__file__).with_name("worker.py"), self._url, self._folder),
+            *(sys.executable, Path(__file__).with_name("worker.py"), self.url, self._folder),
             env=os.environ | {"PYTHONPATH": str(source)},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -201,3 +204,25 @@ async def test_it_never_speaks_in_a_session_that_this_release_took_over(site):
     assert site.effects == []
     assert [role for role, *_ in await new.history("s")].count("assistant") == 1
     assert await old.say("other", "hello") == "heard hello"
+
+
+async def test_the_feed_and_search_have_all_that_0_1_writes(site, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    old = await site.old()
+    await old.say("before", "teapot")
+    async with Sessions(site.url) as new, aclosing(new.feed("audit")) as feed:
+        assert reading.said(await anext(feed)) == ["teapot", "heard teapot"]
+        assert await reading.found(new, "teapot") == ["before"]
+        await old.say("before", "kettle")
+        assert await reading.found(new, "kettle") == ["before"]
+        events = await reading.until(feed, lambda event: event.type == "turn_finished")
+        assert reading.said(events) == ["kettle", "heard kettle"]
+
+        await site.hold_in_tool(old, "live", "ship")
+        await reading.until(feed, lambda event: event.type == "tool_call")
+        site.hold.unlink()
+        await old.outcome()
+        await old.say("live", "delegate")
+        await reading.until(feed, lambda event: event.type == "subagent")
+        await old.delete("before")
+        await reading.until(feed, lambda e: e.type == "deleted" and e.session == "before")

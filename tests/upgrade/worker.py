@@ -101,6 +101,9 @@ class Shop:
         while not await self.agent.store.lease(key, "a dead worker", seconds):
             await asyncio.sleep(0.02)
 
+    async def delete(self, session):
+        await self.agent.delete(session)
+
     async def steer(self, session, text):
         await self.agent.steer(text, session=session)
 

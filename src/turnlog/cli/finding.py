@@ -17,6 +17,7 @@ from turnlog.cli.options import (
     store_option,
     user_option,
 )
+from turnlog.cli.progress import counting
 from turnlog.cli.screen import Screen
 from turnlog.cli.text import json_text, one_line, when
 from turnlog.runtime.inputs import parse_labels
@@ -54,6 +55,27 @@ def sessions(as_json: bool, store: str | None, **options: Any) -> None:
     filters = _filters(**options)
     with opened_store(store) as opened:
         _print_page(opened.sync.sessions(**filters), options["limit"], as_json)
+
+
+@click.command()
+@click.argument("words", nargs=-1, required=True)
+@_with_filters
+def search(words: tuple[str, ...], as_json: bool, store: str | None, **options: Any) -> None:
+    """List a page of the sessions that hold every word, latest first."""
+    filters = _filters(**options)
+    with opened_store(store) as opened, counting("Sessions indexed") as show:
+        found = opened.sync.search(" ".join(words), progress=lambda done, _: show(done), **filters)
+    _print_page(found, options["limit"], as_json)
+
+
+@click.command()
+@click.option("--resume", is_flag=True, help="Go on after an interruption, and discard nothing.")
+@store_option
+def reindex(resume: bool, store: str | None) -> None:
+    """Build the search index and the tables of reports anew, from the logs."""
+    with opened_store(store) as opened, counting("Sessions indexed") as show:
+        opened.sync.reindex(resume=resume, progress=lambda done, _: show(done))
+    click.echo("The index is up to date.", err=True)
 
 
 @click.command()

@@ -1,9 +1,10 @@
 """A store's logs, as one process opens and reads them."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import aclosing, asynccontextmanager, suppress
 from copy import copy
 from dataclasses import dataclass, field
+from typing import Any
 
 from turnlog.errors import StoreError, UnknownSession
 from turnlog.log.cache import PAGE, Cache, Folded, catch_up, tail_of
@@ -30,7 +31,9 @@ class Logs:
     busy_seconds: float
     retry_seconds: float
     listeners: Sequence[Callable[[Event], object]] = ()
+    before_write: "Callable[[Logs], Awaitable[None]] | None" = None
     cache: Cache = field(default_factory=Cache, init=False)
+    memo: dict[Any, Any] = field(default_factory=dict, init=False)
     scope: LabelScope | None = field(default=None, init=False)
     _has_keys: bool = field(default=False, init=False)
 
@@ -52,6 +55,8 @@ class Logs:
     async def open(self, key: Key, *, wait: bool = True) -> Journal:
         """Take the lease, and only then read the log."""
         await self.check_keys()
+        if self.before_write:
+            await self.before_write(self)
         lease, cached = Lease(self.store, key, self.lease_seconds), self.cache.take(key)
         try:
             page = await lease.acquire(self.busy_seconds if wait else 0, *tail_of(cached))
@@ -134,6 +139,17 @@ async def read_known(store: Store, key: Key) -> list[Entry]:
     if entries := await read_all(store, key):
         return entries
     raise unknown(key)
+
+
+def copy_id(log_id: str, entries: int) -> str:
+    """The id for a new log whose first entries did not happen in it, but are copied."""
+    return f"{log_id}_copy{entries}"
+
+
+def copied_entries(log_id: str) -> int:
+    """How many of a log's entries were copied into it."""
+    count = log_id.partition("_copy")[2]
+    return int(count) if count.isdecimal() else 0
 
 
 def known(key: Key, page: Page) -> Page:

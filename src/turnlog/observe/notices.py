@@ -1,6 +1,6 @@
 """The conversation as the flat JSON objects that a webhook's receiver gets."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from hashlib import blake2b
 from typing import Any, assert_never
 
@@ -29,7 +29,7 @@ class Notices:
         self._content = content
         self._runs: dict[tuple[str, str, str | None], c.Projection] = {}
 
-    def of(self, event: Event) -> Iterator[Json]:
+    def of(self, event: Event | ev.Deleted) -> Iterator[Json]:
         """What a receiver is told of an event. An `id` is the same whenever its fact is told."""
         path, parent = [], None
         while isinstance(event, ev.SubagentEvent):
@@ -37,9 +37,11 @@ class Notices:
             parent, event = event.id, event.event
         if not isinstance(event, ev.DurableEvent):
             return
-        for type, fields in _facts(event, self._project(event, parent), is_child=bool(path)):
+        for type, fields in self._facts_of(event, parent):
             # A wait is listed again whenever its turn suspends again.
             fact = (fields["wait_id"], fields["at"]) if type == "wait" else (event.seq, event.at)
+            if isinstance(event, ev.Deleted):  # whose time is that of each telling
+                fact = event.seq, event.log_id
             named = msgspec.json.encode([event.user, event.session, parent, type, *fact])
             notice = {
                 "id": f"evt_{blake2b(named, digest_size=16).hexdigest()}",
@@ -53,6 +55,14 @@ class Notices:
                 **fields,
             }
             yield _cut(notice) if self._content else _bare(notice)
+
+    def _facts_of(
+        self, event: ev.Durable | ev.Deleted, parent: str | None
+    ) -> Iterable[tuple[str, Json]]:
+        if isinstance(event, ev.Deleted):
+            self._runs.pop((event.user, event.session, None), None)
+            return [("deleted", {})]
+        return _facts(event, self._project(event, parent), is_child=parent is not None)
 
     def _project(self, event: ev.Durable, parent: str | None) -> list[c.Item]:
         """Each run begins anew, since another process may have had the session meanwhile."""

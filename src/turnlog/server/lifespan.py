@@ -35,6 +35,7 @@ async def serving(
             await asyncio.wait([sweep])
         await _drain(service, drain_seconds, stopped)
 
+    await service.agent.__aenter__()  # the drain closes it
     attending = loop.create_task(attend())
     try:
         with _told_of_signals(lambda: loop.call_soon_threadsafe(service.closing.set)):

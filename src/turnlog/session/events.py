@@ -156,6 +156,16 @@ class TurnFinished(DurableEvent, Generic[OutputT], frozen=True):
     type: Literal["turn_finished"] = "turn_finished"
 
 
+class Deleted(DurableEvent, frozen=True):
+    """The session is deleted. Only the feed has this, and `at` is when it was found out.
+
+    `log_id` tells it from the deletion of another session of the same name, where it is known.
+    """
+
+    log_id: str = ""
+    type: Literal["deleted"] = "deleted"
+
+
 class TextDelta(_Event, frozen=True):
     """More text. `attempt` is the id of its message, or of its terminal call."""
 
@@ -225,6 +235,7 @@ Delta = TextDelta | ThinkingDelta | ArgsDelta
 Provisional = Delta | ToolProgress | Retracted | SubagentEvent
 Durable = _Progress | TurnFinished[Any]
 Event = Durable | Provisional
+FeedEvent = Durable | SubagentEvent | Deleted
 EventOf = _Progress | TurnFinished[OutputT] | Provisional
 """An event of an agent with this type of output."""
 

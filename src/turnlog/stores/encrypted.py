@@ -11,6 +11,16 @@ from pathlib import Path
 import msgspec
 
 from turnlog.errors import Conflict, StoreError, UnreadableLog, WrongKey
+from turnlog.stores.changes import (
+    OWN_PREFIX,
+    Acknowledgement,
+    Backlog,
+    Change,
+    FeedStore,
+    Reader,
+    Tracker,
+    drop_derived,
+)
 from turnlog.stores.keyring import Keyring
 from turnlog.stores.keys import session_id, topic
 from turnlog.stores.protocol import Batch, Key, Page, Query, SessionInfo, Store
@@ -30,7 +40,7 @@ _TITLE = "encrypted:"
 _SHORTEST_TITLE = 100  # more than any title that is a user's words
 
 
-class Encrypted(Store):
+class Encrypted(FeedStore):
     """Encrypts a store's entries, titles and labels with AES-256-GCM.
 
     The names of users and sessions, statuses, times and sizes stay readable in the store. Sessions
@@ -121,6 +131,10 @@ class Encrypted(Store):
     async def is_set_up(self) -> bool:
         return await self.store.is_set_up()
 
+    def changes(self) -> Tracker | None:
+        tracker = self.store.changes() if isinstance(self.store, FeedStore) else None
+        return tracker and _OpeningTracker(tracker, self._open_row)
+
     def fingerprint(self) -> Hashable:
         return self.store.fingerprint()
 
@@ -152,8 +166,16 @@ class Encrypted(Store):
             if progress:
                 progress(seen)
         await self._record_keys(lambda _: self._keys.ids[:1])
+        await self._drop_plain_index()
         await self.purge()
         return rewritten
+
+    async def _drop_plain_index(self) -> None:
+        """Remove the tables that were derived from the store while it was plain."""
+        if isinstance(store := self.store, FeedStore) and (tracker := store.changes()):
+            is_indexed = any(each.name.startswith(OWN_PREFIX) for each in await tracker.readers())
+            if is_indexed and (db := store.database()):
+                await drop_derived(db, tracker)
 
     async def _rotations(self) -> AsyncIterator[int]:
         async for key in self.logs():
@@ -258,6 +280,32 @@ class Encrypted(Store):
         except (UnreadableLog, msgspec.DecodeError):
             logger.warning("The index row of session %r is damaged.", row.session)
             return _bare(row)
+
+
+class _OpeningTracker(Tracker):
+    """The inner store's tracker, which holds no text, with each session's row decrypted."""
+
+    def __init__(self, tracker: Tracker, open_row: Callable[[SessionInfo], SessionInfo]) -> None:
+        self._tracker, self._open_row = tracker, open_row
+
+    async def readers(self) -> list[Reader]:
+        return await self._tracker.readers()
+
+    async def register(self, reader: Reader) -> Reader:
+        return await self._tracker.register(reader)
+
+    async def drop(self, name: str) -> None:
+        await self._tracker.drop(name)
+
+    async def backlog(self, reader: Reader) -> Backlog:
+        return await self._tracker.backlog(reader)
+
+    async def take(self, reader: Reader, limit: int, until: float = math.inf) -> list[Change]:
+        changes = await self._tracker.take(reader, limit, until)
+        return [each._replace(info=each.info and self._open_row(each.info)) for each in changes]
+
+    async def acknowledge(self, reader: Reader, read: Sequence[Acknowledgement]) -> None:
+        await self._tracker.acknowledge(reader, read)
 
 
 def is_sealed(row: SessionInfo) -> bool:

@@ -6,8 +6,9 @@ from typing import Any
 
 import msgspec
 
+from turnlog.stores.changes import Change
 from turnlog.stores.keys import label_ids, session_id, user_id
-from turnlog.stores.protocol import Query, SessionInfo
+from turnlog.stores.protocol import Key, Query, SessionInfo
 
 logger = logging.getLogger("turnlog")
 
@@ -35,6 +36,26 @@ def decode_rows(rows: Iterable[Sequence[Any]]) -> list[SessionInfo]:
                 *(session, error, info[:120]),
             )
     return found
+
+
+def change(
+    id: str,
+    stamp: int,
+    cursor: str | None,
+    base: int | None,
+    deleted: bytes | None,
+    info: bytes | None,
+) -> Change:
+    """A marked session, from what is stored. `deleted` is the start of its last row: its names."""
+    if info is not None:
+        found = next(iter(decode_rows([(id, info)])), None)
+        key = Key(found.user, found.session) if found else None
+        return Change(id, stamp, key, found, cursor, base, deleted is not None)
+    try:
+        names = msgspec.json.decode((deleted or b"") + b"}", type=dict[str, str])
+        return Change(id, stamp, Key(names["user"], names["session"]), None, cursor, base, True)
+    except (ValueError, KeyError, msgspec.DecodeError):
+        return Change(id, stamp, None, None, None, base, False)
 
 
 async def page(

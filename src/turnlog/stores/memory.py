@@ -4,9 +4,12 @@ import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass, field
 
+from turnlog.stores.changes import FeedStore, Reader, Tracker, is_conversation
+from turnlog.stores.database import Database
 from turnlog.stores.fencing import refusal
 from turnlog.stores.forks import fork_safe_lock
-from turnlog.stores.protocol import INBOX, Batch, Key, Page, Query, SessionInfo, Store
+from turnlog.stores.memory_changes import MemoryTracker
+from turnlog.stores.protocol import INBOX, Batch, Key, Page, Query, SessionInfo
 from turnlog.stores.watchers import Watchers
 
 _lock = fork_safe_lock()
@@ -24,7 +27,19 @@ class _Session:
         return len(self.logs[INBOX][1]) if INBOX in self.logs else 0
 
 
-class MemoryStore(Store):
+class _Tracker(MemoryTracker):
+    def __init__(self, sessions: dict[tuple[str, str], _Session]) -> None:
+        super().__init__()
+        self._sessions = sessions
+
+    async def register(self, reader: Reader) -> Reader:
+        if marks := self.marks.get(reader.name):
+            return marks.reader
+        with _lock:
+            return self.add(reader, [each.info for each in self._sessions.values() if each.info])
+
+
+class MemoryStore(FeedStore):
     """Keeps sessions until the process ends. For tests, and for turns that need not last."""
 
     any_loop = True
@@ -33,6 +48,8 @@ class MemoryStore(Store):
     def __init__(self) -> None:
         self._sessions: dict[tuple[str, str], _Session] = {}
         self._watchers = Watchers[Key]()
+        self._tracker = _Tracker(self._sessions)
+        self._database: Database | None = None
 
     def __repr__(self) -> str:
         return "MemoryStore()"
@@ -61,6 +78,10 @@ class MemoryStore(Store):
             session.logs[key.part] = log_id, entries
             session.info = batch.info or session.info
             self._sessions[key[:2]] = session
+            if self._tracker.marks and session.info and is_conversation(key.part):
+                self._tracker.mark(
+                    key.sibling(""), session.info, None if key.part else batch.expected
+                )
             self._watchers.wake([key])
             if batch.release:
                 self._release(key, session)
@@ -94,6 +115,8 @@ class MemoryStore(Store):
                 self._watchers.wake([key])
             else:
                 self._sessions.pop(key[:2], None)
+                if session.info:
+                    self._tracker.mark(key, None)
                 self._watchers.wake(map(key.sibling, {"", *session.logs}))
 
     async def sessions(self, query: Query) -> list[SessionInfo]:
@@ -109,6 +132,16 @@ class MemoryStore(Store):
 
     def watch(self, key: Key, wake: Callable[[], object]) -> Callable[[], object]:
         return self._watchers.add(key, wake)
+
+    def changes(self) -> Tracker:
+        return self._tracker
+
+    def database(self) -> Database:
+        from turnlog.stores.sqlite.database import MemoryDatabase  # loaded only if it is needed
+
+        with _lock:
+            self._database = self._database or MemoryDatabase()
+            return self._database
 
     def _find(self, key: Key) -> _Session:
         return self._sessions.get(key[:2]) or _Session()

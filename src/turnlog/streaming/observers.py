@@ -20,7 +20,9 @@ CLOSE_SECONDS = 10.0
 class Observer(Protocol):
     """Receives the durable events that this process commits, in order. `aclose` is optional.
 
-    A sub-agent's events come wrapped in `subagent` events.
+    A sub-agent's events come wrapped in `subagent` events. An observer that has a `name` reads the
+    feed instead: it gets the events of every process, and `deleted`, and a batch again if
+    it raises.
     """
 
     async def observe(self, events: Sequence[Event]) -> None:

@@ -1,10 +1,12 @@
 """What every family of verbs stands on: a store, and the terms on which it is written."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from copy import copy
 from typing import Self
 
-from turnlog.errors import InvalidInput
+from turnlog.errors import InvalidInput, StoreError
+from turnlog.feed.subscription import Subscription
 from turnlog.log.logs import Logs
 from turnlog.log.scoped import ScopedLogs
 from turnlog.runtime.inputs import labels_of
@@ -40,10 +42,15 @@ class Connected:
                     f"{type(observer).__name__} has no `observe` method. If it is a Middleware, "
                     "as OpenTelemetry is, pass it in middleware=."
                 )
-        self._deliveries = [Delivery(observer) for observer in observers]
+        self._deliveries = [_delivery(observer) for observer in observers]
+        self._subscriptions = [d for d in self._deliveries if isinstance(d, Subscription)]
+        if len({each.name for each in self._subscriptions}) < len(self._subscriptions):
+            raise InvalidInput("Two observers have the same name. Give each its own name=.")
         listeners = [delivery.put for delivery in self._deliveries]
         terms = (lease_seconds, busy_seconds, store_retry_seconds)
         self._logs = Logs(open_store(store), *terms, listeners)
+        if self._subscriptions:
+            self._logs.before_write = self._subscribe
 
     @property
     def store(self) -> Store:
@@ -81,10 +88,21 @@ class Connected:
         await self.store.aclose()
 
     async def __aenter__(self) -> Self:
+        await self._resume_observers()
         return self
 
     async def __aexit__(self, *error: object) -> None:
         await self.aclose()
+
+    async def _subscribe(self, logs: Logs) -> None:
+        """Have the observers that have a name read the feed."""
+        for subscription in self._subscriptions:
+            await subscription.start(logs)
+
+    async def _resume_observers(self) -> None:
+        """Deliver what is owed from before, without waiting for a write."""
+        with suppress(StoreError):  # the first write tries again, and says what is wrong
+            await self._subscribe(self._logs.unscoped)
 
     async def _apply(self, key: Key, command: Command) -> None:
         async with writing(self._logs, key) as writer:
@@ -93,3 +111,8 @@ class Connected:
     async def _screened(self, key: Key, messages: list[Message]) -> list[Message]:
         """Messages from outside, as the guards leave them. Only an `Agent` has any."""
         return messages
+
+
+def _delivery(observer: Observer) -> Delivery | Subscription:
+    name = getattr(observer, "name", None)
+    return Subscription(observer, name) if isinstance(name, str) else Delivery(observer)

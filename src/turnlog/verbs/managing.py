@@ -16,10 +16,11 @@ from turnlog.session.commands import Rewind
 from turnlog.session.entries import Entry, Labeled, Stored
 from turnlog.session.messages import new_id
 from turnlog.stores.protocol import Key, Page
-from turnlog.verbs.connected import DEFAULT_USER, Connected
+from turnlog.verbs.connected import DEFAULT_USER
+from turnlog.verbs.feed import Feeding
 
 
-class Managing(Connected):
+class Managing(Feeding):
     """The verbs that treat a session as a whole."""
 
     async def fork(
@@ -59,6 +60,8 @@ class Managing(Connected):
         key = key_of(user, session)
         async with self._holding(key, self._logs.busy_seconds) as page:
             known(key, page)
+            for subscription in self._subscriptions:
+                await subscription.flush(self._logs.unscoped)
             await self._remove(key)
 
     async def export(self, session: str, *, user: str = DEFAULT_USER) -> bytes:
@@ -97,6 +100,7 @@ class Managing(Connected):
     async def _remove(self, key: Key) -> None:
         await self.store.delete(key)
         self._logs.cache.take(key)
+        await self._unindex(key)
 
     @asynccontextmanager
     async def _holding(self, key: Key, patience: float) -> AsyncIterator[Page]:

@@ -62,6 +62,7 @@ class Privacy(Controlling, Managing):
         Returns:
             How many sessions were deleted.
         """
+        await self._subscribe(self._logs.unscoped)
         count, whole = 0, await self._reaches_all_of(user)
         if whole:  # first, since a scope reaches the notes only by way of the sessions
             await self._forget(user)
@@ -168,4 +169,5 @@ class Privacy(Controlling, Managing):
 
     async def _clear_traces(self) -> None:
         """Remove what is left elsewhere of entries that were deleted or overwritten."""
+        await self._refresh_projections()
         await self._logs.unscoped.store.purge()

@@ -49,6 +49,21 @@ async def list_sessions(call: Call, query: Listing) -> SessionPage:
     return _page(call, await call.agent.sessions(**query.filters(call)), query.limit)
 
 
+class Searching(Listing, kw_only=True):
+    q: Annotated[str, Meta(description="Words, codes or Chinese. Nothing in it is query syntax.")]
+
+
+@operations.at("GET", "/search")
+async def search_sessions(call: Call, query: Searching) -> SessionPage:
+    """Find the sessions that hold every word.
+
+    An end user searches what was said in their own. An operator searches everyone's, and also
+    tools' arguments and results, system messages and sub-agents.
+    """
+    found = await call.agent.search(query.q, hidden=call.caller.operator, **query.filters(call))
+    return _page(call, found, query.limit)
+
+
 class Labeling(Struct, forbid_unknown_fields=True):
     """Labels to add or change."""
 

@@ -80,8 +80,11 @@ def _operation(op: Operation, schemas: Schemas) -> dict[str, Any]:
 def _parameters(op: Operation) -> list[dict[str, Any]]:
     found = [_USER, *_SESSION] if "{session}" in op.path else [_USER]
     if query := op.types.get("query"):
-        fields = msgspec.json.schema_components([query])[1][query.__name__]["properties"]
-        found += [{"name": name, "in": "query", "schema": each} for name, each in fields.items()]
+        shape = msgspec.json.schema_components([query])[1][query.__name__]
+        found += [
+            {"name": name, "in": "query", "schema": each, "required": name in shape["required"]}
+            for name, each in shape["properties"].items()
+        ]
     return [*found, _parameter("header", *op.header)] if op.header else found
 
 

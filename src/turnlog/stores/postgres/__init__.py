@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 
 from turnlog.loops import PerLoop
 from turnlog.stores import listing
+from turnlog.stores.changes import FeedStore, Tracker
+from turnlog.stores.database import Database, Statement
 from turnlog.stores.endpoint import Endpoint
 from turnlog.stores.fencing import refusal
 from turnlog.stores.keys import label_ids, session_id, stand_in, topic
@@ -16,8 +18,9 @@ from turnlog.stores.pool import Pool, PoolTerms
 from turnlog.stores.postgres import schema
 from turnlog.stores.postgres.connection import FAILURES, LOST, Link, connect, dial, subscribe
 from turnlog.stores.postgres.options import take_options
-from turnlog.stores.protocol import Batch, Key, Page, Query, SessionInfo, Store
+from turnlog.stores.protocol import Batch, Key, Page, Query, SessionInfo
 from turnlog.stores.renewals import RenewalConnection
+from turnlog.stores.sql_changes import SQLTracker
 
 T = TypeVar("T")
 
@@ -31,10 +34,36 @@ ORDER BY session, part LIMIT 1000
 """
 _RENEW = "SELECT turnlog_renew($1, $2, $3)"
 _RENEW_MANY = "SELECT * FROM turnlog_renew_many($1, $2, $3)"
+# A client that freezes in a transaction must not keep its locks.
+_BEGIN = "BEGIN; SET LOCAL idle_in_transaction_session_timeout = '5s'"
 _DELETE = "SELECT turnlog_delete($1, $2)"
 
 
-class PostgresStore(Store):
+class _Database(Database):
+    dialect = "postgres"
+
+    def __init__(self, run: Callable[[Callable[[Link], Awaitable[Any]]], Awaitable[Any]]) -> None:
+        self._run = run
+
+    async def fetch(self, sql: str, *values: object) -> Sequence[Sequence[Any]]:
+        rows: list[Any] = await self._run(lambda link: link.connection.fetch(sql, *values))
+        return rows
+
+    async def write(self, statements: Sequence[Statement], *, erases: bool = False) -> None:
+        async def transact(link: Link) -> None:
+            await link.connection.execute(_BEGIN)
+            for sql, rows in statements:
+                if rows:
+                    await link.connection.executemany(sql, rows)
+            await link.connection.execute("COMMIT")  # the pool drops a connection that has failed
+
+        if len(statements) == 1 and len(statements[0][1]) == 1:
+            await self.fetch(statements[0][0], *statements[0][1][0])
+        else:
+            await self._run(transact)
+
+
+class PostgresStore(FeedStore):
     """Keeps sessions in Postgres, in tables named `turnlog_…` that it creates at first use.
 
     Args:
@@ -132,6 +161,12 @@ class PostgresStore(Store):
                 await link.abort()
 
         return await self._endpoint.bounded(look())
+
+    def changes(self) -> Tracker:
+        return SQLTracker(self.database())
+
+    def database(self) -> Database:
+        return _Database(self._run)
 
     def fingerprint(self) -> Hashable:
         return self._endpoint.url

@@ -1,37 +1,42 @@
 """A store in Redis, on one server or a Cluster."""
 
 import math
-import struct
 from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import aclosing
+from hashlib import blake2b
 from heapq import nlargest
 from typing import Any
 
 from turnlog.errors import InvalidInput
 from turnlog.loops import PerLoop
-from turnlog.stores import listing
+from turnlog.stores import listing, open_store
+from turnlog.stores.changes import FeedStore, Tracker
+from turnlog.stores.database import Database
 from turnlog.stores.endpoint import Endpoint
 from turnlog.stores.fencing import refusal
 from turnlog.stores.keys import label_ids, session_id, stand_in, topic, user_id
 from turnlog.stores.notifications import Notifications
 from turnlog.stores.pages import PAGE_BYTES
 from turnlog.stores.pool import PoolTerms
-from turnlog.stores.protocol import Batch, Key, Page, Query, SessionInfo, Store
+from turnlog.stores.protocol import Batch, Key, Page, Query, SessionInfo
+from turnlog.stores.redis.buckets import BUCKETS, bucket_of, sortable
+from turnlog.stores.redis.changes import RedisTracker
 from turnlog.stores.redis.connection import FAILURES, Argument, Dialer, Operation
 from turnlog.stores.redis.routing import Router, Routes
 from turnlog.stores.renewals import RenewalConnection
 
-_BUCKETS = 32
 _RANK_DIGITS = 48
 
 
-class RedisStore(Store):
+class RedisStore(FeedStore):
     """Keeps sessions in Redis 6.2 or later. A Cluster is found through any of its nodes.
 
     Args:
         url: `redis://` or `rediss://`, with redis-py's connection options and these: `prefix`,
             `expire` (the seconds after which an idle session is removed), `durable=false` (accept
-            a server that may lose data), `timeout` and `connections`.
+            a server that may lose data), `index` (the percent-encoded URL of a SQLite or Postgres
+            database for search and reports; by default a file in `.turnlog/`), `timeout`
+            and `connections`.
     """
 
     any_loop = True
@@ -43,6 +48,8 @@ class RedisStore(Store):
         if "{" in self._prefix or "}" in self._prefix:
             raise InvalidInput(f"prefix={self._prefix[:-1]!r} must have no braces.")
         self._lifetime = _milliseconds(endpoint.take_number("expire") or 0)
+        self._index = _index_of(endpoint, self._prefix)
+        self._tracker = RedisTracker(self._on_buckets)
         terms = PoolTerms(endpoint)
         dialer = Dialer(endpoint, expires=self._lifetime > 0)
         routes, prefix = Routes(dialer.seed), self._prefix
@@ -106,9 +113,9 @@ class RedisStore(Store):
         arguments: dict[int, list[Argument]] = {}
         for lease in wanted:
             start: list[Argument] = ["renew_many", _milliseconds(seconds)]
-            arguments.setdefault(_bucket(lease[0]), start).extend(lease)
+            arguments.setdefault(bucket_of(lease[0]), start).extend(lease)
         held = {b: iter(reply) for b, reply in (await self._on_buckets(arguments)).items()}
-        return [bool(next(held[_bucket(session)])) for session, _ in wanted]
+        return [bool(next(held[bucket_of(session)])) for session, _ in wanted]
 
     async def delete(self, key: Key) -> None:
         session = session_id(key)
@@ -121,7 +128,7 @@ class RedisStore(Store):
                 group = "#" + label_ids(query.labels)[0]
             time, session = listing.bound(query) or (math.inf, "")
             limit = min(query.limit, 2**32)  # Lua would pass a huge one on as a float.
-            found = await self._list("sessions", group, _sortable(time) + session, limit)
+            found = await self._list("sessions", group, sortable(time) + session, limit)
             return _rows(nlargest(limit, found))
 
         if query.due is not None:
@@ -129,12 +136,18 @@ class RedisStore(Store):
         return await listing.page(query, fetch)
 
     async def logs(self) -> AsyncIterator[Key]:
-        cursors = dict.fromkeys(range(_BUCKETS), b"0")
+        cursors = dict.fromkeys(range(BUCKETS), b"0")
         while cursors:
             replies = await self._on_buckets({b: ("logs", at) for b, at in cursors.items()})
             cursors = {b: reply[0] for b, reply in replies.items() if reply[0] != b"0"}
             for name in (name.decode() for reply in replies.values() for name in reply[1:]):
                 yield stand_in(name[:32], name[32:])
+
+    def changes(self) -> Tracker:
+        return self._tracker
+
+    def database(self) -> Database | None:
+        return self._index.database()
 
     def fingerprint(self) -> Hashable:
         return self._endpoint.name, self._prefix
@@ -146,18 +159,19 @@ class RedisStore(Store):
         await self._feed.aclose()
         self._renewals.closed()
         await self._routers.aclose()
+        await self._index.aclose()
 
     def _index_row(self, session: str, info: SessionInfo | None) -> tuple[Argument, ...]:
         if info is None:
             return "", "", "", 0, ""
-        stem = user_id(info.user) + info.status[0] + _sortable(info.updated_at) + session
+        stem = user_id(info.user) + info.status[0] + sortable(info.updated_at) + session
         lifetime = self._lifetime if info.status == "idle" and info.due is None else 0
         due, labels = "" if info.due is None else info.due, "".join(label_ids(info.labels))
         return listing.encode_info(info), stem, due, lifetime, labels
 
     async def _list(self, *arguments: Argument) -> list[bytes]:
         """What a listing finds in all buckets: for each session, its rank and then its row."""
-        replies = await self._on_buckets(dict.fromkeys(range(_BUCKETS), arguments))
+        replies = await self._on_buckets(dict.fromkeys(range(BUCKETS), arguments))
         return [found for reply in replies.values() for found in reply.splitlines()]
 
     async def _on(
@@ -170,7 +184,7 @@ class RedisStore(Store):
         """Run an operation of the script on a session."""
         router = await self._routers.get()
         with self._endpoint.explaining():
-            operation = self._operation(_bucket(session), session, arguments)
+            operation = self._operation(bucket_of(session), session, arguments)
             return await router.run(operation, accept, sends)
 
     async def _on_buckets(self, arguments: Mapping[int, Sequence[Argument]]) -> dict[int, Any]:
@@ -185,8 +199,15 @@ class RedisStore(Store):
         return Operation(bucket, keys, arguments)
 
 
-def _bucket(session: str) -> int:
-    return int(session[:2], 16) % _BUCKETS
+def _index_of(endpoint: Endpoint, prefix: str) -> FeedStore:
+    """The SQL store whose database holds the tables that are derived from this one."""
+    name = blake2b(f"{endpoint.name} {prefix}".encode(), digest_size=6).hexdigest()
+    url = endpoint.take("index", f"sqlite:///.turnlog/index-{name}.db")
+    if not (
+        url.startswith(("sqlite:", "postgres")) and isinstance(store := open_store(url), FeedStore)
+    ):
+        raise InvalidInput("index= is the percent-encoded URL of a SQLite or Postgres database.")
+    return store
 
 
 def _rows(found: Iterable[bytes]) -> list[tuple[str, bytes]]:
@@ -201,9 +222,3 @@ def _page(reply: list[Any]) -> Page:
 
 def _milliseconds(seconds: float) -> int:
     return math.ceil(seconds * 1000)
-
-
-def _sortable(time: float) -> str:
-    """16 hex digits that sort as the number does."""
-    bits = int.from_bytes(struct.pack(">d", time))
-    return f"{2**64 - 1 - bits if time < 0 else 2**63 | bits:016x}"

@@ -134,6 +134,29 @@ local function list(info, stem, due_at, lifetime, label_ids)
   end
 end
 
+-- The feed (see stores/changes.py). The bucket's hash `readers` has each reader's name. A reader has
+-- a sorted set of the marked sessions, and a hash whose fields are one of these and a session's id:
+--   stamp, base, cursor   as in a Change
+--   names, deleted        the start of its row, when it was last seen and when it was deleted
+--   seen                  its signature, when it was last seen
+local bucket = index:sub(1, -6)
+local readers = bucket .. 'readers'
+
+local function reader_keys(name)
+  return bucket .. 'feed:' .. name, bucket .. 'marked:' .. name
+end
+
+local function mark(name, id)
+  local feed, marked = reader_keys(name)
+  call('HINCRBY', feed, 'stamp' .. id, 1)
+  call('ZADD', marked, 'NX', now, id)
+  return feed
+end
+
+local function names_in(info)
+  return info:sub(1, (info:find(',"status":"', 1, true) or 1) - 1)
+end
+
 local last_entry = #ARGV
 
 -- The entries follow the named arguments. Returns the inbox's version, or what refused the write.
@@ -151,6 +174,12 @@ function op.append(prefix, id, part, log_id, expected, owner, release, info, ...
   call('HSET', session, 'id:' .. part, log_id, 'version:' .. part, version)
   if release == '1' then call('HDEL', session, 'owner', 'expires') end
   if info ~= '' then list(info, ...) end
+  if part == '' or part:sub(1, 5) == 'call_' then
+    for _, name in ipairs(call('HKEYS', readers)) do
+      local feed = mark(name, id)
+      if part == '' then call('HSETNX', feed, 'base' .. id, expected) end
+    end
+  end
   announce(prefix, id, part)
   if release == '1' and part ~= '' then announce(prefix, id, '') end
   return part == 'inbox' and version or inbox_version
@@ -171,7 +200,11 @@ end
 function op.delete(prefix, id, part)
   if part == '' then
     unlist(call('HGET', session, 'stem'))
+    local info = redis.pcall('HGET', session, 'info')
     call('UNLINK', session)
+    for _, name in ipairs(type(info) == 'string' and call('HKEYS', readers) or {}) do
+      call('HSET', mark(name, id), 'base' .. id, 0, 'deleted' .. id, names_in(info))
+    end
     announce(prefix, id, '*')
     announce(prefix, id, 'inbox')
   else
@@ -220,6 +253,99 @@ function op.logs(cursor)
     end
   end
   return reply
+end
+
+function op.readers()
+  return call('HGETALL', readers)
+end
+
+function op.register(name, terms)
+  call('HSETNX', readers, name, terms)
+  return call('HGET', readers, name)
+end
+
+function op.drop(name)
+  call('HDEL', readers, name)
+  return call('UNLINK', reader_keys(name))
+end
+
+-- It changes with each write to the session, whoever makes it.
+local function signature(id)
+  local stem, owner = unpack(redis.pcall('HMGET', bucket .. id, 'stem', 'owner'))
+  return stem and stem:sub(33, 49) .. call('HLEN', bucket .. id) - (owner and 2 or 0)
+end
+
+local function see(feed, id)
+  local info = redis.pcall('HGET', bucket .. id, 'info')
+  if type(info) ~= 'string' then return false end
+  call('HSET', feed, 'seen' .. id, signature(id) or '', 'names' .. id, names_in(info))
+  return info
+end
+
+-- Marks what 0.1 has written, and what is older than the reader: among the running sessions, and a
+-- page of those ranked past `after`. The sessions ranked below `old` are only noted. Returns the last
+-- rank, if there may be more.
+function op.find_written(name, after, old, limit)
+  if call('HEXISTS', readers, name) == 0 then return '' end
+  local feed = reader_keys(name)
+  local function look(rank, is_running)
+    local id = rank:sub(-32)
+    local seen, stamp = unpack(call('HMGET', feed, 'seen' .. id, 'stamp' .. id))
+    if not (seen or stamp or is_running) and rank < old then
+      see(feed, id)
+    elseif (seen or false) ~= (signature(id) or false) then
+      mark(name, id)
+    end
+  end
+  for _, stem in ipairs(call('ZRANGEBYSCORE', due, 0, 0)) do look(stem:sub(34), true) end
+  local page = call('ZRANGEBYLEX', index, '(:' .. after, '(;', 'LIMIT', 0, limit)
+  for _, member in ipairs(page) do look(member:sub(2)) end
+  return #page == tonumber(limit) and page[#page]:sub(2) or ''
+end
+
+-- Marks what 0.1 has deleted, and what has expired. Returns where to go on, if there is more.
+function op.find_deleted(name, after, limit)
+  local found = call('HSCAN', (reader_keys(name)), after, 'MATCH', 'seen*', 'COUNT', limit * 4)
+  for n = 1, #found[2], 2 do
+    local id = found[2][n]:sub(-32)
+    if not signature(id) then mark(name, id) end
+  end
+  return found[1] ~= '0' and found[1] or ''
+end
+
+function op.backlog(name)
+  local _, marked = reader_keys(name)
+  return {call('ZCARD', marked), call('ZRANGE', marked, -1, -1, 'WITHSCORES')[2] or '0'}
+end
+
+function op.take(name, until_, limit)
+  local feed, marked = reader_keys(name)
+  local changes = {}
+  for n, id in ipairs(call('ZRANGEBYSCORE', marked, '-inf', until_, 'LIMIT', 0, limit)) do
+    local info = see(feed, id)
+    local stamp, cursor, base, deleted, names = unpack(call(
+      'HMGET', feed, 'stamp' .. id, 'cursor' .. id, 'base' .. id, 'deleted' .. id, 'names' .. id))
+    changes[n] = {id, stamp, cursor, base, deleted or (not info and names), info}
+  end
+  return changes
+end
+
+function op.acknowledge(name, acknowledgements)
+  local feed, marked = reader_keys(name)
+  for _, each in ipairs(cjson.decode(acknowledgements)) do
+    local id, stamp, cursor, is_done, is_gone = unpack(each)
+    local latest = tonumber(call('HGET', feed, 'stamp' .. id))
+    if latest == stamp and is_done then call('ZREM', marked, id) end
+    if latest == stamp and is_gone then
+      for field in ('stamp base cursor names deleted seen'):gmatch('%a+') do
+        call('HDEL', feed, field .. id)
+      end
+    elseif latest then
+      call('HSET', feed, 'cursor' .. id, cursor)
+      if latest ~= stamp and is_done then call('ZADD', marked, now, id) end
+    end
+  end
+  return 0
 end
 
 return op[ARGV[1]](unpack(ARGV, 2, math.min(#ARGV, 13)))

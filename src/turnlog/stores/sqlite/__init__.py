@@ -9,13 +9,17 @@ from pathlib import Path
 
 from turnlog.errors import InvalidInput, StoreError
 from turnlog.stores import listing
+from turnlog.stores.changes import FeedStore, Tracker
+from turnlog.stores.database import Database
 from turnlog.stores.keys import session_id, stand_in, topic
-from turnlog.stores.protocol import Batch, Key, Page, Query, SessionInfo, Store
+from turnlog.stores.protocol import Batch, Key, Page, Query, SessionInfo
+from turnlog.stores.sql_changes import SQLTracker
 from turnlog.stores.sqlite import file, tables
+from turnlog.stores.sqlite.database import FileDatabase
 from turnlog.stores.sqlite.worker import Access, Worker
 
 
-class SQLiteStore(Store):
+class SQLiteStore(FeedStore):
     """Keeps sessions in a file. Every append is on the disk before it returns.
 
     Args:
@@ -32,7 +36,7 @@ class SQLiteStore(Store):
             raise InvalidInput(f'{path!r} names no file. Give a path, or use "memory://".')
         self.path = Path(path or ".turnlog/sessions.db").expanduser().absolute()
         self._timeout = timeout
-        self._worker = Worker(self.path, hide=path is None, timeout=timeout)
+        self._worker = Worker(self.path, hide=self.path.parent.name == ".turnlog", timeout=timeout)
 
     def __repr__(self) -> str:
         return f"SQLiteStore({str(self.path)!r})"
@@ -88,6 +92,12 @@ class SQLiteStore(Store):
             return await asyncio.to_thread(file.is_set_up, self.path, self._timeout)
         except (sqlite3.Error, OSError) as error:
             raise StoreError(f"SQLite cannot use {self.path}: {error}") from None
+
+    def changes(self) -> Tracker:
+        return SQLTracker(self.database())
+
+    def database(self) -> Database:
+        return FileDatabase(self._worker)
 
     def fingerprint(self) -> Hashable:
         return self.path

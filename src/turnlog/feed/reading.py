@@ -1,0 +1,89 @@
+"""Reading the feed under a name, which one process holds at a time."""
+
+import asyncio
+import math
+import time
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager
+
+from turnlog.backoff import pause
+from turnlog.errors import InvalidInput, SessionBusy, StoreError
+from turnlog.feed.scanner import FEED_USER, StoredScanner
+from turnlog.feed.updates import SESSIONS, read_updates
+from turnlog.log.lease import Lease
+from turnlog.log.logs import Logs
+from turnlog.session.events import FeedEvent
+from turnlog.stores.changes import OWN_PREFIX, FeedStore, Reader, Tracker
+from turnlog.stores.protocol import Key, Store
+
+MAX_NAME = 200
+
+
+def reader_name(name: object) -> str:
+    """A name under which an application may read the feed."""
+    is_text = isinstance(name, str) and name.isprintable() and 0 < len(name) <= MAX_NAME
+    if not is_text or str(name).startswith(OWN_PREFIX):
+        raise InvalidInput(
+            f"A feed's name is 1 to {MAX_NAME} printable characters, and does not begin with "
+            f"{OWN_PREFIX!r}; not {name!r:.80}."
+        )
+    return str(name)
+
+
+def tracker_of(logs: Logs) -> Tracker:
+    """The store's own tracker, or else one that needs only the six required methods."""
+    own = logs.store.changes() if isinstance(logs.store, FeedStore) else None
+    return own or StoredScanner(logs)
+
+
+@asynccontextmanager
+async def holding(store: Store, name: str, seconds: float, patience: float) -> AsyncIterator[Lease]:
+    """Keep other readers from a name, or raise `SessionBusy` after `patience` seconds."""
+    lease = Lease(store, Key(FEED_USER, name), seconds)
+    try:
+        try:
+            await lease.acquire(patience)
+        except SessionBusy:
+            raise SessionBusy(
+                f"Another caller is reading the feed {name!r}. Try again later."
+            ) from None
+        yield lease
+    finally:
+        await lease.release()
+
+
+async def batches(
+    logs: Logs, name: str, *, reads_past: bool, patience: float
+) -> AsyncGenerator[list[FeedEvent], None]:
+    """Batches of events, and an empty one whenever there are no more yet.
+
+    Asking for the next acknowledges the last. Once the first has come, it rides out a store that
+    is away for up to `busy_seconds`.
+
+    Args:
+        reads_past: Whether a new name gets what is stored already.
+        patience: How long to wait while another process reads this name.
+    """
+    failures, deadline = 0, -math.inf
+    while True:
+        try:
+            await logs.check_keys()
+            tracker = tracker_of(logs)
+            async with holding(logs.store, name, logs.lease_seconds, patience) as lease:
+                reader = await tracker.register(Reader(name, time.time(), reads_past))
+                await tracker.backlog(reader)
+                while not lease.failure:
+                    changes = await tracker.take(reader, SESSIONS)
+                    updates = await read_updates(logs.store, reader, changes)
+                    events = [e for each in updates for e in each.events(copies=reader.reads_past)]
+                    if events or not updates:
+                        yield events
+                    failures, deadline = 0, time.monotonic() + logs.busy_seconds
+                    if updates and not lease.failure:
+                        read = [each.acknowledgement(each.saved_cursor) for each in updates]
+                        await tracker.acknowledge(reader, read)
+        except StoreError:
+            if time.monotonic() >= deadline:
+                raise
+            failures += 1
+            await asyncio.sleep(pause(failures, 0.1, 2))

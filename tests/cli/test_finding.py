@@ -1,0 +1,29 @@
+"""`label`, `search`, `reindex` and `feed`."""
+
+import json
+
+
+def names(result):
+    return [each["session"] for each in json.loads(result.stdout)]
+
+
+def test_sessions_are_labeled_and_found(turnlog, stored):
+    stored.append("我想退款 BK-7", session="a")
+    stored.append("Hello", session="b")
+    turnlog("label", "a", "tenant:acme", "url=http://a")
+    assert names(turnlog("sessions", "--label", "url:http://a", "--json")) == ["a"]
+    assert names(turnlog("sessions", "--until", "2020-01-01", "--json")) == []
+    assert names(turnlog("search", "退款", "bk-7", "--label", "tenant:acme", "--json")) == ["a"]
+    turnlog("reindex")
+    assert names(turnlog("search", "hello", "--json")) == ["b"]
+    assert "name:value" in turnlog("sessions", "--label", "acme", code=1).stderr
+
+
+def test_the_feed_prints_each_event_once(turnlog, stored):
+    stored.append("Hello", session="a")
+    assert json.loads(turnlog("feed", "audit").stdout)["type"] == "message"
+    stored.delete("a")
+    assert json.loads(turnlog("feed", "audit").stdout)["type"] == "deleted"
+    assert turnlog("feed").stdout == "audit\n"
+    turnlog("feed", "audit", "--drop")
+    assert turnlog("feed").stdout == ""

@@ -1,0 +1,211 @@
+"""The feed: every event of every session, at least once, on every store."""
+
+import asyncio
+from contextlib import aclosing
+
+import asyncpg
+import pytest
+
+from tests.feed.reading import drained, found, said, until
+from tests.kit import Gate, S, agent_of, collect
+from turnlog import Approve, InvalidInput, Key, SessionBusy, Sessions
+from turnlog import events as ev
+from turnlog.stores import Batch
+from turnlog.testing import call
+
+
+def durable(events):
+    inner = [e.innermost if e.type == "subagent" else e for e in events]
+    return [e for e, own in zip(events, inner, strict=True) if isinstance(own, ev.DurableEvent)]
+
+
+async def test_a_new_name_gets_everything_and_then_only_what_is_new(store):
+    agent = agent_of(then="Hi", store=store)
+    names = [("mei", "a"), ("mei", '订\0单","status":"'), ("", "")]
+    for user, session in names * 2:
+        await agent.run("Hello", session=session, user=user)
+    await agent.append(*map(str, range(450)), session="a", user="mei")
+    events = await drained(agent)
+    for user, session in names:
+        own = [event for event in events if (event.user, event.session) == (user, session)]
+        assert own == await agent.events(session, user=user)
+    assert await drained(agent) == []
+
+    await agent.run("More", session="a", user="mei")
+    await agent.delete(names[1][1], user="mei")
+    news = await drained(Sessions(store))
+    assert said(news) == ["More", "Hi"]
+    assert [(e.user, e.session) for e in news if e.type == "deleted"] == [names[1]]
+    assert await drained(agent) == []
+    assert len(said(await drained(agent, "another"))) == 460
+
+
+async def test_a_batch_comes_again_until_the_next_is_asked_for(store):
+    agent = agent_of(then="Hi", store=store, lease_seconds=600)
+    await agent.run("One", **S)
+    async with aclosing(agent.feed("audit")) as feed:
+        first = await anext(feed)
+    async with aclosing(agent.feed("audit")) as feed:
+        assert await anext(feed) == first
+        await agent.append("Two", **S)  # between the reading of a batch and its acknowledgement
+        assert said(await anext(feed)) == ["Two"]
+    assert said(await drained(agent)) == ["Two"]
+
+
+async def test_one_reader_has_a_name_at_a_time(store):
+    agent = agent_of(then="Hi", store=store, busy_seconds=0)
+    await agent.run("One", **S)
+    async with aclosing(agent.feed("audit")) as second:
+        async with aclosing(agent.feed("audit")) as first:
+            batch = await anext(first)
+            standby = asyncio.ensure_future(anext(second))
+            for refused in drained(agent), agent.drop_feed("audit"):
+                with pytest.raises(SessionBusy, match="audit"):
+                    await refused
+            assert not standby.done()
+        assert await standby == batch
+
+
+async def test_a_session_that_is_made_again_is_deleted_first(store):
+    agent = agent_of(then="Hi", store=store)
+    await agent.run("Old", **S)
+    await drained(agent)
+    await agent.delete("s")
+    await agent.run("New", **S)
+    deleted, *events = await drained(agent)
+    assert (deleted.type, events) == ("deleted", await agent.events("s"))
+
+
+async def test_a_session_that_came_and_went_between_two_readings_is_deleted(store_url):
+    async with agent_of(then="Hi", store=store_url) as agent:
+        await drained(agent)
+        await agent.run("Brief", **S)
+        await agent.delete("s")
+        assert [(event.type, event.session) for event in await drained(agent)] == [("deleted", "s")]
+
+
+@pytest.mark.parametrize("reads_between", [False, True])
+async def test_sub_agents_events_come_as_a_stream_has_them(store, shop, reads_between):
+    teller = agent_of(call("refund", cents=5), "Paid", name="teller", tools=shop.tools)
+    clerk = agent_of(call("teller", task="Pay"), "Done", name="clerk", tools=[teller])
+    agent = agent_of(call("clerk", task="Refund"), "Bye", tools=[clerk], store=store)
+    streamed = await collect(agent.stream("Refund", **S))
+    events = await drained(agent) if reads_between else []
+    [wait] = await agent.pending("s")
+    streamed += await collect(agent.stream(Approve(wait.id), **S))
+    assert events + await drained(agent) == durable(streamed)
+
+
+async def test_a_sub_agent_is_heard_while_it_runs(store):
+    gate = Gate()
+    clerk = agent_of(gate.line("Done"), name="clerk")
+    agent = agent_of(call("clerk", task="Look"), "Bye", tools=[clerk], store=store)
+    async with aclosing(agent.feed("audit")) as feed:
+        turn = await agent.start("Go", **S)
+        await until(feed, lambda e: e.type == "subagent" and e.event.type == "message")
+        gate.opened.set()
+        assert said(await until(feed, lambda e: e.type == "turn_finished")) == ["Bye"]
+    await agent.aclose()
+    assert turn.session == "s"
+
+
+async def test_nothing_is_missed_among_many_writers(store):
+    agent, sessions = agent_of(then="Hi", store=store), [str(n) for n in range(20)]
+
+    async def write(session):
+        for _ in range(3):
+            await agent.run("Hello", session=session)
+        await agent.append("Last", session=session)
+
+    events, writing = [], asyncio.gather(*map(write, sessions))
+    async with aclosing(agent.feed("audit")) as feed:
+        while said(events).count("Last") < len(sessions):
+            events += await until(feed, lambda event: True)
+    await writing
+    for session in sessions:
+        assert [event for event in events if event.session == session] == await agent.events(
+            session
+        )
+
+
+@pytest.mark.parametrize("is_registered", [True, False])
+async def test_a_write_that_commits_late_is_not_missed(postgres_url, is_registered):
+    """The slow write has done all but commit, while later ones are read and acknowledged."""
+    async with agent_of(store=postgres_url) as agent:
+        await (drained(agent) if is_registered else agent.sessions())
+        admin = await asyncpg.connect(postgres_url)
+        await admin.execute("""
+            CREATE FUNCTION slow() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+                IF position('Slow' IN encode(NEW.body, 'escape')) > 0 THEN
+                    PERFORM pg_advisory_xact_lock(1);
+                END IF;
+                RETURN NULL;
+            END $$;
+            CREATE CONSTRAINT TRIGGER slow AFTER INSERT ON turnlog_entries
+            INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION slow();
+            SELECT pg_advisory_lock(1)
+        """)
+        slow = asyncio.create_task(agent.append("Slow", session="slow"))
+        while not await admin.fetch("SELECT FROM pg_locks WHERE NOT granted"):
+            await asyncio.sleep(0.01)
+        async with aclosing(agent.feed("audit")) as feed:
+            for text in "Quick", "Quicker":
+                await agent.append(text, session="quick")
+                assert said(await anext(feed)) == [text]
+            await admin.close()
+            await slow
+            assert said(await until(feed, lambda event: True)) == ["Slow"]
+
+
+async def test_a_damaged_session_holds_up_no_other(store_url, caplog):
+    async with agent_of(then="Hi", store=store_url) as agent:
+        await agent.run("One", **S)
+        page = await agent.store.read(key := Key("default", "s"), 0, 0)
+        await agent.store.append(key, Batch(page.log_id, page.version, [b"{"]))
+        await agent.run("Two", session="other")
+        assert sorted(said(await drained(agent))) == ["Hi", "Hi", "One", "Two"]
+    assert "cannot go on with 's'" in caplog.text
+
+
+async def test_a_dropped_name_starts_again(store):
+    agent = agent_of(then="Hi", store=store)
+    await agent.run("One", **S)
+    first = await drained(agent)
+    await agent.search("one")
+    assert await agent.feeds() == ["audit"]
+    await agent.drop_feed("audit")
+    assert await agent.feeds() == []
+    assert await drained(agent) == first
+
+
+@pytest.mark.parametrize("name", ["", "a\0", "turnlog.search", None, "x" * 201])
+async def test_a_bad_name_is_refused(name):
+    with pytest.raises(InvalidInput, match="name"):
+        await drained(agent_of(), name)
+
+
+async def test_the_feed_is_closed_to_a_scope():
+    with pytest.raises(InvalidInput, match="scope"):
+        await drained(agent_of().scoped({"tenant": "acme"}))
+
+
+async def test_a_session_that_expires_is_deleted(redis_url):
+    async with agent_of(store=f"{redis_url}&expire=1", lease_seconds=1) as agent:
+        await drained(agent)
+        async with aclosing(agent.feed("audit")) as feed:
+            await agent.append("Brief", **S)
+            await until(feed, lambda event: event.type == "deleted")
+
+
+@pytest.fixture(params=["cluster_url", "pgbouncer_url"])
+def deployment_url(request):
+    return request.getfixturevalue(request.param)
+
+
+async def test_it_works_on_a_cluster_and_behind_a_pooler(deployment_url):
+    async with agent_of(then="Hi", store=deployment_url) as agent:
+        for n in range(8):
+            await agent.run(f"Hello w{n}", session=str(n), labels={"n": n})
+        assert len(said(await drained(agent))) == 16
+        assert await drained(agent) == []
+        assert await found(agent, "w3") == await found(agent, "hello", labels={"n": 3}) == ["3"]
