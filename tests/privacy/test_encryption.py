@@ -20,6 +20,7 @@ from turnlog import (
 )
 from turnlog.harness import Notes
 from turnlog.stores import Encrypted, MemoryStore, Query, SQLiteStore, open_store
+from turnlog.stores.keys import session_id
 from turnlog.testing import call
 
 NOTE = call("save_note", name="diet", text="SECRET_note_")
@@ -219,3 +220,12 @@ async def test_a_store_that_encrypts_its_own_entries_is_given_no_plain_text(file
             await agent.redact("s", "m")
         assert file.secrets() == set()
     await inner.aclose()
+
+
+async def test_a_rotation_does_not_put_off_an_expiry(redis_server):
+    url = redis_server.empty_store()
+    await agent_of("OK", store=f"{url}&expire=1000").run("Hi", **S)
+    name = redis_server.cli("KEYS", f"{url.partition('=')[2]}:*:{session_id(Key('default', 's'))}")
+    async with Sessions(Encrypted(url, [NEW])) as sessions:
+        assert await sessions.rotate_keys()
+    assert 0 < int(redis_server.cli("TTL", name)) <= 1000

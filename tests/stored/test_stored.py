@@ -63,3 +63,20 @@ async def test_a_stored_crash_is_listed_and_recovered(shop, stored):
         assert [info.status for info in await agent.sessions()] == ["running", "waiting"]
         await agent.recover()
         assert await statuses(agent, "crashed") == [("lookup", "unknown"), ("respond", "ok")]
+
+
+async def test_any_stored_message_can_be_redacted_and_the_session_goes_on(shop, stored):
+    async with shop_agent(shop, stored[0], DONE, clerk=["OK"]) as agent:
+        events = await agent.events(**WHO)
+        said = [event.message for event in events if event.type == "message"]  # rewound ones too
+        results = [message for message in await agent.history(**WHO) if message.role == "tool"]
+        for message in said[:-1] + results:  # the last reply has a call that waits
+            await agent.redact(message_id=message.id, **WHO)
+            await agent.restore(await agent.export(**WHO), session=message.id)
+        after = await agent.events(**WHO, limit=len(events))
+        assert [(e.seq, e.type) for e in after] == [(e.seq, e.type) for e in events]
+        assert {message.text for message in await agent.history(**WHO)} == {"", "[redacted]"}
+        export = (await agent.export(**WHO)).decode()
+        assert not [word for word in ("broken", "好的", "twice", "Mei asked") if word in export]
+        [wait] = await agent.pending(**WHO)
+        assert (await agent.run(Approve(wait.id), **WHO)).text == "Done"

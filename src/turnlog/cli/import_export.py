@@ -10,7 +10,7 @@ from turnlog.cli.options import opened_store, store_option, user_option
 from turnlog.cli.text import one_line, plain
 from turnlog.importing import import_history
 from turnlog.importing.files import MAX_BYTES
-from turnlog.stores import MemoryStore
+from turnlog.stores import Encrypted, MemoryStore
 from turnlog.sync import block_on
 from turnlog.verbs.connected import DEFAULT_USER
 
@@ -60,7 +60,8 @@ def import_(
     """
     source = sys.stdin.buffer.read(MAX_BYTES + 1) if file == "-" else file
     with opened_store(store, create=True) as opened:
-        if isinstance(opened.store, MemoryStore):
+        inner = opened.store.store if isinstance(opened.store, Encrypted) else opened.store
+        if isinstance(inner, MemoryStore):
             click.echo("The store is memory://, so this is a trial, and nothing is kept.", err=True)
         made = block_on(
             lambda: import_history(source, opened, session=session, user=user, external=external)

@@ -40,6 +40,9 @@ class Privacy(Controlling, Managing):
 
         Args:
             progress: Told how many sessions have been read so far.
+
+        Raises:
+            SessionBusy: A turn went on running in one of them for `busy_seconds`.
         """
         exports: dict[str, bytes] = {}
         notes = await self._notes_of(user) if await self._reaches_all_of(user) else {}

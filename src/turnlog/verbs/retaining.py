@@ -1,5 +1,6 @@
 """Deleting what has been kept for long enough."""
 
+import logging
 import math
 from contextlib import suppress
 
@@ -7,6 +8,8 @@ from turnlog.errors import InvalidInput, SessionBusy, StoreError
 from turnlog.session.entries import decode
 from turnlog.stores.protocol import Key, Query, SessionInfo
 from turnlog.verbs.privacy import Privacy, Progress
+
+logger = logging.getLogger("turnlog")
 
 
 class Retaining(Privacy):
@@ -42,8 +45,11 @@ class Retaining(Privacy):
                 count += 1
                 if progress:
                     progress(count)
-        if count:
-            await self._clear_traces()
+        try:
+            if count:
+                await self._clear_traces()
+        except StoreError as error:  # as on a full disk, where pruning is the way to make room
+            logger.warning("Scraps of the deleted sessions may remain in the store: %s", error)
         return count
 
     async def _expire(self, info: SessionInfo, cutoff: float, notes: bool) -> bool:

@@ -188,8 +188,12 @@ end
 -- As `append`. Its entries are followed by pairs of a number and a new entry, and then their count.
 function op.overwrite(prefix, id, part, ...)
   last_entry = #ARGV - 1 - 2 * ARGV[#ARGV]
+  local stem = call('HGET', session, 'stem')
+  local expires = stem and call('ZSCORE', expiry, stem)
   local reply = op.append(prefix, id, part, ...)
   if type(reply) == 'number' then
+    -- A new key for its row is no new write, so the session expires when it would have.
+    if expires and stem == call('HGET', session, 'stem') then expire_at(expires, stem) end
     for argument = last_entry + 1, #ARGV - 1, 2 do
       call('HSET', session, ARGV[argument] .. ':' .. part, ARGV[argument + 1])
     end
