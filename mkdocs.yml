@@ -53,6 +53,7 @@ nav:
       - cli.md
   - Running a business:
       - cost.md
+      - reports.md
       - budgets.md
       - feedback.md
       - privacy.md

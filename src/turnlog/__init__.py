@@ -22,6 +22,7 @@ from turnlog.errors import (
 from turnlog.log.requests import LoggedRequest
 from turnlog.models.protocol import Model, Reply, Request, Settings, ToolSpec
 from turnlog.redaction import Redact
+from turnlog.reports.rows import Report, ReportRow
 from turnlog.runtime.middleware import Ask, Inputs, Middleware, Next, ToolUse
 from turnlog.runtime.stream import StartedTurn, Stream
 from turnlog.session import events
@@ -91,6 +92,8 @@ __all__ = [
     "Provide",
     "Redact",
     "Reply",
+    "Report",
+    "ReportRow",
     "Request",
     "Result",
     "RunOptions",

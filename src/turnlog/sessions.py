@@ -5,10 +5,11 @@ from turnlog.verbs.managing import Managing
 from turnlog.verbs.privacy import Privacy
 from turnlog.verbs.rating import Rater
 from turnlog.verbs.reading import Reading
+from turnlog.verbs.reporting import Reporting
 from turnlog.verbs.retaining import Retaining
 
 
-class Sessions(Reading, Retaining, Privacy, Controlling, Managing, Rater):
+class Sessions(Reading, Retaining, Privacy, Controlling, Managing, Rater, Reporting):
     """The sessions of a store. An `Agent` is one of these that can also run turns.
 
     Args:

@@ -49,6 +49,8 @@ async def test_a_users_budget_outlasts_their_sessions():
     assert ending(await agent.run("Hi", user="mei")) == ("limit", "allowance")
     assert await completed(agent, 1, user="ana") == 1
     assert {info.user for info in await agent.sessions()} == {"mei", "ana"}
+    await agent.erase_user("mei")
+    assert await completed(agent, 1, user="mei") == 1
 
 
 async def test_each_value_of_a_label_has_the_budget():

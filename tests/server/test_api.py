@@ -189,6 +189,10 @@ async def test_the_document_is_valid_and_every_operation_does_as_it_says(shop):
                 async with client.follow(url) as frames:
                     check(await frames.next(), response["content"])
                 return None
+            if url.endswith(".csv"):
+                async with client.request(method, url) as table:
+                    assert [table.content_type] == list(response["content"])
+                return None
             reply = await client.call(method, url, int(status), json=body)
             assert (reply is None) == ("content" not in response)
             if reply:
@@ -214,6 +218,8 @@ async def test_the_document_is_valid_and_every_operation_does_as_it_says(shop):
         first = (await client.get("/api/sessions/s/messages"))["messages"][0]
         await attempt("post", "/redactions", {"message_id": first["id"]})
         await attempt("get", "/api/user/export")
+        for path in ("/usage", "/api/usage", "/api/report", "/api/report.csv"):
+            await attempt("get", path)
         await attempt("delete", "")
         await attempt("delete", "/api/user")
     assert not untried

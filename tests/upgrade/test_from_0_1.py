@@ -226,3 +226,12 @@ async def test_the_feed_and_search_have_all_that_0_1_writes(site, tmp_path, monk
         await reading.until(feed, lambda event: event.type == "subagent")
         await old.delete("before")
         await reading.until(feed, lambda e: e.type == "deleted" and e.session == "before")
+
+
+async def test_what_it_spent_counts_once_whoever_forked_it(site):
+    old, new = await asyncio.gather(site.old(), site.new())
+    await old.say("s", "delegate")
+    await new.answer("s")
+    for worker in old, new:
+        assert await old.history(await worker.fork("s"))
+    assert await new.all_tokens() == await old.turn_tokens("s") > 0

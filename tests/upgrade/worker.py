@@ -89,6 +89,15 @@ class Shop:
     async def listed(self):
         return {info.session: info.status for info in await self.agent.sessions()}
 
+    async def fork(self, session):
+        return await self.agent.fork(session)
+
+    async def turn_tokens(self, session):
+        return (await self.agent.latest_turn(session)).result.usage.total_tokens
+
+    async def all_tokens(self):
+        return (await self.agent.usage()).total_tokens
+
     async def pad(self, session, count):
         await self.agent.append(*map(str, range(count)), session=session)
 

@@ -38,6 +38,7 @@ COMMANDS = {
         "search": ("finding:search", "Find sessions by the words in them."),
         "label": ("finding:label", "Label a session."),
         "show": ("reading:show", "Print a session."),
+        "report": ("report:report", "Report on turns, spending, tools and feedback."),
         "fork": ("managing:fork", "Copy a session."),
         "delete": ("managing:delete", "Delete a session."),
         "prune": ("managing:prune", "Delete old idle sessions."),

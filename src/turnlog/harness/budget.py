@@ -112,7 +112,7 @@ class Budget(Middleware):
         if self.per == "session":
             return Key(ctx.user, ctx.session, part)
         if self.per == "user":
-            return Key(ctx.user, "\0budget", part)
+            return Key.of_user(ctx.user, part)
         if (value := ctx.root.labels.get(self.per)) is None:
             raise InvalidSetup(
                 f"The budget is per {self.per!r}, and this session has no such label. "

@@ -12,6 +12,7 @@ from turnlog.feed.projection import Progress, Projection, catch_up, forget, in_u
 from turnlog.feed.reading import batches, holding, reader_name, tracker_of
 from turnlog.feed.search import SEARCH, conditions_of, matches
 from turnlog.log.titles import with_titles
+from turnlog.reports.tables import REPORT_TABLES
 from turnlog.session.events import FeedEvent
 from turnlog.stores.changes import OWN_PREFIX
 from turnlog.stores.protocol import Key, SessionInfo
@@ -23,7 +24,7 @@ logger = logging.getLogger("turnlog")
 POLL_SECONDS = 0.1
 FORGET_SECONDS = 2.0
 
-PROJECTIONS: tuple[Projection, ...] = (SEARCH,)
+PROJECTIONS: tuple[Projection, ...] = (SEARCH, REPORT_TABLES)
 
 
 class Feeding(Connected):

@@ -6,7 +6,7 @@ from typing import Any
 from starlette.requests import Request
 from starlette.responses import Response
 
-from turnlog.server.api import acting, feedback, finding, inspecting, privacy, reading
+from turnlog.server.api import acting, feedback, finding, inspecting, privacy, reading, reporting
 from turnlog.server.api.openapi import describe
 from turnlog.server.errors import Json
 
@@ -16,6 +16,7 @@ OPERATIONS = (
     *inspecting.operations,
     *acting.operations,
     *feedback.operations,
+    *reporting.operations,
     *privacy.operations,
 )
 

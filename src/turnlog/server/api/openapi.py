@@ -10,7 +10,7 @@ import msgspec
 import turnlog
 from turnlog.server.api.events import Provisional, SessionEvent
 from turnlog.server.api.items import Item
-from turnlog.server.api.operation import Operation
+from turnlog.server.api.operation import CSV, Operation
 from turnlog.server.errors import Failure
 from turnlog.server.sse import Frames
 
@@ -34,7 +34,11 @@ _SESSION = [
 def describe(operations: Sequence[Operation]) -> dict[str, Any]:
     """The document."""
     used = [op.types.get(part) for op in operations for part in ("body", "return")]
-    types = [Failure, _STREAMED, *(each for each in used if each not in (None, NoneType, Frames))]
+    types = [
+        Failure,
+        _STREAMED,
+        *(each for each in used if each not in (None, NoneType, Frames, CSV)),
+    ]
     references, components = msgspec.json.schema_components(
         types, ref_template="#/components/schemas/{name}"
     )
@@ -59,6 +63,8 @@ def _operation(op: Operation, schemas: Schemas) -> dict[str, Any]:
     success: dict[str, Any] = {"description": "Success."}
     if op.types["return"] == Frames:
         success["content"] = {"text/event-stream": {"schema": schemas[_STREAMED]}}
+    elif op.types["return"] is CSV:
+        success["content"] = {"text/csv": {"schema": {"type": "string"}}}
     elif op.types["return"] is not NoneType:
         success |= _json(schemas[op.types["return"]])
     described = {

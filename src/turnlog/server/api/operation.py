@@ -23,6 +23,12 @@ from turnlog.server.sse import EventStream, Frames
 Handler = Callable[..., Awaitable[Any]]
 
 
+class CSV(Response):
+    """What an operation returns in place of JSON, for a spreadsheet."""
+
+    media_type = "text/csv"
+
+
 class Where(TypedDict):
     """The keywords by which the agent's verbs name a session."""
 
@@ -123,6 +129,8 @@ class Operation:
             reply = await self.handler(call, **given)
         if self.types["return"] == Frames:
             return EventStream(reply, connection, _error, until=service.closing, resumable=True)
+        if isinstance(reply, CSV):
+            return reply
         return Response(status_code=self.status) if reply is None else Json(reply, self.status)
 
 

@@ -1,0 +1,1 @@
+"""Reports: the facts that logs yield, their totals in SQL, and the rows that people read."""
