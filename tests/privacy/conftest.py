@@ -6,10 +6,10 @@ from tests.privacy.database import Database
 
 
 @pytest.fixture
-def database(shared_store_url):
-    return Database(shared_store_url)
+def database(shared_store_url, tmp_path):
+    return Database(shared_store_url, tmp_path)
 
 
 @pytest.fixture
-def file(sqlite_url):
-    return Database(sqlite_url)
+def file(sqlite_url, tmp_path):
+    return Database(sqlite_url, tmp_path)

@@ -20,6 +20,7 @@ from turnlog import (
 )
 from turnlog.harness import Notes
 from turnlog.stores import Encrypted, MemoryStore, Query, SQLiteStore, open_store
+from turnlog.stores.changes import FeedStore
 from turnlog.stores.keys import session_id
 from turnlog.testing import call
 
@@ -48,7 +49,9 @@ async def assert_whole(store):
 
 
 def test_encrypted_decides_on_every_method_of_a_store():
-    methods = {name for name, _ in inspect.getmembers(Store, callable) if not name.startswith("_")}
+    methods = {
+        name for name, _ in inspect.getmembers(FeedStore, callable) if not name.startswith("_")
+    }
     assert methods - vars(Encrypted).keys() == set()
 
 

@@ -126,10 +126,15 @@ class Encrypted(FeedStore):
                 yield key
 
     async def purge(self, *, force: bool = False) -> None:
+        await self._check_keys()
+        await self._drop_plain_index()
         await self.store.purge(force=force)
 
     async def is_set_up(self) -> bool:
         return await self.store.is_set_up()
+
+    def database(self) -> None:
+        """None, since the tables that are derived from the logs would be plain."""
 
     def changes(self) -> Tracker | None:
         tracker = self.store.changes() if isinstance(self.store, FeedStore) else None
@@ -166,7 +171,6 @@ class Encrypted(FeedStore):
             if progress:
                 progress(seen)
         await self._record_keys(lambda _: self._keys.ids[:1])
-        await self._drop_plain_index()
         await self.purge()
         return rewritten
 

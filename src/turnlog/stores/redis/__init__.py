@@ -9,7 +9,7 @@ from typing import Any
 
 from turnlog.errors import InvalidInput
 from turnlog.loops import PerLoop
-from turnlog.stores import listing, open_store
+from turnlog.stores import listing
 from turnlog.stores.changes import FeedStore, Tracker
 from turnlog.stores.database import Database
 from turnlog.stores.endpoint import Endpoint
@@ -24,6 +24,7 @@ from turnlog.stores.redis.changes import RedisTracker
 from turnlog.stores.redis.connection import FAILURES, Argument, Dialer, Operation
 from turnlog.stores.redis.routing import Router, Routes
 from turnlog.stores.renewals import RenewalConnection
+from turnlog.stores.urls import store_at
 
 _RANK_DIGITS = 48
 
@@ -143,6 +144,10 @@ class RedisStore(FeedStore):
             for name in (name.decode() for reply in replies.values() for name in reply[1:]):
                 yield stand_in(name[:32], name[32:])
 
+    async def purge(self, *, force: bool = False) -> None:
+        if await self._index.is_set_up():
+            await self._index.purge(force=force)
+
     def changes(self) -> Tracker:
         return self._tracker
 
@@ -204,7 +209,7 @@ def _index_of(endpoint: Endpoint, prefix: str) -> FeedStore:
     name = blake2b(f"{endpoint.name} {prefix}".encode(), digest_size=6).hexdigest()
     url = endpoint.take("index", f"sqlite:///.turnlog/index-{name}.db")
     if not (
-        url.startswith(("sqlite:", "postgres")) and isinstance(store := open_store(url), FeedStore)
+        url.startswith(("sqlite:", "postgres")) and isinstance(store := store_at(url), FeedStore)
     ):
         raise InvalidInput("index= is the percent-encoded URL of a SQLite or Postgres database.")
     return store

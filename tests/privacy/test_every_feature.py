@@ -1,0 +1,155 @@
+"""One user's text goes into every feature that can hold any, and none of it is left."""
+
+import pytest
+
+from tests.kit import agent_of
+from tests.privacy.database import NEW, OLD
+from turnlog import Agent, Approve, Context, Message, Middleware, Price, Provide, Source, tool
+from turnlog.feed.terms import hashed
+from turnlog.harness import Budget, Notes
+from turnlog.testing import ScriptedModel, call
+
+ADA = {"session": "s", "user": "ada"}
+SAID = {
+    "title", "prompt", "query", "passage", "asked", "edit", "provided", "task", "child", "summary",
+    "reply", "comment", "steer", "operator", "rewound",
+}  # fmt: skip
+KEPT_APART = {"label", "note", "state"}  # from any message, so that no redaction removes them
+
+
+class Remembering(Middleware):
+    hold = None
+
+    async def on_system_prompt(self, ctx, prompt):
+        return "SECRET_prompt_" if "SECRET" in ctx.messages[0].text else prompt
+
+    async def on_reasoning(self, ctx, request, next):
+        if request.messages[-1].text == "Summarise":
+            ctx.compact("SECRET_summary_", len(request.messages) - 1)
+        return await next(request.replace(messages=ctx.messages))
+
+
+def find(ctx: Context, query: str) -> list[Source]:
+    ctx.state["seen"] = "SECRET_state_"
+    return [Source("SECRET_passage_", id="a")]
+
+
+@tool(approval=True)
+def send(text: str) -> str:
+    return text
+
+
+@tool(external=True)
+def pick() -> str:
+    raise AssertionError("an external tool's body ran")
+
+
+def shop(store):
+    clerk = Agent(ScriptedModel(then="SECRET_child_"), name="clerk", store="memory://")
+    calls = [
+        call("find", query="SECRET_query_"),
+        call("send", text="SECRET_asked_"),
+        call("pick"),
+        call("clerk", task="SECRET_task_"),
+    ]
+    agent = agent_of(
+        calls,
+        call("save_note", name="diet", text="SECRET_note_"),
+        "SECRET_reply_ [^a]",
+        then="OK",
+        store=store,
+        tools=[find, send, pick, clerk],
+        middleware=[Remembering(), Notes(), Budget(100, per="user")],
+    )
+    agent.model.price = clerk.model.price = Price(input=1, output=1)
+    return agent
+
+
+async def use_everything(agent):
+    await anext(agent.feed("warehouse", follow=False), None)
+    first = Message.user("SECRET_title_ zanzibar")
+    sent, picked = (await agent.run(first, labels={"mail": "SECRET_label_"}, **ADA)).pending
+    answers = Approve(sent.id, {"text": "SECRET_edit_"}), Provide(picked.id, "SECRET_provided_")
+    assert (await agent.run(*answers, **ADA)).sources
+    await agent.rate(rating="down", comment="SECRET_comment_", **ADA)
+    await agent.steer("SECRET_steer_", **ADA)
+    await agent.append("SECRET_operator_", by="ana", **ADA)
+    await agent.run("Summarise", **ADA)
+    turn = (await agent.run("SECRET_rewound_", **ADA)).turn
+    await agent.rewind(turn=turn, **ADA)
+    await agent.run("Summarise", **ADA)
+    await agent.run("Hello", user="bo")
+    assert await catch_up(agent) == ["s"]
+
+
+async def catch_up(agent):
+    """Use all that is derived from the logs. Gives the sessions in which a rare word is found."""
+    async for _ in agent.feed("warehouse", follow=False):
+        pass
+    return [info.session for info in await agent.search("zanzibar")]
+
+
+def is_indexed(database):
+    [term] = hashed("said", ["zanzibar"])
+    return str(term)[-12:].encode() in database.dump()  # an index shortens the start of a term
+
+
+async def test_erasure(database):
+    async with shop(database.url) as agent:
+        await use_everything(agent)
+        await agent.fork(**ADA)
+        await catch_up(agent)
+        assert (database.secrets(), is_indexed(database)) == (SAID | KEPT_APART, True)
+        export = await agent.export_user("ada")
+        assert all(f"SECRET_{word}_".encode() in export for word in SAID | KEPT_APART)
+        await agent.erase_user("ada")
+        assert (database.secrets(), is_indexed(database)) == (set(), False)
+        assert await catch_up(agent) == []
+
+
+async def test_retention(database):
+    async with shop(database.url) as agent:
+        await use_everything(agent)
+        await agent.prune(0, waiting=True, notes=True)
+        assert (database.secrets(), is_indexed(database)) == (set(), False)
+
+
+async def test_redaction(database):
+    async with shop(database.url) as agent:
+        await use_everything(agent)
+        events = await agent.events(**ADA)
+        said = [event.message for event in events if event.type == "message"]
+        for message in said + await agent.history(**ADA):
+            await agent.redact(message_id=message.id, **ADA)
+        assert (database.secrets(), is_indexed(database)) == (KEPT_APART, False)
+        assert await catch_up(agent) == []
+        assert (await agent.run("Go on", **ADA)).text == "OK"
+
+
+@pytest.mark.parametrize("first", [OLD.hex(), None], ids=["encrypted", "plain"])
+async def test_encryption(database, monkeypatch, first):
+    if first:
+        monkeypatch.setenv("TURNLOG_KEYS", first)
+    async with shop(database.url) as agent:
+        await use_everything(agent)
+        export = await agent.export_user("ada")
+        assert bool(database.secrets()) == is_indexed(database) == (first is None)
+    monkeypatch.setenv("TURNLOG_KEYS", f"{NEW.hex()},{OLD.hex()}")
+    async with shop(database.url) as agent:
+        await agent.rotate_keys()
+    monkeypatch.setenv("TURNLOG_KEYS", NEW.hex())
+    async with shop(database.url) as agent:
+        assert await agent.export_user("ada") == export
+        assert [events async for events in agent.feed("warehouse", follow=False)] == []
+        assert await catch_up(agent) == ["s"]
+        assert (await agent.run("Hi", user="ada")).reason == "suspended"
+        assert (database.secrets(), is_indexed(database)) == (set(), False)
+
+
+async def test_an_index_from_before_encryption_does_not_keep_an_erased_user(database, monkeypatch):
+    async with shop(database.url) as agent:
+        await use_everything(agent)
+    monkeypatch.setenv("TURNLOG_KEYS", NEW.hex())
+    async with shop(database.url) as agent:
+        await agent.erase_user("ada")
+        assert (database.secrets(), is_indexed(database)) == (set(), False)
