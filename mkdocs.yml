@@ -33,6 +33,8 @@ nav:
       - sub-agents.md
       - testing.md
       - requests.md
+      - replay.md
+      - deploy-check.md
   - The harness:
       - harness.md
       - permissions.md

@@ -21,6 +21,10 @@ COMMANDS = {
         "worker": ("worker:worker", "Run an agent's turns for Temporal."),
         "recover": ("resuming:recover", "Finish the turns whose process died."),
     },
+    "Test a change": {
+        "replay": ("replaying:replay", "Run stored turns again under new code, with no tool run."),
+        "check": ("replaying:check", "Check that new code can finish all that is unfinished."),
+    },
     "Answer and control": {
         "pending": ("reading:pending", "List the calls that wait for an answer."),
         "approve": ("resuming:approve", "Let a waiting call run."),

@@ -16,10 +16,13 @@ from turnlog.runtime.middleware import Inputs
 from turnlog.runtime.models import Models
 from turnlog.session.admission import Vet
 from turnlog.session.commands import IfPending
+from turnlog.session.messages import ToolResult
 from turnlog.session.steps import TurnLimits
 from turnlog.session.text import to_json, valid_text
 from turnlog.tools.context import Context
 from turnlog.tools.tool import Tool, Toolset
+
+LoggedResult = Callable[[Context[Any]], ToolResult]
 
 
 class Toolbox:
@@ -108,6 +111,7 @@ class RunRequest:
 
     Attributes:
         wait_limits: For a sub-agent, the `expires_in` of each call and agent above it.
+        logged_result: In a replay, what gives each call its result, in place of any tool.
     """
 
     inputs: Inputs = ()
@@ -122,3 +126,4 @@ class RunRequest:
     authorize: Vet | None = None
     wait_limits: tuple[float | None, ...] = ()
     labels: dict[str, str] | None = None
+    logged_result: LoggedResult | None = None

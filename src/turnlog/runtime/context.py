@@ -52,6 +52,10 @@ class RunContext(Context[Any]):
         return self.scope.inputs
 
     @property
+    def replaying(self) -> bool:
+        return self.scope.logged_result is not None
+
+    @property
     def state(self) -> dict[str, Any]:
         return self.scope.control.values
 

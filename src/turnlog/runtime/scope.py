@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from turnlog.errors import TurnlogError
 from turnlog.log.cache import Folded
 from turnlog.log.static import Static
-from turnlog.runtime.config import AgentConfig, RunRequest
+from turnlog.runtime.config import AgentConfig, LoggedResult, RunRequest
 from turnlog.runtime.hooks import Hooks
 from turnlog.runtime.middleware import Inputs
 from turnlog.runtime.values import Values
@@ -103,10 +103,12 @@ class Scope:
         memo: Scratch space that lasts while the session is cached.
         wait_limits: The `expires_in` of its agent, then of each call and agent above it.
         spawn: Begins the run of a sub-agent, for the call of that context.
+        logged_result: Set in a replay, where it stands for every tool's own code.
     """
 
     deps: Any = None
     inputs: Inputs = ()
+    logged_result: LoggedResult | None = None
     spawn: Callable[[AgentConfig, RunRequest, Context[Any]], ChildRun]
 
     def __init__(

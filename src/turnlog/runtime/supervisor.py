@@ -15,7 +15,7 @@ from turnlog.log.static import Static
 from turnlog.runtime.scope import Control
 from turnlog.runtime.writer import Writer
 from turnlog.session.commands import Cancel, Posted
-from turnlog.session.entries import Entry, Spent, Stopped
+from turnlog.session.entries import Entry, Settled, Spent, Stopped, Stored
 from turnlog.session.messages import Usage
 from turnlog.stores.protocol import INBOX
 from turnlog.tools.signals import Suspend
@@ -121,10 +121,18 @@ class Supervisor(Control):
     def stage_requests(self) -> None:
         """Stage the stop and the changes to `ctx.state` that the work has asked for."""
         if (stop := self.stop) is not self._staged_stop and stop:
-            self._journal.stage(stop)
+            self._journal.stage(self._attributed(stop))
             self._staged_stop = stop
         if self._values is not None:
-            self._journal.stage_all(self._values.changes())
+            self._journal.stage_all(map(self._attributed, self._values.changes()))
+
+    def _attributed(self, entry: Stored | Stopped) -> Stored | Stopped:
+        """What a tool did is staged with its result, and a replay has to tell the rest from it."""
+        turn = self._state.turn
+        if not turn.calls or turn.open or self.halted:
+            return entry
+        has_results = any(isinstance(each, Settled) for each in self.staged)
+        return entry if has_results else entry.replace(by_middleware=True)
 
     async def commit(self, *, busy: bool = False) -> bool:
         """Commit, and read the inbox. Returns whether the step that was decided on still stands."""

@@ -218,6 +218,9 @@ class ToolCallRunner:
 
     async def _body(self) -> None:
         tool = self._tool
+        if logged_result := self._scope.logged_result:
+            self._repeat(logged_result(self._ctx))
+            return
         limit = None if tool.timeout is None else asyncio.timeout(tool.timeout)
         try:
             if limit is None:
@@ -237,6 +240,14 @@ class ToolCallRunner:
         else:
             self._set_output("ok", value, stored=True)
             self.returned = (value,) if tool.terminal else None
+
+    def _repeat(self, logged: ToolResult) -> None:
+        is_answer = self._tool.terminal and logged.status == "ok" and not logged.withheld
+        said = self._streamed() if self._tool.stream else logged.output
+        self._settle(
+            logged.status, output=logged.output, reason=logged.reason, media=logged.media,
+            withheld=logged.withheld, answer=said if is_answer and type(said) is str else None,
+        )  # fmt: skip
 
     def _take_verdict(self, verdict: object) -> None:
         """Take what a middleware returned, as far as that is true."""

@@ -34,7 +34,7 @@ from turnlog.stores.protocol import Key
 from turnlog.streaming.deltas import Emit
 from turnlog.streaming.dispatcher import EventDispatcher
 from turnlog.tools.context import Context
-from turnlog.tools.tool import resolved
+from turnlog.tools.tool import Tool, resolved
 
 logger = logging.getLogger("turnlog")
 
@@ -80,6 +80,11 @@ class TurnRunner:
         self._stranded: asyncio.Future[None] = loop.create_future()
         self.task = loop.create_task(self._main(writer))
         self.task.add_done_callback(self._finished)
+
+    @property
+    def tools(self) -> dict[str, Tool]:
+        """The run's tools by name, once its inputs are in."""
+        return self._scope.toolbox.tools
 
     def cancel(self) -> None:
         """End the turn as `cancelled`. If the inputs are not in yet, nothing is stored."""
@@ -147,7 +152,7 @@ class TurnRunner:
             self._config, self.key, journal.store, journal.log, self._supervisor, self.events,
             parent, caller,
         )  # fmt: skip
-        scope.spawn = self._spawn
+        scope.spawn, scope.logged_result = self._spawn, self._request.logged_result
         scope.wait_limits += self._request.wait_limits
         if self.events.deltas:
             journal.listeners.append(self._tell)

@@ -155,12 +155,13 @@ class Settled(_Entry, frozen=True):
 class Stopped(_Entry, frozen=True):
     """The turn is to end as soon as its running calls have settled.
 
-    Unless it is `stopped` or `patient`, they are cut off.
+    Unless it is `stopped` or `patient`, they are cut off. `by_middleware` is as for `Stored`.
     """
 
     reason: Literal["stopped", "cancelled", "limit", "failed"]
     detail: str | None = None
     patient: bool = False
+    by_middleware: bool = False
 
 
 class Ended(_Entry, frozen=True):
@@ -171,10 +172,15 @@ class Ended(_Entry, frozen=True):
 
 
 class Stored(_Entry, frozen=True):
-    """A change to `ctx.state`."""
+    """A change to `ctx.state`.
+
+    Attributes:
+        by_middleware: It follows a step's results, yet none of those calls made it.
+    """
 
     values: dict[str, Any] = {}
     removed: tuple[str, ...] = ()
+    by_middleware: bool = False
 
 
 class Spent(_Entry, frozen=True):

@@ -99,5 +99,9 @@ class Approvals:
 
 
 def _is_outdated(approval: Approval, now: Contract) -> bool:
-    then = approval.wait.contract
-    return then is not None and any(then.get(n) != now.get(n) for n in (_VERSION, *approval.args))
+    return has_changed(approval.wait.contract, now, approval.args)
+
+
+def has_changed(then: Contract | None, now: Contract, args: dict[str, Any]) -> bool:
+    """Whether a tool has become another, as far as a call with these arguments goes."""
+    return then is not None and any(then.get(name) != now.get(name) for name in (_VERSION, *args))

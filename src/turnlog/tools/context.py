@@ -40,6 +40,11 @@ class Context(ABC, Generic[DepsT]):
         return self.parent.root if self.parent else self
 
     @property
+    def replaying(self) -> bool:
+        """Whether this is a replay of a stored turn, which should have no effect on the world."""
+        return False
+
+    @property
     @abstractmethod
     def inputs(self) -> Sequence[str | Message | Answer]:
         """The run's inputs, as they left `on_agent`. Empty until they have."""
