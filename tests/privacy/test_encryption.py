@@ -108,7 +108,7 @@ async def test_a_rotation_does_not_bring_back_what_is_redacted_meanwhile():
         meanwhile = None
 
         async def overwrite(self, key, batch, entries):
-            if action := self.meanwhile:
+            if not key.part and (action := self.meanwhile):
                 self.meanwhile = None
                 await action()
             await super().overwrite(key, batch, entries)

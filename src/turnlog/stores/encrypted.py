@@ -1,11 +1,13 @@
 """A store that encrypts all that it passes on to another, and the rotation of its keys."""
 
+import asyncio
 import base64
 import logging
 import math
 import os
-from collections.abc import AsyncIterator, Callable, Hashable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -23,6 +25,7 @@ from turnlog.stores.changes import (
 )
 from turnlog.stores.keyring import Keyring
 from turnlog.stores.keys import session_id, topic
+from turnlog.stores.listing import is_still_listed
 from turnlog.stores.protocol import Batch, Key, Page, Query, SessionInfo, Store
 from turnlog.stores.urls import store_at
 
@@ -35,9 +38,12 @@ KEYS_IN_USE = Key("\0store", "\0keys", "keys")
 PLAIN_FIELDS = ("user", "session", "status", "created_at", "updated_at", "due", "reason")
 
 MAX_RACES = 100
+_AT_ONCE = 32
 _PAGE = 1000
 _TITLE = "encrypted:"
 _SHORTEST_TITLE = 100  # more than any title that is a user's words
+
+_Job = Callable[[], Awaitable[int]]
 
 
 class Encrypted(FeedStore):
@@ -166,10 +172,11 @@ class Encrypted(FeedStore):
         """
         await self._check_keys(writing=True)
         seen = rewritten = 0
-        async for count in self._rotations():
-            seen, rewritten = seen + 1, rewritten + count
-            if progress:
-                progress(seen)
+        for rotations in self._log_rotations(), self._row_rotations():
+            async for count in _side_by_side(rotations):
+                seen, rewritten = seen + 1, rewritten + count
+                if progress:
+                    progress(seen)
         await self._record_keys(lambda _: self._keys.ids[:1])
         await self.purge()
         return rewritten
@@ -181,13 +188,15 @@ class Encrypted(FeedStore):
             if is_indexed and (db := store.database()):
                 await drop_derived(db, tracker)
 
-    async def _rotations(self) -> AsyncIterator[int]:
+    async def _log_rotations(self) -> AsyncIterator[_Job]:
         async for key in self.logs():
-            yield await self._rotate_log(key)
+            yield partial(self._rotate_log, key)
+
+    async def _row_rotations(self) -> AsyncIterator[_Job]:
         query = Query(limit=_PAGE)
         while rows := await self.store.sessions(query):
             for row in rows:
-                yield await self._rotate_row(row)
+                yield partial(self._rotate_row, row)
             query = query.replace(after=rows[-1])
 
     async def _rotate_log(self, key: Key) -> int:
@@ -221,9 +230,7 @@ class Encrypted(FeedStore):
         key, info = Key(row.user, row.session), self._open_row(row)
         page = await self.store.read(key, 0, 0)
         # A row changes only with its log. If it has since, its writer has used the newest key.
-        just_after = math.nextafter(row.updated_at, math.inf)
-        listed = await self.store.sessions(Query(row.user, updated_before=just_after, limit=_PAGE))
-        if page.version and row in listed:
+        if page.version and await is_still_listed(self.store, row):
             with suppress(Conflict):
                 await self.overwrite(key, Batch(page.log_id, page.version, (), info=info), {})
                 return 1
@@ -310,6 +317,18 @@ class _OpeningTracker(Tracker):
 
     async def acknowledge(self, reader: Reader, read: Sequence[Acknowledgement]) -> None:
         await self._tracker.acknowledge(reader, read)
+
+
+async def _side_by_side(jobs: AsyncIterator[_Job]) -> AsyncIterator[int]:
+    """The jobs' results. Several run at once, so that their writes share a sync."""
+    while True:
+        some = [job for _ in range(_AT_ONCE) if (job := await anext(jobs, None))]
+        if not some:
+            return
+        for result in await asyncio.gather(*(job() for job in some), return_exceptions=True):
+            if isinstance(result, BaseException):
+                raise result
+            yield result
 
 
 def is_sealed(row: SessionInfo) -> bool:

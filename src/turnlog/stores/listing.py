@@ -1,6 +1,7 @@
 """The list of sessions: how an index row is stored, and how a page of them is read."""
 
 import logging
+import math
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import msgspec
 
 from turnlog.stores.changes import Change
 from turnlog.stores.keys import label_ids, session_id, user_id
-from turnlog.stores.protocol import Key, Query, SessionInfo
+from turnlog.stores.protocol import Key, Query, SessionInfo, Store
 
 logger = logging.getLogger("turnlog")
 
@@ -69,6 +70,16 @@ async def page(
         if len(found) >= query.limit or len(rows) < wider.limit:
             return found[: query.limit]
         wider = query.replace(limit=wider.limit * 2)
+
+
+async def is_still_listed(store: Store, info: SessionInfo) -> bool:
+    """Whether a session's row is still as it was listed."""
+    query = Query(info.user, updated_before=math.nextafter(info.updated_at, math.inf), limit=2)
+    while info not in (rows := await store.sessions(query)):
+        if not rows or rows[-1].updated_at < info.updated_at:
+            return False
+        query = query.replace(after=rows[-1], limit=100)
+    return True
 
 
 def bound(query: Query) -> tuple[float, str] | None:

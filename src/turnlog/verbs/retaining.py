@@ -1,11 +1,11 @@
 """Deleting what has been kept for long enough."""
 
 import logging
-import math
 from contextlib import suppress
 
 from turnlog.errors import InvalidInput, SessionBusy, StoreError
 from turnlog.session.entries import decode
+from turnlog.stores.listing import is_still_listed
 from turnlog.stores.protocol import Key, Query, SessionInfo
 from turnlog.verbs.privacy import Privacy, Progress
 
@@ -79,5 +79,4 @@ class Retaining(Privacy):
             if page.entries and decode(page.entries[0]).at < cutoff:
                 return True
         # The entry may be damaged, or come from a worker whose clock is wrong. The list decides.
-        just_after = math.nextafter(listed.updated_at, math.inf)
-        return listed in await self.store.sessions(Query(listed.user, updated_before=just_after))
+        return await is_still_listed(self.store, listed)
