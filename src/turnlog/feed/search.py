@@ -102,15 +102,15 @@ SEARCH = SearchIndex()
 def _terms(update: Update, info: SessionInfo, known: Sequence[Any] | None) -> set[int]:
     terms: set[int] = set()
     if known and not update.reset:
-        terms = set(map(int, known[1].split())) - _attributes(_decode_info(known[0]))
+        terms = set(map(int, known[1].split())) - attributes_of(_decode_info(known[0]))
     said, hidden = set[str](), set[str]()
     for entry, path in _standing(update.entries):
         for text, is_shown in _texts(entry):
             (said if is_shown and not path else hidden).update(terms_of(text))
-    return terms | hashed("said", said) | hashed("hidden", hidden - said) | _attributes(info)
+    return terms | hashed("said", said) | hashed("hidden", hidden - said) | attributes_of(info)
 
 
-def _attributes(of: SessionInfo | Query) -> set[int]:
+def attributes_of(of: SessionInfo | Query) -> set[int]:
     """The terms by which a search is filtered."""
     values = {"user": of.user, "status": of.status, "reason": of.reason}
     named = [f"{name}:{value}" for name, value in values.items() if value is not None]
@@ -152,7 +152,8 @@ def _values(value: object) -> Iterator[str]:
                 yield str(found)
 
 
-def _place(time: float) -> int:
+def place_of(time: float) -> int:
+    """The first place in the index for a session that was last written then."""
     return int(min(max(time, 0), 2**42) * 1e6)
 
 
@@ -161,7 +162,7 @@ async def _free_places(db: Database, infos: list[SessionInfo], freed: Collection
     while True:
         places: dict[int, None] = {}
         for info in infos:
-            place = _place(info.updated_at)
+            place = place_of(info.updated_at)
             while place in taken or place in places:
                 place += 1
             places[place] = None
@@ -183,7 +184,7 @@ def conditions_of(text: object, query: Query, *, hidden: bool) -> list[set[int]]
         hashed("said", [term]) | hashed("hidden", [term] if hidden else [])
         for term in set(terms_of(text, is_query=True))
     ]
-    return words and words + [{term} for term in _attributes(query)]
+    return words and words + [{term} for term in attributes_of(query)]
 
 
 async def matches(
@@ -191,10 +192,13 @@ async def matches(
 ) -> AsyncGenerator[SessionInfo, None]:
     """The sessions that meet the conditions and pass the query's filters, latest first."""
     until = query.updated_before
-    below, least = 2**63 - 1 if until is None else _place(until) + _SPREAD, _place(query.since or 0)
+    below, least = (
+        2**63 - 1 if until is None else place_of(until) + _SPREAD,
+        place_of(query.since or 0),
+    )
     if after := query.after:
         sql = "SELECT place FROM turnlog_search WHERE session = $1"
-        start, rows = _place(after.updated_at), await db.fetch(sql, session_id(after))
+        start, rows = place_of(after.updated_at), await db.fetch(sql, session_id(after))
         is_unmoved = rows and 0 <= rows[0][0] - start < _SPREAD
         below = min(below, rows[0][0] if is_unmoved else start)
     fetch = _sqlite_page if db.dialect == "sqlite" else _postgres_page
