@@ -81,7 +81,9 @@ async def _drain_rates(site: Site, agent: Agent) -> str:
     await agent.search("orders")
     turns = BACKLOG // AT_ONCE * AT_ONCE
     written = await _timed(site, _write(agent, turns, AT_ONCE))
-    parts = [f"a worker writes {turns / written[0]:,.0f} turns a second ({written[1] / turns * 1000:.2f} ms of CPU each)"]
+    parts = [
+        f"a worker writes {turns / written[0]:,.0f} turns a second ({written[1] / turns * 1000:.2f} ms of CPU each)"
+    ]
     for label, work in ("the feed", _drain(agent, "audit")), ("the index", agent.search("orders")):
         wall, cpu = await _timed(site, work)
         parts.append(

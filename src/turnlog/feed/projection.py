@@ -14,7 +14,7 @@ from typing import ClassVar
 
 from turnlog.feed.reading import holding
 from turnlog.feed.scanner import Scanner
-from turnlog.feed.updates import SESSIONS, Cursor, Update, read_update, read_updates
+from turnlog.feed.updates import SESSIONS, Cursor, Update, read_updates
 from turnlog.log.logs import Logs
 from turnlog.session.entries import Entry
 from turnlog.stores.changes import OWN_PREFIX, Change, FeedStore, Reader, Tracker, drop_derived
@@ -201,6 +201,6 @@ class _Tables:
         for n, update in enumerate(updates):
             if any(self._projection.starts_over(each.entry) for each in update.entries):
                 again = update.change._replace(cursor=None)
-                updates[n] = await read_update(store, reader, again, whole=True)
+                [updates[n]] = await read_updates(store, reader, [again], whole=True)
                 updates[n].reset = True
         return updates

@@ -1,6 +1,5 @@
 """What is new in a session since a cursor, with its sub-agents' entries in their places."""
 
-import asyncio
 import logging
 import math
 import time
@@ -14,13 +13,13 @@ from turnlog.errors import StoreError, UnreadableLog, WrongKey
 from turnlog.log.logs import copied_entries
 from turnlog.session import entries as e
 from turnlog.session import events as ev
-from turnlog.stores.changes import Acknowledgement, Change, Reader
-from turnlog.stores.protocol import Key, SessionInfo, Store
+from turnlog.stores.changes import Acknowledgement, Change, FeedStore, Reader, read_each
+from turnlog.stores.protocol import Key, Page, SessionInfo, Store
 
 logger = logging.getLogger("turnlog")
 
 SESSIONS = 256  # in a batch
-AT_ONCE = 32  # of those, read side by side
+AT_ONCE = 64  # of those, in one reading
 ENTRIES = 200  # of one session in a batch
 BATCH_BYTES = 8 * 2**20
 
@@ -111,37 +110,49 @@ _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(Cursor).decode
 
 
-async def read_updates(store: Store, reader: Reader, changes: Sequence[Change]) -> list[Update]:
-    """The updates for the first of these changes: as many as make a batch."""
+async def read_updates(
+    store: Store, reader: Reader, changes: Sequence[Change], *, whole: bool = False
+) -> list[Update]:
+    """The updates for the first of these changes: as many as make a batch.
+
+    Each has a bounded part of what is new in its session, or with `whole` all of it.
+    """
     updates: list[Update] = []
     for start in range(0, len(changes), AT_ONCE):
-        readings = (read_update(store, reader, c) for c in changes[start : start + AT_ONCE])
-        updates += await asyncio.gather(*readings)
+        updates += (some := [_begin(reader, change) for change in changes[start : start + AT_ONCE]])
+        live = [update for update in some if update.info]
+        for update, page in zip(live, await _first_pages(store, live), strict=True):
+            walk = _Walk(store, reader, update, whole, page)
+            try:
+                update.is_done = await walk.log(update.key, update.cursor, ())
+            except UnreadableLog as error:  # the others go on, and this one at its next write
+                logger.error("The feed cannot go on with %r. %s", update.key.session, error)
         if sum(update.size for update in updates) >= BATCH_BYTES:
             break
     return updates
 
 
-async def read_update(
-    store: Store, reader: Reader, change: Change, *, whole: bool = False
-) -> Update:
-    """The update for one change: a bounded part of what is new, or with `whole` all of it."""
+def _begin(reader: Reader, change: Change) -> Update:
+    """The update for a change, before any entry is read."""
     is_first = change.cursor is None
     cursor = _decode(change.cursor) if change.cursor else Cursor()
     update = Update(change, change.key or Key("", ""), change.info, cursor)
-    if change.key is None:
-        return update
-    if change.was_deleted if is_first else (cursor.log_id and change.info is None):
-        _note_deletion(update)
-    if change.info is not None:
+    if change.key:
+        if change.was_deleted if is_first else (cursor.log_id and change.info is None):
+            _note_deletion(update)
         update.cursor.is_skipping |= is_first and not reader.reads_past
-        walk = _Walk(store, reader, update, whole)
-        try:
-            update.is_done = await walk.log(update.key, update.cursor, ())
-        except UnreadableLog as error:  # the other sessions go on, and this one at its next write
-            logger.error("The feed cannot go on with %r. %s", update.key.session, error)
-    update.reset |= update.info is None
+        update.reset |= change.info is None
     return update
+
+
+async def _first_pages(store: Store, updates: list[Update]) -> Sequence[Page | None]:
+    starts = [(update.key, update.cursor.position) for update in updates]
+    try:
+        if starts and isinstance(store, FeedStore) and store.encrypts is not None:
+            return await store.read_many(starts, ENTRIES)
+        return await read_each(store, starts, ENTRIES)  # a subclass's `read` may decrypt
+    except UnreadableLog:  # each is then read alone, so that it holds up no other
+        return [None] * len(starts)
 
 
 def _note_deletion(update: Update) -> None:
@@ -163,16 +174,19 @@ def _entry(data: bytes) -> e.Entry:
 class _Walk:
     """Goes through a session's logs in the order in which they were written."""
 
-    def __init__(self, store: Store, reader: Reader, update: Update, whole: bool) -> None:
+    def __init__(
+        self, store: Store, reader: Reader, update: Update, whole: bool, first: Page | None
+    ) -> None:
         self._store, self._since, self._update = store, reader.since, update
         self._room = math.inf if whole else ENTRIES
-        self._copied = 0
+        self._copied, self._first = 0, first
 
     async def log(self, key: Key, cursor: Cursor, path: Path, *, one_run: bool = False) -> bool:
         """Read on. Returns whether the end was reached; if not, nothing may be read after this."""
         update = self._update
         while self._room > 0:
-            page = await self._store.read(key, cursor.position, ENTRIES)
+            page = self._first or await self._store.read(key, cursor.position, ENTRIES)
+            self._first = None
             if not path and cursor.log_id not in ("", page.log_id):
                 _note_deletion(update)
                 update.entries.clear()

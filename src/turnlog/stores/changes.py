@@ -4,13 +4,14 @@ There is no position in a global order, which a slow commit could fall behind. T
 marks its session as changed, and a mark is cleared only if no write has come since it was taken.
 """
 
+import asyncio
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from turnlog.stores.database import Database, Statement
-from turnlog.stores.protocol import Key, SessionInfo, Store
+from turnlog.stores.protocol import Key, Page, SessionInfo, Store
 
 OWN_PREFIX = "turnlog."  # of the readers that feed derived tables
 
@@ -107,9 +108,18 @@ class FeedStore(Store):
     def changes(self) -> Tracker | None:
         """Its tracker, if it has one."""
 
+    async def read_many(self, starts: Sequence[tuple[Key, int]], limit: int) -> list[Page]:
+        """`read` for each log, from its own place. Override it to save round trips."""
+        return await read_each(self, starts, limit)
+
     def database(self) -> Database | None:
         """Where tables derived from its logs are kept. With none, they are kept in memory."""
         return None
+
+
+async def read_each(store: Store, starts: Sequence[tuple[Key, int]], limit: int) -> list[Page]:
+    """`FeedStore.read_many`, for any store."""
+    return await asyncio.gather(*(store.read(key, after, limit) for key, after in starts))
 
 
 async def drop_derived(db: Database, tracker: Tracker, name: str | None = None) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Mapping, Sequence
 from contextlib import aclosing
 from functools import partial
+from itertools import groupby
 from typing import Any, TypeVar
 
 from turnlog.loops import PerLoop
@@ -25,6 +26,11 @@ from turnlog.stores.sql_changes import SQLTracker
 T = TypeVar("T")
 
 _READ = "SELECT * FROM turnlog_read_page($1, $2, $3, $4, $5, $6, $7)"
+_READ_MANY = """
+SELECT page.*, place FROM unnest($1::text[], $2::text[], $3::text[]::bigint[])
+WITH ORDINALITY AS logs (session, part, start, place),
+turnlog_read_page(session, part, start, $4, $5, NULL, NULL) AS page ORDER BY place, _number
+"""
 _APPEND = "SELECT * FROM turnlog_append($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13)"
 _APPEND_LABELED = _APPEND.replace("append", "append_labeled").replace("$13", "$13, $14")
 _OVERWRITE = f"SELECT * FROM turnlog_overwrite({', '.join(f'${n}' for n in range(1, 18))})"
@@ -162,6 +168,13 @@ class PostgresStore(FeedStore):
 
         return await self._endpoint.bounded(look())
 
+    async def read_many(self, starts: Sequence[tuple[Key, int]], limit: int) -> list[Page]:
+        sessions, parts = [session_id(key) for key, _ in starts], [key.part for key, _ in starts]
+        values = sessions, parts, [str(after) for _, after in starts], limit, PAGE_BYTES
+        rows = await self._run(lambda link: link.call(_READ_MANY, *values))
+        logs = groupby(rows, lambda row: row[-1])
+        return [_page([*log], starts[place - 1][1], limit) for place, log in logs]
+
     def changes(self) -> Tracker:
         return SQLTracker(self.database())
 
@@ -184,12 +197,7 @@ class PostgresStore(FeedStore):
     ) -> Page | None:
         values = session_id(key), key.part, after, limit, PAGE_BYTES, owner, seconds
         rows = await self._run(lambda link: link.call(_READ, *values))
-        if not rows:
-            return None
-        log_id, version, inbox_version, now, *_ = rows[0]
-        numbered = (row[4:] for row in rows if row[4])
-        entries = page_of(numbered, after, min(version, after + limit))
-        return Page(log_id, version, entries, inbox_version, now)
+        return _page(rows, after, limit) if rows else None
 
     async def _run(self, operation: Callable[[Link], Awaitable[T]], sends: int = 0) -> T:
         pool = await self._pools.get()
@@ -199,3 +207,10 @@ class PostgresStore(FeedStore):
 
 def _joined(entries: Sequence[bytes]) -> tuple[bytes, list[str]]:
     return b"".join(entries), [str(len(entry)) for entry in entries]
+
+
+def _page(rows: list[Any], after: int, limit: int) -> Page:
+    log_id, version, inbox_version, now, *_ = rows[0]
+    numbered = (row[4:6] for row in rows if row[4])
+    entries = page_of(numbered, after, min(version, after + limit))
+    return Page(log_id, version, entries, inbox_version, now)

@@ -148,6 +148,14 @@ class RedisStore(FeedStore):
         if await self._index.is_set_up():
             await self._index.purge(force=force)
 
+    async def read_many(self, starts: Sequence[tuple[Key, int]], limit: int) -> list[Page]:
+        wanted = [(session_id(key), key.part, after) for key, after in starts]
+        arguments: dict[int, list[Argument]] = {}
+        for log in wanted:
+            arguments.setdefault(bucket_of(log[0]), ["read_many", limit, PAGE_BYTES]).extend(log)
+        pages = {b: iter(reply) for b, reply in (await self._on_buckets(arguments)).items()}
+        return [_page(next(pages[bucket_of(session)])) for session, _, _ in wanted]
+
     def changes(self) -> Tracker:
         return self._tracker
 

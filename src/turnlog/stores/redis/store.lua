@@ -88,6 +88,16 @@ function op.read(part, after, limit, bytes)
   return page
 end
 
+-- `session` is the start of the name of each session in the bucket. Ids, parts and places follow.
+function op.read_many(limit, bytes)
+  local start, pages = session, {}
+  for argument = 4, #ARGV, 3 do
+    session = start .. ARGV[argument]
+    pages[#pages + 1] = op.read(ARGV[argument + 1], ARGV[argument + 2], limit, bytes)
+  end
+  return pages
+end
+
 function op.acquire(part, after, limit, bytes, owner, span)
   local holder, expires = unpack(call('HMGET', session, 'owner', 'expires'))
   if holder and holder ~= owner and tonumber(expires) > now then return false end

@@ -93,6 +93,10 @@ class SQLiteStore(FeedStore):
         except (sqlite3.Error, OSError) as error:
             raise StoreError(f"SQLite cannot use {self.path}: {error}") from None
 
+    async def read_many(self, starts: Sequence[tuple[Key, int]], limit: int) -> list[Page]:
+        logs = [(session_id(key), key.part, after) for key, after in starts]
+        return await self._worker.run(Access.READ, tables.read_many, logs, limit)
+
     def changes(self) -> Tracker:
         return SQLTracker(self.database())
 

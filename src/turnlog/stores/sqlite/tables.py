@@ -53,6 +53,10 @@ def read(db: Connection, session: str, part: str, after: int, limit: int) -> Pag
         return Page(log_id, version, page_of(rows, after, last), inbox_version)
 
 
+def read_many(db: Connection, logs: list[tuple[str, str, int]], limit: int) -> list[Page]:
+    return [read(db, *log, limit) for log in logs]
+
+
 def append(db: Connection, session: str, part: str, batch: Batch) -> int:
     [(holder, number, log_id, version, inbox_version)] = db.execute(_STATE, (session, part))
     if conflict := refusal(batch, holder, log_id, version):
