@@ -82,7 +82,8 @@ async def _drain_rates(site: Site, agent: Agent) -> str:
     turns = BACKLOG // AT_ONCE * AT_ONCE
     written = await _timed(site, _write(agent, turns, AT_ONCE))
     parts = [
-        f"a worker writes {turns / written[0]:,.0f} turns a second ({written[1] / turns * 1000:.2f} ms of CPU each)"
+        f"a worker writes {turns / written[0]:,.0f} turns a second",
+        f"at {written[1] / turns * 1000:.2f} ms of CPU each",
     ]
     for label, work in ("the feed", _drain(agent, "audit")), ("the index", agent.search("orders")):
         wall, cpu = await _timed(site, work)

@@ -8,8 +8,10 @@ import pytest
 
 from tests.feed.reading import drained, found, said, until
 from tests.kit import Gate, S, agent_of, collect
+from tests.server.live import served
 from turnlog import Approve, InvalidInput, Key, SessionBusy, Sessions
 from turnlog import events as ev
+from turnlog.server import create_app
 from turnlog.stores import Batch
 from turnlog.testing import call
 
@@ -50,6 +52,28 @@ async def test_a_batch_comes_again_until_the_next_is_asked_for(store):
         await agent.append("Two", **S)  # between the reading of a batch and its acknowledgement
         assert said(await anext(feed)) == ["Two"]
     assert said(await drained(agent)) == ["Two"]
+
+
+async def test_over_http_a_receipt_acknowledges_a_batch(store):
+    agent = agent_of(store=store)
+    async with served(create_app(agent)) as client:
+
+        async def read(after=None):
+            body = {"name": "audit", "receipt": after and after["receipt"]}
+            page = await client.post("/api/feed", body)
+            return page, [event["type"] for event in page["events"]]
+
+        await agent.append("One", **S)
+        first, _ = await read()
+        assert await read() == (first, ["message"])
+        await agent.append("Two", "Three", **S)
+        second, types = await read(first)
+        assert types == ["message", "message"]
+        await agent.delete("s")
+        third, types = await read(second)
+        assert (types, (await read(third))[1], (await read())[1]) == (["deleted"], [], [])
+        for name, receipt in ("another", first["receipt"]), ("audit", "né"):
+            await client.post("/api/feed", {"name": name, "receipt": receipt}, 400)
 
 
 async def test_one_reader_has_a_name_at_a_time(store):

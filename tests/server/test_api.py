@@ -214,6 +214,7 @@ async def test_the_document_is_valid_and_every_operation_does_as_it_says(shop):
         await attempt("post", "/feedback", {"rating": "up", "comment": "Quick"})
         for path in ("/messages", "/conversation", "/events", "/stream", "/feedback", "/requests"):
             await attempt("get", path)
+        await attempt("post", "/api/feed", {"name": "audit"})
         await attempt("post", "/labels", {"labels": {"tenant": "acme"}})
         first = (await client.get("/api/sessions/s/messages"))["messages"][0]
         await attempt("post", "/redactions", {"message_id": first["id"]})

@@ -45,6 +45,8 @@ async def test_no_route_reaches_another_tenants_session(site):
             body = BODIES.get(last, {}) if op.method == "POST" else None
             await boss.call(op.method, f"{path}/{last}?user=mei", 404, json=body)
     assert (await boss.get("/api/waiting"))["waiting"] == []
+    for caller in boss, client.of("mei"):
+        await caller.post("/api/feed", {"name": "audit"}, 403)
     for tenant, count in ("acme", 0), ("globex", 1):
         page = await client.of(f"boss@{tenant}").get("/api/search?q=secret")
         assert len(page["sessions"]) == count

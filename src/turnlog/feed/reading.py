@@ -1,22 +1,52 @@
 """Reading the feed under a name, which one process holds at a time."""
 
 import asyncio
+import base64
 import math
 import time
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from typing import Annotated
+
+import msgspec
 
 from turnlog.backoff import pause
 from turnlog.errors import InvalidInput, SessionBusy, StoreError
 from turnlog.feed.scanner import FEED_USER, StoredScanner
-from turnlog.feed.updates import SESSIONS, read_updates
+from turnlog.feed.updates import SESSIONS, Cursor, Update, read_updates
 from turnlog.log.lease import Lease
 from turnlog.log.logs import Logs
 from turnlog.session.events import FeedEvent
-from turnlog.stores.changes import OWN_PREFIX, FeedStore, Reader, Tracker
+from turnlog.stores.changes import OWN_PREFIX, Acknowledgement, FeedStore, Reader, Tracker
 from turnlog.stores.protocol import Key, Store
 
 MAX_NAME = 200
+
+
+class FeedBatch:
+    """Some of the feed's events."""
+
+    def __init__(self, name: str, events: list[FeedEvent], updates: list[Update]) -> None:
+        self.events, self._name, self._updates = events, name, updates
+
+    @property
+    def receipt(self) -> str:
+        """What acknowledges the events in a later reading, by any process."""
+        cursors = {update.id: update.cursor for update in self._updates}
+        return base64.urlsafe_b64encode(msgspec.json.encode((self._name, cursors))).decode()
+
+
+_Receipt = tuple[str, dict[Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{32}\Z")], Cursor]]
+
+
+def _acknowledgements(name: str, receipt: str) -> list[Acknowledgement]:
+    """They move the cursors and leave the marks, which the reading that follows clears."""
+    with suppress(ValueError, msgspec.DecodeError, RecursionError):
+        of, cursors = msgspec.json.decode(base64.urlsafe_b64decode(receipt), type=_Receipt)
+        if of == name:
+            saved = ((id, msgspec.json.encode(cursor).decode()) for id, cursor in cursors.items())
+            return [Acknowledgement(id, -1, cursor, False, False) for id, cursor in saved]
+    raise InvalidInput(f"{receipt!r:.80} is not the receipt of a batch of the feed {name!r}.")
 
 
 def reader_name(name: object) -> str:
@@ -44,17 +74,16 @@ async def holding(store: Store, name: str, seconds: float, patience: float) -> A
         try:
             await lease.acquire(patience)
         except SessionBusy:
-            raise SessionBusy(
-                f"Another caller is reading the feed {name!r}. Try again later."
-            ) from None
+            work = "building the index" if name.startswith(OWN_PREFIX) else "reading the feed"
+            raise SessionBusy(f"Another caller is {work} {name!r}. Try again later.") from None
         yield lease
     finally:
         await lease.release()
 
 
 async def batches(
-    logs: Logs, name: str, *, reads_past: bool, patience: float
-) -> AsyncGenerator[list[FeedEvent], None]:
+    logs: Logs, name: str, *, reads_past: bool, patience: float, receipt: str | None = None
+) -> AsyncGenerator[FeedBatch, None]:
     """Batches of events, and an empty one whenever there are no more yet.
 
     Asking for the next acknowledges the last. Once the first has come, it rides out a store that
@@ -63,8 +92,10 @@ async def batches(
     Args:
         reads_past: Whether a new name gets what is stored already.
         patience: How long to wait while another process reads this name.
+        receipt: That of a batch from an earlier reading, which is first acknowledged.
     """
     failures, deadline = 0, -math.inf
+    earlier = [] if receipt is None else _acknowledgements(name, receipt)
     while True:
         try:
             await logs.check_keys()
@@ -72,12 +103,14 @@ async def batches(
             async with holding(logs.store, name, logs.lease_seconds, patience) as lease:
                 reader = await tracker.register(Reader(name, time.time(), reads_past))
                 await tracker.backlog(reader)
+                if earlier:
+                    await tracker.acknowledge(reader, earlier)
                 while not lease.failure:
                     changes = await tracker.take(reader, SESSIONS)
                     updates = await read_updates(logs.store, reader, changes)
                     events = [e for each in updates for e in each.events(copies=reader.reads_past)]
                     if events or not updates:
-                        yield events
+                        yield FeedBatch(name, events, updates)
                     failures, deadline = 0, time.monotonic() + logs.busy_seconds
                     if updates and not lease.failure:
                         read = [each.acknowledgement(each.saved_cursor) for each in updates]

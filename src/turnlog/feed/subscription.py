@@ -121,7 +121,8 @@ class _Pump:
 
     async def _read(self) -> None:
         async with aclosing(batches(self._logs, self._name, reads_past=False, patience=0)) as feed:
-            async for events in feed:
+            async for batch in feed:
+                events = batch.events
                 for start in range(0, len(events), MAX_BATCH):
                     await self._deliver(events[start : start + MAX_BATCH])
                 if not events and self._closing.is_set():

@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import msgspec
 
@@ -37,7 +37,7 @@ class Cursor(msgspec.Struct, omit_defaults=True):
     """
 
     log_id: str = ""
-    position: int = 0
+    position: Annotated[int, msgspec.Meta(ge=0, lt=2**32)] = 0
     agent: str = ""
     children: dict[str, "Cursor"] = {}
     is_running: bool = False

@@ -9,7 +9,7 @@ from typing import Unpack
 
 from turnlog.errors import InvalidInput, SessionBusy, StoreError
 from turnlog.feed.projection import Progress, Projection, catch_up, forget, in_use
-from turnlog.feed.reading import batches, holding, reader_name, tracker_of
+from turnlog.feed.reading import FeedBatch, batches, holding, reader_name, tracker_of
 from turnlog.feed.search import SEARCH, conditions_of, matches
 from turnlog.log.titles import with_titles
 from turnlog.reports.tables import REPORT_TABLES
@@ -49,13 +49,27 @@ class Feeding(Connected):
         patience = math.inf if follow else self._logs.busy_seconds
         feed = batches(self._logs, reader_name(name), reads_past=True, patience=patience)
         async with aclosing(feed):
-            async for events in feed:
-                if events:
-                    yield events
+            async for batch in feed:
+                if batch.events:
+                    yield batch.events
                 elif follow:
                     await asyncio.sleep(POLL_SECONDS)
                 else:
                     return
+
+    async def feed_batch(self, name: str, *, receipt: str | None = None) -> FeedBatch:
+        """One batch of `feed`, for a reader that keeps nothing open. It may have no `events`.
+
+        Args:
+            receipt: That of the batch before. Without it, that batch comes again.
+
+        Raises:
+            SessionBusy: Another process is reading the name.
+        """
+        self._require_no_scope()
+        feed = batches(self._logs, reader_name(name), reads_past=True, patience=0, receipt=receipt)
+        async with aclosing(feed):
+            return await anext(feed)
 
     async def feeds(self) -> list[str]:
         """The names under which the feed has been read, those of observers included."""

@@ -6,12 +6,22 @@ from typing import Any
 from starlette.requests import Request
 from starlette.responses import Response
 
-from turnlog.server.api import acting, feedback, finding, inspecting, privacy, reading, reporting
+from turnlog.server.api import (
+    acting,
+    feed,
+    feedback,
+    finding,
+    inspecting,
+    privacy,
+    reading,
+    reporting,
+)
 from turnlog.server.api.openapi import describe
 from turnlog.server.errors import Json
 
 OPERATIONS = (
     *finding.operations,
+    *feed.operations,
     *reading.operations,
     *inspecting.operations,
     *acting.operations,
