@@ -13,6 +13,8 @@ from tests.stores.logs import KEY, until
 from tests.stores.relay import Relay
 from turnlog import Agent, SessionBusy, Sessions, StoreError
 from turnlog.stores import Batch, Key, MemoryStore, RedisStore
+from turnlog.stores.endpoint import Endpoint
+from turnlog.stores.pool import Pool, PoolTerms
 from turnlog.testing import ScriptedModel, call
 
 
@@ -158,3 +160,20 @@ async def test_followers_of_a_store_that_is_down_take_turns_to_try_it():
     assert {event.text for event in await seconds} == {"two"}
     for follower in followers:
         await follower.aclose()
+
+
+async def test_a_busy_pool_keeps_its_connections():
+    opened = []
+
+    class Connection:
+        async def abort(self):
+            pass
+
+    async def connect():
+        opened.append(Connection())
+        return opened[-1]
+
+    pool = Pool(connect, (), PoolTerms(Endpoint("redis://127.0.0.1?connections=3", "Redis", ())))
+    await asyncio.gather(*(pool.run(lambda _: asyncio.sleep(0)) for _ in range(30)))
+    await pool.aclose()
+    assert len(opened) == 3

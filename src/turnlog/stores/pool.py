@@ -74,7 +74,8 @@ class Pool(Generic[C]):
         self._connect, self._terms = connect, terms
         self._lost: tuple[type[Exception], ...] = (OSError, *lost)
         self._idle: list[tuple[C, float]] = []
-        self._busy = 0
+        self._busy = 0  # operations that have had their turn, with a connection or not yet
+        self._in_use = 0
         self._queue: deque[asyncio.Future[None]] = deque()
         self._answered_at = -math.inf
         self._trimming: asyncio.TimerHandle | asyncio.Task[None] | None = None
@@ -153,6 +154,7 @@ class Pool(Generic[C]):
 
     async def _use(self, connection: C, operation: Callable[[C], Awaitable[T]]) -> T:
         sound = False
+        self._in_use += 1
         try:
             result = await operation(connection)
             sound = True
@@ -163,14 +165,16 @@ class Pool(Generic[C]):
         finally:
             if sound:
                 self._answered_at = time.monotonic()
-            if sound and not self._closed and not self._too_many():
+            is_kept = sound and not self._closed and not self._too_many()
+            self._in_use -= 1
+            if is_kept:
                 self._idle.append((connection, self._answered_at))
                 self._trim_soon()
             else:
                 await connection.abort()
 
     def _too_many(self) -> bool:
-        return len(self._idle) + self._busy > self._terms.size
+        return len(self._idle) + self._in_use > self._terms.size
 
     def _trim_soon(self) -> None:
         def start() -> None:

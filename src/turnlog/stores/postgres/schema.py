@@ -45,12 +45,17 @@ async def is_set_up(connection: "asyncpg.Connection[Any]") -> bool:
 async def migrate(connection: "asyncpg.Connection[Any]", place: str) -> None:
     """Run the steps that the database lacks, unless a newer turnlog has closed it to this one."""
     [(has_tables, has_record)] = await connection.fetch(_TABLES)
-    done: list[int] = []
+    done: list[str] = []
     if has_tables:
-        record = "ARRAY(SELECT number FROM turnlog_migrations)" if has_record else "'{}'::int[]"
+        # As text, since asyncpg has to look up any other type of array, on each connection.
+        record = (
+            "ARRAY(SELECT number::text FROM turnlog_migrations)" if has_record else "'{}'::text[]"
+        )
         [(version, done)] = await connection.fetch(
             f"SELECT max(version), {record} FROM turnlog_schema"
         )
         migrations.check_version(version, place)
-    if missing := [_STEP.format(number=n, sql=sql) for n, sql in STEPS.items() if n not in done]:
+    if missing := [
+        _STEP.format(number=n, sql=sql) for n, sql in STEPS.items() if str(n) not in done
+    ]:
         await connection.execute(_PREAMBLE + "".join(missing))
