@@ -13,7 +13,7 @@ from turnlog.errors import StoreError, UnreadableLog, WrongKey
 from turnlog.log.logs import copied_entries
 from turnlog.session import entries as e
 from turnlog.session import events as ev
-from turnlog.stores.changes import Acknowledgement, Change, FeedStore, Reader, read_each
+from turnlog.stores.changes import Acknowledgement, Change, Reader, read_many
 from turnlog.stores.protocol import Key, Page, SessionInfo, Store
 
 logger = logging.getLogger("turnlog")
@@ -148,9 +148,7 @@ def _begin(reader: Reader, change: Change) -> Update:
 async def _first_pages(store: Store, updates: list[Update]) -> Sequence[Page | None]:
     starts = [(update.key, update.cursor.position) for update in updates]
     try:
-        if starts and isinstance(store, FeedStore) and store.encrypts is not None:
-            return await store.read_many(starts, ENTRIES)
-        return await read_each(store, starts, ENTRIES)  # a subclass's `read` may decrypt
+        return await read_many(store, starts, ENTRIES)
     except UnreadableLog:  # each is then read alone, so that it holds up no other
         return [None] * len(starts)
 

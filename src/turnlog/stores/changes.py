@@ -110,15 +110,21 @@ class FeedStore(Store):
 
     async def read_many(self, starts: Sequence[tuple[Key, int]], limit: int) -> list[Page]:
         """`read` for each log, from its own place. Override it to save round trips."""
-        return await read_each(self, starts, limit)
+        return await _read_each(self, starts, limit)
 
     def database(self) -> Database | None:
         """Where tables derived from its logs are kept. With none, they are kept in memory."""
         return None
 
 
-async def read_each(store: Store, starts: Sequence[tuple[Key, int]], limit: int) -> list[Page]:
-    """`FeedStore.read_many`, for any store."""
+async def read_many(store: Store, starts: Sequence[tuple[Key, int]], limit: int) -> list[Page]:
+    """`FeedStore.read_many`, for any store. It bypasses no subclass's `read`, which may decrypt."""
+    if starts and isinstance(store, FeedStore) and store.encrypts is not None:
+        return await store.read_many(starts, limit)
+    return await _read_each(store, starts, limit)
+
+
+async def _read_each(store: Store, starts: Sequence[tuple[Key, int]], limit: int) -> list[Page]:
     return await asyncio.gather(*(store.read(key, after, limit) for key, after in starts))
 
 

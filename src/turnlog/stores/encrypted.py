@@ -22,6 +22,7 @@ from turnlog.stores.changes import (
     Reader,
     Tracker,
     drop_derived,
+    read_many,
 )
 from turnlog.stores.keyring import Keyring
 from turnlog.stores.keys import session_id, topic
@@ -82,6 +83,11 @@ class Encrypted(FeedStore):
     async def read(self, key: Key, after: int, limit: int) -> Page:
         await self._check_keys()
         return self._open_page(key, after, await self.store.read(key, after, limit))
+
+    async def read_many(self, starts: Sequence[tuple[Key, int]], limit: int) -> list[Page]:
+        await self._check_keys()
+        pages = await read_many(self.store, starts, limit)
+        return [self._open_page(*start, page) for start, page in zip(starts, pages, strict=True)]
 
     async def acquire(
         self, key: Key, owner: str, seconds: float, after: int, limit: int
