@@ -8,12 +8,12 @@ from turnlog import Event, Message, Result, Usage
 from turnlog import events as ev
 from turnlog.server.agui.encoder import EventEncoder, FrameBuffer
 from turnlog.server.agui.frames import Json, error_frame, frame, messages_json, present
-from turnlog.server.agui.intent import differs
 from turnlog.server.agui.request import RunInput
-from turnlog.server.agui.thread import Thread, line_of
 from turnlog.server.agui.waits import STATUS, Waits, interrupt_id
+from turnlog.server.edits import differs
 from turnlog.server.errors import HTTPError
 from turnlog.server.policy import View
+from turnlog.server.thread import Thread, line_of
 from turnlog.session.conversation import Item
 
 # A snapshot with this takes down the statuses, and leaves the client's other activities alone.
@@ -75,6 +75,11 @@ class ClientState:
         """Replace the client's messages with the log's, and those that are still being written."""
         messages = [each for message in log.messages for each in messages_json(message)]
         messages += self.encoder.unlogged()
+        # A result that the client made has an id of its choosing. Under another it would move.
+        given = {m.tool_call_id: m.id for m in self._request.conversation if m.role == "tool"}
+        for message in messages:
+            if message["role"] == "tool":
+                message["id"] = given.get(message["toolCallId"], message["id"])
         # A client keeps its own order and puts what it lacks last, so first cut it back to the gap.
         held = self.buffer.held
         start = list(takewhile(lambda m: m["id"] in held or m["role"] == "tool", messages))

@@ -11,6 +11,7 @@ from turnlog import events as ev
 from turnlog.server.agui import frames
 from turnlog.server.agui.frames import Json, delta_frame, frame, present
 from turnlog.server.agui.waits import wait_id_of
+from turnlog.server.thread import answer_id
 from turnlog.session.conversation import CallItem, Item, MessageItem, Projection, reasoning_of
 
 Role = Literal["assistant", "reasoning"]
@@ -179,7 +180,7 @@ class EventEncoder:
 
     def _begin(self, role: Role, attempt: str) -> _Draft:
         self._pause()
-        id = frames.answer_id(attempt) if attempt.startswith("call_") else attempt
+        id = answer_id(attempt) if attempt.startswith("call_") else attempt
         id = frames.reasoning_id(id) if role == "reasoning" else id
         if id in self._drafts:
             self._parts += 1

@@ -6,22 +6,21 @@ from contextvars import ContextVar
 
 from starlette.responses import Response
 
-from turnlog import Key, Message, Pending, Provide, TurnInfo, TurnlogError, UnknownSession
+from turnlog import Key, Message, Pending, Provide, TurnlogError, UnknownSession
 from turnlog import events as ev
 from turnlog.server.agui.client_state import ClientState
 from turnlog.server.agui.frames import error_frame
 from turnlog.server.agui.intent import Intent, intent_of, is_covered
 from turnlog.server.agui.request import RunInput
-from turnlog.server.agui.thread import Thread
 from turnlog.server.agui.waits import Waits
+from turnlog.server.client_tools import tools_for
 from turnlog.server.connection import Connection
 from turnlog.server.errors import HTTPError, http_error_of
 from turnlog.server.following import Follower
 from turnlog.server.service import Service
 from turnlog.server.sse import EventStream, Frames
 from turnlog.server.tail import tails
-
-_NO_TURN = TurnInfo(0, "over", [], 0, None)
+from turnlog.server.thread import NO_TURN, Thread, read_until
 
 _input: ContextVar[RunInput | None] = ContextVar("turnlog.agui", default=None)
 
@@ -47,7 +46,7 @@ class Exchange:
         self._declared = {tool.name for tool in request.tools or ()}
         self._view = service.view(caller)
         self._client = ClientState(request)
-        self._turn = _NO_TURN
+        self._turn = NO_TURN
 
     async def chunks(self) -> Frames:
         """The response's body."""
@@ -85,25 +84,13 @@ class Exchange:
                 yield chunk
 
     async def _intent(self, enough: Callable[[Thread], bool]) -> Intent:
-        log = await self._read(enough)
+        key = Key(self._user, self._session)
+        log, self._client.seq, self._turn = await read_until(self._agent, key, enough)
         self._client.last = log.last
         logged = {item.wait.id for item in log.waits if item.status == "open"}
         offered = [wait for wait in self._turn.pending if wait.id in logged]
         waits = await self._waits(offered)
         return intent_of(self._request, log, waits, taken_over=self._turn.operator is not None)
-
-    async def _read(self, enough: Callable[[Thread], bool]) -> Thread:
-        agent, client = self._agent, self._client
-        with suppress(UnknownSession):
-            while True:
-                client.seq = await agent.head(self._session, user=self._user)
-                self._turn = await agent.latest_turn(self._session, user=self._user)
-                async for tail in tails(agent, Key(self._user, self._session), client.seq):
-                    if (log := Thread(tail)).lines and enough(log):
-                        break
-                if log.turns >= self._turn.number:  # or else a turn began between the first two
-                    return log
-        return Thread()
 
     async def _is_stuck(self) -> bool:
         """Whether the client is trying again at a turn that failed, or whose wait has expired."""
@@ -125,8 +112,7 @@ class Exchange:
         waits = await self._waits(self._turn.pending)
         buffer.given = {wait.call_id for wait in waits.frontend if wait.id in provided}
         buffer.stale, client.watched = intent.stale, {w.call_id for w in waits.statuses}
-        own = self._agent.tools
-        tools = [tool.tool() for tool in declared if tool.name not in own]
+        tools = tools_for(self._agent, declared)
         run = self._service.run(
             self._view, *intent.answers, *intent.messages,
             session=self._session, key=intent.key, rewind=intent.rewind, tools=tools,
@@ -149,7 +135,7 @@ class Exchange:
         """The events without the end of the turn that an edit takes back: the client dropped it."""
         for place, event in enumerate(batch):
             if isinstance(event, ev.RewindEvent):
-                self._turn = _NO_TURN
+                self._turn = NO_TURN
                 return batch[place + 1 :]
         return batch
 

@@ -6,6 +6,7 @@ from msgspec.json import encode
 
 from turnlog import Media, Message, Text, ToolResult, result_text
 from turnlog.server.errors import HTTPError
+from turnlog.server.thread import result_id
 from turnlog.session.conversation import reasoning_of
 
 Json = dict[str, Any]
@@ -35,16 +36,6 @@ def error_frame(error: HTTPError) -> bytes:
 def reasoning_id(message_id: str) -> str:
     """The id of the reasoning that goes with a message."""
     return f"{message_id}:reasoning"
-
-
-def answer_id(call_id: str) -> str:
-    """The id of the reply that a terminal call gives."""
-    return f"{call_id}:answer"
-
-
-def result_id(call_id: str) -> str:
-    """The id of the message that holds a call's result."""
-    return f"{call_id}:result"
 
 
 def call_json(id: str, name: str, arguments: str) -> Json:

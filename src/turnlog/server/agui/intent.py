@@ -2,15 +2,15 @@
 
 import re
 from dataclasses import dataclass, field
-from itertools import dropwhile
 
-from turnlog import Answer, Approve, Deny, InvalidAnswer, InvalidInput, Media, Message, Provide
-from turnlog.server.agui.frames import result_id
+from turnlog import Answer, Approve, Deny, InvalidAnswer, InvalidInput, Message, Provide
 from turnlog.server.agui.request import ClientMessage, Resume, RunInput
-from turnlog.server.agui.thread import Line, Thread
 from turnlog.server.agui.waits import Waits, answer_of, interrupt_id
+from turnlog.server.client_tools import MOVED_ON
+from turnlog.server.edits import differs, edit_of, key_of, undoes_an_operator
 from turnlog.server.errors import HTTPError
 from turnlog.server.policy import not_theirs
+from turnlog.server.thread import Thread, result_id
 
 _LATER_PART = re.compile(r"#\d+\Z")
 
@@ -60,7 +60,7 @@ def intent_of(request: RunInput, log: Thread, waits: Waits, *, taken_over: bool)
             if edited is None
             else _from(log, anchor, anchor, edited)
         )
-        if redo and (waits.view.caller.operator or not _undoes_an_operator(redo, log)):
+        if redo and (waits.view.caller.operator or not undoes_an_operator(log, redo.rewind)):
             return redo
     if not (new or answers):
         _refuse_stray_result(theirs, log)
@@ -74,18 +74,7 @@ def intent_of(request: RunInput, log: Thread, waits: Waits, *, taken_over: bool)
     stale = has_history and bool(log.lines) and anchor != len(log.lines) - 1
     stale |= any(m.role == "assistant" and m.id in log.rewound for m in theirs[shared + 1 :])
     stale |= not request.resume and any(w.id != w.call_id for w in waits.interrupts)
-    return Intent(new, answers, _key(new[0], log.rewound) if new else None, stale=stale)
-
-
-def differs(one: Message, other: Message) -> bool:
-    """Whether two messages say different things. A client still has one that was redacted."""
-
-    def media(message: Message) -> list[object]:
-        return [block.url or block.data for block in message.content if isinstance(block, Media)]
-
-    if one.redacted or other.redacted:
-        return False
-    return one.text != other.text or media(one) != media(other)
+    return Intent(new, answers, key_of(new[0], log.rewound) if new else None, stale=stale)
 
 
 def _id_in_log(message: ClientMessage) -> str:
@@ -116,19 +105,7 @@ def _new_messages(unknown: list[ClientMessage]) -> list[Message]:
     return list({m.id: m.said() for m in last if m.role == "user"}.values())
 
 
-def _key(message: Message, rewound: dict[str, Line]) -> str:
-    """The same for every try at sending a message, and new once a rewind has taken it back."""
-    gone = rewound.get(message.id)
-    return f"agui:{gone.seq if gone else 0}:{message.id}"
-
-
 # Edits and regenerations
-
-
-def _undoes_an_operator(redo: Intent, log: Thread) -> bool:
-    """Whether an edit would take back what an operator said, which is not an end user's to do."""
-    taken = dropwhile(lambda line: line.turn != redo.rewind, log.lines)
-    return any(line.message.by for line in taken)
 
 
 def _edited(
@@ -200,15 +177,10 @@ def _branches(
 
 
 def _from(log: Thread, place: int, anchor: int, messages: list[Message]) -> Intent | None:
-    """Put messages in the place of a line and of all that follows it."""
-    line = log.lines[place]
-    if line.turn is None:
+    if (edit := edit_of(log, place, messages)) is None:
         return None
-    earlier = [each.message for each in log.lines[:place] if each.turn == line.turn]
-    kept = [message for message in earlier if message.role == "user"]
-    key = _key(messages[0], log.rewound | {line.message.id: line})
-    shows_more = anchor > place or len(kept) < len(earlier)  # a turn is taken back whole
-    return Intent([*kept, *messages], key=key, rewind=line.turn, stale=shows_more)
+    shows_more = anchor > place or edit.takes_more
+    return Intent(edit.messages, key=edit.key, rewind=edit.turn, stale=shows_more)
 
 
 # Answers
@@ -261,8 +233,7 @@ def _require_cover(waits: Waits, answers: list[Answer], *, resumes: bool) -> Non
 
 def _passed_over(waits: Waits, answers: list[Answer]) -> list[Answer]:
     answered = {answer.id for answer in answers}
-    moved_on = "The user sent a message instead."
-    return [Deny(wait.id, moved_on) for wait in waits.frontend if wait.id not in answered]
+    return [Deny(wait.id, MOVED_ON) for wait in waits.frontend if wait.id not in answered]
 
 
 def _refuse_stray_result(theirs: list[ClientMessage], log: Thread) -> None:

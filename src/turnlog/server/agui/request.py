@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from turnlog import InvalidInput, Media, Message, Provide, Tool
-from turnlog.server.policy import CLIENT_RUNS_IT
+from turnlog import InvalidInput, Media, Message, Provide
+from turnlog.server.client_tools import ClientTool
 
 Id = Annotated[str, Meta(min_length=1, max_length=1024)]
 
@@ -75,25 +75,6 @@ class ClientMessage(_Wire, frozen=True):
                 f"The content of the message {self.id!r:.80} is not text or a list of parts: "
                 f"{error!s:.200}"
             ) from None
-
-
-class ClientTool(_Wire, frozen=True):
-    """A tool that the client runs."""
-
-    name: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{1,64}\Z")]
-    description: str = ""
-    parameters: dict[str, Any] | None = None
-
-    def tool(self) -> Tool:
-        """A tool whose calls wait for the client."""
-        schema = self.parameters or {"type": "object", "properties": {}}
-        return Tool.from_schema(
-            schema,
-            name=self.name,
-            description=self.description,
-            external=CLIENT_RUNS_IT,
-            client=True,
-        )
 
 
 class Resume(_Wire, frozen=True):

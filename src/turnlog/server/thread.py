@@ -1,14 +1,17 @@
-"""The conversation as an AG-UI client holds it: a list of messages, each with an id."""
+"""The conversation as a chat client holds it: a list of messages, each with an id."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import NamedTuple
 
-from turnlog import Message, ToolCall
+from turnlog import Key, Message, Sessions, ToolCall, TurnInfo, UnknownSession
 from turnlog import events as ev
-from turnlog.server.agui.frames import answer_id, result_id
 from turnlog.server.policy import is_for_client
+from turnlog.server.tail import tails
 from turnlog.session.conversation import CallItem, Conversation, Item, MessageItem, WaitItem
 from turnlog.session.text import to_json
+
+NO_TURN = TurnInfo(0, "over", [], 0, None)
 
 
 class Line(NamedTuple):
@@ -17,6 +20,16 @@ class Line(NamedTuple):
     message: Message
     turn: int | None
     seq: int
+
+
+def answer_id(call_id: str) -> str:
+    """The id of the reply that a terminal call gives."""
+    return f"{call_id}:answer"
+
+
+def result_id(call_id: str) -> str:
+    """The id of the message that holds a call's result."""
+    return f"{call_id}:result"
 
 
 def line_of(item: Item) -> Line | None:
@@ -37,6 +50,7 @@ class Thread:
     """The messages of a log's events, or of those from the start of some turn on.
 
     Attributes:
+        events: What it was made from, and `items` what stands after those.
         turns: The number of the latest turn, rewound or not.
         places: Where in `lines` each id is.
         rewound: The latest line under each id that a rewind took back.
@@ -45,7 +59,9 @@ class Thread:
     """
 
     def __init__(self, events: Iterable[ev.Durable] = ()) -> None:
-        conversation = Conversation(events)
+        self.events = list(events)
+        conversation = Conversation(self.events)
+        self.items = conversation.items
         every = [*conversation.rewound, *conversation.items]
         self.lines = _lines(conversation.items)
         self.places = {line.message.id: place for place, line in enumerate(self.lines)}
@@ -64,6 +80,28 @@ class Thread:
         """The messages. A client's call in format 1 has its arguments only in its wait."""
         own = {item.wait.call_id: item.wait.args for item in self.waits if is_for_client(item.wait)}
         return [_with_arguments(line.message, own) if own else line.message for line in self.lines]
+
+
+class Standing(NamedTuple):
+    """A session at one moment: the end of its log up to the `seq` `head`, and its latest turn."""
+
+    log: Thread
+    head: int
+    turn: TurnInfo
+
+
+async def read_until(sessions: Sessions, key: Key, enough: Callable[[Thread], bool]) -> Standing:
+    """Read a session from its end until that is `enough`. An unknown session reads as empty."""
+    with suppress(UnknownSession):
+        while True:
+            head = await sessions.head(key.session, user=key.user)
+            turn = await sessions.latest_turn(key.session, user=key.user)
+            async for tail in tails(sessions, key, head):
+                if (log := Thread(tail)).lines and enough(log):
+                    break
+            if log.turns >= turn.number:  # or else a turn began between the first two
+                return Standing(log, head, turn)
+    return Standing(Thread(), 0, NO_TURN)
 
 
 def _lines(items: Iterable[Item]) -> list[Line]:

@@ -1,0 +1,53 @@
+"""Editing a message, or asking it again: what that takes back, and how it is done only once."""
+
+from itertools import dropwhile
+from typing import NamedTuple
+
+from turnlog import Media, Message
+from turnlog.server.thread import Line, Thread
+
+
+class Edit(NamedTuple):
+    """Rewind `turn`, and send `messages` under `key`.
+
+    Attributes:
+        takes_more: Whether replies from before the edited message go too: a turn is rewound whole.
+    """
+
+    turn: int
+    messages: list[Message]
+    key: str
+    takes_more: bool
+
+
+def edit_of(log: Thread, place: int, messages: list[Message]) -> Edit | None:
+    """Put messages in the place of a line and all that follows. Not of one from between turns."""
+    line = log.lines[place]
+    if line.turn is None:
+        return None
+    earlier = [each.message for each in log.lines[:place] if each.turn == line.turn]
+    kept = [message for message in earlier if message.role == "user"]
+    key = key_of(messages[0], log.rewound | {line.message.id: line})
+    return Edit(line.turn, [*kept, *messages], key, len(kept) < len(earlier))
+
+
+def key_of(message: Message, rewound: dict[str, Line]) -> str:
+    """The same for every try at sending a message, and new once a rewind has taken it back."""
+    gone = rewound.get(message.id)
+    return f"agui:{gone.seq if gone else 0}:{message.id}"  # the prefix is in stored logs
+
+
+def undoes_an_operator(log: Thread, turn: int | None) -> bool:
+    """Whether a rewind would take back what an operator said, which is not an end user's to do."""
+    return any(line.message.by for line in dropwhile(lambda line: line.turn != turn, log.lines))
+
+
+def differs(one: Message, other: Message) -> bool:
+    """Whether two messages say different things. A client still has one that was redacted."""
+
+    def media(message: Message) -> list[object]:
+        return [block.url or block.data for block in message.content if isinstance(block, Media)]
+
+    if one.redacted or other.redacted:
+        return False
+    return one.text != other.text or media(one) != media(other)
