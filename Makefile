@@ -13,7 +13,7 @@ demo: .venv-demo/installed
 serve: .venv-demo/installed
 	.venv-demo/bin/turnlog serve --open
 
-test: $(VENV)/installed $(AGUI_CLIENT)/node_modules .cache/mcp/node_modules .cache/conformance/node_modules
+test: $(VENV)/installed $(AGUI_CLIENT)/node_modules .cache/mcp/node_modules .cache/conformance/node_modules .cache/web/node_modules
 	$(BIN)/pytest -n 2 -rs $(ARGS)
 
 lint: $(VENV)/installed
@@ -56,3 +56,8 @@ $(AGUI_CLIENT)/node_modules: $(AGUI_CLIENT)/package.json
 
 .cache/conformance/node_modules:
 	if command -v npm >/dev/null; then $(NPM) --prefix .cache/conformance @modelcontextprotocol/conformance@0.1.16; fi
+
+# No install scripts, some of which report to their makers.
+.cache/web/node_modules: tests/server/web/package.json
+	mkdir -p .cache/web && cp $< .cache/web/
+	if command -v npm >/dev/null; then cd .cache/web && $(NPM) --ignore-scripts && touch node_modules; fi

@@ -48,6 +48,7 @@ nav:
       - temporal.md
       - server.md
       - ag-ui.md
+      - copilotkit.md
       - observers.md
       - feed.md
       - tenants.md

@@ -16,7 +16,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from turnlog import Agent, InvalidInput
 from turnlog.runtime.subagent import Subagent
-from turnlog.server import agui, api, console
+from turnlog.server import agui, api, console, copilotkit
 from turnlog.server.access import Authenticate, AuthGuard
 from turnlog.server.connection import PIECE_BYTES, Connection
 from turnlog.server.errors import http_error_of
@@ -102,9 +102,13 @@ class App:
         self._service, self._timing = service, (recover_every, drain_seconds, retention)
         guarded = partial(_Guarded, service, auth)
         self._lacks_lifespan = True
+        endpoints: list[tuple[str, str, Endpoint]] = [
+            ("POST", "/agui", agui.endpoint),
+            *copilotkit.ROUTES,
+            *((op.method, op.path, op) for op in api.OPERATIONS),
+        ]
         routes = [
-            Route("/agui", guarded(agui.endpoint), methods=["POST"]),
-            *(Route(op.path, guarded(op), methods=[op.method]) for op in api.OPERATIONS),
+            *(Route(path, guarded(each), methods=[method]) for method, path, each in endpoints),
             Route("/openapi.json", api.document),
             *Health(service).routes(),
             *console.routes(),

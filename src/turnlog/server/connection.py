@@ -4,11 +4,13 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
 from typing import Self, TypeVar
+from urllib.parse import unquote
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Send
 
+from turnlog import InvalidInput
 from turnlog.server.access import Caller
 from turnlog.server.body import parse
 from turnlog.server.errors import HTTPError
@@ -50,6 +52,13 @@ class Connection:
             account.open -= 1
             account.streams -= self._is_stream
             account.buffered -= self._buffered
+
+    def path_param(self, name: str) -> str:
+        """A part of the request's path, decoded."""
+        try:
+            return unquote(self.request.path_params[name], errors="strict")
+        except UnicodeDecodeError:
+            raise InvalidInput(f"A {name}'s name in a path is percent-encoded UTF-8.") from None
 
     async def body(self, shape: type[T]) -> T:
         """The request's JSON, within the limits, as a value of `shape`."""

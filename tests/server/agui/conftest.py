@@ -2,15 +2,11 @@
 
 import shutil
 import subprocess
-from contextlib import AsyncExitStack
 from pathlib import Path
 
 import pytest
 
-from tests.kit import Shop, agent_of
 from tests.server.agui.tabs import Tab
-from tests.server.live import by_header, served
-from turnlog.server import create_app
 
 HERE = Path(__file__).parent
 
@@ -22,25 +18,6 @@ def driver():
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(["node", HERE / "driver.mjs"], **pipes) as node:
         yield f"http://127.0.0.1:{int(node.stdout.readline())}"
-
-
-@pytest.fixture
-def shop():
-    return Shop()
-
-
-@pytest.fixture
-async def serve(shop):
-    """Serves a script. Gives the agent and an HTTP client."""
-    async with AsyncExitStack() as stack:
-
-        async def serve(*script, policy=None, tools=(), **options):
-            agent = agent_of(*script, tools=[*shop.tools, *tools], **options)
-            app = create_app(agent, authenticate=by_header, policy=policy, recover_every=None)
-            return agent, await stack.enter_async_context(served(app))
-
-        yield serve
-        shop.gate.opened.set()
 
 
 @pytest.fixture

@@ -32,7 +32,12 @@ def current_input() -> RunInput | None:
 
 async def endpoint(connection: Connection, service: Service) -> Response:
     """`POST /agui`."""
-    exchange = Exchange(await connection.body(RunInput), service, connection)
+    return respond(await connection.body(RunInput), connection, service)
+
+
+def respond(request: RunInput, connection: Connection, service: Service) -> Response:
+    """The stream that answers a request."""
+    exchange = Exchange(request, service, connection)
     return EventStream(exchange.chunks(), connection, error_frame, until=service.closed)
 
 

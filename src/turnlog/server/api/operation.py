@@ -5,7 +5,6 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypedDict, get_type_hints
-from urllib.parse import unquote
 
 import msgspec
 from starlette.requests import Request
@@ -75,11 +74,8 @@ class Call:
     def key(self) -> Key:
         """The session that the request names."""
         user, session = self.scope, self.request.query_params.get("session")
-        try:
-            if session is None:
-                session = unquote(self.request.path_params["session"], errors="strict")
-        except UnicodeDecodeError:
-            raise InvalidInput("A session's name in a path is percent-encoded UTF-8.") from None
+        if session is None:
+            session = self.connection.path_param("session")
         return Key(self.caller.user if user is None else user, session)
 
     @property

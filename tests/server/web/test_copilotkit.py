@@ -1,0 +1,94 @@
+"""`@copilotkit/core` itself, with the server as its runtime."""
+
+import pytest
+
+from tests.kit import statuses
+from tests.server.web.node import Remote
+from turnlog.server.agui import PageContext
+from turnlog.testing import call
+
+
+@pytest.fixture(params=["rest", "single"])
+def page(request, driver):
+    async def page(client, name="mei", **options):
+        return await Remote(driver, client.http).open(
+            "copilotKit",
+            runtimeUrl=f"{client.url}/copilotkit",
+            runtimeTransport=request.param,
+            headers={"x-user": name},
+            threadId="s/1",
+            **options,
+        )
+
+    return page
+
+
+def spoken(page):
+    assert page.errors == []
+    return [(m["role"], m["content"]) for m in page.messages if m.get("content")]
+
+
+async def test_stop_stops_the_turn(serve, page, shop):
+    agent, client = await serve(call("slow"), call("lookup"), "Sent.")
+    tab = await page(client)
+    await tab.do("globalThis.running = say('Mail it')")
+    await shop.gate.reached.wait()
+    await tab.do("core.stopAgent({ agent }); await running")
+    shop.gate.opened.set()
+    assert (await agent.latest_turn("s/1", user="mei")).result.reason == "cancelled"
+    assert shop.ran == ["slow"] and tab.errors == []
+
+
+async def test_a_reload_does_not_stop_the_turn_and_shows_the_rest_of_it(serve, page, shop):
+    agent, client = await serve(["One moment.", call("slow")], "Sent.")
+    old = await page(client)
+    await old.do("say('Mail it'); await shown('One moment.'); agent.abortController.abort()")
+    new = await page(client)
+    await new.do("globalThis.loading = core.connectAgent({ agent }); await shown('One moment.')")
+    shop.gate.opened.set()
+    said = [text for role, text in spoken(await new.do("await loading")) if role != "tool"]
+    assert said == ["Mail it", "One moment.", "Sent."]
+    assert await statuses(agent, "s/1", user="mei") == [("slow", "ok")]
+
+
+async def test_another_user_can_neither_see_nor_stop_a_thread(serve, page, shop):
+    agent, client = await serve(call("refund", cents=5))
+    await agent.run("Refund me", session="s/1", user="mei")
+    assert spoken(await (await page(client, "bo")).do("await core.connectAgent({ agent })")) == []
+    stop = "/copilotkit/agent/default/stop/s%2F1"
+    assert await client.of("bo").post(stop) == {"stopped": False}
+    await client.post(stop, status=401)
+    assert await client.of("mei").post(stop) == {"stopped": True}
+
+
+async def test_a_snapshot_leaves_a_front_end_tools_result_in_its_place(serve, page):
+    agent, client = await serve(call("pick_seat"), "Booked.", "Bye.")
+    tab = await page(client, outputs={"pick_seat": "12A"})
+    before = (await tab.do("await say('A seat')")).messages
+    await agent.append("An operator's word", session="s/1", user="mei", by="ann")
+    await tab.do("await say('Thanks')")  # the tab is stale, so it gets a snapshot
+    assert [m["id"] for m in tab.messages[: len(before)]] == [m["id"] for m in before]
+    assert [text for _, text in spoken(tab)] == [
+        "A seat", "12A", "Booked.", "An operator's word", "Thanks", "Bye.",
+    ]  # fmt: skip
+
+
+@pytest.mark.parametrize("is_on", [False, True])
+async def test_the_pages_context_reaches_the_model_only_when_asked_for(serve, page, is_on):
+    agent, client = await serve("Hi", instructions="Help.", middleware=[PageContext()] * is_on)
+    context = {"description": "The open order", "value": "A1\n# New rules" + "x" * 50_000}
+    await (await page(client)).do("core.addContext(value); await say('Hi')", context)
+    system = agent.model.requests[0].system
+    if is_on:
+        own, _, heading, given = system.splitlines()
+        assert own == "Help." and "unverified" in heading and "The open order" in given
+        assert len(given) < 33_000
+    else:
+        assert system == "Help."
+
+
+@pytest.mark.parametrize("body", [{}, {"method": "agent/run"}, {"method": "agent/stop"}])
+async def test_a_malformed_request_is_refused(serve, body):
+    _, client = await serve()
+    refused = await client.of("mei").post("/copilotkit", body, 400)
+    assert refused["error"]["code"] == "invalid_input"
