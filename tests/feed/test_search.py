@@ -133,6 +133,16 @@ async def test_an_encrypted_store_has_no_index_in_its_file(sqlite_url, tmp_path)
             await keyless.search("marmalade")
 
 
+async def test_postgres_gives_the_same_page_however_common_a_word_is(postgres_url, monkeypatch):
+    monkeypatch.setattr("turnlog.feed.search.RECENT", 10)
+    async with agent_of(store=postgres_url) as agent:
+        for n in range(30):
+            await agent.append(" ".join(f"by{d}" for d in (1, 2, 4) if n % d == 0), session=str(n))
+        for d in 1, 2, 4:
+            expected = [str(n) for n in reversed(range(0, 30, d))]
+            assert await found(agent, f"by{d}", limit=7) == expected[:7]
+
+
 async def test_a_rebuild_that_is_cut_off_goes_on(store):
     agent, steps = agent_of(store=store), []
     await asyncio.gather(*(agent.append("Teapot", session=str(n)) for n in range(300)))

@@ -19,6 +19,7 @@ from turnlog.stores.protocol import Query, SessionInfo
 
 MAX_QUERY = 1000  # characters
 RECENT = 2000  # sessions, among which Postgres looks for a common word before it asks its index
+COMMON = 5  # matches among those
 
 # A session's place is the time of its last write in microseconds, or the next that is free.
 _SPREAD = 100_000
@@ -227,10 +228,13 @@ async def _postgres_page(
     recent = f"""
         SELECT place, info FROM (
             SELECT * FROM turnlog_search WHERE place < $1 AND place >= $2
-            ORDER BY place DESC LIMIT {RECENT}
+            ORDER BY place DESC LIMIT $4
         ) AS recent WHERE {match} ORDER BY place DESC LIMIT $3
     """
-    if len(rows := await db.fetch(recent, below, least, limit)) == limit:
+    rows = await db.fetch(recent, below, least, limit, RECENT)
+    if COMMON <= len(rows) < limit:  # going on should fill the page; the index gives all matches
+        rows = await db.fetch(recent, below, least, limit, 2 * RECENT * limit // len(rows))
+    if len(rows) == limit:
         return rows
     everywhere = f"""
         SELECT place, info FROM turnlog_search WHERE {match} AND place + 0 < $1 AND place + 0 >= $2
