@@ -1,5 +1,6 @@
 """What a webhook's receiver gets, and that its troubles stay its own."""
 
+import asyncio
 import json
 
 import pytest
@@ -7,6 +8,7 @@ import standardwebhooks
 
 from tests.kit import Gate, S, Shop, agent_of
 from tests.observe.sinks import receiving
+from tests.stores.processes import Child
 from turnlog import Approve, InvalidInput
 from turnlog.observe import Webhook
 from turnlog.stores import open_store
@@ -104,6 +106,24 @@ async def test_what_a_receiver_refuses_during_a_restart_arrives_afterwards(
         async with agent_of(observers=[Webhook(receiver.url)], **options):
             pass
     assert sorted(wait["args"]["cents"] for wait in receiver.of("wait")) == [0, 1, 2, 3, 4]
+
+
+async def _write_and_hang(url, hook):
+    agent = agent_of("Hi", store=url, observers=[Webhook(hook)], lease_seconds=1)
+    await agent.run("Hello", **S)
+    await asyncio.Event().wait()
+
+
+async def test_what_a_killed_process_was_sending_arrives_from_another(shared_store_url):
+    gate, taken = Gate(), Gate()
+    async with receiving(gate.line(503), taken.line(204)) as receiver:
+        with Child(_write_and_hang, shared_store_url, receiver.url):
+            await gate.reached.wait()
+        gate.opened.set()
+        taken.opened.set()
+        async with agent_of(store=shared_store_url, observers=[Webhook(receiver.url)]):
+            await taken.reached.wait()
+    assert [event["type"] for event in receiver.events[:2]] == ["session_start", "message"]
 
 
 async def test_a_batch_that_is_too_large_is_split():

@@ -42,13 +42,14 @@ _RENEW = "SELECT turnlog_renew($1, $2, $3)"
 _RENEW_MANY = "SELECT * FROM turnlog_renew_many($1, $2, $3)"
 # A client that freezes in a transaction must not keep its locks.
 _BEGIN = "BEGIN; SET LOCAL idle_in_transaction_session_timeout = '5s'"
+_INDEXING = 4  # a byte that is indexed gets this many times as long as one that is only sent
 _DELETE = "SELECT turnlog_delete($1, $2)"
 
 
 class _Database(Database):
     dialect = "postgres"
 
-    def __init__(self, run: Callable[[Callable[[Link], Awaitable[Any]]], Awaitable[Any]]) -> None:
+    def __init__(self, run: Callable[..., Awaitable[Any]]) -> None:
         self._run = run
 
     async def fetch(self, sql: str, *values: object) -> Sequence[Sequence[Any]]:
@@ -66,7 +67,9 @@ class _Database(Database):
         if len(statements) == 1 and len(statements[0][1]) == 1:
             await self.fetch(statements[0][0], *statements[0][1][0])
         else:
-            await self._run(transact)
+            values = (value for _, rows in statements for row in rows for value in row)
+            size = sum(len(value) for value in values if isinstance(value, str | bytes))
+            await self._run(transact, size * _INDEXING)
 
 
 class PostgresStore(FeedStore):
