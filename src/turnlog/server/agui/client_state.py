@@ -7,13 +7,14 @@ from typing import Any
 from turnlog import Event, Message, Result, Usage
 from turnlog import events as ev
 from turnlog.server.agui.encoder import EventEncoder, FrameBuffer
-from turnlog.server.agui.frames import Json, error_frame, frame, messages_json, present
+from turnlog.server.agui.frames import error_frame, messages_json
 from turnlog.server.agui.request import RunInput
 from turnlog.server.agui.waits import STATUS, Waits, interrupt_id
 from turnlog.server.edits import differs
 from turnlog.server.errors import HTTPError
 from turnlog.server.policy import View
 from turnlog.server.thread import Thread, line_of
+from turnlog.server.wire import Json, frame, present
 from turnlog.session.conversation import Item
 
 # A snapshot with this takes down the statuses, and leaves the client's other activities alone.

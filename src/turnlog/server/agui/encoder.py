@@ -9,9 +9,9 @@ from msgspec.json import encode
 from turnlog import Event, Message, ToolResult
 from turnlog import events as ev
 from turnlog.server.agui import frames
-from turnlog.server.agui.frames import Json, delta_frame, frame, present
 from turnlog.server.agui.waits import wait_id_of
 from turnlog.server.thread import answer_id
+from turnlog.server.wire import Json, delta_frame, frame, present
 from turnlog.session.conversation import CallItem, Item, MessageItem, Projection, reasoning_of
 
 Role = Literal["assistant", "reasoning"]

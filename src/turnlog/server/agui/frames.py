@@ -1,31 +1,10 @@
 """AG-UI's events as bytes, and turnlog's messages as AG-UI's."""
 
-from typing import Any
-
-from msgspec.json import encode
-
-from turnlog import Media, Message, Text, ToolResult, result_text
+from turnlog import Media, Message, Text, ToolResult
 from turnlog.server.errors import HTTPError
 from turnlog.server.thread import result_id
+from turnlog.server.wire import Json, frame, outcome_text, present
 from turnlog.session.conversation import reasoning_of
-
-Json = dict[str, Any]
-
-
-def present(**fields: Any) -> Json:
-    """The fields that have a value. A client fails the run on a null."""
-    return {name: value for name, value in fields.items() if value is not None}
-
-
-def frame(type: str, **fields: Any) -> bytes:
-    """One event."""
-    return b"data: %b\n\n" % encode(present(type=type, **fields))
-
-
-def delta_frame(type: str, **fields: Any) -> bytes:
-    """An event that is encoded once for all its deltas: `template % encode(delta)`."""
-    head = encode(present(type=type, **fields))[:-1].replace(b"%", b"%%")
-    return b'data: %b,"delta":%%b}\n\n' % head
 
 
 def error_frame(error: HTTPError) -> bytes:
@@ -45,12 +24,11 @@ def call_json(id: str, name: str, arguments: str) -> Json:
 
 def result_json(result: ToolResult) -> Json:
     """A tool message. The protocol has no field for a status, so that is metadata."""
-    is_hidden_error = result.withheld and result.status == "error"  # which may never have run
     return {
         "id": result_id(result.id),
         "role": "tool",
         "toolCallId": result.id,
-        "content": "This call failed." if is_hidden_error else result_text(result),
+        "content": outcome_text(result),
         "metadata": present(status=result.status, partial=result.partial or None),
     }
 

@@ -1,15 +1,14 @@
 """What an AG-UI client sends, and its parts as turnlog's own values."""
 
 import mimetypes
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 from turnlog import InvalidInput, Media, Message, Provide
 from turnlog.server.client_tools import ClientTool
-
-Id = Annotated[str, Meta(min_length=1, max_length=1024)]
+from turnlog.server.wire import Id
 
 
 class _Wire(Struct, frozen=True, rename="camel"):

@@ -7,9 +7,9 @@ from typing import Any
 import msgspec
 
 from turnlog import Answer, Approve, Deny, InvalidAnswer, Pending, Provide
-from turnlog.server.agui.frames import Json, frame, present
 from turnlog.server.agui.request import Resume
 from turnlog.server.policy import View, is_for_client
+from turnlog.server.wire import Json, frame, present
 
 STATUS = "turnlog.wait"
 

@@ -1,0 +1,33 @@
+"""What the front ends' wire formats have in common: JSON without nulls, as server-sent events."""
+
+from typing import Annotated, Any
+
+from msgspec import Meta
+from msgspec.json import encode
+
+from turnlog import ToolResult, result_text
+
+Json = dict[str, Any]
+Id = Annotated[str, Meta(min_length=1, max_length=1024)]
+
+
+def present(**fields: Any) -> Json:
+    """The fields that have a value. Clients refuse a null where a field is optional."""
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def frame(type: str, **fields: Any) -> bytes:
+    """One event."""
+    return b"data: %b\n\n" % encode(present(type=type, **fields))
+
+
+def delta_frame(type: str, field: str = "delta", **fields: Any) -> bytes:
+    """An event that is encoded once for all its deltas: `template % encode(delta)`."""
+    head = encode(present(type=type, **fields))[:-1].replace(b"%", b"%%")
+    return b'data: %b,"%b":%%b}\n\n' % (head, field.encode())
+
+
+def outcome_text(result: ToolResult) -> str:
+    """How a call ended, in words, as far as a view has left it."""
+    is_hidden_error = result.withheld and result.status == "error"  # which may never have run
+    return "This call failed." if is_hidden_error else result_text(result)
