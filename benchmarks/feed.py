@@ -12,7 +12,7 @@ from benchmarks.stores import AT_ONCE, QUESTION, Instant, track
 from turnlog import Agent
 from turnlog.stores.changes import Reader
 
-ROUNDS = 15
+ROUNDS = 30
 TURNS = 64  # in a round
 BACKLOG = 1500  # sessions of one turn, which is the worst case for the feed
 

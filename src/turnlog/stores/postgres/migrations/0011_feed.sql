@@ -20,6 +20,7 @@ CREATE TABLE turnlog_projections (
 CREATE FUNCTION turnlog_mark() RETURNS trigger LANGUAGE plpgsql
 SECURITY DEFINER SET search_path FROM CURRENT AS $$ BEGIN
     IF NEW.part <> '' AND NEW.part NOT LIKE 'call%' THEN RETURN NULL; END IF;
+    IF NOT EXISTS (SELECT FROM turnlog_readers) THEN RETURN NULL; END IF;
     INSERT INTO turnlog_feed AS feed (reader, session, marked, base)
     SELECT name, NEW.session, date_part('epoch', clock_timestamp()),
         CASE NEW.part WHEN '' THEN coalesce(OLD.version, 0) END
