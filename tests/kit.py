@@ -1,6 +1,7 @@
 """What the core's tests share: a shop with a ledger, a gate to hold work at, and a faulty store."""
 
 import asyncio
+from contextlib import aclosing
 
 from turnlog import Agent, Conflict, Context, Store, StoreError, tool
 from turnlog.stores import MemoryStore
@@ -27,6 +28,12 @@ async def texts(agent, session="s"):
 
 async def collect(stream):
     return [event async for event in stream]
+
+
+async def until(agent, kind, session="s", **where):
+    """The session's first event of this kind, once there is one."""
+    async with aclosing(agent.follow(session, **where)) as events:
+        return await anext(event async for event in events if event.type == kind)
 
 
 def standing_text(events):

@@ -26,7 +26,7 @@ from turnlog.reports.rows import Report, ReportRow
 from turnlog.runtime.middleware import Ask, Inputs, Middleware, Next, ToolUse
 from turnlog.runtime.stream import StartedTurn, Stream
 from turnlog.session import events
-from turnlog.session.answers import Answer, Approve, Deny, Pending, Provide
+from turnlog.session.answers import Answer, Approve, Deny, Pending, Provide, Resolve, Unresolved
 from turnlog.session.events import Event
 from turnlog.session.feedback import Feedback
 from turnlog.session.messages import (
@@ -41,13 +41,13 @@ from turnlog.session.messages import (
 )
 from turnlog.session.prices import Price
 from turnlog.session.prompts import result_text
-from turnlog.session.result import Result, TurnInfo
+from turnlog.session.result import Result, Timer, TurnInfo
 from turnlog.session.sent import FailedAttempt
 from turnlog.session.usage import Charge
 from turnlog.sessions import Sessions
 from turnlog.stores.protocol import Batch, Key, SessionInfo, Store
 from turnlog.streaming.observers import Observer
-from turnlog.tools import Gate, OutcomeUnknown, Suspend, Tool, ToolError, Toolset, tool
+from turnlog.tools import Gate, NotDone, OutcomeUnknown, Suspend, Tool, ToolError, Toolset, tool
 from turnlog.tools.context import Context
 from turnlog.verbs.filters import Filters
 
@@ -84,6 +84,7 @@ __all__ = [
     "ModelError",
     "Next",
     "NoOutput",
+    "NotDone",
     "Observer",
     "OutcomeUnknown",
     "Pending",
@@ -95,6 +96,7 @@ __all__ = [
     "Report",
     "ReportRow",
     "Request",
+    "Resolve",
     "Result",
     "RunOptions",
     "SessionBusy",
@@ -110,6 +112,7 @@ __all__ = [
     "TakenOver",
     "Text",
     "Thinking",
+    "Timer",
     "Tool",
     "ToolCall",
     "ToolError",
@@ -120,6 +123,7 @@ __all__ = [
     "TurnInfo",
     "TurnlogError",
     "UnknownSession",
+    "Unresolved",
     "Usage",
     "WrongKey",
     "events",

@@ -4,26 +4,25 @@ import asyncio
 import dataclasses
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, Generic, Unpack
+from typing import Any, Generic, Literal, Unpack
 
 from typing_extensions import TypedDict
 
-from turnlog.errors import InvalidInput, check_seconds
-from turnlog.loops import is_shared, run_on
+from turnlog.errors import InvalidInput, SessionBusy, check_seconds
 from turnlog.models.protocol import Model, Settings
 from turnlog.runtime.config import AgentConfig, RunRequest, Toolbox, fingerprint_of
-from turnlog.runtime.context import RunContext
-from turnlog.runtime.guards import screen
+from turnlog.runtime.handoffs import Handoff
 from turnlog.runtime.hooks import Hooks
 from turnlog.runtime.inputs import key_of, labels_of, name_of
 from turnlog.runtime.middleware import Middleware
 from turnlog.runtime.models import Models, model_of
+from turnlog.runtime.queueing import screened
 from turnlog.runtime.recovery import Sweep
-from turnlog.runtime.scope import Control, Scope
 from turnlog.runtime.stream import StartedTurn, Stream
 from turnlog.runtime.subagent import Subagent
-from turnlog.runtime.turn import TurnRunner
-from turnlog.runtime.writer import Writer, book
+from turnlog.runtime.tasks import Tasks
+from turnlog.runtime.turn import TurnRunner, follow_up
+from turnlog.runtime.writer import Writer
 from turnlog.session.answers import Answer, Pending
 from turnlog.session.commands import UNNAMED, IfPending
 from turnlog.session.messages import Media, Message, new_id
@@ -33,12 +32,11 @@ from turnlog.sessions import Sessions
 from turnlog.stores import open_store
 from turnlog.stores.protocol import Key, Store
 from turnlog.streaming.deltas import Emit
-from turnlog.streaming.dispatcher import EventDispatcher
 from turnlog.streaming.observers import Observer
 from turnlog.sync import block_on
 from turnlog.tools.context import Context, DepsT
 from turnlog.tools.structured import OutputTool
-from turnlog.tools.tool import Options, Tool, Toolset, resolved, tool
+from turnlog.tools.tool import Options, Tool, Toolset, tool
 from turnlog.verbs.connected import DEFAULT_USER
 
 Input = str | Media | Message | Answer
@@ -54,6 +52,8 @@ class RunOptions(TypedDict, Generic[DepsT], total=False):
         key: Makes a message safe to send twice: the same key is the same turn.
         if_pending: What a new message does while calls wait: `"raise"` `PendingCalls` (the
             default), `"cancel"` them, or `"queue"` behind them.
+        if_running: What a new message does while a turn runs: `"wait"` for it (the default), or
+            `"queue"`: be stored at once, and get one reply with all others that came meanwhile.
         rewind: For an edit: the turn that this message replaces, with all that followed it. If
             the message is refused or blocked, nothing is taken back.
         labels: Added to the session's labels, by which it can be found.
@@ -73,6 +73,7 @@ class RunOptions(TypedDict, Generic[DepsT], total=False):
     user: str
     key: str | None
     if_pending: IfPending
+    if_running: Literal["wait", "queue"]
     rewind: int | None
     labels: Mapping[str, str | int] | None
     by: str | None
@@ -94,6 +95,9 @@ class Agent(Sessions, Generic[DepsT, OutputT]):
         description: What a parent's model is told of it, as a sub-agent.
         instructions: The system prompt, or a function of the context that gives it.
         tools: Tools, plain functions, toolsets and other agents.
+        handoffs: Agents that it may hand the conversation to, which gives the model a tool
+            `transfer_to_<name>` for each. A name stands for another agent of the same team.
+        max_handoffs: How often one turn may be handed on before it ends as `limit`.
         deps: A function of `(user, session)` that gives `ctx.deps`, in whatever process.
         output: A type. The turn ends when the model gives a valid value of it.
         require_terminal: Whether a turn must end with a terminal tool, not with plain text.
@@ -113,6 +117,8 @@ class Agent(Sessions, Generic[DepsT, OutputT]):
         description: str | None = None,
         instructions: str | Callable[[Context[DepsT]], str | Awaitable[str]] = "",
         tools: Tools = (),
+        handoffs: Sequence["Agent[Any, Any] | str"] = (),
+        max_handoffs: int = 8,
         middleware: Sequence[Middleware[DepsT]] = (),
         store: str | Store | None = None,
         deps: Callable[[str, str], Awaitable[DepsT]] | Callable[[str, str], DepsT] | None = None,
@@ -151,6 +157,7 @@ class Agent(Sessions, Generic[DepsT, OutputT]):
         self.name, self.description = name_of("name", name), description
         self.middleware = tuple(middleware)
         items = _as_tools([*tools, *(item for each in middleware for item in each.tools)])
+        items += [_handoff_to(receiver) for receiver in handoffs]
         toolbox = Toolbox(items if output is None else [*items, OutputTool.of(output)])
         self._config = AgentConfig(
             name=name,
@@ -160,14 +167,17 @@ class Agent(Sessions, Generic[DepsT, OutputT]):
             instructions=instructions or "",
             toolbox=toolbox,
             hooks=Hooks(self.middleware),
-            limits=TurnLimits(max_steps, require_terminal or output is not None, token_budget),
+            limits=TurnLimits(
+                max_steps, require_terminal or output is not None, token_budget, max_handoffs
+            ),
             settings=_checked(settings) or Settings(),
             deps=deps,
             time_budget=time_budget,
             expires_in=expires_in,
             aclose=self.aclose,
+            tasks=Tasks(),
+            hands_off=bool(handoffs),
         )
-        self._runs: dict[asyncio.Task[None], TurnRunner] = {}
 
     @property
     def model(self) -> Model:
@@ -220,17 +230,63 @@ class Agent(Sessions, Generic[DepsT, OutputT]):
         """`run`, for code without asyncio. It works in any thread, and under a running loop."""
         return block_on(lambda: self.run(*inputs, **options))
 
-    async def recover(self, *, every: float | None = None) -> list[Result[OutputT]]:
-        """Finish this agent's turns whose writer died, and those with a wait past its deadline.
+    async def notify(
+        self, text: str, *, session: str, user: str = DEFAULT_USER, key: str | None = None
+    ) -> Result[OutputT] | None:
+        """Wake the agent with the application's own words, which the user does not see.
 
-        Any number of workers may do this at once. With `every`, it sweeps that often, in seconds,
-        until it is cancelled; turns that it has begun go on.
+        Args:
+            key: Makes it safe to send twice.
+
+        Returns:
+            The result of the turn that it begins. If a turn is running it returns `None` at once,
+            and the notice is answered after that turn.
+
+        Raises:
+            UnknownSession: There is no such session.
+            InvalidInput: A guard blocked the text.
         """
+        await super().notify(text, session=session, user=user, key=key)
+        where, request = key_of(user, session), RunRequest(key=key, due=True)
+        try:
+            writer = await Writer.open(self._logs, where, wait=False)
+        except SessionBusy:
+            follow_up(self._config, self._logs, where, request)
+            return None
+        run = self._begin(where, request, None, writer)
+        try:
+            return await asyncio.shield(run.outcome)
+        except asyncio.CancelledError:
+            run.unattended()
+            raise
+
+    async def recover(
+        self, *, every: float | None = None, session: str | None = None, user: str = DEFAULT_USER
+    ) -> list[Result[OutputT]]:
+        """Do what is due in this agent's sessions. Any number of workers may do this at once.
+
+        It finishes turns and background calls whose worker died, settles waits that are past
+        their deadline, gives reminders, fires timers, and answers what is queued.
+
+        Args:
+            every: Sweep this often, in seconds, until cancelled. Turns that it has begun go on.
+            session: Look only at this session, of `user`.
+
+        Returns:
+            How each turn that it ran ended.
+
+        Raises:
+            SessionBusy: The one `session` has a writer.
+        """
+
+        def begin(writer: Writer) -> TurnRunner:
+            return self._begin(writer.key, RunRequest(due=True), None, writer)
+
         await self._resume_observers()
-        sweep = Sweep(self._logs, self._config, lambda w: self._begin(w.key, RunRequest(), None, w))
+        sweep = Sweep(self._logs, self._config, begin)
         if every is not None:
             await sweep.forever(every)
-        return await sweep.once()
+        return await sweep.once(None if session is None else key_of(user, session))
 
     def as_tool(self, **options: Unpack[Options]) -> Tool:
         """The agent as a sub-agent, with a tool's options. `tools=[agent]` does this by itself."""
@@ -253,41 +309,23 @@ class Agent(Sessions, Generic[DepsT, OutputT]):
             self._config, self._logs = before
 
     async def aclose(self, *, timeout: float | None = None) -> None:
-        """Let running turns end, then close connections. The agent may be used again afterwards.
+        """Let running turns and background calls end, then close connections.
 
-        Turns that still run after `timeout` seconds are left as a crash leaves them, for `recover`.
+        Those that still run after `timeout` seconds are left as a crash leaves them, for `recover`.
+        The agent may be used again afterwards.
         """
-        for loop in {task.get_loop() for task in self._runs.copy()}:
-            if is_shared(loop):
-                await run_on(loop, self._drain(timeout))
+        await self._config.tasks.drain(timeout, self._logs.retry_seconds)
         toolbox = self._config.toolbox
         parts: list[Model | Models | Toolset | Middleware[Any]] = [self.model, self._config.models]
         for part in [*parts, *toolbox.sets, *self.middleware]:
             await part.aclose()
         for child in toolbox.tools.values():
-            if isinstance(child, Subagent):
+            if isinstance(child, Subagent) or (isinstance(child, Handoff) and child.receiver):
                 await child.function().aclose()
         await super().aclose()
 
-    async def _drain(self, timeout: float | None) -> None:
-        loop = asyncio.get_running_loop()
-        if runs := [run for task, run in self._runs.copy().items() if task.get_loop() is loop]:
-            await asyncio.gather(*(run.drain(timeout, self._logs.retry_seconds) for run in runs))
-
     async def _screened(self, key: Key, messages: list[Message]) -> list[Message]:
-        config = self._config
-        if not (messages and (config.hooks.input or config.hooks.input_guards)):
-            return messages
-        log = await self._logs.private_copy(key)
-        scope = Scope(
-            config, key, self._logs.unscoped.store, log, Control(log.state), EventDispatcher()
-        )
-        scope.deps = await resolved(config.deps(key.user, key.session)) if config.deps else None
-        try:
-            return await screen(RunContext(scope), messages)
-        finally:
-            if scope.control.unbooked:
-                await book(self._logs, key, scope.control.unbooked, {})
+        return await screened(self._config, self._logs, key, RunRequest(), messages)
 
     def _request(self, inputs: Sequence[Any], options: RunOptions[DepsT]) -> tuple[Key, RunRequest]:
         if strange := options.keys() - RunOptions.__optional_keys__:
@@ -310,22 +348,31 @@ class Agent(Sessions, Generic[DepsT, OutputT]):
         )  # fmt: skip
         if "labels" in options:
             request.labels = labels_of(options["labels"])
+        if (if_running := get("if_running", "wait")) != "wait":
+            if if_running != "queue":
+                raise InvalidInput(f"if_running is 'wait' or 'queue', not {if_running!r}.")
+            request.queues = True
         name = new_id("session") if session is None else session
         return key_of(get("user", DEFAULT_USER), name), request
 
     def _begin(
         self, key: Key, request: RunRequest, emit: Emit | None = None, writer: Writer | None = None
     ) -> TurnRunner:
-        run = TurnRunner(self._config, self._logs, key, request, emit, writer)
-        self._runs[run.task] = run
-        run.task.add_done_callback(self._runs.pop)
-        return run
+        return TurnRunner(self._config, self._logs, key, request, emit, writer)
 
 
 def _checked(settings: object) -> Settings | None:
     if settings is None or isinstance(settings, Settings):
         return settings
     raise InvalidInput(f"settings is a turnlog.Settings(...), not {settings!r:.80}.")
+
+
+def _handoff_to(receiver: "Agent[Any, Any] | str") -> Handoff:
+    if isinstance(receiver, str):
+        return Handoff.to(receiver)
+    if not isinstance(receiver, Agent) or receiver.name == UNNAMED:
+        raise InvalidInput(f"handoffs holds agents that have a name=, not {receiver!r:.80}.")
+    return Handoff.to(receiver.name, receiver.description, lambda: receiver._config)
 
 
 def _as_tools(items: Tools) -> list[Tool | Toolset]:

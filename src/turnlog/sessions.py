@@ -6,10 +6,14 @@ from turnlog.verbs.privacy import Privacy
 from turnlog.verbs.rating import Rater
 from turnlog.verbs.reading import Reading
 from turnlog.verbs.reporting import Reporting
+from turnlog.verbs.resolving import Resolving
 from turnlog.verbs.retaining import Retaining
+from turnlog.verbs.waking import Waking
 
 
-class Sessions(Reading, Retaining, Privacy, Controlling, Managing, Rater, Reporting):
+class Sessions(
+    Reading, Waking, Resolving, Retaining, Privacy, Controlling, Managing, Rater, Reporting
+):
     """The sessions of a store. An `Agent` is one of these that can also run turns.
 
     Args:

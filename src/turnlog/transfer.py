@@ -11,6 +11,7 @@ from turnlog.log.logs import Logs, copy_id, read_all, read_stored, unknown
 from turnlog.log.static import Static
 from turnlog.runtime.inputs import is_call_id
 from turnlog.runtime.writer import writing
+from turnlog.session.background import fork_entries
 from turnlog.session.commands import Assign
 from turnlog.session.entries import Entry, Started, Stopped, Stored, decode, encode
 from turnlog.session.fold import fold
@@ -104,6 +105,7 @@ async def create(logs: Logs, key: Key, parts: Parts, *, fork: bool = False) -> N
             raise InvalidInput("The session's labels put it outside this scope.")
         if fork:
             await writer.end_turn(Stopped("cancelled"))
+            await writer.write(fork_entries(writer.state))
             await writer.apply(Assign(None))
             if GRANTS in writer.state.values:
                 journal.stage(Stored(removed=(GRANTS,)))

@@ -75,7 +75,7 @@ async def test_the_model_may_not_repeat_a_call_that_was_cut_off(shop):
     agent = agent_of(*script, tools=shop.tools, store=shared)
     await agent.run(**S)
     await agent.run("Yes, try again", **S)
-    assert [r.status for r in await results_of(agent)] == ["unknown", "skipped", "ok", "ok"]
+    assert [r.status for r in await results_of(agent)] == ["unknown", "skipped", "ok", "skipped"]
     assert "may have happened" in result_text(agent.model.requests[0].messages[-1].results[0])
 
 

@@ -5,7 +5,7 @@ import itertools
 from collections import Counter, deque
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
@@ -316,6 +316,7 @@ TestMachine.settings = settings(
     derandomize=True,
     deadline=None,
     database=None,
+    phases=[Phase.generate],  # shrinking a failure takes minutes
     suppress_health_check=[HealthCheck.too_slow],
 )
 

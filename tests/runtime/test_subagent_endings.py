@@ -10,6 +10,7 @@ from turnlog import (
     ModelError,
     OutcomeUnknown,
     Provide,
+    Resolve,
     result_text,
 )
 from turnlog.testing import call
@@ -64,7 +65,8 @@ async def test_no_agent_of_a_turn_repeats_a_call_that_was_cut_off(first, second,
         if first != "agent":
             told = result_text((await results_of(agent))[0])
             assert told.startswith("All done.\n") and "may not have happened: charge" in told
-        await agent.run("Nothing was charged. Try again.", **S)
+        [unknown] = await agent.unresolved()
+        await agent.run(Resolve(unknown.id, happened=False), "Try again.", **S)
         assert charged == ["A1", "A1"]
 
 

@@ -6,9 +6,9 @@ import typing
 
 import pytest
 
-from tests.kit import statuses
-from tests.stored.write import HERE, WHO, shop_agent
-from turnlog import Approve
+from tests.kit import results_of, statuses
+from tests.stored.write import HERE, WHO, lasting_agent, shop_agent
+from turnlog import Approve, Provide, Sessions
 from turnlog.session.entries import FORMAT, Entry
 from turnlog.testing import call
 
@@ -21,10 +21,26 @@ def stored(request, tmp_path):
     return f"sqlite:///{copy}", (HERE / f"format-{request.param}.jsonl").read_bytes()
 
 
-def test_the_latest_store_holds_every_kind_of_entry():
-    lines = (HERE / f"format-{FORMAT}.jsonl").read_bytes().splitlines()
-    kinds = {json.loads(line).get("type") for line in lines} - {None}
+@pytest.fixture
+def latest(tmp_path):
+    return f"sqlite:///{shutil.copy(HERE / f'format-{FORMAT}.db', tmp_path)}"
+
+
+async def test_the_latest_store_holds_every_kind_of_entry(latest):
+    async with Sessions(latest) as store:
+        exports = [await store.export(i.session, user=i.user) for i in await store.sessions()]
+    kinds = {json.loads(line).get("type") for line in b"".join(exports).splitlines()} - {None}
     assert kinds == {kind.__name__.lower() for kind in typing.get_args(Entry)}
+
+
+async def test_what_a_stored_session_still_owes_is_done(latest):
+    async with lasting_agent(latest) as agent:
+        assert [(r.session, r.agent) for r in await agent.recover()] == [("lasting", "billing")]
+        assert [call.args for call in await agent.unresolved(session="lasting")] == [{"cents": 6}]
+        [question] = await agent.pending("lasting")
+        await agent.run(Provide(question.id, True), session="lasting")
+    async with agent:
+        assert (await results_of(agent, "lasting"))[1].output == [50, True]
 
 
 @pytest.mark.parametrize("source", ["database", "export"])
@@ -60,7 +76,10 @@ async def test_a_stored_session_reads_whole_and_resumes(shop, stored, source):
 
 async def test_a_stored_crash_is_listed_and_recovered(shop, stored):
     async with shop_agent(shop, stored[0], DONE) as agent:
-        assert [info.status for info in await agent.sessions()] == ["running", "waiting"]
+        assert [info.status for info in await agent.sessions() if info.agent == "agent"] == [
+            "running",
+            "waiting",
+        ]
         await agent.recover()
         assert await statuses(agent, "crashed") == [("lookup", "unknown"), ("respond", "ok")]
 

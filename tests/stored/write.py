@@ -4,18 +4,22 @@ import asyncio
 from contextlib import suppress
 from pathlib import Path
 
-from tests.kit import Process, Shop, on_entry
+from tests.kit import Gate, Process, Shop, on_entry, until
 from turnlog import (
     Agent,
     Approve,
+    Context,
     Deny,
     Media,
     Message,
     Middleware,
     ModelError,
     Provide,
+    Resolve,
+    Sessions,
     StoreError,
     Thinking,
+    tool,
 )
 from turnlog.session.entries import FORMAT
 from turnlog.session.messages import Opaque
@@ -46,6 +50,42 @@ def shop_agent(shop, store, *script, clerk=()):
         store=store,
         require_terminal=True,
     )
+
+
+def lasting_agent(store, *script, billing=()):
+    """Its session has been handed off, and has a question, a timer and an unknown call open."""
+
+    @tool(resumable=True, background=True)
+    async def change(ctx: Context):
+        fee = await ctx.step("quote", lambda: 50)
+        return [fee, await ctx.input("Pay it?", bool, remind_after=0)]
+
+    @tool(background=True)
+    async def charge(cents: int):
+        await asyncio.Event().wait()
+
+    receiver = Agent(ScriptedModel(*billing, then="Noted"), name="billing", tools=[change, charge])
+    return Agent(ScriptedModel(*script), name="desk", handoffs=[receiver], store=store)
+
+
+async def write_lasting(store):
+    where, gate = {"session": "lasting"}, Gate()
+    calls = [call("change"), call("charge", cents=5), call("charge", cents=6)]
+    agent = lasting_agent(store, call("transfer_to_billing"), billing=[calls, gate.line("Begun")])
+    await agent.start("Change my flight", **where)
+    await gate.reached.wait()
+    queued = await agent.start("Please", if_running="queue", **where)
+    gate.opened.set()
+    await queued.result()
+    await until(agent, "background_wait", "lasting")
+    await agent.aclose(timeout=0)
+    await agent.schedule("Say hello", after=0, **where)
+    await agent.recover(**where)
+    first, _ = await agent.unresolved(**where)
+    await agent.run(Resolve(first.id, "ch_1"), **where)
+    await agent.schedule("Ask how it went", after=0, key="follow-up", **where)
+    await Sessions(store).notify("The gate has changed", **where)
+    await agent.fork("lasting", to="forked")
 
 
 async def write(url):
@@ -83,6 +123,7 @@ async def write(url):
         await agent.run("Summarise", **WHO)
         await agent.run("One more refund", **WHO)
         (HERE / f"format-{FORMAT}.jsonl").write_bytes(await agent.export(**WHO))
+        await write_lasting(agent.store)
         dying = Process(agent.store, on_entry("started", "die_after"))
         with suppress(StoreError):
             await shop_agent(shop, dying, call("lookup")).run("Where is it?", session="crashed")

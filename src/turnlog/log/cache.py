@@ -178,7 +178,7 @@ def _empty(page: Page) -> Folded:
     return Folded(page.log_id if page.version else new_id("log"))
 
 
-async def save_snapshot(store: Store, key: Key, log: Folded, owner: str) -> None:
+async def save_snapshot(store: Store, key: Key, log: Folded, owner: str | None) -> None:
     """Store the state, so that a cold load need not read what came before it."""
     data = msgspec.json.encode(_Snapshot(SNAPSHOT_SHAPE, log.log_id, log.state, log.last))
     log.size, log.replayed = len(data), 0

@@ -1,4 +1,4 @@
-"""The inbox, by which `cancel` and `steer` reach a session's writer from any process."""
+"""The inbox, by which commands reach a session's writer from any process."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -6,7 +6,7 @@ from contextlib import suppress
 import msgspec
 
 from turnlog.errors import Conflict, StoreError, UnreadableLog
-from turnlog.log.cache import PAGE
+from turnlog.log.cache import PAGE, Folded
 from turnlog.log.journal import Journal
 from turnlog.session.commands import Cancel, Posted
 from turnlog.session.entries import Fetched
@@ -21,8 +21,8 @@ MAX_RACES = 1000
 _decode = msgspec.json.Decoder(Posted).decode
 
 
-async def post(store: Store, key: Key, item: Posted) -> None:
-    """Add an item to a session's inbox."""
+async def post(store: Store, key: Key, item: Posted) -> int:
+    """Add an item to a session's inbox. Returns its place there, counted from 1."""
     inbox = key.sibling(INBOX)
     for _ in range(MAX_RACES):
         page = await store.read(inbox, 0, 0)
@@ -32,7 +32,7 @@ async def post(store: Store, key: Key, item: Posted) -> None:
             )
         except Conflict:
             continue
-        return
+        return page.version + 1
     raise _crowded(key)
 
 
@@ -56,10 +56,10 @@ def _crowded(key: Key) -> StoreError:
     return StoreError(f"Too many callers write to the inbox of session {key.session!r} at once.")
 
 
-def fetched(journal: Journal) -> int:
+def fetched(log: Folded) -> int:
     """How much of the inbox this log has dealt with. A fork or an import starts again from 0."""
-    log_id, count = journal.state.fetched
-    return count if log_id == journal.log.log_id else 0
+    log_id, count = log.state.fetched
+    return count if log_id == log.log_id else 0
 
 
 def may_have_news(journal: Journal) -> bool:
@@ -67,19 +67,17 @@ def may_have_news(journal: Journal) -> bool:
     version = journal.inbox_version
     if version == 0 or journal.key.part or not journal.state.version:
         return False
-    return version is None or version > fetched(journal)
+    return version is None or version > fetched(journal.log)
 
 
-async def read(journal: Journal) -> tuple[list[Posted], Fetched | None]:
-    """The commands that the log has yet to deal with, and the entry that says that it has."""
-    start, log_id = fetched(journal), journal.log.log_id
+async def read(journal: Journal) -> list[tuple[Posted, Fetched]]:
+    """The commands that the log has yet to deal with, each with the entry that says that it has."""
+    start, log_id = fetched(journal.log), journal.log.log_id
     page = await read_range(journal.store, journal.key.sibling(INBOX), start, PAGE)
     journal.inbox_version = page.version
-    if not page.entries:
-        return [], None
     try:
-        commands = [command for command in map(_decode, page.entries) if command.log_id == log_id]
+        places = enumerate(page.entries, start + 1)
+        return [(_decode(data), Fetched(log_id, place)) for place, data in places]
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         session = journal.key.session
         raise UnreadableLog(f"The inbox of session {session!r} cannot be read: {error}") from error
-    return commands, Fetched(log_id, start + len(page.entries))

@@ -24,7 +24,7 @@ from turnlog.log.static import Static, save
 from turnlog.session import entries as e
 from turnlog.session.events import Durable, events_of
 from turnlog.session.fold import apply, fold, revise
-from turnlog.session.labels import Labels, changes
+from turnlog.session.labels import UNRESOLVED, Labels, changes
 from turnlog.stores.pages import read_range
 from turnlog.stores.protocol import Batch, Key, SessionInfo, SessionStatus
 
@@ -56,6 +56,8 @@ class Journal:
         self.on_outage: Callable[[StoreError], object] | None = None
         self.closed = False
         self._cache, self._retry_seconds = cache, retry_seconds
+        # Under a background call's lease, a sub-agent's log is fenced by its version alone.
+        self._owner = lease.owner if lease.key.session == key.session else None
         self._committed = log.state.version
         self._staged: list[tuple[e.Entry, bytes]] = []
         self._replaced: dict[int, bytes] = {}
@@ -133,7 +135,7 @@ class Journal:
         own = not self.key.part
         release = last and own and not self._snapshot_due
         entries, info = [data for _, data in staged], self._index_row() if own else None
-        batch = Batch(self.log.log_id, self._committed, entries, self.lease.owner, info, release)
+        batch = Batch(self.log.log_id, self._committed, entries, self._owner, info, release)
         began = time.monotonic()
         try:
             self.lease.releasing |= release
@@ -210,7 +212,7 @@ class Journal:
     async def _keep_snapshot(self) -> None:
         try:
             if self._snapshot_due:
-                await save_snapshot(self.store, self.key, self.log, self.lease.owner)
+                await save_snapshot(self.store, self.key, self.log, self._owner)
         except StoreError as error:  # it is only a cache
             logger.warning("Could not save a snapshot of %r: %s", self.key.session, error)
 
@@ -264,17 +266,20 @@ class Journal:
     def _index_row(self) -> SessionInfo | None:
         """The session's row in the index, unless the store has just been given the same one."""
         state, turn, listed, now = self.state, self.state.turn, self._listed, self.now()
-        running = turn.status == "running"
-        title = "" if self.store.encrypts is None else state.title
+        running, labels = turn.status == "running", state.labels
+        status, title = _STATUS[turn.status], "" if self.store.encrypts is None else state.title
+        if state.background:
+            status = "waiting" if state.pending else "running"
+        if state.unresolved:
+            labels = labels | UNRESOLVED
         if running and listed and 0 <= now - listed.updated_at < RELIST_SECONDS:
             shown = (listed.status, listed.turns, listed.title, listed.operator, listed.labels)
-            if shown == ("running", turn.number, title, state.operator, state.labels):
+            if shown == (status, turn.number, title, state.operator, labels):
                 return None
-        due = 0.0 if running else turn.deadline if turn.open else None
         reason = turn.result.reason if turn.result and not running else None
         self._listed = SessionInfo(
-            self.key.user, self.key.session, _STATUS[turn.status], state.created_at, now,
-            turn.agent, title, turn.number, reason, due, state.operator, state.labels,
+            self.key.user, self.key.session, status, state.created_at, now,
+            turn.agent, title, turn.number, reason, state.due, state.operator, labels,
         )  # fmt: skip
         return self._listed
 

@@ -42,6 +42,10 @@ class Logs:
         """All of the store's logs, whatever the scope of these."""
         return self
 
+    async def check(self, key: Key) -> object:
+        """Raise `UnknownSession` if the key's session is outside the scope."""
+        return None
+
     def narrowed(self, query: Query) -> Query:
         """The query, with the labels that the scope lets an index look for."""
         return query
@@ -97,7 +101,7 @@ class Logs:
         """Every session that the query matches, page after page."""
         if query.due is not None:
             query = query.replace(limit=DUE_PAGE)
-        while page := await self.store.sessions(query):
+        while (page := await self.store.sessions(query)) and page[-1] != query.after:
             for info in page:
                 if query.since is not None and info.updated_at < query.since:
                     return

@@ -86,7 +86,7 @@ class _Transcript(SignedTranscript):
                 part["content"] = self.parts((Text(text), *result.media))
             elif text and not text.isspace():
                 part["content"] = text
-            if result.status != "ok":
+            if result.failed:
                 part["is_error"] = True
             parts.append(part)
         self._running.clear()

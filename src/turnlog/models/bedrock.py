@@ -80,7 +80,7 @@ class _Transcript(SignedTranscript):
                 attached += [Text(f"[Returned by the call {call_id}:]"), *result.media]
             content = self.parts((said, *result.media) if inside else (said,))
             part = {"toolUseId": call_id, "content": content}
-            if result.status != "ok" and "status" not in self.host.refused:
+            if result.failed and "status" not in self.host.refused:
                 part["status"] = "error"
             parts.append({"toolResult": part})
         return parts + self.parts(tuple(attached)) if attached else parts

@@ -62,7 +62,7 @@ class _Transcript(Transcript):
     def results(self, message: Message) -> list[Item]:
         responses, attached = [], []
         for result in message.results:
-            name, key = wire_name(result.name), "output" if result.status == "ok" else "error"
+            name, key = wire_name(result.name), "error" if result.failed else "output"
             response = {"name": name, "response": {key: result_text(result)}}
             if call_id := self.result_id(result.id):
                 response["id"] = call_id

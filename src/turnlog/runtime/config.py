@@ -1,7 +1,7 @@
 """What a run is given: an agent's configuration, and one caller's request."""
 
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from hashlib import blake2b
 from typing import Any
@@ -14,7 +14,8 @@ from turnlog.models.protocol import Model, Settings, ToolSpec
 from turnlog.runtime.hooks import Hooks, Stack
 from turnlog.runtime.middleware import Inputs
 from turnlog.runtime.models import Models
-from turnlog.session.admission import Vet
+from turnlog.runtime.tasks import Tasks
+from turnlog.session.answering import Vet
 from turnlog.session.commands import IfPending
 from turnlog.session.messages import ToolResult
 from turnlog.session.steps import TurnLimits
@@ -72,6 +73,8 @@ class AgentConfig:
 
     Attributes:
         fingerprint: Tells an agent that has no name from others.
+        tasks: Its runs and background calls in this process.
+        team: A cache: each agent that it has handed off to, alone and as it runs under this one.
     """
 
     name: str
@@ -87,6 +90,9 @@ class AgentConfig:
     time_budget: float | None
     expires_in: float | None
     aclose: Callable[[], Awaitable[None]]
+    tasks: Tasks
+    hands_off: bool
+    team: dict[str, tuple["AgentConfig", "AgentConfig"]] = field(default_factory=dict, init=False)
 
     @cached_property
     def static(self) -> Static:
@@ -112,6 +118,8 @@ class RunRequest:
     Attributes:
         wait_limits: For a sub-agent, the `expires_in` of each call and agent above it.
         logged_result: In a replay, what gives each call its result, in place of any tool.
+        queues: If a turn runs, store the messages at once instead of waiting for it.
+        due: It has no inputs, and does only what has come due, as a sweep does.
     """
 
     inputs: Inputs = ()
@@ -127,3 +135,5 @@ class RunRequest:
     wait_limits: tuple[float | None, ...] = ()
     labels: dict[str, str] | None = None
     logged_result: LoggedResult | None = None
+    queues: bool = False
+    due: bool = False

@@ -1,24 +1,27 @@
 """The engine's side of `Context`. Its methods that are not async work from a tool's thread too."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextvars import ContextVar
 from copy import copy, deepcopy
+from datetime import timedelta
 from functools import partial
 from typing import Any, NoReturn
 
-from turnlog.errors import LimitReached
+from turnlog.errors import InvalidInput, LimitReached
 from turnlog.log.logs import read_all
 from turnlog.models.protocol import Deltas, Reply, Request
 from turnlog.runtime.hooks import Hook, chain
-from turnlog.runtime.inputs import labels_of
+from turnlog.runtime.inputs import labels_of, name_of, notice_of, timer_of
 from turnlog.runtime.middleware import Inputs, Next
 from turnlog.runtime.recorder import RequestRecorder
 from turnlog.runtime.scope import ChildRun, Scope
-from turnlog.session.entries import Compacted, Stopped
+from turnlog.runtime.steps import Question, Steps
+from turnlog.session.entries import Compacted, Scheduled, Stopped, Unscheduled
 from turnlog.session.events import ToolProgress
 from turnlog.session.history import history
 from turnlog.session.messages import Message, Usage
 from turnlog.tools.context import Context
+from turnlog.tools.gates import check_role
 from turnlog.tools.output import split_output
 from turnlog.tools.structured import OutputTool
 
@@ -31,21 +34,34 @@ class RunContext(Context[Any]):
 
     Attributes:
         child: The run of the sub-agent that this context's call has begun.
+        timers: What its call has set and dropped, to be stored with the call's outcome.
+        body_lingers: Its call was given up, and a thread of that still runs.
     """
 
     child: ChildRun | None = None
+    body_lingers = False
     _stops_parents = False
+    _steps: Steps | None = None
 
     def __init__(self, scope: Scope, call_id: str | None = None) -> None:
         self.scope, self.call_id = scope, call_id
-        self.deps, self.parent, self.store = scope.deps, scope.caller, scope.store
-        self.user, self.session, self.agent = scope.key.user, scope.key.session, scope.config.name
+        self.parent, self.store = scope.caller, scope.logs.store
+        self.user, self.session = scope.key.user, scope.key.session
+        self.timers: list[Scheduled | Unscheduled] = []
 
     def for_parents(self) -> "RunContext":
         """The context for a parent's middleware, whose stop ends the turns above this one too."""
         ctx = copy(self)
         ctx._stops_parents = True
         return ctx
+
+    @property
+    def deps(self) -> Any:
+        return self.scope.deps
+
+    @property
+    def agent(self) -> str:
+        return self.scope.config.name
 
     @property
     def inputs(self) -> Inputs:
@@ -115,7 +131,7 @@ class RunContext(Context[Any]):
             events.emit(ToolProgress(call.id, call.id, call.request.name, report, done, total))
 
     def compact(self, summary: str, upto: int) -> None:
-        self.scope.control.record(Compacted(int(upto), str(summary)))
+        self.scope.control.add(Compacted(int(upto), str(summary)))
 
     async def ask(self, request: Request) -> Reply:
         async def generate(request: Request) -> Reply:
@@ -145,6 +161,61 @@ class RunContext(Context[Any]):
             return reply
         finally:
             _inner_hooks.reset(token)
+
+    async def schedule(
+        self,
+        text: str,
+        *,
+        after: float | timedelta,
+        key: str | None = None,
+        unless_reply: bool = False,
+    ) -> str:
+        if key is None and self.call_id:  # the same, should the call run again
+            key = f"{self.call_id}_{len(self.timers) + 1}"
+        root = self.scope.root
+        [notice] = await root.screen(root, [notice_of(text)])
+        return self._set(timer_of(notice, after, key, unless_reply, root.control.now()))
+
+    async def unschedule(self, key: str) -> None:
+        self._set(Unscheduled(name_of("key", key)))
+
+    def _set(self, timer: Scheduled | Unscheduled) -> str:
+        if self.call_id:
+            self.timers.append(timer)
+        else:
+            self.scope.root.control.add(timer)
+        return timer.key
+
+    async def step(self, name: str, function: Callable[..., Any], *args: Any) -> Any:
+        return await self._resumable("ctx.step").step(name, function, args, self._step_lingers)
+
+    async def input(
+        self,
+        prompt: str,
+        type: Any = str,
+        *,
+        role: str | None = "user",
+        expires_in: float | None = None,
+        remind_after: float | None = None,
+    ) -> Any:
+        check_role(role)
+        question = Question(str(prompt), expires_in=expires_in, remind_after=remind_after)
+        return self._resumable("ctx.input").input(question, type, role)
+
+    def _resumable(self, what: str) -> Steps:
+        call = self.scope.state.turn.calls.get(self.call_id or "")
+        if not (call and call.start and call.start.resumable and call.phase == "started"):
+            raise InvalidInput(f"{what} works only in the body of a tool with resumable=True.")
+        self._steps = self._steps or Steps(call, self.scope.control)
+        return self._steps
+
+    def outlived_by(self, thread: Callable[[], Awaitable[Any]], *, is_body: bool = True) -> None:
+        if call := self.scope.state.turn.calls.get(self.call_id or ""):
+            self.body_lingers = True
+            self.scope.linger(self.scope, call, thread, is_body)
+
+    def _step_lingers(self, thread: Callable[[], Awaitable[Any]]) -> None:
+        self.outlived_by(thread, is_body=False)
 
     async def history(self) -> list[Message]:
         version, staged = self.scope.state.version, deepcopy(self.scope.control.staged)

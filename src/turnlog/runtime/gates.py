@@ -63,7 +63,9 @@ class Gates:
             verdict = await resolved(gate.when(ctx, deepcopy(args))) if gate.when else True
             if verdict and not approvals.passing(_place(n), gate.role):
                 reason = verdict if isinstance(verdict, str) else gate.reason
-                closed = self.closed(_place(n), Ask(reason, gate.role, gate.expires_in))
+                closed = self.closed(
+                    _place(n), Ask(reason, gate.role, gate.expires_in, gate.remind_after)
+                )
                 return self._objection(json) or closed
         return self._objection(json)
 
@@ -87,3 +89,13 @@ def _answer(approval: Approval | None) -> Approve | None:
 def _saying(why: str, ask: Ask) -> Ask:
     reason = "" if ask.reason is None else str(ask.reason)
     return ask if why in reason else ask.replace(reason=f"{why} {reason}".strip())
+
+
+class OpenGates(Gates):
+    """For a call that has run already, whose output only passes the middleware."""
+
+    def shown_to(self, middleware: str) -> Approve | None:
+        return Approve("")
+
+    def passing(self, gate: str, ask: Ask) -> Approve | None:
+        return Approve("")

@@ -10,7 +10,8 @@ from turnlog.runtime.context import RunContext
 from turnlog.runtime.hooks import chain
 from turnlog.runtime.inputs import message_of, split_inputs
 from turnlog.runtime.middleware import Inputs
-from turnlog.session.answers import Approve, Deny, Provide
+from turnlog.runtime.scope import Control, Scope
+from turnlog.session.answers import Answer
 from turnlog.session.messages import Block, Message, Source, Text, Thinking, ToolCall, with_text
 from turnlog.session.text import to_json, valid_text
 from turnlog.streaming.attempts import TEXT, THINKING
@@ -25,7 +26,7 @@ async def guard_inputs(ctx: RunContext, inputs: Inputs) -> Inputs:
     """A run's inputs as `on_input` leaves them. If it has stopped the run, none."""
     guarded: list[Any] = []
     for item in inputs:
-        if not isinstance(item, Approve | Deny | Provide):
+        if not isinstance(item, Answer):
             before = message_of(item)
             if (after := await _guard_message(ctx, before)) is None:
                 return ()
@@ -36,15 +37,28 @@ async def guard_inputs(ctx: RunContext, inputs: Inputs) -> Inputs:
     return tuple(guarded)
 
 
-async def screen(ctx: RunContext, messages: Sequence[Message]) -> list[Message]:
-    """Messages that begin no turn, as the guards leave them. Raises if one is blocked."""
-    passed: list[Message] = []
-    for message in messages:
-        guarded = await _guard_message(ctx, message)
-        passed += await _shown_to_on_agent(ctx, guarded) if guarded else []
-        if stop := ctx.scope.control.stop:
-            why = f": {stop.detail}" if stop.detail else "."
-            raise InvalidInput(f"A guard blocked the message{why}")
+class Blocked(InvalidInput):
+    """A guard has blocked a message that begins no turn, for this `reason`."""
+
+    def __init__(self, reason: str | None) -> None:
+        super().__init__(f"A guard blocked the message{f': {reason}' if reason else '.'}")
+        self.reason = reason
+
+
+async def screen(scope: Scope, messages: list[Message]) -> list[Message]:
+    """Messages that begin no turn, as the guards leave them. A stop blocks them, and no turn."""
+    if not (scope.hooks.input or scope.hooks.input_guards):
+        return messages
+    ctx, passed = RunContext(scope.detached(scope.state, Control(scope.state))), []
+    try:
+        for message in messages:
+            guarded = await _guard_message(ctx, message)
+            passed += await _shown_to_on_agent(ctx, guarded) if guarded else []
+            if stop := ctx.scope.control.stop:
+                raise Blocked(stop.detail)
+    finally:
+        if ctx.scope.control.unbooked:
+            scope.spend(ctx.scope.control.unbooked)
     return passed
 
 

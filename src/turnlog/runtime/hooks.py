@@ -9,7 +9,7 @@ from weakref import WeakSet
 
 from turnlog.runtime.middleware import Middleware, Next, longest_hold
 from turnlog.tools.context import Context
-from turnlog.tools.tool import Tool
+from turnlog.tools.tool import Tool, Toolset
 
 logger = logging.getLogger("turnlog")
 
@@ -65,6 +65,17 @@ class Hooks:
         checks = self._overriding("check_tools")  # a parent's has seen these tools, among others
         hooks.tool_checks = [each.check_tools for each in checks if each not in above]
         return hooks
+
+    def handed_by(self, first: "Hooks") -> "Hooks":
+        """These hooks after a hand-off, inside the first agent's. Its prompt alone stays behind."""
+        hooks = Hooks([*first._own, *(each for each in self._own if each not in first._own)])
+        hooks.system_prompt = self.system_prompt
+        return hooks
+
+    @property
+    def reasoning_tools(self) -> list[Callable[..., Any] | Toolset]:
+        """The tools of the middleware that shape requests, which may refer the model to them."""
+        return [item for each in self._overriding("on_reasoning") for item in each.tools]
 
     def _overriding(self, position: str) -> list[Middleware[Any]]:
         passed_down = [each for each in self._inherited if position in each.in_subagents]

@@ -4,13 +4,14 @@ import math
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from datetime import UTC, date, datetime
+from datetime import UTC, date, datetime, timedelta
 from typing import TypeVar
 
 import msgspec
 
 from turnlog.errors import InvalidAnswer, InvalidInput
-from turnlog.session.answers import Answer, Approve, Deny, Provide
+from turnlog.session.answers import Answer, Approve, Provide, Resolve
+from turnlog.session.entries import Scheduled
 from turnlog.session.messages import Media, Message, Role, Text, new_id
 from turnlog.session.text import valid, valid_text
 from turnlog.stores.protocol import Key
@@ -105,11 +106,31 @@ def message_of(item: object, role: Role = "user", by: str | None = None) -> Mess
     return _well_formed(item)
 
 
+def notice_of(text: object) -> Message:
+    """The application's own words to the model."""
+    if not (isinstance(text, str) and text.strip()):
+        raise InvalidInput(f"A notice is some text, not {text!r:.80}.")
+    return message_of(text, "system")
+
+
+def timer_of(
+    notice: Message, after: object, key: str | None, unless_reply: bool, now: float
+) -> Scheduled:
+    """A timer. One whose time is past fires at the next sweep."""
+    seconds = after.total_seconds() if isinstance(after, timedelta) else after
+    if isinstance(seconds, bool) or not (
+        isinstance(seconds, int | float) and math.isfinite(seconds)
+    ):
+        raise InvalidInput(f"after is a number of seconds or a timedelta, not {after!r:.80}.")
+    key = new_id("timer") if key is None else name_of("key", key)
+    return Scheduled(key, notice.text, now + max(seconds, 0), bool(unless_reply))
+
+
 def split_inputs(inputs: Iterable[object], by: str | None) -> tuple[list[Message], list[Answer]]:
     """The messages and the answers among a run's inputs."""
     messages, answers = [], []
     for item in inputs:
-        if isinstance(item, Approve | Deny | Provide):
+        if isinstance(item, Answer):
             answers.append(_answer(item, by))
         else:
             messages.append(message_of(item))
@@ -122,6 +143,8 @@ def _answer(answer: Answer, by: str | None) -> Answer:
         if isinstance(answer, Provide):
             output, media = split_output(answer.output)
             answer = answer.replace(output=output, media=(*answer.media, *media))
+        elif isinstance(answer, Resolve):
+            answer = answer.replace(output=as_json(answer.output))
         elif isinstance(answer, Approve):
             answer = answer.replace(args=as_json(answer.args))
         return _well_formed(valid(answer))

@@ -1,21 +1,25 @@
 """Before a run stores anything: its inputs are admitted, and its tools and model made ready."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from turnlog.errors import InvalidInput, TakenOver
 from turnlog.log.logs import unknown
 from turnlog.runtime import setup
-from turnlog.runtime.config import RunRequest
 from turnlog.runtime.context import RunContext
+from turnlog.runtime.equipment import equip
 from turnlog.runtime.inputs import split_inputs
-from turnlog.runtime.models import ChosenModel
-from turnlog.runtime.subagent import check_approval
-from turnlog.runtime.tool_check import check_tools
+from turnlog.runtime.jobs import Jobs
+from turnlog.runtime.reconciling import reconcile_orphans
+from turnlog.runtime.vetting import check_answer
 from turnlog.runtime.writer import Writer
 from turnlog.session.admission import Admission, admit
-from turnlog.session.answers import Answer, Approve, Deny, Pending
+from turnlog.session.answers import Answer, Deny, Pending, answers_to
+from turnlog.session.background import aside_entries, due_entries
 from turnlog.session.commands import Rewind, Submit
-from turnlog.session.entries import Stopped
+from turnlog.session.entries import TurnSetup
+from turnlog.session.result import located
+from turnlog.session.state import State
 from turnlog.session.steps import Restraint
 
 
@@ -26,65 +30,83 @@ class Intake(NamedTuple):
     restraint: Restraint | None = None
 
 
-async def take_in(writer: Writer, ctx: RunContext, request: RunRequest) -> Intake:
-    """Decide on the scope's inputs and equip it, or raise. Nothing but a rewind is staged."""
-    scope, state = ctx.scope, writer.state
+async def take_in(writer: Writer, ctx: RunContext, jobs: Callable[[], Jobs]) -> Intake:
+    """Decide on the scope's inputs and equip it, or raise. What needs no turn is staged here."""
+    scope, request, state, where = ctx.scope, ctx.scope.request, writer.state, writer.key[:2]
     messages, answers = split_inputs(scope.inputs, request.by)
     if not (state.version or messages or answers):
         raise unknown(writer.key)
     if request.rewind is not None and request.key not in state.keys:
-        if answers or not messages:
-            raise InvalidInput("rewind= goes with a message, and with no answer.")
-        if state.operator is not None:
-            raise TakenOver(state.operator)
-        await writer.apply(Rewind(request.rewind))
-    approvals: list[tuple[Pending, Approve]] = []
+        await _rewind(writer, request.rewind, is_an_edit=bool(messages) and not answers)
+    now = writer.journal.now()
+    if not (messages or answers):
+        writer.journal.stage_all(due_entries(state, now))
 
-    def vet(wait: Pending, answer: Answer) -> None:
+    def authorize(wait: Pending, answer: Answer) -> None:
         if request.authorize:
-            request.authorize(wait, answer)
-        if isinstance(answer, Approve):
-            approvals.append((wait, answer))
+            request.authorize(located([wait], *where)[0], answer)
 
-    config = scope.config
     submit = Submit(
-        config.name, messages, answers, request.key, request.if_pending, config.fingerprint,
-        vouched=scope.parent is not None,
+        scope.lead.name, messages, answers, request.key, request.if_pending,
+        scope.lead.fingerprint, vouched=scope.parent is not None, due=request.due,
     )  # fmt: skip
-    admission = admit(state, submit, writer.journal.now(), writer.key[:2], vet)
+    admission = admit(state, submit, now, where, authorize)
+    if admission.aside or (state.background and not messages):
+        await _see_to_the_background(writer, jobs(), admission)
+        rest = [answer for answer in answers if answer not in admission.aside]
+        submit = submit.replace(answers=rest, due=submit.due or bool(admission.aside))
+        took_answers, admission = admission.aside, admit(state, submit, now, where, lambda *_: None)
+        if took_answers and admission.action == "recall":
+            admission = admission.replace(turn=0)
     if admission.action in ("recall", "keep", "give_up"):
         return Intake(admission)
-    if admission.action in ("resume", "retry") and (stored := state.turn.setup):
-        if lacking := setup.missing(request, stored, config.toolbox):
-            return Intake(admission, _restraint(admission, lacking))
-        request = setup.restored(request, stored, config.toolbox)
-    await _equip(ctx, request)
-    scope.model.check(admission.news.messages)
-    for wait, approval in approvals:
-        check_approval(scope.toolbox, wait, approval)
-    if turn_setup := setup.setup_of(request):
+    return await _prepare_turn(ctx, admission)
+
+
+async def _rewind(writer: Writer, turn: int, *, is_an_edit: bool) -> None:
+    if not is_an_edit:
+        raise InvalidInput("rewind= goes with a message, and with no answer.")
+    if writer.state.operator is not None:
+        raise TakenOver(writer.state.operator)
+    await writer.apply(Rewind(turn))
+
+
+async def _see_to_the_background(writer: Writer, jobs: Jobs, admission: Admission) -> None:
+    for call in writer.state.background.values():
+        pairs = [(w, a) for w in call.pending for a in admission.aside if answers_to(w, a)]
+        if any(not isinstance(answer, Deny) for _, answer in pairs):
+            scope, lacking = await jobs.scope_of(call)
+            if lacking:
+                raise setup.refusal(lacking)
+            for wait, answer in pairs:
+                check_answer(scope.toolbox, wait, answer)
+    await writer.write(aside_entries(writer.state, admission.aside, admission.now))
+    await jobs.tend()
+
+
+async def _prepare_turn(ctx: RunContext, admission: Admission) -> Intake:
+    scope, state = ctx.scope, ctx.scope.state
+    if stored := _stored_setup(state, admission):
+        if lacking := setup.missing(scope.request, stored, scope.config.toolbox):
+            is_denial = all(isinstance(answer, Deny) for answer in admission.answers)
+            if admission.action == "retry" or not is_denial:
+                raise setup.refusal(lacking)
+            return Intake(admission.replace(setup=stored), Restraint(setup.stop_for(lacking)))
+        scope.request = setup.restored(scope.request, stored, scope.config.toolbox)
+    await equip(ctx)
+    scope.model.check([said.message for said in admission.said])
+    for answer in admission.answers:
+        wait = next(wait for wait in state.turn.pending if answers_to(wait, answer))
+        check_answer(scope.toolbox, wait, answer)
+    if state.turn.status == "running":
+        admission = admission.replace(found=await reconcile_orphans(scope, admission))
+    if turn_setup := setup.setup_of(scope.request):
         admission = admission.replace(setup=turn_setup)
     return Intake(admission)
 
 
-def _restraint(admission: Admission, lacking: list[str]) -> Restraint:
-    """Without the turn's set-up, waits may be denied or expire, but nothing may run."""
-    answers = admission.news.answers
-    if admission.action == "retry" or not all(isinstance(answer, Deny) for answer in answers):
-        raise setup.refusal(lacking)
-    return Restraint(Stopped("failed", f"its set-up is missing: {setup.described(lacking)}"))
-
-
-async def _equip(ctx: RunContext, request: RunRequest) -> None:
-    scope, config = ctx.scope, ctx.scope.config
-    if request.model is not None:
-        scope.model = config.models.get(request.model)
-    if type(scope.model) is ChosenModel:
-        scope.model = await config.models.chosen(scope.model, ctx)
-    if request.settings:
-        scope.settings |= request.settings
-    if request.tools or config.toolbox.sets:
-        scope.toolbox = await config.toolbox.opened(ctx, request.tools)
-    _ = scope.toolbox.specs  # a tool that cannot be described is refused before anything is stored
-    if scope.hooks.tool_checks:
-        await check_tools(ctx, request.tools)
+def _stored_setup(state: State, admission: Admission) -> TurnSetup | None:
+    """The set-up that binds this run: its turn's, or that of what has woken the agent."""
+    if admission.action in ("resume", "retry"):
+        return state.turn.setup
+    return None if admission.submit.messages else state.next_setup

@@ -1,15 +1,21 @@
 """The loop: do what `next_step` says, until it says to finish."""
 
+from collections.abc import Callable
 from copy import deepcopy
 from typing import Any, assert_never
 
 from turnlog.errors import InvalidInput
 from turnlog.runtime.context import RunContext
+from turnlog.runtime.equipment import equip
+from turnlog.runtime.jobs import Jobs
+from turnlog.runtime.lingering import report_late
 from turnlog.runtime.model_step import ModelStep
+from turnlog.runtime.reconciling import reconcile_later
 from turnlog.runtime.supervisor import Supervisor
 from turnlog.runtime.tool_call import ToolCallRunner
 from turnlog.runtime.writer import Writer
 from turnlog.session import steps
+from turnlog.session.answers import Unresolved
 from turnlog.session.entries import Settled, Stopped
 from turnlog.session.messages import ToolResult
 from turnlog.session.state import Call
@@ -31,13 +37,19 @@ class Loop:
     operator_answered = False
     returned: tuple[str, Any] | None = None
     _reviewed = -1  # the step whose results `after_acting` has seen
+    _unreconciled: tuple[Unresolved, ...] = ()  # to be looked into before the model is asked
 
-    def __init__(self, writer: Writer, supervisor: Supervisor, ctx: RunContext) -> None:
+    def __init__(
+        self, writer: Writer, supervisor: Supervisor, ctx: RunContext, jobs: Callable[[], Jobs]
+    ) -> None:
+        self._jobs = jobs
         self._writer, self._supervisor, self._ctx, self._scope = writer, supervisor, ctx, ctx.scope
 
     async def run(self) -> steps.Finish:
         """Take the turn as far as it goes, and say how it ends. That is left to the caller."""
         supervisor, scope, state = self._supervisor, self._scope, self._scope.state
+        if state.unresolved:
+            self._unreconciled = tuple(state.unresolved.values())
         while True:
             supervisor.stage_requests()
             turn, restraint = state.turn, self.restraint
@@ -45,6 +57,12 @@ class Loop:
                 restraint = steps.Restraint(Stopped("stopped", _TAKEN_OVER), self.operator_answered)
             reviewed = not scope.hooks.after_acting or self._reviewed == turn.steps
             match step := steps.next_step(turn, scope.config.limits, reviewed, restraint):
+                case steps.CallModel() | steps.RunCalls() if scope.speaker != state.speaker:
+                    await supervisor.supervise(equip, [self._ctx])
+                case steps.CallModel() if self._unreconciled:
+                    if await supervisor.commit():
+                        calls, self._unreconciled = self._unreconciled, ()
+                        await supervisor.supervise(self._reconcile, calls)
                 case steps.CallModel():
                     if scope.parent and self._out_of_tokens():
                         supervisor.halt(Stopped("limit", "token budget"))
@@ -70,6 +88,11 @@ class Loop:
     async def _ask_model(self, step: ModelStep) -> None:
         self._writer.journal.stage_all(await step.run())
 
+    async def _reconcile(self, unknown: Unresolved) -> None:
+        entry = await reconcile_later(self._scope, unknown)
+        if entry and unknown.id in self._scope.state.unresolved:
+            self._writer.journal.stage(entry)
+
     async def _run_calls(self, calls: list[Call]) -> None:
         """With no middleware in between, a reply and the starts of its calls share one append."""
         supervisor, journal = self._supervisor, self._writer.journal
@@ -83,18 +106,23 @@ class Loop:
             await supervisor.supervise(self._run_call, runners)
 
     async def _run_call(self, runner: ToolCallRunner) -> None:
-        outcome, call, journal = await runner.run(), runner.call, self._writer.journal
-        if outcome is None or call.result or journal.closed:  # it is settled without its runner
-            return None
-        if call.child and isinstance(outcome, Settled) and not runner.has_child:
-            return await self._writer.write([outcome])  # an earlier run left its sub-agent open
-        try:
-            journal.stage(outcome)
-        except (InvalidInput, RecursionError) as error:
-            journal.stage(runner.unstorable(error) or outcome)
-        if runner.returned:
-            self.returned = (call.id, *runner.returned)
-        return None
+        call, journal = runner.call, self._writer.journal
+        if runner.goes_to_background:
+            await self._jobs().defer(call)
+        elif (outcome := await runner.run()) is None:
+            pass
+        elif call.result or journal.closed:  # it outlived a cancel, and was settled without it
+            report_late(self._scope, outcome)
+        elif call.child and isinstance(outcome, Settled) and not runner.has_child:
+            await self._writer.write([outcome])  # an earlier run left its sub-agent open
+        else:
+            try:
+                journal.stage(outcome)
+            except (InvalidInput, RecursionError) as error:
+                journal.stage(outcome := runner.unstorable(error) or outcome)
+            journal.stage_all(runner.sequels(outcome))
+            if runner.returned:
+                self.returned = (call.id, *runner.returned)
 
     async def _review(self, results: list[ToolResult]) -> None:
         for hook in self._scope.hooks.after_acting:

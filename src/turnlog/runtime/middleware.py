@@ -29,6 +29,7 @@ class Ask(Record, frozen=True):
     reason: str | None = None
     role: str | None = None
     expires_in: float | None = None
+    remind_after: float | None = None
 
 
 class ToolUse(Record, frozen=True):
@@ -53,12 +54,18 @@ class ToolUse(Record, frozen=True):
         return Deny(self.id, reason)
 
     def ask(
-        self, reason: str | None = None, *, role: str | None = None, expires_in: float | None = None
+        self,
+        reason: str | None = None,
+        *,
+        role: str | None = None,
+        expires_in: float | None = None,
+        remind_after: float | None = None,
     ) -> Ask:
         """Return this to make the call wait for approval. The arguments are those of `Gate`."""
         check_role(role)
         check_seconds("expires_in", expires_in)
-        return Ask(reason, role, expires_in)
+        check_seconds("remind_after", remind_after)
+        return Ask(reason, role, expires_in, remind_after)
 
 
 class Middleware(Generic[DepsT]):

@@ -1,7 +1,8 @@
-"""The sweep that finds turns whose writer died, or whose wait has passed its deadline."""
+"""The sweep that finds what is due: work whose worker died, deadlines, timers and notices."""
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -11,11 +12,12 @@ from turnlog.backoff import pause
 from turnlog.errors import SessionBusy, StoreError, UnreadableLog
 from turnlog.log.lease import is_held_here
 from turnlog.log.logs import Logs
+from turnlog.runtime.call_leases import is_running
 from turnlog.runtime.config import AgentConfig
 from turnlog.runtime.turn import TurnRunner
 from turnlog.runtime.writer import Writer
-from turnlog.session.admission import needs_recovery
 from turnlog.session.result import Result
+from turnlog.session.state import State
 from turnlog.stores.protocol import Key, Query
 
 logger = logging.getLogger("turnlog")
@@ -35,15 +37,22 @@ class Sweep:
         self._logs, self._config, self._begin = logs, config, begin
         self._running: dict[asyncio.Future[Result[Any]], TurnRunner] = {}
         self._results: list[Result[Any]] = []
+        self._again: list[Key] = []  # sessions where messages had queued behind a crashed turn
         self._strangers: set[str] = set()
         self._failures = 0  # of the store, in a row
         self._next_census = 0.0
 
-    async def once(self) -> list[Result[Any]]:
-        """Sweep, and return how each turn that was recovered ended."""
-        await self._sweep()
-        if self._running:
-            await asyncio.wait(self._running)
+    async def once(self, key: Key | None = None) -> list[Result[Any]]:
+        """Sweep the store, or one session, and return how each turn that was recovered ended."""
+        if key is None:
+            await self._sweep()
+        else:
+            await self._recover(key, None)
+        while self._running or self._again:
+            if self._again:
+                await self._visit(self._again.pop(), None)
+            else:
+                await asyncio.wait(self._running)
         return self._results
 
     async def forever(self, every: float) -> NoReturn:
@@ -57,6 +66,7 @@ class Sweep:
                 failures += 1
                 logger.warning("The recovery sweep could not use the store: %s", error)
             self._results.clear()
+            self._again.clear()
             longest = max(every, LONGEST_PAUSE)
             await asyncio.sleep(pause(failures + 1, every, longest) if failures else every)
 
@@ -67,7 +77,7 @@ class Sweep:
             async with asyncio.TaskGroup() as tasks:
                 async for info in self._logs.scan(Query(due=now)):
                     key = Key(info.user, info.session)
-                    if info.agent == self._config.name and not is_held_here(store, key):
+                    if info.agent in (self._config.name, "") and not is_held_here(store, key):
                         await slots.acquire()
                         visit = tasks.create_task(self._visit(key, info.due or info.updated_at))
                         visit.add_done_callback(lambda _: slots.release())
@@ -76,7 +86,7 @@ class Sweep:
         if vitals.sinks and time.monotonic() >= self._next_census:
             await self._count_waiting(now)
 
-    async def _visit(self, key: Key, due_since: float) -> None:
+    async def _visit(self, key: Key, due_since: float | None) -> None:
         """Recover one session. Its failure is its own, unless all others fail too."""
         try:
             await self._recover(key, due_since)
@@ -94,11 +104,16 @@ class Sweep:
             return
         self._failures = 0
 
-    async def _recover(self, key: Key, due_since: float) -> None:
+    async def _recover(self, key: Key, due_since: float | None) -> None:
         writer = await Writer.open(self._logs, key, wait=False)
         now = writer.journal.now()
-        if needs_recovery(writer.state.turn, now) and self._owns(writer):
-            vitals.record("sweep_lag", max(now - due_since, 0))
+        try:
+            is_due = self._owns(writer) and await self._has_work(writer.state, now)
+        except BaseException:
+            await writer.close()
+            raise
+        if is_due:
+            vitals.record("sweep_lag", max(now - (due_since or now), 0))
             run = self._begin(writer)
             run.unattended()
             self._running[run.outcome] = run
@@ -106,6 +121,12 @@ class Sweep:
             await asyncio.wait([run.outcome], timeout=SLOT_SECONDS)
         else:
             await writer.close()
+
+    async def _has_work(self, state: State, now: float) -> bool:
+        deadline = state.deadline
+        if state.turn.status == "running" or state.owes_turn or (deadline or math.inf) <= now:
+            return True
+        return not all([await is_running(self._logs, c.id) for c in state.running_in_background])
 
     async def _count_waiting(self, now: float) -> None:
         self._next_census = time.monotonic() + CENSUS_SECONDS
@@ -118,7 +139,7 @@ class Sweep:
     def _owns(self, writer: Writer) -> bool:
         """Named agents go by their name, and the others by their tools and middleware."""
         turn, own = writer.state.turn, self._config.fingerprint
-        if turn.agent != self._config.name:
+        if turn.agent not in (self._config.name, ""):  # a session with no turn yet is anyone's
             return False
         if own is None or turn.fingerprint is None or turn.fingerprint == own:
             return True
@@ -132,5 +153,8 @@ class Sweep:
         return False
 
     def _ended(self, outcome: asyncio.Future[Result[Any]]) -> None:
-        if result := self._running.pop(outcome).result:
-            self._results.append(result)
+        run = self._running.pop(outcome)
+        if run.result and run.is_news:
+            self._results.append(run.result)
+        if run.result and run.is_news and run.owes_turn:
+            self._again.append(run.key)

@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
+from copy import copy
 from typing import Any, Protocol
 
-from turnlog.errors import TurnlogError
+from turnlog.errors import StoreError, TurnlogError
 from turnlog.log.cache import Folded
+from turnlog.log.logs import Logs
 from turnlog.log.static import Static
 from turnlog.runtime.config import AgentConfig, LoggedResult, RunRequest
 from turnlog.runtime.hooks import Hooks
 from turnlog.runtime.middleware import Inputs
 from turnlog.runtime.values import Values
+from turnlog.runtime.writer import Writer
 from turnlog.session.entries import Entry, Stopped
+from turnlog.session.messages import Message
 from turnlog.session.result import Result
-from turnlog.session.state import State
+from turnlog.session.state import Call, State
 from turnlog.session.usage import Usage
-from turnlog.stores.protocol import Key, Store
+from turnlog.stores.protocol import Key
 from turnlog.streaming.dispatcher import EventDispatcher
 from turnlog.tools.context import Context
 
@@ -29,6 +33,7 @@ class Control:
         stop: How the turn was asked to end, if it was. Any thread may set it.
         abandoned: The run is going down without ending its turn, as in a crash.
         unbooked: What guards have spent while no turn ran, and no entry holds yet.
+        children: The tasks of its sub-agents' runs.
     """
 
     stop: Stopped | None = None
@@ -38,6 +43,7 @@ class Control:
 
     def __init__(self, state: State) -> None:
         self._state = state
+        self.children: set[asyncio.Task[Any]] = set()
 
     @property
     def halted(self) -> bool:
@@ -69,6 +75,10 @@ class Control:
         """The time by which deadlines are set."""
         raise TurnlogError("No turn is running.")
 
+    def add(self, entry: Entry) -> None:
+        """Have an entry committed with the next ones."""
+        raise TurnlogError("No turn is running.")
+
     def record(self, entry: Entry) -> asyncio.Future[None]:
         """Have an entry committed soon. The future is done once it is in the store."""
         raise TurnlogError("No turn is running.")
@@ -82,6 +92,13 @@ class Control:
     def spend(self, usage: Usage) -> None:
         """Count tokens that belong to none of the turn's replies."""
         self.unbooked = (self.unbooked or Usage()) + usage
+
+    async def open_child(self, call_id: str) -> Writer:
+        """The writer of the sub-agent that runs for this call."""
+        raise TurnlogError("No turn is running.")
+
+    def fail(self, error: StoreError) -> None:
+        """Write nothing more: a sub-agent's writes may be missing."""
 
 
 class ChildRun(Protocol):
@@ -99,35 +116,63 @@ class Scope:
     """One run, as its work sees it.
 
     Attributes:
+        lead: The session's own agent. `config` is the agent in charge, which `speaker` names if
+            the session has been handed off.
         parent: In a sub-agent, the scope of the run above, and `caller` the context of its call.
         memo: Scratch space that lasts while the session is cached.
-        wait_limits: The `expires_in` of its agent, then of each call and agent above it.
         spawn: Begins the run of a sub-agent, for the call of that context.
         logged_result: Set in a replay, where it stands for every tool's own code.
+        screen: Passes messages that begin no turn through the input guards.
+        linger: Takes over a call that was given up, and a way to wait for its body. With `True`,
+            that body's outcome is the call's.
     """
 
     deps: Any = None
     inputs: Inputs = ()
     logged_result: LoggedResult | None = None
+    speaker: str | None = None
     spawn: Callable[[AgentConfig, RunRequest, Context[Any]], ChildRun]
+    screen: Callable[[Scope, list[Message]], Awaitable[list[Message]]]
+    linger: Callable[[Scope, Call, Callable[[], Awaitable[Any]], bool], None]
 
     def __init__(
         self,
         config: AgentConfig,
+        request: RunRequest,
         key: Key,
-        store: Store,
+        logs: Logs,
         log: Folded,
         control: Control,
         events: EventDispatcher,
         parent: Scope | None = None,
         caller: Context[Any] | None = None,
     ) -> None:
-        self.config, self.key, self.store = config, key, store
-        self.state, self.memo = log.state, log.memo
+        self.lead, self.request, self.key, self.logs = config, request, key, logs.unscoped
+        self.log_id, self.state, self.memo = log.log_id, log.state, log.memo
         self.control, self.events, self.parent, self.caller = control, events, parent, caller
-        self.hooks: Hooks = config.hooks.under(parent.hooks) if parent else config.hooks
+        self.become(config)
+
+    def become(self, config: AgentConfig) -> None:
+        """Put this agent in charge, with its own model and tools."""
+        self.config = config
+        self.hooks: Hooks = config.hooks.under(self.parent.hooks) if self.parent else config.hooks
         self.model, self.settings, self.toolbox = config.model, config.settings, config.toolbox
-        self.wait_limits: tuple[float | None, ...] = (config.expires_in,)
+
+    def detached(self, state: State, control: Control) -> Scope:
+        """A scope like this one for work that outlives the run, and so has a state of its own."""
+        scope = copy(self)
+        scope.state, scope.control, scope.memo = state, control, {}
+        return scope
+
+    @property
+    def wait_limits(self) -> tuple[float | None, ...]:
+        """The `expires_in` of its agent, then of each call and agent above it."""
+        return (self.config.expires_in, self.lead.expires_in, *self.request.wait_limits)
+
+    @property
+    def root(self) -> Scope:
+        """The scope of the session's own run."""
+        return self.parent.root if self.parent else self
 
     def lineage(self) -> Iterator[Scope]:
         """This scope, then each one above it."""

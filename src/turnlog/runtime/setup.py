@@ -8,11 +8,22 @@ import msgspec
 from turnlog.errors import InvalidAnswer, InvalidInput
 from turnlog.models.protocol import Settings
 from turnlog.runtime.config import RunRequest, Toolbox
-from turnlog.session.entries import TurnSetup
+from turnlog.session.entries import Stopped, TurnSetup
 from turnlog.tools.gates import Gate
 from turnlog.tools.tool import Tool, Toolset
 
-_OPTIONS = ("name", "external", "terminal", "alone", "stream", "expires_in", "version", "client")
+_OPTIONS = (
+    "name",
+    "external",
+    "terminal",
+    "alone",
+    "stream",
+    "expires_in",
+    "version",
+    "client",
+    "background",
+    "remind_after",
+)
 
 
 def setup_of(request: RunRequest) -> TurnSetup | None:
@@ -59,8 +70,12 @@ def refusal(labels: list[str]) -> InvalidAnswer:
     )
 
 
+def stop_for(labels: list[str]) -> Stopped:
+    """How work ends that cannot go on without these."""
+    return Stopped("failed", f"its set-up is missing: {described(labels)}")
+
+
 def described(labels: list[str]) -> str:
-    """What is missing, in words."""
     return ", ".join(f"no {label}" for label in labels)
 
 
@@ -72,7 +87,7 @@ def _stored(item: Tool | Toolset) -> dict[str, Any] | None:
     if not (isinstance(item, Tool) and item.external) or any(gate.when for gate in item.gates):
         return None
     options = {name: value for name in _OPTIONS if (value := getattr(item, name)) is not None}
-    gates = [[gate.role, gate.reason, gate.expires_in] for gate in item.gates]
+    gates = [[gate.role, gate.reason, gate.expires_in, gate.remind_after] for gate in item.gates]
     return options | {
         "description": item.spec.description,
         "schema": item.spec.parameters,
@@ -84,7 +99,7 @@ def _tool(stored: dict[str, Any]) -> Tool:
     options = dict(stored)
     if options["approval"] is not True:
         options["approval"] = [
-            Gate(role, why, None, limit) for role, why, limit in stored["approval"]
+            Gate(role, why, None, *times) for role, why, *times in stored["approval"]
         ]
     return Tool.from_schema(options.pop("schema"), **options)
 

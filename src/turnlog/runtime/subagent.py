@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
-from turnlog.errors import InvalidAnswer, ModelError
+from turnlog.errors import ModelError
 from turnlog.runtime.config import AgentConfig, RunRequest, Toolbox
 from turnlog.runtime.context import RunContext
-from turnlog.session.answers import Approve, Pending
+from turnlog.session.answers import Pending
 from turnlog.tools.context import Context
 from turnlog.tools.signals import Suspend, ToolError
 from turnlog.tools.tool import Tool
@@ -69,18 +69,10 @@ class Subagent(Tool[..., Any]):
         return result.text if result.text or result.tool is None else result.output
 
 
-def check_approval(toolbox: Toolbox, wait: Pending, approval: Approve) -> None:
-    """Refuse an approval that could not be acted on, before it is stored."""
+def tool_at(toolbox: Toolbox, path: Sequence[str], name: str) -> Tool | None:
+    """The tool of this name in the sub-agent at the end of the path, if it is known here."""
     tools = toolbox.tools
-    if (first := (*wait.path, wait.name)[0]) not in tools:
-        raise InvalidAnswer(f"This agent has no tool {first!r} to run. Pass it in tools=.")
-    for name in wait.path:
-        child = tools.get(name)
+    for step in path:
+        child = tools.get(step)
         tools = child.function().toolbox.tools if isinstance(child, Subagent) else {}
-    if approval.args is not None and wait.name in tools:
-        try:
-            tools[wait.name].validate(approval.args)
-        except ToolError as error:
-            raise InvalidAnswer(
-                f"The edit of {wait.name} ({wait.id}) is refused. {error}"
-            ) from None
+    return tools.get(name)

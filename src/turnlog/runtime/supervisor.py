@@ -7,15 +7,15 @@ what they record at the same time shares one append.
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from turnlog.errors import LimitReached, StoreError, TurnlogError
 from turnlog.log import inbox
 from turnlog.log.static import Static
 from turnlog.runtime.scope import Control
 from turnlog.runtime.writer import Writer
-from turnlog.session.commands import Cancel, Posted
-from turnlog.session.entries import Entry, Settled, Spent, Stopped, Stored
+from turnlog.session.commands import Cancel, Posted, Report, Steer
+from turnlog.session.entries import Entry, Fetched, Settled, Spent, Stopped, Stored
 from turnlog.session.messages import Usage
 from turnlog.stores.protocol import INBOX
 from turnlog.tools.signals import Suspend
@@ -27,19 +27,15 @@ GRACE_SECONDS = 2.0  # for cancelled work to clean up
 
 
 class Supervisor(Control):
-    """Commits for a run's work, and hears of stops, cancels, the inbox and a lost lease.
-
-    Attributes:
-        children: The tasks of its sub-agents' runs.
-    """
+    """Commits for a run's work, and hears of stops, cancels, the inbox and a lost lease."""
 
     _staged_stop: Stopped | None = None
     _sleeper: asyncio.Future[None] | None = None
     _woken = _inbox_changed = _began = False
 
     def __init__(self, writer: Writer) -> None:
-        self.children: set[asyncio.Task[Any]] = set()
-        self._writer, self._journal, self._state = writer, writer.journal, writer.state
+        super().__init__(writer.state)
+        self._writer, self._journal = writer, writer.journal
         self._loop = asyncio.get_running_loop()
         self._waiters: list[asyncio.Future[None]] = []
         self._undo: list[Callable[[], object]] = []
@@ -91,10 +87,13 @@ class Supervisor(Control):
     def now(self) -> float:
         return self._journal.now()
 
-    def record(self, entry: Entry) -> asyncio.Future[None]:
+    def add(self, entry: Entry) -> None:
         self._journal.stage(entry)
-        self._waiters.append(waiter := self._loop.create_future())
         self.wake()
+
+    def record(self, entry: Entry) -> asyncio.Future[None]:
+        self.add(entry)
+        self._waiters.append(waiter := self._loop.create_future())
         return waiter
 
     def note(self, entry: Callable[[], Entry]) -> None:
@@ -113,6 +112,17 @@ class Supervisor(Control):
             self._journal.stage(Spent(usage))
             self.wake()
 
+    async def open_child(self, call_id: str) -> Writer:
+        return await self._writer.child(call_id)
+
+    def fail(self, error: StoreError) -> None:
+        self._journal.lease.fail(error)
+
+    def refresh_values(self) -> None:
+        """Show the turn what a background call has stored in `ctx.state`."""
+        if self._values is not None:
+            self._values.take_in(self._state.values)
+
     @property
     def stop_is_new(self) -> bool:
         """Whether a stop was asked for that the state does not show yet."""
@@ -123,6 +133,11 @@ class Supervisor(Control):
         if (stop := self.stop) is not self._staged_stop and stop:
             self._journal.stage(self._attributed(stop))
             self._staged_stop = stop
+        if self._values is not None:
+            self.stage_values()
+
+    def stage_values(self) -> None:
+        """Stage the changes to `ctx.state`."""
         if self._values is not None:
             self._journal.stage_all(map(self._attributed, self._values.changes()))
 
@@ -149,21 +164,33 @@ class Supervisor(Control):
         return stands
 
     async def read_inbox(self, *, take: bool = True) -> bool:
-        """Obey a cancel, and with `take` stage the messages. Returns whether nothing is new."""
+        """Obey a cancel, and stage the other commands. Returns whether nothing is new.
+
+        Without `take`, it stops at the first that would put a message before the model.
+        """
         self._inbox_changed, journal = False, self._journal
-        commands: list[Posted] = []
-        fetched = None
+        posted: list[tuple[Posted, Fetched]] = []
         if not journal.key.part:
             with suppress(StoreError):  # the inbox keeps, and must not cost a tool its result
-                commands, fetched = await inbox.read(journal)
-        if fetched and Cancel(fetched.log_id, self._state.turn.number) in commands:
-            self.halt(Stopped("cancelled"))
-        if not (fetched and take):
+                posted = await inbox.read(journal)
+        if not posted:
             return self.stop is self._staged_stop
-        for command in commands:
-            if not isinstance(command, Cancel):
-                await self._writer.apply(command)
-        journal.stage(fetched)
+        this_turn, taken = (journal.log.log_id, self._state.turn.number), None
+        if any(isinstance(c, Cancel) and (c.log_id, c.turn) == this_turn for c, _ in posted):
+            self.halt(Stopped("cancelled"))
+        self.stage_values()
+        for command, fetched in posted:
+            if not take and _adds_a_message(command):
+                break
+            if command.log_id == fetched.log_id:
+                await self._writer.apply(
+                    command.replace(turn=-1) if type(command) is Cancel else command
+                )
+            taken = fetched
+        if taken:
+            journal.stage(taken)
+            self.refresh_values()
+            self.wake()
         return False
 
     async def look_for_cancel(self) -> None:
@@ -219,6 +246,12 @@ class Supervisor(Control):
 
         self._undo.append(self._journal.store.watch(self._journal.key.sibling(INBOX), changed))
         changed()
+
+
+def _adds_a_message(command: Posted) -> bool:
+    if isinstance(command, Report):
+        return isinstance(command.entries[-1], Settled)
+    return isinstance(command, Steer) or (isinstance(command, Cancel) and bool(command.background))
 
 
 def as_failure(error: BaseException) -> BaseException:

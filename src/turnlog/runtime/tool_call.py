@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
 from copy import deepcopy
 from functools import partial
 from typing import Any, Literal
@@ -12,24 +11,30 @@ from turnlog.errors import LimitReached, TurnlogError
 from turnlog.runtime.context import RunContext
 from turnlog.runtime.gates import Closed, Gates
 from turnlog.runtime.guards import OutputGuard
+from turnlog.runtime.handoffs import Handoff
+from turnlog.runtime.holds import held_back
 from turnlog.runtime.hooks import Layer
 from turnlog.runtime.middleware import Ask, ToolUse
 from turnlog.runtime.scope import Scope
+from turnlog.runtime.steps import Question
 from turnlog.runtime.subagent import ChildWaits, Subagent
 from turnlog.session.answers import Deny, Pending
-from turnlog.session.entries import Settled, Started, Waited
+from turnlog.session.entries import Entry, HeldWhen, Settled, Started, Waited
 from turnlog.session.messages import Status, ToolResult, new_id
 from turnlog.session.state import Call
-from turnlog.session.steps import CRASH, closed, settled
+from turnlog.session.steps import CRASH, closed, cut_off, settled
 from turnlog.session.subagents import with_account
 from turnlog.tools.arguments import decoded
 from turnlog.tools.output import as_json, split_output
-from turnlog.tools.signals import OutcomeUnknown, Suspend, ToolError
-from turnlog.tools.tool import Tool
+from turnlog.tools.signals import NotDone, OutcomeUnknown, Suspend, ToolError
+from turnlog.tools.tool import Tool, called
 
 logger = logging.getLogger("turnlog")
 
 BROKEN = "The arguments were incomplete or not a valid JSON object, so the tool did not run."
+
+NOT_DONE = "It was cut off, and a check has found that it did not happen."
+RECONCILE_SECONDS = 30.0
 
 _FAILURES = (Exception, BaseExceptionGroup, SystemExit)
 
@@ -62,13 +67,25 @@ class ToolCallRunner:
         if self._outcome:
             return False
         tool = self._tool
-        return not (self._scope.hooks.acting or tool.gates or tool.external or self.call.approvals)
+        is_asked = self._scope.hooks.acting or tool.gates or self.call.approvals
+        return not (is_asked or tool.external or tool.background)
+
+    @property
+    def goes_to_background(self) -> bool:
+        """Whether the call, once prepared, is to leave its turn."""
+        return not self._outcome and self._tool.background and not self._scope.parent
 
     def started(self, changed_args: dict[str, Any] | None = None) -> Started:
         """The entry that must be committed before the body runs."""
         self._began, tool = True, self._tool
-        is_child = type(tool) is Subagent
-        return Started(self.call.request.id, bool(tool.idempotent), is_child, changed_args)
+        id, idempotent, is_child = (
+            self.call.request.id,
+            bool(tool.idempotent),
+            type(tool) is Subagent,
+        )
+        is_weighty = tool.gates or tool.reconcile or self.call.approvals
+        hold: HeldWhen = None if idempotent else "always" if is_weighty else "unless_cancelled"
+        return Started(id, idempotent, is_child, changed_args, hold, bool(tool.resumable))
 
     async def run(self) -> Settled | Waited | None:
         """The call's outcome. If the turn is halted meanwhile, as much as is known, or nothing."""
@@ -83,11 +100,23 @@ class ToolCallRunner:
                 await self._through(hooks, use.replace(tool_approval=self._gates.tool_approval()))
             if self._scope.hooks.output:
                 await self._layer(self._guard_answer)
+            if self._ctx.timers and self._scope.parent:  # they belong to the session's own log
+                await asyncio.gather(*map(self._scope.root.control.record, self._ctx.timers))
+                self._ctx.timers.clear()
         except Suspend:
             pass
         except asyncio.CancelledError:
             self._withhold()  # a middleware may have been about to redact it
         return self._final()
+
+    def sequels(self, outcome: Settled | Waited) -> list[Entry]:
+        """What is committed with the call's outcome: its timers, or the hand-off that it makes."""
+        if isinstance(outcome, Settled) and outcome.result.status == "ok":
+            if isinstance(self._tool, Handoff):
+                return [self._tool.entry(self._scope)]
+        elif isinstance(outcome, Waited) and outcome.kind == "input":
+            return []  # the body sets them again when it is entered again
+        return [*self._ctx.timers]
 
     @property
     def has_child(self) -> bool:
@@ -104,9 +133,11 @@ class ToolCallRunner:
     def _final(self) -> Settled | Waited | None:
         outcome, call = self._outcome, self.call
         if outcome and call.phase == "orphaned":  # it began before the crash, whatever stops it now
-            outcome = settled(call, "unknown", reason=CRASH)
+            outcome = cut_off(call, CRASH)
+        elif call.steps and call.cut_off_step and isinstance(outcome, Waited):
+            outcome = cut_off(call, None)
         if self._ctx.child and isinstance(outcome, Settled) and (state := self._ctx.child.state):
-            outcome = with_account(outcome, state.turn)
+            outcome = with_account(outcome, state)
         if call.terminal and self._began and self._tool.stream:
             self._scope.events.expect(call.id)
         return outcome
@@ -122,19 +153,10 @@ class ToolCallRunner:
         if args is None:
             raise ToolError(BROKEN)
         self._tool, self._json, self._validated = tool, args, tool.validate(args)
-        may_have_twin = self._scope.parent or self._scope.state.turn.cut_off
-        if may_have_twin and self._repeats_a_cut_off_call():
-            self._settle("skipped", reason="the same call was cut off, and may have happened")
-
-    def _repeats_a_cut_off_call(self) -> bool:
-        tool = self._tool
-        if tool.idempotent and not isinstance(tool, Subagent):
-            return False
-        for name, args in (each for s in self._scope.lineage() for each in s.state.turn.cut_off):
-            with suppress(ToolError):
-                if name == tool.name and tool.validate(args) == self._validated:
-                    return True
-        return False
+        scope = self._scope
+        may_have_twin = scope.parent or scope.state.turn.cut_off or scope.state.unresolved
+        if may_have_twin and not call.start and (why := held_back(scope, tool, self._validated)):
+            self._settle("skipped", reason=why)
 
     async def _through(self, layers: Sequence[Layer], use: ToolUse) -> ToolResult:
         """`next`, as a middleware has it: gives the result so far, or raises `Suspend`."""
@@ -158,7 +180,7 @@ class ToolCallRunner:
         except _FAILURES as error:
             self._fail(error)
         if self._outcome is None:
-            self._settle("unknown", reason="a middleware stopped waiting for it")
+            self._outcome = cut_off(self.call, "a middleware stopped waiting for it")
 
     async def _enter(self, layers: Sequence[Layer], use: ToolUse) -> None:
         (hook, name, inherited), next = layers[0], partial(self._through, layers[1:])
@@ -229,12 +251,14 @@ class ToolCallRunner:
                 async with limit:
                     value = await tool.invoke(self._ctx, self._validated)
         except OutcomeUnknown as error:
-            self._settle("unknown", reason=str(error) or None)
+            await self._cut_off(str(error) or None)
         except _FAILURES as error:
             if isinstance(error, BaseExceptionGroup) and isinstance(error.exceptions[0], Suspend):
                 raise error.exceptions[0] from None
             if limit and limit.expired():
-                self._settle("unknown", reason=f"it timed out after {tool.timeout:g} s")
+                await self._cut_off(f"it timed out after {tool.timeout:g} s")
+            elif self.call.cut_off_step:
+                await self._cut_off(self._told(error))
             else:
                 self._settle("error", output=self._told(error))
         else:
@@ -248,6 +272,28 @@ class ToolCallRunner:
             logged.status, output=logged.output, reason=logged.reason, media=logged.media,
             withheld=logged.withheld, answer=said if is_answer and type(said) is str else None,
         )  # fmt: skip
+
+    async def _cut_off(self, reason: str | None) -> None:
+        self._outcome = cut_off(self.call, reason)
+        await self._reconcile(may_still_run=self._ctx.body_lingers)
+
+    async def _reconcile(self, *, may_still_run: bool) -> None:
+        """Have the tool find out what became of the call. If it cannot, the outcome stays."""
+        tool = self._tool
+        if tool.reconcile is None or self._scope.logged_result:
+            return
+        try:
+            async with asyncio.timeout(max(tool.timeout or 0, RECONCILE_SECONDS)):
+                value = await called(tool.reconcile, self._ctx, self._validated)
+            if isinstance(value, Exception):  # a missing `raise` must not pass for a success
+                raise value
+        except NotDone:
+            if not may_still_run:
+                self._settle("error", output=NOT_DONE)
+        except (*_FAILURES, Suspend):
+            logger.exception("Could not reconcile %s (%s)", tool.name, self.call.id)
+        else:
+            self._set_output("ok", value)
 
     def _take_verdict(self, verdict: object) -> None:
         """Take what a middleware returned, as far as that is true."""
@@ -309,15 +355,26 @@ class ToolCallRunner:
         elif isinstance(signal, ChildWaits):
             self._outcome = Waited(self.call.id, "child", signal.pending)
         elif self._outcome is None:
-            self._outcome = self._waited("external", Ask(signal.reason, None, signal.expires_in))
+            ask = Ask(signal.reason, None, signal.expires_in, signal.remind_after)
+            if isinstance(signal, Question):
+                waited = self._waited("input", ask.replace(role=signal.role), signal.schema)
+                self._outcome = waited.replace(gate=signal.key)
+            else:
+                self._outcome = self._waited("external", ask)
 
     def _wait_at(self, gate: Closed) -> None:
         waited = self._waited("approval", gate.ask)
         self._outcome = waited.replace(gate=gate.gate, contract=self._tool.contract)
 
-    def _waited(self, kind: Literal["approval", "external"], ask: Ask) -> Waited:
+    def _waited(
+        self,
+        kind: Literal["approval", "external", "input"],
+        ask: Ask,
+        schema: dict[str, Any] | None = None,
+    ) -> Waited:
         call, now = self.call, self._scope.control.now()
         limits = (ask.expires_in, self._tool.expires_in, *self._scope.wait_limits)
+        remind_after = self._tool.remind_after if ask.remind_after is None else ask.remind_after
         wait = Pending(
             new_id("wait") if call.wait else call.id,
             call.request.name,
@@ -329,6 +386,8 @@ class ToolCallRunner:
             role=ask.role,
             call_id=call.id,
             client=call.request.client,
+            schema=schema,
+            remind_at=None if remind_after is None else now + remind_after,
         )
         return Waited(call.id, kind, (wait,), self._streamed())
 
@@ -338,7 +397,7 @@ class ToolCallRunner:
         if self._outcome:
             self._withhold()
         elif self._began:
-            self._settle("unknown", reason=f"it was cut off by {type(error).__name__}")
+            self._outcome = cut_off(self.call, f"it was cut off by {type(error).__name__}")
         else:
             self._settle("error", output=told)
 

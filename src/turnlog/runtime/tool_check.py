@@ -6,6 +6,7 @@ from copy import copy
 
 from turnlog.runtime.config import AgentConfig
 from turnlog.runtime.context import RunContext
+from turnlog.runtime.handoffs import Handoff, team_of
 from turnlog.runtime.subagent import Subagent
 from turnlog.tools.tool import Tool, Toolset, resolved
 
@@ -21,7 +22,7 @@ async def check_tools(ctx: RunContext, extra: Sequence[Tool | Toolset]) -> None:
     if own in passed:
         return
     tools, prefixes = list(own), _prefixes_of([*scope.config.toolbox.sets, *extra])
-    seen, agents = {id(scope.config)}, list(_agents_of(own))
+    seen, agents = {id(scope.config)}, [*_agents_of(own), *team_of(scope.lead).values()]
     for config in agents:
         if id(config) not in seen:
             seen.add(id(config))
@@ -29,6 +30,8 @@ async def check_tools(ctx: RunContext, extra: Sequence[Tool | Toolset]) -> None:
             tools += theirs
             prefixes += _prefixes_of(config.toolbox.sets)
             agents += _agents_of(theirs)
+    if scope.speaker is None and any(isinstance(tool, Handoff) for tool in own):
+        tools.append(Handoff.to(scope.lead.name))  # which every receiver has
     for hook in scope.hooks.tool_checks:
         await resolved(hook(tuple(tools), tuple(prefixes)))
     if not scope.parent:  # a sub-agent leaves out the checks that its parent has made
@@ -39,15 +42,19 @@ async def check_tools(ctx: RunContext, extra: Sequence[Tool | Toolset]) -> None:
 
 def _agents_of(tools: Iterable[Tool]) -> Iterator[AgentConfig]:
     """The agents that these tools lead to."""
-    return (tool.function() for tool in tools if isinstance(tool, Subagent))
+    return (tool.function() for tool in tools if isinstance(tool, Subagent) or _leads_on(tool))
+
+
+def _leads_on(tool: Tool) -> bool:
+    return isinstance(tool, Handoff) and tool.receiver
 
 
 async def _tools_of(config: AgentConfig, ctx: RunContext) -> list[Tool]:
     """Another agent's tools, as its own run would find them."""
     tools = list(config.toolbox.tools.values())
     if config.toolbox.sets and config.deps:
-        ctx = copy(ctx)
-        ctx.deps = await resolved(config.deps(ctx.user, ctx.session))
+        ctx = RunContext(copy(ctx.scope))
+        ctx.scope.deps = await resolved(config.deps(ctx.user, ctx.session))
     for toolset in config.toolbox.sets:
         try:
             tools += await toolset.tools(ctx)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any, Literal
@@ -12,13 +13,17 @@ from turnlog.log.logs import Logs
 from turnlog.runtime.agent_middleware import AgentMiddlewareRunner
 from turnlog.runtime.config import AgentConfig, RunRequest
 from turnlog.runtime.context import RunContext
-from turnlog.runtime.guards import OutputGuard, guard_inputs
+from turnlog.runtime.equipment import put_in_charge
+from turnlog.runtime.guards import Blocked, OutputGuard, guard_inputs, screen
 from turnlog.runtime.hooks import Hook
 from turnlog.runtime.intake import take_in
+from turnlog.runtime.jobs import Jobs
+from turnlog.runtime.lingering import linger
 from turnlog.runtime.loop import Loop
 from turnlog.runtime.middleware import Inputs
 from turnlog.runtime.model_step import is_refusal
-from turnlog.runtime.scope import ChildRun, Scope
+from turnlog.runtime.queueing import open_or_queue
+from turnlog.runtime.scope import ChildRun, Control, Scope
 from turnlog.runtime.supervisor import Supervisor
 from turnlog.runtime.writer import Writer, book
 from turnlog.session import entries as e
@@ -26,7 +31,7 @@ from turnlog.session import events as ev
 from turnlog.session import steps
 from turnlog.session.admission import Admission
 from turnlog.session.messages import Message, Usage, new_id
-from turnlog.session.result import Result
+from turnlog.session.result import Reason, Result
 from turnlog.session.sources import still_cited
 from turnlog.session.state import State
 from turnlog.session.text import valid_text
@@ -34,7 +39,7 @@ from turnlog.stores.protocol import Key
 from turnlog.streaming.deltas import Emit
 from turnlog.streaming.dispatcher import EventDispatcher
 from turnlog.tools.context import Context
-from turnlog.tools.tool import Tool, resolved
+from turnlog.tools.tool import Tool
 
 logger = logging.getLogger("turnlog")
 
@@ -53,11 +58,15 @@ class TurnRunner:
         accepted: Called once the inputs are committed.
         turn: The number of the turn that the inputs belong to, once they are accepted.
         result: How the turn ended, once that is committed, even if the outcome is an error.
+        is_news: Whether that end is this run's doing, and not one that the log held already.
+        owes_turn: Whether it left the session with messages that still need a turn.
     """
 
     phase: Phase = "opening"
     accepted: Callable[[], object] | None = None
     turn = 0
+    is_news = True
+    owes_turn = False
     result: Result[Any] | None = None
     _ending: steps.Finish | Exception | ev.TurnFinished[Any] | None = None
     _on_finish: Sequence[Hook] = ()  # set once there is a context to call them with
@@ -80,6 +89,8 @@ class TurnRunner:
         self._stranded: asyncio.Future[None] = loop.create_future()
         self.task = loop.create_task(self._main(writer))
         self.task.add_done_callback(self._finished)
+        if not caller:
+            config.tasks.add(self.task, self._stranded)
 
     @property
     def tools(self) -> dict[str, Tool]:
@@ -99,15 +110,6 @@ class TurnRunner:
         self.unattended()
         await asyncio.wait([self.task, self._stranded], return_when=asyncio.FIRST_COMPLETED)
 
-    async def drain(self, timeout: float | None, outage_timeout: float) -> None:
-        """Wait for the end. After `timeout`, or in an outage, leave the turn as a crash does."""
-        either: list[asyncio.Future[None]] = [self.task, self._stranded]
-        await asyncio.wait(either, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
-        if self._stranded.done():
-            await asyncio.wait([self.task], timeout=outage_timeout if timeout is None else timeout)
-        self.task.cancel()
-        await asyncio.wait([self.task])
-
     def unattended(self) -> None:
         """Nobody will ask for the outcome, so log a failure."""
 
@@ -121,6 +123,10 @@ class TurnRunner:
 
     async def _main(self, writer: Writer | Callable[[], Awaitable[Writer]] | None) -> None:
         try:
+            if self._request.queues:
+                writer = await open_or_queue(
+                    self._config, self._logs, self.key, self._request, self._queued
+                )
             if not isinstance(writer, Writer):
                 writer = await (writer() if writer else Writer.open(self._logs, self.key))
             self._writer, self._supervisor = writer, Supervisor(writer)
@@ -129,6 +135,7 @@ class TurnRunner:
                 result = await self._through_middleware()
             finally:
                 self.phase = "closing"
+                self.owes_turn = writer.state.owes_turn
                 self._supervisor.end()
                 self.events.close()
                 self._call(self._on_finish)
@@ -137,7 +144,11 @@ class TurnRunner:
                 if usage and not (self.key.part or self.task.cancelling()):
                     await book(self._logs, self.key, usage, self._request.labels or {})
         except Exception as error:
-            if self.outcome.done():
+            if isinstance(error, Blocked) and self._request.queues and self.phase == "opening":
+                blocked: Result[Any] = Result("stopped", 0, error.reason, session=self.key.session)
+                self.events.emit(self._unstored(blocked))
+                self.outcome.set_result(blocked)
+            elif self.outcome.done():
                 self._log_failure(error)
             else:
                 self.outcome.set_exception(error)
@@ -145,24 +156,24 @@ class TurnRunner:
             if not self.outcome.done():
                 self.outcome.set_result(result)
 
+    def _queued(self, messages: list[Message], turn: int) -> None:
+        for message in messages:
+            self.events.emit(ev.QueuedEvent(0, time.time(), *self.key[:2], message))
+        self._accept(turn)
+
     async def _open(self) -> None:
         writer, journal, caller = self._writer, self._writer.journal, self._caller
-        parent = caller.scope if caller else None
         self._scope = scope = Scope(
-            self._config, self.key, journal.store, journal.log, self._supervisor, self.events,
-            parent, caller,
+            self._config, self._request, self.key, self._logs, journal.log, self._supervisor,
+            self.events, caller.scope if caller else None, caller,
         )  # fmt: skip
-        scope.spawn, scope.logged_result = self._spawn, self._request.logged_result
-        scope.wait_limits += self._request.wait_limits
+        scope.spawn, scope.screen, scope.linger = _spawn, screen, linger
+        scope.logged_result = self._request.logged_result
         if self.events.deltas:
             journal.listeners.append(self._tell)
-        scope.deps = self._request.deps
-        if scope.deps is None and self._config.deps:
-            scope.deps = await resolved(self._config.deps(self.key.user, self.key.session))
-        elif scope.deps is None and caller:
-            scope.deps = caller.deps
+        await put_in_charge(scope, scope.state.speaker)
         self._ctx, self._on_finish = RunContext(scope), scope.hooks.finish
-        self._loop = Loop(writer, self._supervisor, self._ctx)
+        self._loop = Loop(writer, self._supervisor, self._ctx, self._jobs)
         if scope.hooks.event:
             journal.listeners.append(partial(self._call, scope.hooks.event))
         if inbox.may_have_news(journal):
@@ -216,26 +227,29 @@ class TurnRunner:
 
     async def _admit(self) -> None:
         writer, supervisor = self._writer, self._supervisor
-        admission, self._loop.restraint = await take_in(writer, self._ctx, self._request)
-        if admission.action == "recall":
-            self._ending, self.phase = await self._end_of(admission.turn), "answered"
+        admission, self._loop.restraint = await take_in(writer, self._ctx, self._jobs)
+        await writer.write(admission.entries(writer.state))
+        if self.task.cancelling():
+            raise asyncio.CancelledError
+        if admission.action in ("recall", "keep", "give_up"):
+            await self._finish_at_once(admission)
         else:
-            await writer.write(admission.entries(writer.state))
-            if self.task.cancelling():
-                raise asyncio.CancelledError
-            if admission.action in ("keep", "give_up"):
-                await self._finish_at_once(admission)
-            else:
-                self.phase, self._loop.operator_answered = "running", bool(admission.news.answers)
-                for call in writer.state.turn.calls.values():
-                    if call.answer is not None:  # a terminal call's held text, perhaps provided now
-                        self.events.expect(call.id)
-                supervisor.begin(self._config.time_budget)
-                await supervisor.commit()
-                writer.journal.on_outage = writer.journal.on_outage or self._strand
-        self.turn = admission.turn or writer.state.turn.number
+            self.phase, self._loop.operator_answered = "running", bool(admission.answers)
+            for call in writer.state.turn.calls.values():
+                if call.answer is not None:  # a terminal call's held text, perhaps provided now
+                    self.events.expect(call.id)
+            supervisor.begin(self._config.time_budget)
+            await supervisor.commit()
+            writer.journal.on_outage = writer.journal.on_outage or self._strand
+        self._accept(admission.turn or writer.state.turn.number)
+
+    def _accept(self, turn: int) -> None:
+        self.turn = turn
         if self.accepted:
             self.accepted()
+
+    def _jobs(self) -> Jobs:
+        return Jobs(self._writer, self._supervisor, self._scope, follow_up)
 
     async def _take_steps(self) -> None:
         try:
@@ -263,6 +277,7 @@ class TurnRunner:
         return self.result
 
     def _finished(self, task: asyncio.Task[None]) -> None:
+        self._config.tasks.discard(task)
         if self.outcome.done():
             return
         if task.cancelled():
@@ -332,19 +347,22 @@ class TurnRunner:
         self.phase, state = "closing", self._writer.state  # so that no cancel cuts the write
         await self._writer.commit()
         self.phase = "answered"
-        if admission.action == "give_up":
-            self._ending = await self._end_of(state.turn.number)
+        self.is_news = admission.action == "give_up"
+        if turn := state.turn.number if self.is_news else admission.turn:
+            self._ending = await self._end_of(turn)
         else:
-            kept: Result[Any] = Result("taken_over", 0, pending=state.turn.pending)
-            self._ending = ev.TurnFinished(0, admission.now, *self.key[:2], kept)
+            reason: Reason = "taken_over" if admission.action == "keep" else "accepted"
+            self._ending = self._unstored(Result(reason, 0, pending=state.pending))
+
+    def _unstored(self, result: Result[Any]) -> ev.TurnFinished[Any]:
+        return ev.TurnFinished(0, time.time(), *self.key[:2], result)
 
     def _blocked(self, text: str) -> ev.TurnFinished[Any]:
         stop = self._supervisor.stop
         if stop is None:
             raise TurnlogError("on_agent returned without calling `next`. Call ctx.stop() first.")
         usage = self._supervisor.unbooked or Usage()
-        result: Result[Any] = Result(stop.reason, 0, stop.detail, text, usage=usage)
-        return ev.TurnFinished(0, stop.at, *self.key[:2], result)
+        return self._unstored(Result(stop.reason, 0, stop.detail, text, usage=usage))
 
     # What others see of it
 
@@ -364,6 +382,8 @@ class TurnRunner:
 
     def _presented(self, result: Result[Any]) -> Result[Any]:
         """The result with its output as the tool's own type, where the log has only JSON."""
+        if not result.agent:
+            result = result.replace(agent=self._writer.state.turn.in_charge or self._config.name)
         result = result.located(self.key.user, self.key.session)
         if result.tool is None:
             return result
@@ -376,24 +396,31 @@ class TurnRunner:
     def _log_failure(self, error: BaseException) -> None:
         logger.error("The turn on session %r failed", self.key.session, exc_info=error)
 
-    # Sub-agents
 
-    def _spawn(self, config: AgentConfig, request: RunRequest, caller: Context[Any]) -> ChildRun:
-        assert isinstance(caller, RunContext) and caller.call_id
-        observers = () if self._caller else self._logs.listeners
-        emit = self.events.relay(caller.call_id, config.name, observers)
-        key, opener = self.key.sibling(caller.call_id), partial(self._writer.child, caller.call_id)
-        child = TurnRunner(config, self._logs, key, request, emit, opener, caller)
-        self._supervisor.children.add(child.task)
-        child.task.add_done_callback(self._supervisor.children.discard)
-        return _Child(child, self._supervisor, self._writer)
+def follow_up(config: AgentConfig, logs: Logs, key: Key, request: RunRequest) -> None:
+    """Have the turn run that a notice or a background result is owed, once the session is free."""
+    due = RunRequest(due=True)
+    due.deps, due.tools, due.model = request.deps, request.tools, request.model
+    run = TurnRunner(config, logs, key, due, None, partial(Writer.open_when_free, logs, key))
+    run.unattended()
+
+
+def _spawn(config: AgentConfig, request: RunRequest, caller: Context[Any]) -> ChildRun:
+    assert isinstance(caller, RunContext) and caller.call_id
+    scope, id = caller.scope, caller.call_id
+    emit = scope.events.relay(id, config.name, () if scope.parent else scope.logs.listeners)
+    opener = partial(scope.control.open_child, id)
+    child = TurnRunner(config, scope.logs, scope.key.sibling(id), request, emit, opener, caller)
+    scope.control.children.add(child.task)
+    child.task.add_done_callback(scope.control.children.discard)
+    return _Child(child, scope.control)
 
 
 class _Child:
     """A sub-agent's run, as its call sees it."""
 
-    def __init__(self, runner: TurnRunner, supervisor: Supervisor, writer: Writer) -> None:
-        self._runner, self._supervisor, self._writer = runner, supervisor, writer
+    def __init__(self, runner: TurnRunner, parent: Control) -> None:
+        self._runner, self._parent = runner, parent
 
     @property
     def state(self) -> State | None:
@@ -403,10 +430,10 @@ class _Child:
         try:
             return await asyncio.shield(self._runner.outcome)
         except asyncio.CancelledError:
-            if self._supervisor.abandoned:
+            if self._parent.abandoned:
                 self._runner.task.cancel()
             await self._runner.cancelled()
             raise
         except StoreError as error:  # the parent must not go on without knowing what the child did
-            self._writer.journal.lease.fail(error)
+            self._parent.fail(error)
             raise

@@ -25,6 +25,14 @@ class Values(dict[str, Any]):
         _encoded(name, value)
         super().__setitem__(name, value)
 
+    def take_in(self, stored: dict[str, Any]) -> None:
+        """Adopt what others have stored. Call `changes` first, or this loses them."""
+        for name in [name for name in self._saved if name not in stored]:
+            del self._saved[name], self[name]
+        for name, value in stored.items():
+            if (data := to_json(value)) != self._saved.get(name):
+                self._saved[name], self[name] = data, msgspec.json.decode(data)
+
     def changes(self) -> list[Stored]:
         """An entry for what has changed since the last call, if anything has."""
         changed = {}

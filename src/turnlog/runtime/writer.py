@@ -1,17 +1,22 @@
 """A session's writer: it holds the lease, turns commands into entries, and alone commits."""
 
+import asyncio
 import logging
-from collections.abc import AsyncIterator, Iterable
+import math
+import time
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
 from typing import assert_never
 
 from turnlog.errors import SessionBusy, StoreError, TakenOver
 from turnlog.log import inbox
 from turnlog.log.journal import Journal
+from turnlog.log.lease import RETRY_SECONDS, next_change, watching
 from turnlog.log.logs import Logs, read_known, unknown
 from turnlog.runtime.values import Values
 from turnlog.session import commands as c
 from turnlog.session import entries as e
+from turnlog.session.background import cancelled_entries, reported_entries
 from turnlog.session.history import rewind, standing, start_of
 from turnlog.session.labels import Labels
 from turnlog.session.steps import closing
@@ -21,6 +26,8 @@ from turnlog.stores.protocol import INBOX, Key
 
 logger = logging.getLogger("turnlog")
 
+SEND_SECONDS = 1.0  # how long a verb waits for a running turn to take its command
+
 
 class Writer:
     """The one way to change a session. `state` includes what is staged and not yet committed."""
@@ -29,18 +36,28 @@ class Writer:
         self.journal, self.key, self.state = journal, journal.key, journal.state
         self._logs = logs
         self._children: list[Writer] = []  # whose turns it has ended, in its next commit
+        self._receipts: tuple[Callable[[bool], object], ...] = ()
 
     @staticmethod
     async def open(logs: Logs, key: Key, *, wait: bool = True) -> "Writer":
         """Take the session's lease and read its log. Call `close` afterwards."""
         return Writer(logs, await logs.open(key, wait=wait))
 
+    @staticmethod
+    async def open_when_free(logs: Logs, key: Key) -> "Writer":
+        """`open`, however long the turn takes that holds the lease now."""
+        while True:
+            try:
+                return await Writer.open(logs, key)
+            except SessionBusy:
+                await asyncio.sleep(RETRY_SECONDS)
+
     async def child(self, call_id: str) -> "Writer":
         """The writer of the sub-agent that runs for this call, under the same lease."""
         return Writer(self._logs, await self.journal.child(call_id))
 
     async def apply(self, command: c.Command) -> None:
-        """Stage what a command does to a session in which nothing runs, or raise."""
+        """Stage what a command does, or raise. A running turn must be halted, not cancelled so."""
         state = self.state
         match command:
             case c.Steer():
@@ -50,6 +67,14 @@ class Writer:
             case c.Cancel():
                 if command.turn == state.turn.number:
                     await self.end_turn(e.Stopped("cancelled"))
+                await self.write(cancelled_entries(state, command.background))
+            case c.Queue():
+                self._queue(command)
+            case c.SetTimer(entry=entry):
+                if isinstance(entry, e.Scheduled) or entry.key in state.timers:
+                    self.journal.stage(entry)
+            case c.Report():
+                self.journal.stage_all(reported_entries(state, command))
             case c.Append():
                 if command.key not in state.keys:
                     self._append(command)
@@ -66,11 +91,11 @@ class Writer:
         A call that is settled without its sub-agent ends that one's turn, and says what it did.
         """
         for entry in entries:
-            if type(entry) is e.Settled and self.state.turn.calls[entry.result.id].child:
-                child = await self.child(entry.result.id)
+            if type(entry) is e.Settled and (call := self.state.call(entry.id)) and call.child:
+                child = await self.child(entry.id)
                 await child.end_turn(e.Stopped("cancelled"))
                 self._children.append(child)
-                entry = with_account(entry, child.state.turn)
+                entry = with_account(entry, child.state)
             self.journal.stage(entry)
 
     async def end_turn(self, stop: e.Stopped, *, refused: bool = False) -> None:
@@ -85,28 +110,53 @@ class Writer:
                 await self._children.pop().commit()
             except StoreError as error:
                 self.journal.lease.fail(error)
-        await self.journal.commit(last=last)
+        receipts, self._receipts = self._receipts, ()
+        try:
+            await self.journal.commit(last=last)
+        except BaseException:
+            self._receipts += receipts
+            raise
+        for receipt in receipts:
+            receipt(True)
+
+    def when_committed(self, receipt: Callable[[bool], object]) -> None:
+        """Tell `receipt` whether what is staged now has reached the store, once that is known."""
+        self._receipts += (receipt,)
 
     async def apply_inbox(self) -> None:
         """Carry out the commands in the inbox of a session in which nothing runs."""
-        commands, fetched = await inbox.read(self.journal)
-        if fetched:
+        if posted := await inbox.read(self.journal):
+            log_id = self.journal.log.log_id
+            commands = [command for command, _ in posted if command.log_id == log_id]
             for command in sorted(commands, key=lambda each: isinstance(each, c.Cancel)):
                 await self.apply(command)
-            self.journal.stage(fetched)
+            self.journal.stage(posted[-1][1])
             await self.commit()
 
     async def close(self) -> None:
         """Give up the lease, then see to commands whose sender found the lease still taken."""
         journal = self.journal
+        for receipt in self._receipts:
+            receipt(False)
         await journal.close()
         if inbox.may_have_news(journal) and not journal.lease.failure:
             try:
                 page = await journal.store.read(self.key.sibling(INBOX), 0, 0)
-                if page.version > inbox.fetched(journal):
+                if page.version > inbox.fetched(journal.log):
                     await deliver(self._logs, self.key)
             except StoreError as error:  # the commands keep, and the next writer reads them
                 logger.warning("Could not read the inbox of %r: %s", self.key.session, error)
+
+    def _queue(self, command: c.Queue) -> None:
+        state, key = self.state, command.key
+        if key in state.keys or (key is not None and any(q.key == key for q in state.backlog)):
+            return
+        for message in command.messages:
+            if message.role == "system" and state.turn.status != "running" and not state.backlog:
+                self.journal.stage(e.Said(message, key, wakes=True))
+            else:
+                self.journal.stage(e.Queued(message, key, command.setup))
+            key = None
 
     def _append(self, command: c.Append) -> None:
         self.journal.stage_all(e.Said(message, command.key) for message in command.messages)
@@ -119,6 +169,9 @@ class Writer:
         entries = await read_known(self.journal.store, self.key)
         start_of(standing(entries), turn)
         await self.end_turn(e.Stopped("cancelled"))
+        waiting = (call for call in self.state.background.values() if call.phase != "started")
+        undone = [call.id for call in waiting if call.origin and call.origin.turn >= turn]
+        await self.write(cancelled_entries(self.state, undone))
         self.journal.stage(rewind([*entries, *self.journal.staged], self.state, turn))
 
     def _assign(self, command: c.Assign) -> None:
@@ -177,6 +230,27 @@ async def book(logs: Logs, key: Key, usage: Usage, labels: Labels) -> None:
     async with writing(logs, key) as writer:
         writer.journal.label(labels)
         writer.journal.stage(entry)
+
+
+async def send(logs: Logs, key: Key, command: c.Posted, patience: float = math.inf) -> None:
+    """`post`, but return only once the command is in the log, or after `patience` seconds.
+
+    A writer that has not read its inbox by then is in mid-turn, or has died there. Either way the
+    session is due, so the command cannot be overlooked.
+    """
+    with suppress(SessionBusy):
+        async with writing(logs, key, wait=False) as writer:
+            if writer.journal.log.log_id == command.log_id:
+                await writer.apply(command)
+        return
+    with watching(logs.store, key) as changed:
+        place, deadline = await inbox.post(logs.store, key, command), time.monotonic() + patience
+        while time.monotonic() < deadline:
+            await deliver(logs, key)
+            async with logs.reading(key) as log:
+                if log.log_id != command.log_id or inbox.fetched(log) >= place:
+                    return
+            await next_change(changed, RETRY_SECONDS)
 
 
 async def deliver(logs: Logs, key: Key) -> None:

@@ -197,6 +197,18 @@ class View:
                 return event.replace(result=self.result(event.result))
             case ev.AnswerEvent():
                 return event if self.caller.operator else event.replace(answer=_bare(event.answer))
+            case ev.DeferredEvent() | ev.HandoffEvent():
+                return event
+            case ev.BackgroundWait():
+                return event.replace(pending=[self.wait(wait) for wait in event.pending])
+            case (
+                ev.ReminderEvent()
+                | ev.ResolvedEvent()
+                | ev.QueuedEvent()
+                | ev.ScheduledEvent()
+                | ev.UnscheduledEvent()
+            ):
+                return event if self.caller.operator else None
             case ev.CompactionEvent():  # a summary quotes arguments and results
                 return event if self.caller.operator else None
             case _:
@@ -253,4 +265,4 @@ def _bare(answer: Answer) -> Answer:
             return Approve(answer.id)
         case Deny():
             return Deny(answer.id)
-    return Provide(answer.id, None, answer.error)
+    return Provide(answer.id, None, isinstance(answer, Provide) and answer.error)

@@ -12,19 +12,23 @@ class Pending(Record, frozen=True):
 
     Attributes:
         id: What an answer names. A call's first wait has the call's id, and later ones their own.
-        kind: An `approval` takes `Approve` or `Deny`; an `external` call, `Provide` or `Deny`.
+        kind: An `approval` takes `Approve` or `Deny`; an `external` call, or a tool's question for
+            `input`, takes `Provide` or `Deny`.
         reason: Why it waits, if that was given.
         created_at: Unix seconds, as is `expires_at`.
         path: The names of the sub-agents between the session's agent and the call.
         role: Who is to approve, if the gate says.
         call_id: The id of the call.
         client: Whether the user's own front end declared the tool; `None` if that is not known.
+        schema: For `input`, the JSON Schema of the value that is asked for.
+        remind_at: When a `reminder` event is due, if it still waits then.
+        background: The call is in the background, so the conversation goes on meanwhile.
     """
 
     id: str
     name: str
     args: dict[str, Any]
-    kind: Literal["approval", "external"]
+    kind: Literal["approval", "external", "input"]
     created_at: float
     reason: str | None = None
     expires_at: float | None = None
@@ -34,6 +38,9 @@ class Pending(Record, frozen=True):
     role: str | None = None
     call_id: str = ""
     client: bool | None = None
+    schema: dict[str, Any] | None = None
+    remind_at: float | None = None
+    background: bool = False
 
     def __post_init__(self) -> None:
         if not self.call_id:
@@ -70,7 +77,7 @@ class Deny(Record, frozen=True, tag="deny"):
 
 
 class Provide(Record, frozen=True, tag="provide"):
-    """Give an external call its result, or with `error=True` its failure."""
+    """Give an external call its result, or with `error=True` its failure; or answer a question."""
 
     id: str
     output: Any
@@ -79,7 +86,48 @@ class Provide(Record, frozen=True, tag="provide"):
     media: tuple[Media, ...] = ()
 
 
-Answer = Approve | Deny | Provide
+class Resolve(Record, frozen=True, tag="resolve"):
+    """Say what became of a call whose outcome was `unknown`. It never runs the call.
+
+    Attributes:
+        id: The id of the call.
+        output: What the call would have returned, if it `happened`.
+    """
+
+    id: str
+    output: Any = None
+    happened: bool = True
+    by: str | None = None
+
+
+Answer = Approve | Deny | Provide | Resolve
+
+
+class Unresolved(Record, frozen=True):
+    """A call whose outcome is `unknown`, and that nobody has resolved yet.
+
+    Attributes:
+        args: What it ran with, and `asked` what the model wrote, if that differs.
+        at: When it was settled, in Unix seconds.
+        reason: How it was cut off.
+        held: Whether an identical call is kept from running until this one is resolved.
+        path: The names of the sub-agents between the session's agent and the call.
+        agent: The agent that the session had been handed to, if it had.
+        own_deps: Its turn was given `deps=`, without which its `reconcile` must not run.
+    """
+
+    id: str
+    name: str
+    args: dict[str, Any]
+    at: float
+    reason: str | None = None
+    held: bool = False
+    path: tuple[str, ...] = ()
+    asked: dict[str, Any] | None = None
+    agent: str | None = None
+    own_deps: bool = False
+    session: str = ""
+    user: str = ""
 
 
 def answers_to(wait: Pending, answer: Answer) -> bool:

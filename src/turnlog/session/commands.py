@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 from turnlog.session.answers import Answer
-from turnlog.session.entries import Rated, Spent
+from turnlog.session.entries import Entry, Rated, Scheduled, Spent, TurnSetup, Unscheduled
 from turnlog.session.messages import Message, Record
 
 IfPending = Literal["raise", "cancel", "queue"]
@@ -19,6 +19,7 @@ class Submit(Record, frozen=True):
         fingerprint: That of the agent, if it has no name.
         key: The idempotency key.
         vouched: A parent has checked the answers against their deadlines, when they came.
+        due: With no inputs, do only what has come due: never try a failed turn again.
     """
 
     agent: str
@@ -28,13 +29,18 @@ class Submit(Record, frozen=True):
     if_pending: IfPending = "raise"
     fingerprint: str | None = None
     vouched: bool = False
+    due: bool = False
 
 
 class Cancel(Record, frozen=True, tag="cancel"):
-    """End a turn. It names its log and its turn, so that it never touches a later one."""
+    """End a turn. It names its log and its turn, so that it never touches a later one.
+
+    It ends the calls in `background` too.
+    """
 
     log_id: str
     turn: int
+    background: tuple[str, ...] = ()
 
 
 class Steer(Record, frozen=True, tag="steer"):
@@ -49,6 +55,38 @@ class Annotate(Record, frozen=True, tag="annotate"):
 
     log_id: str
     entry: Rated | Spent
+
+
+class Queue(Record, frozen=True, tag="queue"):
+    """Have messages answered after the running turn, unless the idempotency key has been used."""
+
+    log_id: str
+    messages: list[Message]
+    key: str | None = None
+    setup: TurnSetup | None = None
+
+
+class SetTimer(Record, frozen=True, tag="timer"):
+    """Set a timer, or drop one."""
+
+    log_id: str
+    entry: Scheduled | Unscheduled
+
+
+class Report(Record, frozen=True, tag="report"):
+    """Take what a call has done that runs outside any turn: in the background, or ending late.
+
+    Attributes:
+        epoch: As of the call that the reporter has, like `moves`. A report that does not follow
+            from the call as the log has it is a repeat or comes from a replaced worker.
+        entries: The call's own entry is the last. The others are what it changed or spent.
+    """
+
+    log_id: str
+    id: str
+    epoch: int
+    moves: int
+    entries: list[Entry]
 
 
 class Append(Record, frozen=True):
@@ -72,7 +110,7 @@ class Assign(Record, frozen=True):
     force: bool = False
 
 
-Posted = Cancel | Steer | Annotate
+Posted = Cancel | Steer | Annotate | Queue | SetTimer | Report
 """The commands that reach a writer in another process, through the session's inbox."""
 
 Command = Posted | Append | Rewind | Assign

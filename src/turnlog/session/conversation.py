@@ -59,6 +59,7 @@ class CallItem(_Item, frozen=True):
 
     Attributes:
         args: What the model asked for, or `None` if that is broken or hidden.
+        background: It has left its turn, and goes on beside the conversation.
         settled_seq: The `seq` of its result, as `settled_at` is the time of that.
     """
 
@@ -70,6 +71,7 @@ class CallItem(_Item, frozen=True):
     started_at: float | None = None
     settled_at: float | None = None
     settled_seq: int = 0
+    background: bool = False
 
 
 class WaitItem(_Item, frozen=True):
@@ -130,6 +132,7 @@ class Projection:
         self._call_ids: dict[str, str] = {}  # by the id of their wait
         self._sources: tuple[Source, ...] = ()  # of the latest reply, for its terminal call
         self._supplied: MessageItem | None = None  # a last message that may be a middleware's
+        self._owners: dict[str, str] = {}  # the background call that each such wait is within
         self._knows_reply = False  # so that a `reply` of None is not just for lack of events
         for event in events:
             self.apply(event)
@@ -154,7 +157,7 @@ class Projection:
             case ev.TurnFinished():
                 return [] if event.result.reason == "suspended" else self._finished(event)
             case ev.Suspended():
-                return self._suspended(event)
+                return self._waiting(event, None)
             case ev.AnswerEvent():
                 return self._answered(event)
             case ev.CompactionEvent():
@@ -166,6 +169,21 @@ class Projection:
             case ev.RatingEvent(message_id=reply, by=by):
                 head = (f"rating:{reply}:{by or ''}", event.seq, event.at, None)
                 return [RatingItem(*head, reply, event.rating, event.comment, by)]
+            case ev.DeferredEvent(id=id):
+                call = self._calls.get(id) or CallItem(*self._head("call", event), id, event.name)
+                self._calls[id] = call.replace(background=True)
+                return [self._calls[id]]
+            case ev.BackgroundWait():
+                return self._waiting(event, event.id)
+            case (
+                ev.ReminderEvent()
+                | ev.ResolvedEvent()
+                | ev.QueuedEvent()
+                | ev.HandoffEvent()
+                | ev.ScheduledEvent()
+                | ev.UnscheduledEvent()
+            ):
+                return []
             case ev.RewindEvent():
                 self.reply = None
                 return []
@@ -192,8 +210,10 @@ class Projection:
             settled_at=event.at,
             settled_seq=event.seq,
         )
-        changed = [*self._close([event.id] if event.id in self._waits else [], event), call]
-        self._knows_reply = True
+        own = [event.id] if event.id in self._waits else []
+        own = own or (self._waits_of(event.id) if self._owners else [])
+        changed = [*self._close(own, event), call]
+        self._knows_reply |= not call.background
         if event.answer:
             sources = still_cited(self._sources, event.answer)
             sources += tuple(source for source in self._sources if source.tool is None)
@@ -202,18 +222,23 @@ class Projection:
             changed.append(self.reply)
         return changed
 
-    def _suspended(self, event: ev.Suspended) -> list[Item]:
-        """Every suspension lists all that waits, so the rest has ended: in a sub-agent, say."""
+    def _waiting(self, event: ev.Suspended | ev.BackgroundWait, owner: str | None) -> list[Item]:
+        """It lists all that waits in the turn, or in one background call, so the rest has ended."""
         # In format 1, an approved call waits for its result under the id of its approval.
         listed = {f"{wait.kind}:{wait.id}": wait for wait in event.pending}
-        gone = [call_id for call_id, item in self._waits.items() if item.id not in listed]
+        gone = [id for id in self._waits_of(owner) if self._waits[id].id not in listed]
         changed = self._close(gone, event)
         for id, wait in listed.items():
             if wait.call_id not in self._waits:
                 self._waits[wait.call_id] = WaitItem(id, event.seq, event.at, self.turn, wait)
                 changed.append(self._waits[wait.call_id])
-        self._call_ids = {wait.id: wait.call_id for wait in event.pending}
+            if owner:
+                self._owners[wait.call_id] = owner
+        self._call_ids = {item.wait.id: call_id for call_id, item in self._waits.items()}
         return changed
+
+    def _waits_of(self, owner: str | None) -> list[str]:
+        return [id for id in self._waits if self._owners.get(id) == owner]
 
     def _answered(self, event: ev.AnswerEvent) -> list[Item]:
         answer = event.answer  # a result may name the call, and not its wait
@@ -225,7 +250,7 @@ class Projection:
         return [self._waits.pop(id).replace(status="closed", ended_at=event.at) for id in ids]
 
     def _finished(self, event: ev.TurnFinished[Any]) -> list[Item]:
-        changed = self._close(list(self._waits), event)
+        changed = self._close(self._waits_of(None), event)
         supplied, self._supplied = self._supplied, None
         if supplied and supplied.message.text == event.result.text:
             self.reply = supplied

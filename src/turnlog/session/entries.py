@@ -7,7 +7,7 @@ from typing import Any, Literal
 import msgspec
 
 from turnlog.errors import InvalidInput, StoreError, WrongKey
-from turnlog.session.answers import Answer, Pending
+from turnlog.session.answers import Answer, Pending, Resolve, Unresolved
 from turnlog.session.messages import Message, Record, ToolResult, Usage
 from turnlog.session.result import Result
 from turnlog.session.sent import Sent
@@ -18,6 +18,7 @@ FORMAT = 2
 MAX_ENTRY_BYTES = 64 * 2**20
 ENCRYPTED = b"\xfftl\x01"  # how an encrypted entry begins, as no JSON does
 
+HeldWhen = Literal["always", "unless_cancelled"] | None
 Cause = Literal["answer", "message", "deadline", "retry", "crash"]
 Rating = Literal["up", "down"]
 
@@ -66,10 +67,22 @@ class Resumed(_Entry, frozen=True):
 
 
 class Said(_Entry, frozen=True):
-    """A message from outside. While calls are open it is queued behind them."""
+    """A message from outside. While calls are open it is queued behind them.
+
+    If it `wakes` the agent, any worker begins a turn for it.
+    """
 
     message: Message
     key: str | None = None
+    wakes: bool = False
+
+
+class Queued(_Entry, frozen=True):
+    """A message came while a turn ran, with this set-up. It is `Said` after that turn."""
+
+    message: Message
+    key: str | None = None
+    setup: TurnSetup | None = None
 
 
 class Replied(_Entry, frozen=True):
@@ -100,12 +113,42 @@ class Reminded(_Entry, frozen=True):
 
 
 class Started(_Entry, frozen=True):
-    """A tool's body is about to run: with `args`, if a middleware changed them."""
+    """A tool's body is about to run: with `args`, if a middleware changed them.
+
+    Attributes:
+        hold: When an identical call is held back, should this one end `unknown`: `always`, or
+            unless it was a cancel that cut it off.
+    """
 
     id: str
     idempotent: bool = False
     child: bool = False
     args: dict[str, Any] | None = None
+    hold: HeldWhen = None
+    resumable: bool = False
+
+
+class Stepped(_Entry, frozen=True):
+    """A step of a resumable tool is about to run; or is `done`, with a value or an error."""
+
+    id: str
+    name: str
+    done: bool = False
+    value: Any = None
+    error: str | None = None
+
+
+class Deferred(_Entry, frozen=True):
+    """A call leaves its turn, and goes on in the background."""
+
+    id: str
+    name: str
+
+
+class Orphaned(_Entry, frozen=True):
+    """The worker that ran a background call has died."""
+
+    id: str
 
 
 class Waited(_Entry, frozen=True):
@@ -114,11 +157,12 @@ class Waited(_Entry, frozen=True):
     Attributes:
         answer: A terminal call's streamed argument, which is shown once the call succeeds.
         gate: For an approval, the middleware that asks, or the gate's place in the tool's list.
+            For an input, the question.
         contract: For an approval, digests of the tool's version and of each argument's schema.
     """
 
     id: str
-    kind: Literal["approval", "external", "child"]
+    kind: Literal["approval", "external", "input", "child"]
     pending: tuple[Pending, ...]
     answer: str | None = None
     gate: str | None = None
@@ -144,12 +188,34 @@ class Settled(_Entry, frozen=True):
     Attributes:
         cut_off: The calls that ended `unknown` within its sub-agent, as name and arguments.
         done: The names of the tools that succeeded within its sub-agent.
+        unresolved: The calls of its sub-agent that are still unknown.
+        held: If it is `unknown`, whether an identical call is held back until it is resolved.
+        late: It was cut off, but its body or its `reconcile` has since told what happened.
+        quiet: It ends a background call on a caller's order, and so does not wake the agent.
     """
 
     result: ToolResult
     started_at: float | None = None
     cut_off: tuple[tuple[str, Any], ...] = ()
     done: tuple[str, ...] = ()
+    unresolved: tuple[Unresolved, ...] = ()
+    held: bool = False
+    late: bool = False
+    quiet: bool = False
+
+    @property
+    def id(self) -> str:
+        """The id of the call."""
+        return self.result.id
+
+
+class Resolved(_Entry, frozen=True):
+    """What became of a call that was settled `unknown`. With `failed`, its body raised."""
+
+    answer: Resolve
+    name: str
+    failed: bool = False
+    withheld: bool = False
 
 
 class Stopped(_Entry, frozen=True):
@@ -229,11 +295,15 @@ class Withheld(_Entry, frozen=True):
 
 
 class Rewound(_Entry, frozen=True):
-    """The conversation goes back to before `turn`: the first `keep` messages, then `messages`."""
+    """The conversation goes back to before `turn`: the first `keep` messages, then `messages`.
+
+    `agent` was in charge then, if the session had been handed off.
+    """
 
     turn: int
     keep: int
     messages: tuple[Message, ...] = ()
+    agent: str | None = None
 
 
 class Fetched(_Entry, frozen=True):
@@ -262,24 +332,68 @@ class Redacted(_Entry, frozen=True):
     message_id: str
 
 
+class HandedOff(_Entry, frozen=True):
+    """The agent `name` is in charge from the next step on. `back` says that it is the first."""
+
+    name: str
+    back: bool = False
+
+
+class Scheduled(_Entry, frozen=True):
+    """A timer is set, in place of any with the same key. `due` is in Unix seconds."""
+
+    key: str
+    text: str
+    due: float
+    unless_reply: bool = False
+
+
+class Unscheduled(_Entry, frozen=True):
+    """A timer has `fired`, or is dropped."""
+
+    key: str
+    fired: bool = False
+
+
+class Overdue(_Entry, frozen=True):
+    """A wait has gone unanswered for its `remind_after`."""
+
+    wait: Pending
+
+
+class Forked(_Entry, frozen=True):
+    """The log is a copy. The turn that the original still owes is not owed here."""
+
+
 Entry = (
     Began | Resumed | Said | Replied | Reminded | Started | Waited | Answered | Woken | Settled
     | Stopped | Ended | Stored | Spent | Compacted | Withheld | Rewound | Fetched | Assigned
-    | Labeled | Rated | Redacted
+    | Labeled | Rated | Redacted | Queued | Stepped | Deferred | Orphaned | Resolved | HandedOff
+    | Scheduled | Unscheduled | Overdue | Forked
 )  # fmt: skip
+
+
+def _always(entry: Entry) -> bool:
+    return True
+
 
 # When an entry needs format 2: a reader of format 1 would not know it, or would act on it wrongly.
 # Such a reader passes over fields that it does not know, so not every new field is listed.
 _NEEDS_FORMAT_2: dict[type, Callable[[Any], object]] = {
     Began: lambda entry: entry.setup,
     Resumed: lambda entry: entry.setup,
-    Waited: lambda entry: any(wait.role or wait.id != wait.call_id for wait in entry.pending),
-    Assigned: lambda entry: True,
-    Labeled: lambda entry: True,
+    Said: lambda entry: entry.wakes,
+    Started: lambda entry: entry.resumable,
+    Waited: lambda entry: any(
+        wait.role or wait.id != wait.call_id or wait.remind_at or wait.kind == "input"
+        for wait in entry.pending
+    ),
+    Settled: lambda entry: entry.late,
     Spent: lambda entry: entry.outside,
-    Rated: lambda entry: True,
-    Redacted: lambda entry: True,
     Compacted: lambda entry: entry.redacted,
+    **dict.fromkeys((Assigned, Labeled, Rated, Redacted, Queued, Stepped, Deferred), _always),
+    **dict.fromkeys((Orphaned, Resolved, HandedOff, Scheduled, Unscheduled, Overdue), _always),
+    Forked: _always,
 }
 
 

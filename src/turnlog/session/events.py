@@ -5,7 +5,7 @@ from typing import Any, Generic, Literal
 from turnlog.session import entries as e
 from turnlog.session.answers import Answer, Pending
 from turnlog.session.messages import Media, Message, Record, Role, Status, Usage
-from turnlog.session.result import OutputT, Result
+from turnlog.session.result import OutputT, Result, located
 
 # `seq` is an entry's position times this, plus the event's place among those of the entry, so
 # that a follower finds where to go on without reading what came before.
@@ -149,6 +149,73 @@ class RatingEvent(DurableEvent, frozen=True):
     type: Literal["rated"] = "rated"
 
 
+class DeferredEvent(DurableEvent, frozen=True):
+    """A call goes on in the background. Its one `tool_result` comes later."""
+
+    id: str
+    name: str
+    type: Literal["deferred"] = "deferred"
+
+
+class BackgroundWait(DurableEvent, frozen=True):
+    """The background call `id` waits for these answers. No turn is suspended by that."""
+
+    id: str
+    pending: list[Pending]
+    type: Literal["background_wait"] = "background_wait"
+
+
+class ReminderEvent(DurableEvent, frozen=True):
+    """A wait has gone unanswered for its `remind_after`."""
+
+    wait: Pending
+    type: Literal["reminder"] = "reminder"
+
+
+class ResolvedEvent(DurableEvent, frozen=True):
+    """What became of the call `id`, whose result was `unknown`. With `failed`, its body raised."""
+
+    id: str
+    name: str
+    happened: bool
+    output: Any
+    by: str | None
+    failed: bool = False
+    type: Literal["resolved"] = "resolved"
+
+
+class QueuedEvent(DurableEvent, frozen=True):
+    """A message came while a turn ran. It follows that turn, as a `message` with the same id."""
+
+    message: Message
+    type: Literal["queued"] = "queued"
+
+
+class HandoffEvent(DurableEvent, frozen=True):
+    """This agent is in charge of the session from now on."""
+
+    agent: str
+    type: Literal["handed_off"] = "handed_off"
+
+
+class ScheduledEvent(DurableEvent, frozen=True):
+    """A timer is set for `due`, in Unix seconds. With `unless_reply` a user's message drops it."""
+
+    key: str
+    text: str
+    due: float
+    unless_reply: bool
+    type: Literal["scheduled"] = "scheduled"
+
+
+class UnscheduledEvent(DurableEvent, frozen=True):
+    """A timer has `fired`, or was dropped by name."""
+
+    key: str
+    fired: bool
+    type: Literal["unscheduled"] = "unscheduled"
+
+
 class TurnFinished(DurableEvent, Generic[OutputT], frozen=True):
     """The last event of every run, a suspended one too."""
 
@@ -230,6 +297,8 @@ _Progress = (
     TurnStarted | TurnResumed | MessageEvent | ToolCallEvent | ToolResultEvent | Suspended
     | AnswerEvent | CompactionEvent | RewindEvent | TakeoverEvent | HandbackEvent
     | RatingEvent | RedactionEvent
+    | DeferredEvent | BackgroundWait | ReminderEvent | ResolvedEvent | QueuedEvent | HandoffEvent
+    | ScheduledEvent | UnscheduledEvent
 )  # fmt: skip
 Delta = TextDelta | ThinkingDelta | ArgsDelta
 Provisional = Delta | ToolProgress | Retracted | SubagentEvent
@@ -278,5 +347,23 @@ def events_of(entry: e.Entry, position: int, user: str, session: str) -> list[Du
             return [HandbackEvent(*head) if by is None else TakeoverEvent(*head, by)]
         case e.Rated():
             return [RatingEvent(*head, entry.message_id, entry.rating, entry.comment, entry.by)]
+        case e.Waited(pending=waits) if waits and waits[0].background:
+            return [BackgroundWait(*head, entry.id, located(waits, user, session))]
+        case e.Deferred():
+            return [DeferredEvent(*head, entry.id, entry.name)]
+        case e.Overdue():
+            return [ReminderEvent(*head, located([entry.wait], user, session)[0])]
+        case e.Resolved(answer=a):
+            return [
+                ResolvedEvent(*head, a.id, entry.name, a.happened, a.output, a.by, entry.failed)
+            ]
+        case e.Queued():
+            return [QueuedEvent(*head, entry.message)]
+        case e.HandedOff():
+            return [HandoffEvent(*head, entry.name)]
+        case e.Scheduled():
+            return [ScheduledEvent(*head, entry.key, entry.text, entry.due, entry.unless_reply)]
+        case e.Unscheduled():
+            return [UnscheduledEvent(*head, entry.key, entry.fired)]
         case _:
             return []

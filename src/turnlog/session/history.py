@@ -5,9 +5,10 @@ from collections.abc import Iterable, Sequence
 from turnlog.errors import InvalidInput
 from turnlog.session import entries as e
 from turnlog.session import prompts
+from turnlog.session.calls import results_id
 from turnlog.session.conversation import CallItem, Conversation, Item, MessageItem
 from turnlog.session.events import events_of
-from turnlog.session.fold import fold, results_id
+from turnlog.session.fold import fold
 from turnlog.session.messages import Message, ToolResult
 from turnlog.session.state import State
 
@@ -65,24 +66,32 @@ def start_of(entries: Sequence[e.Entry], turn: int) -> int:
 def rewind(entries: Sequence[e.Entry], state: State, turn: int) -> e.Rewound:
     """The entry that takes the conversation, now at `state`, back to before a standing turn."""
     start = start_of(entries, turn)
-    then = fold(entries[:start]).messages
-    if effects := _effects(entries[start:]):
+    before = fold(entries[:start])
+    then = before.messages
+    if effects := _effects(entries, start):
         then.append(prompts.rewind_note(effects))
     same = (old == new for old, new in zip(then, state.messages, strict=False))
     keep = [*same, False].index(False)
-    return e.Rewound(turn, keep, tuple(then[keep:]))
+    return e.Rewound(turn, keep, tuple(then[keep:]), before.turn.in_charge)
 
 
-def _effects(entries: Iterable[e.Entry]) -> list[str]:
+def _effects(entries: Sequence[e.Entry], start: int) -> list[str]:
     """The calls that may have changed something, so that the model does not make them again."""
     calls: dict[str, str] = {}
     effects = []
-    for entry in entries:
+    for position, entry in enumerate(entries):
         match entry:
             case e.Replied(message=message):
-                calls = {call.id: f"{call.name}({call.arguments[:500]})" for call in message.calls}
+                calls |= {c.id: prompts.call_text(c.name, c.arguments) for c in message.calls}
                 for call in (call for call in message.calls if call.id in entry.terminal):
                     calls[call.id] = call.name  # its arguments may be the answer that is taken back
+            case _ if position < start:
+                pass
+            case e.Deferred():
+                effects.append(f"{calls[entry.id]}: sent to the background")
+            case e.Resolved(answer=answer):
+                found = "ran" if answer.happened else "did not happen"
+                effects.append(f"{calls.get(answer.id, entry.name)}: {found}")
             case e.Settled(result=r) if r.answer is not None and r.answer != r.output:
                 pass  # it only streamed a reply
             case e.Settled(result=r) if r.id in calls and entry.started_at is not None:

@@ -9,6 +9,8 @@ MAX_LABELS = 64
 
 Labels = Mapping[str, str]
 
+UNRESOLVED = {"turnlog.unresolved": "yes"}  # in the index row of a session with an unknown call
+
 
 class LabelScope(Record, frozen=True):
     """The sessions that have these labels.

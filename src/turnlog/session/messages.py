@@ -13,7 +13,7 @@ from turnlog.session.text import valid
 from turnlog.session.usage import Usage as Usage
 
 Role = Literal["user", "assistant", "tool", "system"]
-Status = Literal["ok", "error", "denied", "skipped", "cancelled", "expired", "unknown"]
+Status = Literal["ok", "error", "denied", "skipped", "cancelled", "expired", "unknown", "deferred"]
 
 MAX_ARGUMENT_DEPTH = 100
 
@@ -134,6 +134,7 @@ class ToolResult(Record, frozen=True, gc=False, tag="tool_result"):
     """How a call was settled.
 
     Attributes:
+        status: Only in a prompt is it ever `deferred`: a notice that a background call goes on.
         output: What the tool returned, as JSON, or the text of its error. Only `ok` and `error`
             have one.
         reason: Why the call was denied, skipped, cancelled or cut off. For a sub-agent it also
@@ -158,6 +159,11 @@ class ToolResult(Record, frozen=True, gc=False, tag="tool_result"):
     answer: str | None = None
     partial: bool = False
     client: bool = False
+
+    @property
+    def failed(self) -> bool:
+        """Whether the call has ended, and not in a success."""
+        return self.status not in ("ok", "deferred")
 
 
 # Messages hold only JSON, so they are in no cycle. With `gc=False` the collector does not walk a

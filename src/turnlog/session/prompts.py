@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 
-from turnlog.session.messages import Message, Text, ToolResult
+from turnlog.session.answers import Unresolved
+from turnlog.session.messages import Message, Text, ToolCall, ToolResult
 from turnlog.session.text import to_json
 
 _STATUS = {
@@ -10,6 +11,10 @@ _STATUS = {
     "skipped": "This call was skipped and did not run.",
     "cancelled": "This call was cancelled and did not run.",
     "expired": "This call expired: no answer came before its deadline.",
+    "deferred": (
+        "This call goes on in the background, and may be waiting for an approval. It has no result "
+        "yet: do not claim one, and do not repeat it. You will be told when it has ended."
+    ),
     "unknown": (
         "The outcome of this call is unknown: it started and was cut off. It may have happened, "
         "or may still happen. Do not repeat it or claim a result; check first, or tell the user."
@@ -45,6 +50,24 @@ def interrupted(message: Message) -> Message:
     """A reply that was cut short, so that the model knows how much the user has seen."""
     note = Text("\n[Interrupted here. The user saw no more of this reply.]")
     return message.replace(content=(*message.content, note))
+
+
+def background_note(call: ToolCall, result: ToolResult) -> Message:
+    """Brings the real result of a background call, whose place in the prompt has a notice."""
+    heading = f"[The background call {call_text(call.name, call.arguments)} has ended]"
+    return Message.user(f"{heading}\n{result_text(result)}", *result.media, id=f"{call.id}_result")
+
+
+def resolution_note(call: Unresolved, result: ToolResult | None) -> Message:
+    """Says what became of a call that was unknown. With no result, it did not happen."""
+    name = call_text(call.name, to_json(call.args).decode())
+    found = "It did not happen." if result is None else f"It ran. {result_text(result)}"
+    return Message.user(f"[The outcome of {name} is now known]\n{found}", id=f"{call.id}_resolved")
+
+
+def call_text(name: str, arguments: str) -> str:
+    """A call in a line of the runtime's own."""
+    return f"{name}({arguments[:500]})"
 
 
 def summary_note(summary: str) -> Message:

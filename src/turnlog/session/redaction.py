@@ -9,7 +9,8 @@ import msgspec
 from turnlog.errors import InvalidInput
 from turnlog.session import entries as e
 from turnlog.session.answers import Answer, Approve, Deny, Pending, Provide
-from turnlog.session.fold import apply, results_id
+from turnlog.session.calls import results_id
+from turnlog.session.fold import apply
 from turnlog.session.history import rewind
 from turnlog.session.messages import Message, Source, Text, ToolCall, ToolResult
 from turnlog.session.sources import sources_of

@@ -23,6 +23,7 @@ Reason = Literal[
     "limit",
     "failed",
     "taken_over",
+    "accepted",
 ]
 
 
@@ -36,6 +37,7 @@ class Result(Record, Generic[OutputT], frozen=True):
         pending: The calls that wait, if the reason is `suspended`.
         usage: All that the turn has spent, over all of its runs, sub-agents included.
         tool: The terminal tool that succeeded.
+        agent: The name of the agent that is in charge of the session now.
         sources: What the final reply cites.
     """
 
@@ -48,6 +50,7 @@ class Result(Record, Generic[OutputT], frozen=True):
     tool: str | None = None
     value: Any = msgspec.field(default=None, name="output")
     session: str = ""
+    agent: str = ""
     sources: tuple[Source, ...] = ()
 
     @property
@@ -77,6 +80,9 @@ class TurnInfo(Record, frozen=True):
         crashes: How often it was taken over since it last made progress.
         result: How its latest run ended, unless it is running.
         operator: Who has taken the session over, if anyone has.
+        background: The ids and names of the session's background calls that have no result yet.
+        background_pending: Their waits.
+        due: When a sweep next has work here, in Unix seconds; 0 while something runs.
     """
 
     number: int
@@ -85,6 +91,9 @@ class TurnInfo(Record, frozen=True):
     crashes: int
     result: Result[Any] | None
     operator: str | None = None
+    background: dict[str, str] = {}
+    background_pending: list[Pending] = []
+    due: float | None = None
 
 
 def located(pending: Iterable[Pending], user: str, session: str) -> list[Pending]:
@@ -95,3 +104,12 @@ def located(pending: Iterable[Pending], user: str, session: str) -> list[Pending
 def copied(value: Any) -> Any:
     """A JSON value that shares nothing with the fold."""
     return deepcopy(value) if type(value) is dict or type(value) is list else value
+
+
+class Timer(Record, frozen=True):
+    """A timer that is set. `due` is in Unix seconds."""
+
+    key: str
+    text: str
+    due: float
+    unless_reply: bool

@@ -4,13 +4,26 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
-from turnlog.session.answers import Answer, Approve, Pending
-from turnlog.session.entries import Stopped, TurnSetup, Waited
+from turnlog.session.answers import Answer, Approve, Pending, Unresolved
+from turnlog.session.entries import Queued, Scheduled, Started, Stepped, Stopped, TurnSetup, Waited
 from turnlog.session.messages import Message, Record, ToolCall, ToolResult, Usage
 from turnlog.session.result import Result
 from turnlog.session.sent import Prompt
 
-Phase = Literal["ready", "approval", "external", "child", "started", "orphaned", "settled"]
+Phase = Literal["ready", "approval", "external", "input", "child", "started", "orphaned", "settled"]
+
+
+MAX_STARTS = 3
+
+_BUSY = ("ready", "started", "orphaned")
+
+
+class Origin(Record, frozen=True):
+    """The turn that made a background call: its number, the agent in charge, and its set-up."""
+
+    turn: int
+    agent: str | None = None
+    setup: TurnSetup | None = None
 
 
 class Approval(Record, frozen=True):
@@ -45,6 +58,10 @@ class Call(Struct):
         answers: The answers to its sub-agent's waits.
         answer: What it will have said to the user, once its result is provided.
         pending: Its unanswered waits: its own one, or its sub-agent's.
+        start: Its latest `Started`.
+        steps: The latest entry of each of its steps, and `inputs` the answers to its questions.
+        moves: How many entries it has had, and `epoch` how many workers it has lost.
+        origin: For a background call, the turn that made it.
     """
 
     request: ToolCall
@@ -53,8 +70,7 @@ class Call(Struct):
     phase: Phase = "ready"
     starts: int = 0
     started_at: float | None = None
-    idempotent: bool = False
-    child: bool = False
+    start: Started | None = None
     pending: tuple[Pending, ...] = ()
     wait: Waited | None = None
     approvals: tuple[Approval, ...] = ()
@@ -62,6 +78,37 @@ class Call(Struct):
     answer: str | None = None
     answers: list[Answer] = []
     result: ToolResult | None = None
+    steps: dict[str, Stepped] = {}
+    inputs: dict[str, Any] = {}
+    moves: int = 0
+    epoch: int = 0
+    origin: Origin | None = None
+
+    @property
+    def idempotent(self) -> bool:
+        return self.start is not None and self.start.idempotent
+
+    @property
+    def child(self) -> bool:
+        """Whether a sub-agent has run for it."""
+        return self.start is not None and self.start.child
+
+    @property
+    def ran_with(self) -> dict[str, Any]:
+        """Its arguments, as approvers and middleware left them."""
+        changed = self.start.args if self.start else None
+        return next(a for a in (changed, self.edited_args, self.request.args, {}) if a is not None)
+
+    @property
+    def cut_off_step(self) -> str | None:
+        """A step that has begun and not finished."""
+        return next((step.name for step in self.steps.values() if not step.done), None)
+
+    @property
+    def may_restart(self) -> bool:
+        """Whether its body may be entered again, after a crash."""
+        resumes = self.start is not None and self.start.resumable and not self.cut_off_step
+        return (self.idempotent or resumes) and self.starts < MAX_STARTS
 
     @property
     def id(self) -> str:
@@ -80,6 +127,8 @@ class Turn(Struct):
         open: How many of those calls have no result.
         unseen: Whether the model has yet to see something that was said to it.
         cut_off: Calls that ended `unknown`, here or in a sub-agent, and may not be repeated.
+        in_charge: The agent that the session has been handed to, unless that is the first.
+        speaker: The one that was in charge when `reply` was written.
         done: The names of the tools that succeeded, here or in a sub-agent.
         crashes: How often it was taken over since it last made progress.
         result: How its latest run ended.
@@ -99,6 +148,9 @@ class Turn(Struct):
     unseen: bool = False
     reminders: int = 0
     silences: int = 0
+    speaker: str | None = None
+    handoffs: int = 0
+    in_charge: str | None = None
     cut_off: list[tuple[str, Any]] = []
     done: dict[str, None] = {}
     crashes: int = 0
@@ -108,11 +160,6 @@ class Turn(Struct):
     @property
     def pending(self) -> list[Pending]:
         return [wait for call in self.calls.values() for wait in call.pending]
-
-    @property
-    def deadline(self) -> float | None:
-        """When the first of its waits expires."""
-        return min((w.expires_at for w in self.pending if w.expires_at is not None), default=None)
 
     @property
     def open_calls(self) -> list[Call]:
@@ -145,6 +192,11 @@ class State(Struct):
         asked: The latest turn that a key or an answer names; it may be yet to begin.
         fetched: A log's id, and how much of its inbox has been dealt with.
         operator: Who has taken the session over, if anyone has.
+        background: The calls that have left their turns, and have no result yet.
+        backlog: Messages that came while a turn ran, and follow it.
+        woken: Something has come that the model has yet to be asked about.
+        next_setup: The set-up that came with the backlog or a background result.
+        reminded: The waits whose reminder has been given.
         fixed: The names of the labels that cannot be changed.
         prompts: For each purpose, that of the latest request.
     """
@@ -165,6 +217,59 @@ class State(Struct):
     asked: int = 0
     fetched: tuple[str, int] = ("", 0)
     operator: str | None = None
+    background: dict[str, Call] = {}
+    unresolved: dict[str, Unresolved] = {}
+    timers: dict[str, Scheduled] = {}
+    backlog: list[Queued] = []
+    woken: bool = False
+    next_setup: TurnSetup | None = None
+    reminded: list[str] = []
     labels: dict[str, str] = {}
     fixed: tuple[str, ...] = ()
     prompts: dict[str, Prompt] = {}
+
+    def call(self, id: str) -> Call | None:
+        """The call of this id, if it is in the background or in the latest step."""
+        return self.background.get(id) or self.turn.calls.get(id)
+
+    @property
+    def speaker(self) -> str | None:
+        """The agent whose work is next, unless that is the first. A step keeps its own."""
+        return self.turn.speaker if self.turn.open else self.turn.in_charge
+
+    @property
+    def background_pending(self) -> list[Pending]:
+        return [wait for call in self.background.values() for wait in call.pending]
+
+    @property
+    def pending(self) -> list[Pending]:
+        """All that waits, in the turn or in the background."""
+        return [*self.background_pending, *self.turn.pending]
+
+    @property
+    def owes_turn(self) -> bool:
+        """Whether something has come that any worker should now put to the model."""
+        is_free = self.turn.status == "over" and self.operator is None
+        return bool(self.backlog) or (self.woken and is_free)
+
+    @property
+    def deadline(self) -> float | None:
+        """When the next timer, reminder or expiry is, in Unix seconds."""
+        waits = self.pending
+        times = [wait.remind_at for wait in waits if wait.id not in self.reminded]
+        times += [wait.expires_at for wait in waits]
+        times += [timer.due for timer in self.timers.values()]
+        return min((time for time in times if time is not None), default=None)
+
+    @property
+    def running_in_background(self) -> list[Call]:
+        return [call for call in self.background.values() if call.phase in _BUSY]
+
+    @property
+    def due(self) -> float | None:
+        """When a sweep next has work here: 0 while anything runs, since its worker may die."""
+        if self.turn.status == "running" or self.owes_turn:
+            return 0.0
+        if not (self.turn.open or self.background or self.timers):
+            return None
+        return 0.0 if self.running_in_background else self.deadline

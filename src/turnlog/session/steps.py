@@ -9,7 +9,6 @@ from turnlog.session.messages import Media, Message, Record, Status, Text, ToolR
 from turnlog.session.result import Reason, Result, copied
 from turnlog.session.state import Call, Turn
 
-MAX_STARTS = 3
 MAX_REMINDERS = 2
 MAX_SILENCES = 2
 
@@ -28,6 +27,7 @@ class TurnLimits(Record, frozen=True):
     max_steps: int = 50
     require_terminal: bool = False
     token_budget: int | None = None
+    max_handoffs: int = 8
 
     def spent(self, turn: Turn) -> bool:
         """Whether the turn has used up its tokens."""
@@ -92,13 +92,15 @@ def next_step(
         return _act(turn, restraint)
     may_review = (not restraint or restraint.runs_tools) and (not stop or stop.reason == "stopped")
     if turn.calls and may_review and not reviewed:
-        return Review(turn.results)
+        return Review([result for result in turn.results if result.status != "deferred"])
     if stop := stop or (restraint.stop if restraint else None):
         return Finish(stop.reason, stop.detail)
     if not turn.unseen and (ending := _ending(turn, limits)):
         return ending
     if turn.steps >= limits.max_steps:
         return Finish("max_steps")
+    if turn.handoffs > limits.max_handoffs:
+        return Finish("limit", "hand-offs")
     if limits.spent(turn):
         return Finish("limit", "token budget")
     return _CALL_MODEL
@@ -145,8 +147,8 @@ def _act(turn: Turn, restraint: Restraint | None) -> Step:
 
 def _verdict(turn: Turn, call: Call) -> Settled | None:
     """The result of a call that must not run, if this is one."""
-    if call.phase == "orphaned" and not (call.idempotent and call.starts < MAX_STARTS):
-        return settled(call, "unknown", reason=CRASH)
+    if call.phase == "orphaned" and not call.may_restart:
+        return cut_off(call, CRASH)
     if call.phase != "ready":
         return None
     if call.terminal:
@@ -161,24 +163,47 @@ def _verdict(turn: Turn, call: Call) -> Settled | None:
 def settled(call: Call, status: Status, **fields: Any) -> Settled:
     """The entry that gives a call its result."""
     fields["partial"] = call.started_at is not None and status not in ("ok", "error", "unknown")
+    if call.steps and status != "ok":
+        fields["reason"] = _with_steps(call, fields.get("reason"))
     fields["edited_args"], request = copied(call.edited_args), call.request
     result = ToolResult(request.id, request.name, status, client=request.client, **fields)
     return Settled(result, call.started_at)
+
+
+def _with_steps(call: Call, reason: str | None) -> str | None:
+    done = [step.name for step in call.steps.values() if step.done and step.error is None]
+    parts = [reason] if reason else []
+    parts += [f"its step {call.cut_off_step} was cut off"] if call.cut_off_step else []
+    parts += [f"these steps had finished, and stand: {', '.join(done)}"] if done else []
+    return "; ".join(parts) or None
+
+
+def cut_off(call: Call, reason: str | None, *, by_cancel: bool = False) -> Settled:
+    """The entry for a call that began, and whose outcome nobody knows."""
+    hold = call.start and call.start.hold
+    held = hold == "always" or (hold is not None and not by_cancel)
+    return settled(call, "unknown", reason=reason).replace(held=held)
 
 
 def closed(call: Call, stop: Stopped) -> Settled:
     """The true result of a call that is still open when its turn is stopped."""
     cause = _CAUSES[stop.reason]
     if call.phase == "orphaned":
-        return settled(call, "unknown", reason=CRASH)
+        return cut_off(call, CRASH)
     if call.phase == "started":
-        return settled(call, "unknown", reason=cause)
+        return cut_off(call, cause, by_cancel=stop.reason == "cancelled")
     return settled(call, "cancelled" if stop.reason == "cancelled" else "skipped", reason=cause)
 
 
 def outcome(turn: Turn, finish: Finish) -> Result[Any]:
     """The result of a run that ends now."""
-    result: Result[Any] = Result(finish.reason, turn.number, finish.detail, usage=turn.usage)
+    result: Result[Any] = Result(
+        finish.reason,
+        turn.number,
+        finish.detail,
+        usage=turn.usage,
+        agent=turn.in_charge or turn.agent,
+    )
     if finish.reason == "suspended":
         return result.replace(pending=turn.pending)
     if turn.reply and turn.reply.sources and (turn.terminal_result or not turn.calls):

@@ -1,12 +1,12 @@
 """What a parent learns of its sub-agent's calls, however the sub-agent ends."""
 
 from turnlog.session.entries import Settled
-from turnlog.session.state import Turn
+from turnlog.session.state import State
 
 
-def with_account(entry: Settled, child: Turn) -> Settled:
+def with_account(entry: Settled, state: State) -> Settled:
     """A sub-agent's result, with what ran or was cut off in it. Its own words may say anything."""
-    result, notes = entry.result, []
+    result, child, notes = entry.result, state.turn, []
     if child.done and (result.status != "ok" or result.withheld):
         notes.append(f"It had run {', '.join(child.done)}, and that stands.")
     if child.cut_off:
@@ -20,4 +20,5 @@ def with_account(entry: Settled, child: Turn) -> Settled:
     elif notes:
         why = f"{result.reason.removesuffix('.')}. " if result.reason else ""
         result = result.replace(reason=why + " ".join(notes))
-    return entry.replace(result=result, cut_off=tuple(child.cut_off), done=tuple(child.done))
+    cut_off, unresolved = tuple(child.cut_off), tuple(state.unresolved.values())
+    return entry.replace(result=result, cut_off=cut_off, done=(*child.done,), unresolved=unresolved)

@@ -108,6 +108,7 @@ def select(query: Query, marker: str, info: str = "info") -> tuple[str, list[obj
         source = "turnlog_labels AS first CROSS JOIN turnlog_sessions"
         time, place = "first.time", "first.session"
         tests = [f"first.label = {bind(labels.pop(0))}", "id = first.session"]
+        tests.append("first.time = updated_at")  # a row with no labels leaves its old ones behind
     for label in labels:
         tests.append(
             "EXISTS (SELECT 1 FROM turnlog_labels AS other "

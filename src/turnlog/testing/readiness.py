@@ -79,7 +79,9 @@ class _Inspection:
         if config.name != turn.agent and UNNAMED not in (config.name, turn.agent):
             yield self._obstacle(what, f"It is a turn of the agent {turn.agent!r}, which is gone.")
             return
-        if (turn.status == "running" or turn.deadline is not None) and not _sweeps(config, turn):
+        if (turn.status == "running" or log.state.deadline is not None) and not _sweeps(
+            config, turn
+        ):
             yield self._obstacle(what, _not_swept(turn))
         async for obstacle in self._in_log(config, self._key, log, None):
             yield obstacle
@@ -123,7 +125,7 @@ class _Inspection:
     ) -> RunContext:
         parent, control = caller.scope if caller else None, Control(log.state)
         scope = Scope(
-            config, key, self._logs.store, log, control, EventDispatcher(), parent, caller
+            config, RunRequest(), key, self._logs, log, control, EventDispatcher(), parent, caller
         )
         scope.deps = caller.deps if caller else None
         if config.deps and config.toolbox.sets:

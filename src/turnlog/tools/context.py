@@ -1,8 +1,9 @@
 """What a tool, a middleware or an instructions function knows of its run, and may ask of it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any, Generic, NoReturn
+from collections.abc import Awaitable, Callable, Sequence
+from datetime import timedelta
+from typing import Any, Generic, NoReturn, overload
 
 from typing_extensions import TypeVar
 
@@ -12,14 +13,13 @@ from turnlog.session.messages import Message, Usage
 from turnlog.stores.protocol import Store
 
 DepsT = TypeVar("DepsT", default=Any)
+T = TypeVar("T")
 
 
 class Context(ABC, Generic[DepsT]):
     """The run, as seen from inside. A tool's parameter of this type is injected and hidden.
 
     Attributes:
-        deps: The application's own objects.
-        agent: The name of the agent that runs.
         call_id: The id of the call, inside a tool or `on_acting`. It stays the same when a call is
             run again, so it serves as an idempotency key.
         store: Where the session lives.
@@ -28,11 +28,19 @@ class Context(ABC, Generic[DepsT]):
 
     session: str
     user: str
-    deps: DepsT
-    agent: str
     call_id: str | None
     store: Store
     parent: "Context[Any] | None"
+
+    @property
+    @abstractmethod
+    def deps(self) -> DepsT:
+        """The application's own objects."""
+
+    @property
+    @abstractmethod
+    def agent(self) -> str:
+        """The name of the agent that runs."""
 
     @property
     def root(self) -> "Context[Any]":
@@ -124,3 +132,67 @@ class Context(ABC, Generic[DepsT]):
     @abstractmethod
     async def history(self) -> list[Message]:
         """The whole conversation, with what a compaction has taken out of `messages`."""
+
+    @abstractmethod
+    async def schedule(
+        self,
+        text: str,
+        *,
+        after: float | timedelta,
+        key: str | None = None,
+        unless_reply: bool = False,
+    ) -> str:
+        """Set a timer that wakes the agent with this text. In a tool, it is stored with the result.
+
+        Args:
+            text: The application's words to the model, such as "Ask whether the parcel came."
+            after: Seconds from now.
+            key: Names the timer. One with the same key is replaced.
+            unless_reply: Drop it when the user next writes.
+
+        Returns:
+            The timer's key.
+        """
+
+    @abstractmethod
+    async def unschedule(self, key: str) -> None:
+        """Drop the session's timer with this key, if there is one."""
+
+    @overload
+    async def step(self, name: str, function: Callable[..., Awaitable[T]], *args: Any) -> T: ...
+    @overload
+    async def step(self, name: str, function: Callable[..., T], *args: Any) -> T: ...
+    @abstractmethod
+    async def step(self, name: str, function: Callable[..., Any], *args: Any) -> Any:
+        """In a resumable tool: run `function(*args)` once, however often the body is entered.
+
+        Returns:
+            Its value as the log has it: as the function's annotated type, or else as JSON.
+
+        Raises:
+            InvalidInput: The tool is not resumable.
+            ToolError: The step had failed, when the body was entered before.
+        """
+
+    @abstractmethod
+    async def input(
+        self,
+        prompt: str,
+        type: type[T] | dict[str, Any] = ...,
+        *,
+        role: str | None = "user",
+        expires_in: float | None = None,
+        remind_after: float | None = None,
+    ) -> T:
+        """In a resumable tool: ask a question. The call waits, and is then entered again.
+
+        Args:
+            type: What the answer must be: a type, `str` by default, or a JSON Schema.
+            role: Who is to answer, as for a `Gate`.
+
+        Raises:
+            InvalidInput: The tool is not resumable, or this is inside a step.
+        """
+
+    def outlived_by(self, thread: Callable[[], Awaitable[Any]]) -> None:
+        """For `Tool.invoke`: the call was given up, and this waits for its thread."""

@@ -22,16 +22,19 @@ class Gate:
         when: A function of the context and the validated arguments. The gate applies if it
             returns something true, and a text that it returns takes the place of `reason`.
         expires_in: Seconds after which the wait expires, in place of the tool's.
+        remind_after: Seconds after which a `reminder` event is given, in place of the tool's.
     """
 
     role: str | None = None
     reason: str | None = None
     when: When | None = None
     expires_in: float | None = None
+    remind_after: float | None = None
 
     def __post_init__(self) -> None:
         check_role(self.role)
         check_seconds("expires_in", self.expires_in)
+        check_seconds("remind_after", self.remind_after)
         if not isinstance(self.reason, str | None):
             raise InvalidInput(f"A gate's reason is text, not {self.reason!r:.80}. Use when=.")
         if self.when is not None and not callable(self.when):

@@ -47,6 +47,10 @@ class Options(TypedDict, total=False):
     expires_in: float | None
     version: str | int | None
     client: bool
+    remind_after: float | None
+    background: bool
+    resumable: bool
+    reconcile: Callable[[Context[Any], dict[str, Any]], Any] | None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -68,6 +72,13 @@ class Tool(Generic[P, R]):
         version: Change it when the arguments come to mean something else. An approval that was
             asked for under another version no longer lets the call run.
         client: The user's own front end declared it and runs it, so its calls are theirs to see.
+        remind_after: Seconds after which a waiting call gives a `reminder` event, once.
+        background: The conversation goes on while a call runs or waits. Its result comes later,
+            and wakes the agent. Within a sub-agent it runs as any other tool does.
+        resumable: Its body is entered again after a question or a crash. It must be async, and do
+            all that has an effect through `ctx.step`.
+        reconcile: A function of the context and the arguments that finds out what became of a call
+            that was cut off. It returns the call's result, or raises `NotDone`.
     """
 
     function: Callable[P, R]
@@ -84,13 +95,25 @@ class Tool(Generic[P, R]):
     schema: dict[str, Any] | None = None
     version: str | int | None = None
     client: bool = False
+    remind_after: float | None = None
+    background: bool = False
+    resumable: bool = False
+    reconcile: Callable[[Context[Any], dict[str, Any]], Any] | None = None
     _scope: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
         vars(self).update(__name__=self.name, __doc__=self.function.__doc__)
-        for option in "timeout", "expires_in":
+        for option in "timeout", "expires_in", "remind_after":
             check_seconds(option, getattr(self, option))
         _ = self.gates
+        if self.background and self.terminal:
+            raise InvalidInput(
+                f"The tool {self.name!r} cannot both end the turn and go on in the background."
+            )
+        if self.reconcile is not None and not callable(self.reconcile):
+            raise InvalidInput(
+                f"reconcile is a function of (ctx, args), not {self.reconcile!r:.80}."
+            )
         if self.stream is not None and not self.terminal:
             raise InvalidInput(f"The tool {self.name!r} has stream= but is not terminal=True.")
         if inspect.isgeneratorfunction(self.function) or inspect.isasyncgenfunction(self.function):
@@ -181,7 +204,7 @@ class Tool(Generic[P, R]):
         if self._is_async:
             value = await function(*positional, **args)
         else:
-            value = await in_thread(lambda: function(*positional, **args))
+            value = await in_thread(lambda: function(*positional, **args), ctx.outlived_by)
         if type(value) is not str:  # a missing `await` or `raise` must not pass for a success
             value = await resolved(value)
             if isinstance(value, Exception | Suspend):
@@ -201,6 +224,13 @@ class Tool(Generic[P, R]):
         from turnlog.tools.schema import Signature  # loads pydantic, which `import turnlog` spares
 
         return Signature(self.function, self.name, self._scope)
+
+
+async def called(function: Callable[..., Any], *args: Any) -> Any:
+    """What a user's function gives, when a sync one may block and so gets a thread."""
+    if inspect.iscoroutinefunction(function):
+        return await function(*args)
+    return await resolved(await in_thread(lambda: function(*args)))
 
 
 async def resolved(value: Any) -> Any:

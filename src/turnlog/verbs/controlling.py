@@ -1,6 +1,6 @@
 """Reaching into a conversation from outside its turns."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from turnlog.errors import InvalidInput
@@ -15,18 +15,30 @@ from turnlog.verbs.connected import DEFAULT_USER, Connected
 class Controlling(Connected):
     """The verbs by which an application or an operator steps in."""
 
-    async def cancel(self, session: str, *, user: str = DEFAULT_USER) -> bool:
-        """Cancel the turn that runs or waits, in whatever process. Returns whether there was one.
+    async def cancel(
+        self, session: str, *, user: str = DEFAULT_USER, background: bool | Collection[str] = False
+    ) -> bool:
+        """Cancel the turn that runs or waits, in whatever process.
 
         It returns once the cancel is stored; a running turn ends a moment later.
+
+        Args:
+            background: `True` to cancel the background calls too. The ids of some of them cancel
+                those alone, and leave the turn.
+
+        Returns:
+            Whether there was anything to cancel.
         """
         key = key_of(user, session)
         async with self._logs.reading(key) as log:
-            command = Cancel(log.log_id, log.state.turn.number)
-            is_open = log.state.turn.status != "over"
-        if is_open:
+            state, is_some = log.state, not isinstance(background, bool)
+            named = [background] if isinstance(background, str) else background
+            ids = [id for id in state.background if named is True or (named and id in named)]
+            is_open = state.turn.status != "over" and not is_some
+            command = Cancel(log.log_id, state.turn.number if is_open else -1, tuple(ids))
+        if is_open or ids:
             await post(self._logs, key, command)
-        return is_open
+        return bool(is_open or ids)
 
     async def steer(self, text: str | Message, *, session: str, user: str = DEFAULT_USER) -> None:
         """Give the model a message at its next step, in whatever process the turn runs.
@@ -91,5 +103,9 @@ class Controlling(Connected):
         await self._apply(key_of(user, session), Assign(name_of("by", by), force))
 
     async def handback(self, session: str, *, user: str = DEFAULT_USER) -> None:
-        """Give the session back to the agent. `run` with no input answers a user who spoke last."""
+        """Give the session back to the agent.
+
+        `run` with no input then answers a user who spoke last. Notices, timers and background
+        results that came meanwhile are answered by that run, or by the next sweep.
+        """
         await self._apply(key_of(user, session), Assign(None))

@@ -55,9 +55,9 @@ class Reading(Connected):
         return list(rebuild(entries, await named_in(self.store, entries), turn))
 
     async def pending(self, session: str, *, user: str = DEFAULT_USER) -> list[Pending]:
-        """The calls that wait for an answer, those of sub-agents included."""
+        """The calls that wait for an answer, those of sub-agents and in the background too."""
         async with self._logs.reading(key_of(user, session)) as log:
-            waits, now = located(log.state.turn.pending, user, session), log.now()
+            waits, now = located(log.state.pending, user, session), log.now()
         return [wait for wait in waits if not wait.expired(now)]
 
     async def now(self) -> float:
@@ -71,9 +71,12 @@ class Reading(Connected):
             ended = turn.result if turn.status != "running" else None
             result = ended.located(user, session) if ended else None
             waits = located(turn.pending, user, session)
+            state = log.state
             return TurnInfo(
-                turn.number, turn.status, waits, turn.crashes, result, log.state.operator
-            )
+                turn.number, turn.status, waits, turn.crashes, result, state.operator,
+                {id: call.request.name for id, call in state.background.items()},
+                located(state.background_pending, user, session), state.due,
+            )  # fmt: skip
 
     async def state(self, session: str, *, user: str = DEFAULT_USER) -> dict[str, Any]:
         """A copy of the session's `ctx.state`."""

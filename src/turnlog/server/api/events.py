@@ -7,13 +7,13 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from turnlog import (
+    Answer,
     Approve,
     Deny,
     Key,
     Media,
     Message,
     Pending,
-    Provide,
     Result,
     Sessions,
     Source,
@@ -311,6 +311,18 @@ def _mapped(event: ev.Durable, items: list[Item], view: View) -> Iterator[Sessio
             yield OperatorChanged(event.by)
         case ev.HandbackEvent():
             yield OperatorChanged(None)
+        case ev.BackgroundWait():
+            yield RequiresAction([wait_of(wait, view) for wait in event.pending])
+        case (
+            ev.DeferredEvent()
+            | ev.ReminderEvent()
+            | ev.ResolvedEvent()
+            | ev.QueuedEvent()
+            | ev.HandoffEvent()
+            | ev.ScheduledEvent()
+            | ev.UnscheduledEvent()
+        ):
+            pass
         case ev.RatingEvent():
             yield Rated(event.message_id, event.rating, event.comment, event.by)
         case _:
@@ -329,7 +341,7 @@ def _said(item: MessageItem) -> SessionEvent | None:
     return kind(message.id, text, media, message.by)
 
 
-def _answer(call_id: str, answer: Approve | Deny | Provide) -> SessionEvent:
+def _answer(call_id: str, answer: Answer) -> SessionEvent:
     match answer:
         case Approve():
             return ToolConfirmation(call_id, answer.id, True, answer.by, input=answer.args)

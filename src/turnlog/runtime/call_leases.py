@@ -1,0 +1,32 @@
+"""The lease of a call whose body runs outside any turn. It shows that the body still runs."""
+
+from turnlog.errors import SessionBusy
+from turnlog.log.lease import Lease
+from turnlog.log.logs import Logs
+from turnlog.stores.protocol import Key
+
+_USER = "\0call"  # calls' ids are unique across users
+
+# The calls whose threads run on in this process. They may be yet to get their leases.
+lingering: set[str] = set()
+
+
+async def acquire(logs: Logs, call_id: str, patience: float) -> Lease | None:
+    """The call's lease, unless someone keeps it for `patience` seconds."""
+    lease = Lease(logs.unscoped.store, Key(_USER, call_id), logs.lease_seconds)
+    try:
+        await lease.acquire(patience)
+    except BaseException as error:
+        await lease.release(store_failed=True)
+        if not isinstance(error, SessionBusy):
+            raise
+        return None
+    return lease
+
+
+async def is_running(logs: Logs, call_id: str) -> bool:
+    """Whether a live worker, in any process, still runs the call's body."""
+    if call_id in lingering or not (lease := await acquire(logs, call_id, 0)):
+        return True
+    await lease.release()
+    return False

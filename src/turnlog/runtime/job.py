@@ -1,0 +1,202 @@
+"""One background call, run under a lease of its own while the conversation goes on."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+from turnlog.backoff import pauses
+from turnlog.errors import InvalidInput, StoreError, UnknownSession
+from turnlog.log.cache import Folded
+from turnlog.log.journal import Journal
+from turnlog.log.lease import Lease, next_change, watching
+from turnlog.runtime.lingering import report, report_late, state_around
+from turnlog.runtime.reconciling import Finder
+from turnlog.runtime.scope import Control, Scope
+from turnlog.runtime.supervisor import GRACE_SECONDS
+from turnlog.runtime.tool_call import ToolCallRunner
+from turnlog.runtime.writer import Writer
+from turnlog.session import entries as e
+from turnlog.session.commands import Report
+from turnlog.session.fold import apply
+from turnlog.session.labels import changes
+from turnlog.session.messages import Usage
+from turnlog.session.state import Call
+from turnlog.session.steps import CRASH, cut_off
+
+logger = logging.getLogger("turnlog")
+
+
+class Job(Control):
+    """Runs the call on a private copy of the state, and reports to the session's writer.
+
+    Attributes:
+        first: Its first entries, for the run that began it to stage. `stored` is told if they were.
+    """
+
+    def __init__(
+        self,
+        scope: Scope,
+        call: Call,
+        lease: Lease,
+        now: Callable[[], float],
+        wake: Callable[[], object],
+    ) -> None:
+        super().__init__(state := state_around(scope.state, call))
+        self._scope, self._call = scope.detached(state, self), state.turn.calls[call.id]
+        self._lease, self._now, self._wake = lease, now, wake
+        self._added: list[e.Entry] = []
+        self._in_order = asyncio.Lock()
+        loop = asyncio.get_running_loop()
+        self.first: asyncio.Future[list[e.Entry]] = loop.create_future()
+        self._stored: asyncio.Future[bool] = loop.create_future()
+        self._stranded: asyncio.Future[None] = loop.create_future()
+        self.task = loop.create_task(self._main())
+        scope.lead.tasks.add(self.task, self._stranded)
+        self.task.add_done_callback(self._finished)
+
+    def stored(self, is_stored: bool) -> None:
+        if not self._stored.done():
+            self._stored.set_result(is_stored)
+
+    # As the control of its call
+
+    def now(self) -> float:
+        return self._now()
+
+    def add(self, entry: e.Entry) -> None:
+        self._added.append(entry)
+
+    def spend(self, usage: Usage) -> None:
+        self.add(e.Spent(usage, outside=True))
+
+    def label(self, values: dict[str, str]) -> None:
+        if new := changes(self._state.labels, self._state.fixed, values):
+            self._state.labels = self._state.labels | new
+            self.add(e.Labeled(new))
+
+    def record(self, entry: e.Entry) -> asyncio.Future[None]:
+        e.encode(entry)  # what cannot be stored is refused here, as in a turn
+        return asyncio.ensure_future(self._record(entry))
+
+    async def open_child(self, call_id: str) -> Writer:
+        logs = self._scope.logs
+        above = Journal(self._lease, self._scope.key, Folded(""), logs.cache, logs.retry_seconds)
+        above.on_outage = lambda error: self._strand()
+        return Writer(logs, await above.child(call_id))
+
+    def fail(self, error: StoreError) -> None:
+        self._lease.fail(error)
+
+    # Its own work
+
+    async def _main(self) -> None:
+        work, withdrawn = asyncio.create_task(self._outcome()), asyncio.create_task(self._watch())
+        self._lease.on_failure = withdrawn.cancel
+        try:
+            await asyncio.wait([work, withdrawn], return_when=asyncio.FIRST_COMPLETED)
+            if work.done() and (entries := work.result()):
+                withdrawn.cancel()
+                await self._finish(entries)
+        finally:
+            withdrawn.cancel()
+            if not work.done():
+                self.abandoned = True
+                work.cancel()
+                work.add_done_callback(self._ended_late)
+                await asyncio.wait([work, *self.children], timeout=GRACE_SECONDS)
+            await self._lease.release()
+
+    async def _outcome(self) -> list[e.Entry]:
+        """The entries that end this spell of the call's life, with its outcome last."""
+        scope, call = self._scope, self._call
+        if call.phase == "orphaned" and (found := await self._after_a_crash()):
+            return [found]
+        runner = ToolCallRunner(scope, call)
+        runner.prepare()
+        if (outcome := await runner.run()) is None:
+            return []
+        try:
+            e.read_back(e.encode(outcome)[1])
+        except (InvalidInput, RecursionError) as error:
+            outcome = runner.unstorable(error) or outcome
+        if isinstance(outcome, e.Waited):
+            waits = tuple(wait.replace(background=True) for wait in outcome.pending)
+            outcome = outcome.replace(pending=waits)
+        return [*runner.sequels(outcome), outcome]
+
+    async def _after_a_crash(self) -> e.Settled | None:
+        call = self._call
+        if call.may_restart:
+            return None
+        tool = self._scope.toolbox.tools.get(call.request.name)
+        found = tool and await Finder(self._scope, call, tool).by_reconcile(may_still_run=False)
+        return found or cut_off(call, CRASH)
+
+    async def _finish(self, entries: list[e.Entry]) -> None:
+        is_first = not self.first.done()
+        if is_first:  # so that whoever answers its wait finds the lease free
+            await self._lease.release()
+        await self._tell(entries)
+        if not is_first and isinstance(entries[-1], e.Settled):
+            self._wake()
+
+    async def _record(self, entry: e.Entry) -> None:
+        async with self._in_order:
+            if not (await self._tell([entry]) or await self._is_still_ours()):
+                self.fail(StoreError("The background call was cancelled or taken over."))
+                await asyncio.Future()  # until `_main` cancels the work
+            if isinstance(entry, e.Started | e.Stepped):
+                apply(self._state, entry)
+
+    async def _tell(self, entries: list[e.Entry]) -> bool:
+        """Have entries stored. Returns whether they certainly were."""
+        changed = self._values.changes() if self._values is not None else []
+        entries, self._added = [*self._added, *changed, *entries], []
+        if not self.first.done():
+            self.first.set_result(entries)
+            if not await self._stored:
+                self.task.cancel()
+                await asyncio.Future()
+            return True
+        news = Report(
+            self._scope.log_id, self._call.id, self._call.epoch, self._call.moves, entries
+        )
+        await report(self._scope, news, self._strand)
+        return False
+
+    async def _is_still_ours(self) -> bool:
+        for pause in pauses(0.05, 2.0):
+            try:
+                async with self._scope.logs.reading(self._scope.key) as log:
+                    call = log.state.background.get(self._call.id)
+                    return call is not None and call.epoch == self._call.epoch
+            except UnknownSession:
+                break
+            except StoreError:
+                await asyncio.sleep(pause)
+        return False
+
+    async def _watch(self) -> None:
+        """Return when the call has been cancelled or taken over, or its session deleted."""
+        if await asyncio.shield(self._stored):
+            with watching(self._scope.logs.store, self._scope.key) as changed:
+                while await self._is_still_ours():
+                    await next_change(changed)
+
+    def _ended_late(self, work: asyncio.Task[list[e.Entry]]) -> None:
+        entries = [] if work.cancelled() or work.exception() else work.result()
+        if entries and isinstance(outcome := entries[-1], e.Settled):
+            report_late(self._scope, outcome)
+
+    def _strand(self) -> None:
+        if not self._stranded.done():
+            self._stranded.set_result(None)
+
+    def _finished(self, task: asyncio.Task[None]) -> None:
+        self._scope.lead.tasks.discard(task)
+        error = None if task.cancelled() else task.exception()
+        if not self.first.done():
+            self.first.set_exception(error or StoreError("A background call could not begin."))
+            self.first.exception()  # the run that began it may have gone
+        elif error:
+            logger.error("The background call %s was cut off", self._call.id, exc_info=error)

@@ -1,0 +1,107 @@
+"""A body that outlives its call: it says that it still runs, and then resolves the call itself."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
+from copy import copy, deepcopy
+from typing import Any
+
+from turnlog.backoff import pauses
+from turnlog.errors import Conflict, StoreError, UnknownSession, UnreadableLog
+from turnlog.runtime import call_leases
+from turnlog.runtime.reconciling import Finder
+from turnlog.runtime.scope import Control, Scope
+from turnlog.runtime.writer import send
+from turnlog.session.commands import Report
+from turnlog.session.entries import Settled, Waited
+from turnlog.session.state import Call, State, Turn
+from turnlog.tools.signals import Suspend
+
+logger = logging.getLogger("turnlog")
+
+MAX_CONFLICTS = 5
+
+_tasks: set[asyncio.Task[None]] = set()
+
+
+def linger(scope: Scope, call: Call, thread: Callable[[], Awaitable[Any]], is_body: bool) -> None:
+    """Hold the call's lease until the thread ends. If that is the body, report its outcome."""
+    state = state_around(scope.state, call)
+    finder = Finder(
+        scope.detached(state, Control(state)), call, scope.toolbox.tools[call.request.name]
+    )
+
+    async def wait() -> None:
+        lease = None
+        try:
+            with suppress(StoreError):
+                lease = await call_leases.acquire(scope.logs, call.id, 0)
+            if not is_body:
+                with suppress(Exception, Suspend):
+                    await thread()
+            elif outcome := await finder.by_waiting(thread):
+                await _report_late(scope, outcome)
+        finally:
+            call_leases.lingering.discard(call.id)
+            if lease:
+                await lease.release()
+
+    call_leases.lingering.add(call.id)
+    _begin(wait())
+
+
+def report_late(scope: Scope, outcome: Settled | Waited) -> None:
+    """Have the log told how a body ended that would not be cancelled."""
+    if isinstance(outcome, Settled):
+        _begin(_report_late(scope, outcome))
+
+
+async def _report_late(scope: Scope, outcome: Settled) -> None:
+    root = scope.root
+    if root is not scope and root.control.children:  # its call is handed up when they have ended
+        await asyncio.wait(root.control.children)
+    await report(root, Report(root.log_id, outcome.id, -1, -1, [outcome]))
+
+
+async def report(scope: Scope, news: Report, on_outage: Callable[[], object] = tuple) -> None:
+    """Get a report into the session's log, however long the store is away."""
+    conflicts = 0
+    for pause in pauses(0.05, 2.0):
+        try:
+            async with scope.logs.reading(scope.key) as log:
+                if log.log_id != news.log_id:
+                    return
+            await send(scope.logs, scope.key, news)
+            return
+        except UnknownSession:
+            return
+        except StoreError as error:
+            conflicts += isinstance(error, Conflict | UnreadableLog)
+            if conflicts >= MAX_CONFLICTS:
+                raise
+        on_outage()
+        await asyncio.sleep(pause)
+
+
+def state_around(state: State, call: Call) -> State:
+    """A private copy of the session's state, in which this call alone is open."""
+    own = deepcopy(call)
+    own.origin, private = None, copy(state)
+    private.turn = Turn(
+        state.turn.number, state.turn.agent, status="running", calls={call.id: own}, open=1,
+        cut_off=state.turn.cut_off.copy(),
+    )  # fmt: skip
+    private.messages, private.values = state.messages.copy(), state.values.copy()
+    private.background, private.unresolved = {}, state.unresolved.copy()
+    return private
+
+
+def _begin(work: Coroutine[Any, Any, None]) -> None:
+    def ended(task: asyncio.Task[None]) -> None:
+        _tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            logger.error("Could not store how a call that was cut off ended", exc_info=error)
+
+    _tasks.add(task := asyncio.create_task(work))
+    task.add_done_callback(ended)

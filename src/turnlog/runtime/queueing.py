@@ -1,0 +1,76 @@
+"""Messages that come while a turn runs: guarded and stored at once, and answered after it."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+from turnlog.errors import SessionBusy, UnknownSession
+from turnlog.log.lease import RETRY_SECONDS, next_change, watching
+from turnlog.log.logs import Logs
+from turnlog.runtime.config import AgentConfig, RunRequest
+from turnlog.runtime.equipment import put_in_charge
+from turnlog.runtime.guards import screen
+from turnlog.runtime.handoffs import team_of
+from turnlog.runtime.inputs import split_inputs
+from turnlog.runtime.scope import Control, Scope
+from turnlog.runtime.setup import setup_of
+from turnlog.runtime.writer import SEND_SECONDS, Writer, book, send
+from turnlog.session.commands import Queue
+from turnlog.session.messages import Message
+from turnlog.stores.protocol import Key
+from turnlog.streaming.dispatcher import EventDispatcher
+
+
+async def screened(
+    config: AgentConfig, logs: Logs, key: Key, request: RunRequest, messages: list[Message]
+) -> list[Message]:
+    """Messages that come outside any run, as the agent's guards leave them."""
+    hooks = [member.hooks for member in team_of(config).values()]
+    if not (messages and any(each.input or each.input_guards for each in hooks)):
+        return messages
+    log = await logs.private_copy(key)
+    scope = Scope(config, request, key, logs, log, Control(log.state), EventDispatcher())
+    await put_in_charge(scope, log.state.turn.in_charge)
+    try:
+        return await screen(scope, messages)
+    finally:
+        if scope.control.unbooked:
+            await book(logs, key, scope.control.unbooked, {})
+
+
+async def open_or_queue(
+    config: AgentConfig,
+    logs: Logs,
+    key: Key,
+    request: RunRequest,
+    queued: Callable[[list[Message], int], object],
+) -> Writer:
+    """The session's writer. If that takes a wait, the request's messages are stored before it.
+
+    The request is then left with no inputs, and `queued` is told of them and of their turn.
+    """
+    with suppress(SessionBusy):
+        return await Writer.open(logs, key, wait=False)
+    messages, answers = split_inputs(request.inputs, request.by)
+    needs_a_run = any(member.hooks.input_guards for member in team_of(config).values())
+    if answers or not messages or request.rewind is not None or needs_a_run:
+        return await Writer.open(logs, key)
+    with watching(logs.store, key) as changed:
+        while not (place := await _place(logs, key)):  # its first writer has yet to commit
+            with suppress(SessionBusy):
+                return await Writer.open(logs, key, wait=False)
+            await next_change(changed, RETRY_SECONDS)
+    messages = await screened(config, logs, key, request, messages)
+    config.models.get(request.model or config.model).check(messages)
+    request.inputs, request.key, request.due = (), request.key or messages[0].id, True
+    await send(logs, key, Queue(place[0], messages, request.key, setup_of(request)), SEND_SECONDS)
+    queued(messages, place[1])
+    return await Writer.open_when_free(logs, key)
+
+
+async def _place(logs: Logs, key: Key) -> tuple[str, int] | None:
+    """The id of the session's log, and the number of its next turn."""
+    with suppress(UnknownSession):
+        async with logs.reading(key) as log:
+            return log.log_id, log.state.turn.number + 1
+    await logs.check(key)
+    return None

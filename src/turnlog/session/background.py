@@ -1,0 +1,69 @@
+"""What happens to a session beside its turns: timers, reminders, and calls in the background."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from turnlog.session import entries as e
+from turnlog.session.answering import answer_entries
+from turnlog.session.answers import Answer, Resolve
+from turnlog.session.commands import Report
+from turnlog.session.messages import Message, Text, new_id
+from turnlog.session.state import State
+from turnlog.session.steps import closed
+
+
+def due_entries(state: State, now: float) -> Iterator[e.Entry]:
+    """Fire the timers, and give the reminders, whose time has come."""
+    for timer in sorted(state.timers.values(), key=lambda timer: timer.due):
+        if timer.due <= now:
+            yield e.Unscheduled(timer.key, fired=True)
+            yield e.Said(Message("system", (Text(timer.text),), new_id("msg")), wakes=True)
+    for wait in state.pending:
+        is_due = wait.remind_at is not None and wait.remind_at <= now
+        if is_due and wait.id not in state.reminded and not wait.expired(now):
+            yield e.Overdue(wait)
+
+
+def aside_entries(state: State, answers: Sequence[Answer], now: float) -> Iterator[e.Entry]:
+    """What answers and deadlines do to background calls, and resolutions to unknown ones."""
+    for answer in answers:
+        if isinstance(answer, Resolve):
+            yield e.Resolved(answer, state.unresolved[answer.id].name)
+    for call in list(state.background.values()):
+        yield from answer_entries(call, answers, now)
+
+
+def cancelled_entries(state: State, ids: Iterable[str]) -> list[e.Settled]:
+    """The results of those of these background calls that are still open, cancelled now."""
+    calls = (state.background[id] for id in ids if id in state.background)
+    return [closed(call, e.Stopped("cancelled")).replace(quiet=True) for call in calls]
+
+
+def reported_entries(state: State, report: Report) -> Sequence[e.Entry]:
+    """What counts of a report. A worker that was replaced may still tell how its body ended."""
+    call, last = state.call(report.id), report.entries[-1]
+    if call and call.origin and (call.epoch, call.moves) == (report.epoch, report.moves):
+        return report.entries
+    if not (isinstance(last, e.Settled) and last.started_at and last.result.status in _KNOWN):
+        return []
+    if call and call.phase in ("started", "orphaned"):
+        return [last.replace(late=True)]
+    return [resolution(last, by=None)] if report.id in state.unresolved else []
+
+
+_KNOWN = ("ok", "error")
+
+
+def resolution(outcome: e.Settled, by: str | None, *, happened: bool = True) -> e.Resolved:
+    """The entry for an outcome that is learnt after its call was settled `unknown`."""
+    result = outcome.result
+    answer = Resolve(result.id, result.output if happened else None, happened, by)
+    return e.Resolved(answer, result.name, happened and result.status == "error", result.withheld)
+
+
+def fork_entries(state: State) -> Iterator[e.Entry]:
+    """What leaves a copy of a session with nothing live. Apply each before taking the next."""
+    yield from cancelled_entries(state, list(state.background))
+    yield from [e.Unscheduled(key) for key in state.timers]
+    yield from [e.Said(queued.message, queued.key) for queued in state.backlog]
+    if state.woken or state.next_setup:
+        yield e.Forked()
