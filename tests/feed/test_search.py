@@ -6,7 +6,7 @@ from urllib.parse import quote
 import pytest
 
 from tests.feed.reading import found
-from tests.kit import S, agent_of
+from tests.kit import Gate, S, agent_of
 from tests.server.live import by_header, served
 from turnlog import InvalidInput, Message, Sessions, Text, WrongKey
 from turnlog.server import create_app
@@ -94,6 +94,19 @@ async def test_it_forgets_what_is_rewound_or_deleted(store):
     assert await found(agent, "teapot") == []
     await agent.run("Spoon", **S)
     assert (await found(agent, "teapot"), await found(agent, "spoon")) == ([], ["s"])
+
+
+async def test_it_forgets_a_message_that_was_queued_and_then_rewound():
+    gate = Gate()
+    agent = agent_of(gate.line("Hi"), then="Hi")
+    await agent.start("Teapot", **S)
+    await gate.reached.wait()
+    await agent.start("Kettle", if_running="queue", labels={"tier": "gold"}, **S)
+    gate.opened.set()
+    await agent.aclose()
+    assert await found(agent, "kettle", labels={"tier": "gold"}) == ["s"]
+    await agent.rewind("s", turn=2)
+    assert (await found(agent, "kettle"), await found(agent, "teapot")) == ([], ["s"])
 
 
 async def test_a_deleted_session_leaves_no_text_in_the_file(sqlite_url, tmp_path):

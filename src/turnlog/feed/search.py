@@ -123,7 +123,8 @@ def _standing(entries: list[Logged]) -> list[tuple[e.Entry, Path]]:
     own = [each.entry for each in entries if not each.path]
     if not any(type(entry) is e.Rewound for entry in own):
         return [(each.entry, each.path) for each in entries]
-    own = standing(own)
+    said = {entry.message.id for entry in own if type(entry) is e.Said}  # so no longer queued
+    own = [one for one in standing(own) if type(one) is not e.Queued or one.message.id not in said]
     calls = {entry.id for entry in own if type(entry) is e.Started}
     below = [(each.entry, each.path) for each in entries if each.path and each.path[0][0] in calls]
     return [*((entry, ()) for entry in own), *below]
@@ -131,10 +132,12 @@ def _standing(entries: list[Logged]) -> list[tuple[e.Entry, Path]]:
 
 def _texts(entry: e.Entry) -> Iterator[tuple[str, bool]]:
     """An entry's texts, and whether an end user sees each under any policy."""
-    if isinstance(entry, e.Said | e.Replied):
+    if isinstance(entry, e.Said | e.Queued | e.Replied):
         yield entry.message.text, entry.message.role != "system"
         for call in entry.message.calls:
             yield "\n".join([call.name, *_values(call.args)]), False
+    elif isinstance(entry, e.Resolved):
+        yield "\n".join(_values(entry.answer.output)), False
     elif isinstance(entry, e.Settled):
         yield entry.result.answer or "", True
         yield "\n".join(_values([entry.result.output, entry.result.edited_args])), False
