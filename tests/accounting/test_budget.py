@@ -197,6 +197,22 @@ async def test_a_subagent_that_hits_it_ends_the_turn_and_cuts_no_tool_off(shop, 
     assert await statuses(agent) == [("slow", "ok"), ("clerk", "error")]
 
 
+async def test_it_covers_an_agent_that_is_handed_the_conversation():
+    billing = agent_with(dime(), name="billing")
+    desk = agent_with(dime(reply(call("transfer_to_billing"))), Budget(0.35), handoffs=[billing])
+    assert await completed(desk, 4, **S) == 2
+    assert (await desk.usage("s")).requests == 3
+
+
+async def test_it_covers_a_subagent_in_the_background(shop):
+    clerk = agent_with(dime(then=reply(call("lookup"))), name="clerk", tools=shop.tools)
+    tools = [clerk.as_tool(background=True)]
+    first = dime(reply(call("clerk", task="Look")))
+    async with agent_with(first, Budget(0.55), tools=tools) as agent:
+        await agent.run("Hi", **S)
+    assert len(first.requests) + len(clerk.model.requests) == (await agent.usage()).requests == 5
+
+
 async def test_side_requests_count_and_end_the_turn():
     agent = agent_with(dime(), Summaries(), Budget(0.25))
     assert await completed(agent, 1, **S) == 1

@@ -10,7 +10,7 @@ from click.testing import CliRunner
 from pytest import approx
 
 from tests.accounting.models import GPT_4O, Moderation, Summaries, agent_with, dime, model, reply
-from tests.kit import Process, S
+from tests.kit import Gate, Process, S
 from tests.server.live import served
 from turnlog import Approve, InvalidInput, Message, Result, Sessions, UnknownSession, Usage
 from turnlog.cli import main
@@ -126,6 +126,19 @@ async def test_tools_and_ratings_are_counted_by_model_and_in_subagents(shop):
     gpt, own = models.rows[:2]
     assert (gpt.turns, gpt.requests, gpt.ratings_up, gpt.ratings_down) == (1, 2, 0, 1)
     assert (own.group, own.cost) == ({"model": "own:dime"}, approx(0.2))
+
+
+@pytest.mark.parametrize("is_cancelled", [False, True])
+async def test_a_subagent_in_the_background_counts_however_it_ends(is_cancelled):
+    gate = Gate()
+    clerk = agent_with(dime(reply(call("none")), gate.line(reply("Found"))), name="clerk")
+    tools = [clerk.as_tool(background=True)]
+    async with agent_with(model(reply(call("clerk", task="Look"))), tools=tools) as agent:
+        await agent.run("Hi", **S)
+        await gate.reached.wait()
+        await agent.cancel("s", background=True) if is_cancelled else gate.opened.set()
+    assert (await agent.usage()).by("purpose")["subagent"].requests == (1 if is_cancelled else 2)
+    assert column(await agent.report("tool"), "tool_calls") == {("clerk",): 1, ("none",): 1}
 
 
 async def test_latency_leaves_out_the_time_between_runs():

@@ -14,7 +14,7 @@ from turnlog.runtime.reconciling import Finder
 from turnlog.runtime.scope import Control, Scope
 from turnlog.runtime.supervisor import GRACE_SECONDS
 from turnlog.runtime.tool_call import ToolCallRunner
-from turnlog.runtime.writer import Writer
+from turnlog.runtime.writer import Writer, annotate
 from turnlog.session import entries as e
 from turnlog.session.commands import Report
 from turnlog.session.fold import apply
@@ -45,6 +45,7 @@ class Job(Control):
         self._scope, self._call = scope.detached(state, self), state.turn.calls[call.id]
         self._lease, self._now, self._wake = lease, now, wake
         self._added: list[e.Entry] = []
+        self._bookings: set[asyncio.Task[None]] = set()
         self._in_order = asyncio.Lock()
         loop = asyncio.get_running_loop()
         self.first: asyncio.Future[list[e.Entry]] = loop.create_future()
@@ -67,7 +68,11 @@ class Job(Control):
         self._added.append(entry)
 
     def spend(self, usage: Usage) -> None:
-        self.add(e.Spent(usage, outside=True))
+        """Count it now: a job that is cancelled, or dies, reports nothing more."""
+        self._bookings.add(task := asyncio.create_task(self._book(usage)))
+        self._scope.lead.tasks.add(task, self._stranded)
+        task.add_done_callback(self._bookings.discard)
+        task.add_done_callback(self._scope.lead.tasks.discard)
 
     def label(self, values: dict[str, str]) -> None:
         if new := changes(self._state.labels, self._state.fixed, values):
@@ -124,6 +129,15 @@ class Job(Control):
             outcome = outcome.replace(pending=waits)
         return [*runner.sequels(outcome), outcome]
 
+    async def _book(self, usage: Usage) -> None:
+        scope = self._scope
+        try:
+            await annotate(scope.logs, scope.key, e.Spent(usage, outside=True), scope.log_id)
+        except UnknownSession:
+            pass
+        except StoreError as error:
+            logger.warning("The call %s could not count %r: %s", self._call.id, usage, error)
+
     async def _after_a_crash(self) -> e.Settled | None:
         call = self._call
         if call.may_restart:
@@ -133,6 +147,8 @@ class Job(Control):
         return found or cut_off(call, CRASH)
 
     async def _finish(self, entries: list[e.Entry]) -> None:
+        if self._bookings:  # so that none of them has the session when it is to wake
+            await asyncio.wait(self._bookings)
         is_first = not self.first.done()
         if is_first:  # so that whoever answers its wait finds the lease free
             await self._lease.release()
