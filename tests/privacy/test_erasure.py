@@ -4,12 +4,12 @@ import asyncio
 import json
 import random
 import sqlite3
-from contextlib import closing
+from contextlib import closing, suppress
 
 import pytest
 
 from tests.kit import agent_of
-from turnlog import Batch, Key, Sessions, StoreError, UnknownSession
+from turnlog import Batch, Key, Sessions, StoreError, UnknownSession, tool
 from turnlog.harness import Notes
 from turnlog.stores import SQLiteStore, open_store
 from turnlog.testing import call
@@ -135,3 +135,33 @@ async def test_sqlite_says_so_when_a_reader_keeps_erased_text_in_the_wal(file, s
             reader.execute("COMMIT")
             await agent.erase_user("ada")
             assert file.secrets() == set()
+
+
+async def test_a_background_call_that_ends_after_an_erasure_stores_nothing(file, shop):
+    @tool(background=True)
+    async def slow() -> str:
+        with suppress(asyncio.CancelledError):
+            await shop.gate.hold()
+        return "SECRET_late_"
+
+    async with agent_of(call("slow"), then="OK", store=file.url, tools=[slow]) as agent:
+        await agent.run("Go", user="ada")
+        await shop.gate.reached.wait()
+        async with Sessions(file.url) as other:
+            await other.erase_user("ada")
+        shop.gate.opened.set()
+    async with Sessions(file.url) as other:
+        assert (await other.sessions(), file.secrets()) == ([], set())
+
+
+async def test_timers_and_background_waits_count_as_waiting(shop):
+    @tool(background=True, approval=True)
+    def refund() -> str:
+        return "Refunded"
+
+    async with agent_of(call("refund"), then="OK", tools=[refund]) as agent:
+        await agent.run("Refund", session="asks")
+        await agent.run("Hi", session="sleeps")
+        await agent.schedule("Follow up", after=3600, session="sleeps")
+        assert await agent.prune(0) == 0
+        assert await agent.prune(0, waiting=True) == 2

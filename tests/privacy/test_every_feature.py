@@ -2,9 +2,21 @@
 
 import pytest
 
-from tests.kit import agent_of
+from tests.kit import Gate, agent_of
 from tests.privacy.database import NEW, OLD
-from turnlog import Agent, Approve, Context, Message, Middleware, Price, Provide, Source, tool
+from turnlog import (
+    Agent,
+    Approve,
+    Context,
+    Message,
+    Middleware,
+    OutcomeUnknown,
+    Price,
+    Provide,
+    Resolve,
+    Source,
+    tool,
+)
 from turnlog.feed.terms import hashed
 from turnlog.harness import Budget, Notes
 from turnlog.testing import ScriptedModel, call
@@ -12,7 +24,8 @@ from turnlog.testing import ScriptedModel, call
 ADA = {"session": "s", "user": "ada"}
 SAID = {
     "title", "prompt", "query", "passage", "asked", "edit", "provided", "task", "child", "summary",
-    "reply", "comment", "steer", "operator", "rewound",
+    "reply", "comment", "steer", "operator", "rewound", "timer", "queued", "step", "question",
+    "input", "job", "done", "paid", "resolved",
 }  # fmt: skip
 KEPT_APART = {"label", "note", "state"}  # from any message, so that no redaction removes them
 
@@ -44,6 +57,21 @@ def pick() -> str:
     raise AssertionError("an external tool's body ran")
 
 
+@tool(resumable=True)
+async def book(ctx: Context) -> str:
+    await ctx.step("hold", lambda: "SECRET_step_")
+    return await ctx.input("SECRET_question_")
+
+
+@tool(background=True)
+async def report(topic: str) -> str:
+    return "SECRET_done_"
+
+
+def pay(card: str) -> str:
+    raise OutcomeUnknown("the bank did not answer")
+
+
 def shop(store):
     clerk = Agent(ScriptedModel(then="SECRET_child_"), name="clerk", store="memory://")
     calls = [
@@ -51,29 +79,50 @@ def shop(store):
         call("send", text="SECRET_asked_"),
         call("pick"),
         call("clerk", task="SECRET_task_"),
+        call("book"),
+        call("report", topic="SECRET_job_"),
+        call("pay", card="SECRET_paid_"),
     ]
+    gate = Gate()
+
+    async def later(request):
+        if request.messages[-1].text == "Hold":
+            await gate.hold()
+        return "OK"
+
     agent = agent_of(
         calls,
         call("save_note", name="diet", text="SECRET_note_"),
         "SECRET_reply_ [^a]",
-        then="OK",
+        then=later,
         store=store,
-        tools=[find, send, pick, clerk],
+        tools=[find, send, pick, clerk, book, report, pay],
         middleware=[Remembering(), Notes(), Budget(100, per="user")],
     )
     agent.model.price = clerk.model.price = Price(input=1, output=1)
+    agent.gate = gate
     return agent
 
 
 async def use_everything(agent):
     await anext(agent.feed("warehouse", follow=False), None)
     first = Message.user("SECRET_title_ zanzibar")
-    sent, picked = (await agent.run(first, labels={"mail": "SECRET_label_"}, **ADA)).pending
+    sent, picked, asked = (await agent.run(first, labels={"mail": "SECRET_label_"}, **ADA)).pending
+    await agent.aclose()  # which waits for the background call
     answers = Approve(sent.id, {"text": "SECRET_edit_"}), Provide(picked.id, "SECRET_provided_")
-    assert (await agent.run(*answers, **ADA)).sources
+    assert (await agent.run(*answers, Provide(asked.id, "SECRET_input_"), **ADA)).sources
+    [unknown] = await agent.unresolved()
+    await agent.run(Resolve(unknown.id, "SECRET_resolved_"), **ADA)
+    await agent.schedule("SECRET_timer_", after=0, **ADA)
+    await agent.recover()
     await agent.rate(rating="down", comment="SECRET_comment_", **ADA)
     await agent.steer("SECRET_steer_", **ADA)
     await agent.append("SECRET_operator_", by="ana", **ADA)
+    await agent.start("Hold", **ADA)
+    await agent.gate.reached.wait()
+    await agent.start("SECRET_queued_", if_running="queue", **ADA)
+    agent.gate.opened.set()
+    await agent.aclose()
     await agent.run("Summarise", **ADA)
     turn = (await agent.run("SECRET_rewound_", **ADA)).turn
     await agent.rewind(turn=turn, **ADA)

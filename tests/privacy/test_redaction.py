@@ -14,6 +14,7 @@ from turnlog import (
     Media,
     Message,
     Middleware,
+    OutcomeUnknown,
     Provide,
     Sessions,
     Source,
@@ -217,3 +218,15 @@ async def test_what_cannot_be_redacted_is_named_and_nothing_changes():
     assert not (await agent.store.read(Key("bo", "s"), 0, 0)).version
     await agent.run("Go on", **S)
     assert agent.model.requests[-1].messages[0].text == CARD.text
+
+
+async def test_an_unknown_call_keeps_the_arguments_that_stop_its_repeat():
+    def pay(card: str) -> str:
+        raise OutcomeUnknown("the bank did not answer")
+
+    agent = agent_of(call("pay", card="4111"), "I will check", tools=[pay])
+    await agent.run("Pay", **S)
+    [unknown] = await agent.unresolved()
+    with pytest.raises(InvalidInput, match="Resolve it first"):
+        await agent.redact("s", unknown.id)
+    assert await agent.unresolved() == [unknown]

@@ -2,15 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, TypeVar
 
 import msgspec
 
 from turnlog.errors import InvalidInput
 from turnlog.session import entries as e
-from turnlog.session.answers import Answer, Approve, Deny, Pending, Provide
+from turnlog.session.answers import Answer, Approve, Deny, Pending, Provide, Resolve, Unresolved
 from turnlog.session.calls import results_id
-from turnlog.session.fold import apply
+from turnlog.session.fold import apply, fold
 from turnlog.session.history import rewind
 from turnlog.session.messages import Message, Source, Text, ToolCall, ToolResult
 from turnlog.session.sources import sources_of
@@ -29,49 +30,70 @@ class Target:
         arguments: The calls whose arguments go.
         results: The calls whose results go.
         sources: The passages in those results, which replies that cite them have copied.
+        timers: Those that became the messages when they fired, by key and time.
     """
 
     messages: set[str] = field(default_factory=set)
     arguments: set[str] = field(default_factory=set)
     results: set[str] = field(default_factory=set)
     sources: set[Source] = field(default_factory=set)
+    timers: set[tuple[str, float]] = field(default_factory=set)
 
 
 def target_of(logs: Mapping[str, Sequence[e.Entry]], id: str) -> Target:
     """What goes with a message, given a session's logs by part, each before its sub-agents'.
 
     Raises:
-        InvalidInput: No message or call has this id, or one of its calls is still open.
+        InvalidInput: No message or call has this id, or a call still needs what would go.
     """
-    target, settled = Target(), set()
+    target, state = Target(), fold(logs[""])
     for part, entries in logs.items():
-        whole = part in target.arguments  # a sub-agent's log is all made of its task and its answer
-        children = {entry.id for entry in entries if isinstance(entry, e.Started) and entry.child}
-        for entry in entries:
-            if isinstance(entry, e.Settled):
-                settled.add(entry.result.id)
-                if entry.result.id in target.results:
-                    target.sources.update(sources_of(entry.result))
-            message = getattr(entry, "message", None)
-            if not isinstance(message, Message):
-                continue
-            if whole or message.id == id:
-                target.messages.add(message.id)
-            for call in message.calls:
-                said = whole or id in (message.id, call.id)
-                returned = whole or id in (results_id(message), call.id)
-                echoes = call.id in children or call.id in getattr(entry, "terminal", ())
-                if said or (returned and echoes):
-                    target.arguments.add(call.id)
-                if returned or (said and echoes):
-                    target.results.add(call.id)
+        _add_messages(target, entries, id, whole=part in target.arguments)
+        _add_origins(target, entries)
     if target == Target():
         raise InvalidInput(f"The session has no message {id!r:.80}.")
+    settled = {each.result.id for log in logs.values() for each in log if type(each) is e.Settled}
     if (target.arguments | target.results) - settled:
-        raise InvalidInput(
-            f"A call of the message {id!r} is still open. Answer or cancel it first."
-        )
+        raise InvalidInput(f"A call of {id!r} is still open. Answer or cancel it first.")
+    if target.arguments & state.unresolved.keys():  # they keep it from being made a second time
+        raise InvalidInput(f"The outcome of a call of {id!r} is unknown. Resolve it first.")
+    is_own = any(_holds(entry, target) for entry in logs[""])
+    if not is_own and any(call.child for call in state.background.values()):
+        raise InvalidInput("A sub-agent is at work in the background. Wait for it, or cancel it.")
     return target
+
+
+def _add_messages(target: Target, entries: Sequence[e.Entry], id: str, *, whole: bool) -> None:
+    """A sub-agent's log goes `whole` with its call, since it is all made of its task and answer."""
+    children = {entry.id for entry in entries if isinstance(entry, e.Started) and entry.child}
+    for entry in entries:
+        if not isinstance(entry, e.Said | e.Queued | e.Replied):
+            continue
+        message, terminal = entry.message, entry.terminal if isinstance(entry, e.Replied) else ()
+        if whole or message.id == id:
+            target.messages.add(message.id)
+        for call in message.calls:
+            said = whole or id in (message.id, call.id)
+            returned = whole or id in (results_id(message), call.id)
+            echoes = call.id in children or call.id in terminal
+            if said or (returned and echoes):
+                target.arguments.add(call.id)
+            if returned or (said and echoes):
+                target.results.add(call.id)
+
+
+def _add_origins(target: Target, entries: Sequence[e.Entry]) -> None:
+    """Add the passages in the target's results, and the timers that its messages came from."""
+    timers: dict[str, float] = {}
+    for entry, following in pairwise([*entries, None]):
+        match entry, following:
+            case e.Settled(result=result), _ if result.id in target.results:
+                target.sources.update(sources_of(result))
+            case e.Scheduled(key=key, due=due), _:
+                timers[key] = due
+            case e.Unscheduled(key=key, fired=True), e.Said(message=message):
+                if message.id in target.messages:
+                    target.timers.add((key, timers[key]))
 
 
 def redacted(entries: Sequence[e.Entry], target: Target) -> list[e.Entry]:
@@ -103,32 +125,48 @@ def scrubbed(value: T, target: Target) -> T:
         new = msgspec.structs.replace(value, **{n: scrubbed(v, target) for n, v in fields.items()})
     elif isinstance(value, tuple | list):
         new = type(value)(scrubbed(item, target) for item in value)
-    match new:
-        case Message(id=id) if id in target.messages:
-            new = _blank(new)
-        case ToolCall(id=id) if id in target.arguments:
-            new = new.replace(arguments="{}", opaque=None)
-        case Pending(call_id=id) if id in target.arguments:
-            new = new.replace(args={}, reason=_mark(new.reason))
-        case Source() if new in target.sources:
-            new = Source(MARK, id=new.id, tool=new.tool)
-        case e.Rated(message_id=id) if id in target.messages or id in target.results:
-            new = new.replace(comment=_mark(new.comment))
-        case ToolResult():
-            new = _result(new, target)
-    result: T = new
+    result: T = _blanked(new, target)
     return result
+
+
+def _blanked(record: Any, target: Target) -> Any:
+    """A record without its own fields that an id ties to the target."""
+    match record:
+        case Message(id=id) if id in target.messages:
+            return _blank(record)
+        case ToolCall(id=id) if id in target.arguments:
+            return record.replace(arguments="{}", opaque=None)
+        case Pending(call_id=id) if id in target.arguments:
+            return record.replace(args={}, reason=_mark(record.reason))
+        case Source() if record in target.sources:
+            return Source(MARK, id=record.id, tool=record.tool)
+        case e.Rated(message_id=id) if id in target.messages or id in target.results:
+            return record.replace(comment=_mark(record.comment))
+        case Unresolved(id=id) if id in target.arguments:
+            return record.replace(args={}, asked=None)
+        case Resolve(id=id, output=output) if id in target.results and output is not None:
+            return record.replace(output=MARK)
+        case e.Started(id=id) if id in target.arguments:
+            return record.replace(args=None)
+        case e.Waited(id=id) if id in target.arguments:
+            gate = (
+                _mark(record.gate) if record.kind == "input" else record.gate
+            )  # which is its question
+            return record.replace(answer=_mark(record.answer), gate=gate)
+        case e.Stepped(id=id) if id in target.results:
+            return record.replace(value=None, error=_mark(record.error))
+        case e.Scheduled(key=key, due=due) if (key, due) in target.timers:
+            return record.replace(text=MARK)
+        case ToolResult():
+            return _result(record, target)
+    return record
 
 
 def _without(entry: e.Entry, target: Target, state: State) -> e.Entry:
     """`scrubbed`, and then the copies that only the entry's place in the log ties to the target."""
     match entry := scrubbed(entry, target):
-        case e.Started(id=id) if id in target.arguments:
-            return entry.replace(args=None)
-        case e.Waited(id=id) if id in target.arguments:
-            return entry.replace(answer=_mark(entry.answer))
         case e.Answered(answer=answer):
-            waits = (wait.call_id for wait in state.turn.pending if wait.id == answer.id)
+            waits = (wait.call_id for wait in state.pending if wait.id == answer.id)
             return entry.replace(answer=_answer(answer, next(waits, answer.id), target))
         case e.Ended(result=result) if _ends_with(state, target):
             value = None if result.value is None else MARK
@@ -138,9 +176,9 @@ def _without(entry: e.Entry, target: Target, state: State) -> e.Entry:
 
 
 def _holds(entry: e.Entry, target: Target) -> bool:
-    message = getattr(entry, "message", None)
-    if not isinstance(message, Message):
+    if not isinstance(entry, e.Said | e.Queued | e.Replied):
         return False
+    message = entry.message
     calls = {call.id for call in message.calls}
     return message.id in target.messages or bool(calls & target.arguments or calls & target.results)
 

@@ -93,8 +93,8 @@ class Privacy(Controlling, Managing):
                 arguments of its calls, and a `tool` message its results. A call's id names both.
 
         Raises:
-            InvalidInput: There is no such message, one of its calls is still open, or the store
-                has no `overwrite` method.
+            InvalidInput: There is no such message, one of its calls is still open or unresolved,
+                or the store has no `overwrite` method.
         """
         key, message_id = key_of(user, session), name_of("message_id", message_id)
         async with writing(self._logs, key) as writer:
