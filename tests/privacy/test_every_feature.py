@@ -7,7 +7,9 @@ from tests.privacy.database import NEW, OLD
 from turnlog import (
     Agent,
     Approve,
+    Batch,
     Context,
+    Key,
     Message,
     Middleware,
     OutcomeUnknown,
@@ -19,6 +21,7 @@ from turnlog import (
 )
 from turnlog.feed.terms import hashed
 from turnlog.harness import Budget, Notes
+from turnlog.server.draft_log import PART
 from turnlog.testing import ScriptedModel, call
 
 ADA = {"session": "s", "user": "ada"}
@@ -135,6 +138,7 @@ async def catch_up(agent):
     """Use all that is derived from the logs. Gives the sessions in which a rare word is found."""
     async for _ in agent.feed("warehouse", follow=False):
         pass
+    await agent.report(by=["label:mail", "tool"])
     return [info.session for info in await agent.search("zanzibar")]
 
 
@@ -166,6 +170,7 @@ async def test_retention(database):
 async def test_redaction(database):
     async with shop(database.url) as agent:
         await use_everything(agent)
+        await agent.store.append(Key("ada", "s", PART), Batch("log", 0, [b"SECRET_draft_"]))
         events = await agent.events(**ADA)
         said = [event.message for event in events if event.type == "message"]
         for message in said + await agent.history(**ADA):
