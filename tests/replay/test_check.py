@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from tests.kit import Process, S, Shop, agent_of
-from turnlog import Toolset, tool
+from turnlog import Context, Toolset, tool
 from turnlog.testing import call, check
 
 REFUND = call("refund", cents=500)
@@ -62,7 +62,7 @@ async def test_a_deadline_or_a_running_turn_needs_an_agent_that_sweeps_it(shop):
     turn = asyncio.create_task(old.run("Go"))
     await shop.gate.reached.wait()
     assert await check(old) == []
-    running, timed = await found(old, agent_of(tools=[shop.refund, shop.slow]))
+    timed, running = await found(old, agent_of(tools=[shop.refund, shop.slow]))
     assert "if its worker dies" in running[0] and "at its deadline" in timed[0]
     shop.gate.opened.set()
     await turn
@@ -92,3 +92,46 @@ async def test_sub_agents_and_toolsets_are_looked_into():
     assert await check(old) == []
     assert await found(old, boss(shop.respond)) == [("The agent has no such tool.", True)]
     assert "cannot be set up: ZeroDivisionError" in (await found(old, boss()))[0][0]
+
+
+async def test_a_timer_needs_an_agent_that_fires_it(shop):
+    old = agent_of("Hi", name="billing")
+    await old.run("Hi", **S)
+    await old.schedule("Follow up", after=10**8, key="nudge", **S)
+    assert await found(old, agent_of(name="billing", tools=shop.tools)) == []
+    for other in agent_of(name="payments"), agent_of():
+        assert [each.what for each in await check(other, source=old)] == ["the timer 'nudge'"]
+
+
+async def test_background_calls_that_wait_or_run_need_their_tools(shop):
+    tools = [tool(each, background=True) for each in (shop.refund, shop.slow)]
+    old = agent_of([REFUND, call("slow")], then="Soon", name="shop", tools=tools)
+    await old.run("Go", **S)
+    await shop.gate.reached.wait()
+    assert await check(old) == []
+    obstacles = await check(agent_of(name="shop"), source=old)
+    assert sorted(each.what.split()[0] for each in obstacles) == ["refund", "slow"]
+    shop.gate.opened.set()
+    await old.aclose()
+
+
+async def test_a_wait_after_a_hand_off_needs_the_receivers_tool(shop):
+    def front(*tools):
+        billing = agent_of(REFUND, name="billing", tools=tools)
+        return agent_of(call("transfer_to_billing"), name="front", handoffs=[billing])
+
+    await (old := front(shop.refund)).run("Refund")
+    assert await check(old) == []
+    for new in front(), agent_of(name="front"):
+        assert await found(old, new) == [("The agent has no such tool.", True)]
+
+
+async def test_a_tool_that_waits_for_input_must_stay_resumable():
+    @tool(resumable=True)
+    async def book(ctx: Context) -> str:
+        return await ctx.input("Which day?", str)
+
+    await (old := agent_of(call("book"), tools=[book])).run("Book")
+    assert await check(old) == []
+    [(why, _)] = await found(old, agent_of(tools=[book.replace(resumable=False)]))
+    assert "no longer resumable" in why

@@ -14,8 +14,10 @@ from turnlog.log.lease import Lease
 from turnlog.session.entries import Entry, decode
 from turnlog.session.events import Event
 from turnlog.session.labels import LabelScope
+from turnlog.session.messages import ToolResult
 from turnlog.stores.encrypted import require_keys
 from turnlog.stores.protocol import Key, Page, Query, SessionInfo, Store
+from turnlog.tools.context import Context
 
 # A store may have to look at all that is due to give any page of it, so those pages are long.
 DUE_PAGE = 100_000
@@ -24,7 +26,12 @@ LONGEST_PAGE = 2000
 
 @dataclass
 class Logs:
-    """A store, with this process's cache of it and the terms on which it writes."""
+    """A store, with this process's cache of it and the terms on which it writes.
+
+    Attributes:
+        logged_result: Set for the scratch logs of a replay, where it gives each call its result.
+            No run on them reaches a tool's body or its `reconcile`, or begins a background job.
+    """
 
     store: Store
     lease_seconds: float
@@ -32,6 +39,7 @@ class Logs:
     retry_seconds: float
     listeners: Sequence[Callable[[Event], object]] = ()
     before_write: "Callable[[Logs], Awaitable[None]] | None" = None
+    logged_result: Callable[[Context[Any]], ToolResult] | None = None
     cache: Cache = field(default_factory=Cache, init=False)
     memo: dict[Any, Any] = field(default_factory=dict, init=False)
     scope: LabelScope | None = field(default=None, init=False)

@@ -1,6 +1,6 @@
 """A stored turn, sorted into what a replay must feed it and what it must give back."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -25,6 +25,7 @@ class RecordedCall:
         redacted: Its arguments were taken out of the log.
         passed: It got past its gates: its body began, or it was handed to an outside executor.
         at_gate: Its latest wait was for an approval.
+        deferred: It went on in the background, so the turn had no result of it.
         answers: Those that were given at its gates, in order.
         effects: What it did to the session, each with its place in the turn.
     """
@@ -34,20 +35,30 @@ class RecordedCall:
     result: ToolResult | None = None
     passed: bool = False
     at_gate: bool = False
+    deferred: bool = False
     answers: list[Approve | Deny] = field(default_factory=list)
     effects: list[tuple[int, Effect]] = field(default_factory=list)
 
 
 class Interjection(NamedTuple):
-    """A message that came in mid-turn, after so many calls, and perhaps after a plain reply."""
+    """What came from outside in mid-turn: after so many replies, calls and results.
 
-    message: Message
+    Attributes:
+        follows_ending: The turn would have ended there, if nothing had come.
+    """
+
+    entry: e.Said | e.Resolved
+    replies: int
     calls: int
-    follows_text: bool
+    results: int
+    follows_ending: bool
 
 
 class Recording:
     """One stored turn.
+
+    Args:
+        notices: What the model was told of background calls' results, by their place.
 
     Attributes:
         position: How many of the log's entries come before it.
@@ -55,7 +66,9 @@ class Recording:
             or a failure, or if it has not ended: then the log does not say what would have come.
     """
 
-    def __init__(self, entries: Sequence[e.Entry], position: int, past: State) -> None:
+    def __init__(
+        self, entries: Sequence[e.Entry], position: int, past: State, notices: Mapping[int, Message]
+    ) -> None:
         began = entries[0]
         assert isinstance(began, e.Began)
         self.began, self.position, self._past = began, position, past
@@ -67,9 +80,13 @@ class Recording:
         self.ending: Result[Any] | None = None
         self._running: dict[str, RecordedCall] = {}
         self._latest: RecordedCall | None = None  # the call that the entry before settled
+        self._results = 0  # a deferred call counts as one
         self._stop: e.Stopped | None = None
         for place, entry in enumerate(self.entries):
-            self._take(place, entry)
+            if place in notices:
+                self._interject(e.Said(notices[place]))
+            else:
+                self._take(place, entry)
 
     @property
     def is_replayable(self) -> bool:
@@ -88,17 +105,26 @@ class Recording:
     def past(self) -> State:
         """A copy of the state that it began from."""
         state = _copy(self._past)
-        state.unanswered = not self.inputs
+        state.unanswered, state.turn.result = not self.inputs, None  # a failure is not tried again
         return state
+
+    def _interject(self, entry: e.Said | e.Resolved) -> None:
+        follows_ending = False
+        if self.replies:
+            reply = self.replies[-1]
+            results = {call.id: self.calls[call.id].result for call in reply.message.calls}
+            is_final = any((r := results[id]) and r.status == "ok" for id in reply.terminal)
+            follows_ending = not results or (is_final and self._results == len(self.calls))
+        place = (len(self.replies), len(self.calls), self._results)
+        self.interjections.append(Interjection(entry, *place, follows_ending))
 
     def _take(self, place: int, entry: e.Entry) -> None:
         latest, self._latest = self._latest, None
         match entry:
-            case e.Said(message=message) if not self.replies:
+            case e.Said(message=message) if not (self.replies or self.interjections):
                 self.inputs.append(message)
-            case e.Said(message=message):
-                follows_text = not self.replies[-1].message.calls
-                self.interjections.append(Interjection(message, len(self.calls), follows_text))
+            case e.Said() | e.Resolved():
+                self._interject(entry)
             case e.Compacted() if place == 1:  # an imported summary, which no middleware made
                 self._past.turn.status = "running"
                 apply(self._past, entry)
@@ -108,18 +134,22 @@ class Recording:
                 self.calls |= {
                     call.id: RecordedCall(call, message.redacted) for call in message.calls
                 }
+            case e.Deferred(id=id):
+                self.calls[id].deferred = True
+                self._results += 1
             case e.Started(id=id) | e.Waited(id=id) if id in self.calls:
                 call = self.calls[id]
                 call.at_gate = isinstance(entry, e.Waited) and entry.kind == "approval"
                 call.passed |= not call.at_gate
-                if isinstance(entry, e.Started):
+                if isinstance(entry, e.Started) and not call.deferred:
                     self._running[id] = call
                 else:
                     self._latest = self._running.pop(id, None)
-            case e.Answered(id=id, answer=Approve() | Deny() as answer) if self.calls[id].at_gate:
-                self.calls[id].answers.append(answer)
+            case e.Answered(id=id, answer=Approve() | Deny() as answer) if id in self.calls:
+                self.calls[id].answers += [answer] if self.calls[id].at_gate else []
             case e.Settled(result=result) if result.id in self.calls:
                 self.calls[result.id].result = result
+                self._results += 1
                 self._latest = self._running.pop(result.id, None) or latest
             case e.Stored() | e.Labeled() | e.Stopped():
                 self._latest = latest
@@ -127,7 +157,7 @@ class Recording:
                 cause = latest or next(iter(self._running.values()), None)
                 if cause and _may_be_a_tools(entry):
                     cause.effects.append((place, entry))
-            case e.Spent():
+            case e.Spent() | e.Scheduled() | e.Unscheduled() | e.HandedOff():
                 self._latest = latest
             case e.Resumed():
                 self.ending = None
@@ -149,7 +179,13 @@ def recordings(entries: Sequence[e.Entry]) -> Iterator[Recording]:
     for start, end in zip(starts, [*starts[1:], len(entries)], strict=False):
         for entry in entries[state.version : start]:
             apply(state, entry)
-        yield Recording(entries[start:end], start, _copy(state))
+        past, notices = _copy(state), {}
+        for place, entry in enumerate(entries[start:end]):
+            is_late = isinstance(entry, e.Settled) and entry.id in state.background
+            apply(state, entry)
+            if is_late:
+                notices[place] = (state.queued if state.turn.open else state.messages)[-1]
+        yield Recording(entries[start:end], start, past, notices)
 
 
 def usage_of(entries: Sequence[e.Entry]) -> Usage:
@@ -172,7 +208,11 @@ def _may_be_a_tools(entry: Effect) -> bool:
 
 
 def _copy(state: State) -> State:
-    """Messages never change, so they are shared. What only tells repeats from news is left out."""
-    copy = deepcopy(replace(state, messages=[], keys={}, answers={}, ends={}, prompts={}))
+    """The state with nothing owed: the log says when each timer, result and queued message came.
+
+    Messages never change, so they are shared. What only tells repeats from news is left out.
+    """
+    idle = replace(state, timers={}, background={}, backlog=[], woken=False, next_setup=None)
+    copy = deepcopy(replace(idle, messages=[], keys={}, answers={}, ends={}, prompts={}))
     copy.messages = state.messages.copy()
     return copy

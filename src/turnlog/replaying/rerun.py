@@ -7,12 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from turnlog.errors import ModelError
-from turnlog.log import inbox
 from turnlog.log.cache import Folded, digest
-from turnlog.log.logs import Logs
 from turnlog.replaying.matching import Difference, Matcher, cut, spelled
-from turnlog.replaying.recording import Interjection, RecordedCall, Recording
-from turnlog.replaying.scratch import Scratch, StoredSession
+from turnlog.replaying.recording import RecordedCall, Recording
+from turnlog.replaying.scratch import LOG_ID, Scratch, ScratchLogs, StoredSession
 from turnlog.runtime import setup
 from turnlog.runtime.config import AgentConfig, RunRequest
 from turnlog.runtime.middleware import Inputs
@@ -20,7 +18,6 @@ from turnlog.runtime.turn import TurnRunner
 from turnlog.runtime.writer import writing
 from turnlog.session import entries as e
 from turnlog.session.answers import Answer, Pending, Provide
-from turnlog.session.commands import Steer
 from turnlog.session.messages import ToolResult
 from turnlog.session.prompts import result_text
 from turnlog.session.result import Result, copied
@@ -58,15 +55,19 @@ class Rerun:
         self._config, self._key, self._recording = config, source.key, recording
         self._matcher = Matcher(recording.calls.values(), ignored)
         self._open: dict[str, RecordedCall] = {}  # by the ids that the replay gave them
+        self._ids: dict[str, str] = {}  # those ids, by the logged ones
+        self._deferred: dict[str, RecordedCall] = {}  # until their first move
         self._served: set[str] = set()
         self._answers = {call: deque(call.answers) for call in recording.calls.values()}
         self._unsaid = deque(recording.interjections)
         self._written_at: dict[str, int] = {}  # for each name in `ctx.state`, a place in the turn
         self._store = Scratch(source, recording.position, self._committed)
-        self._logs = Logs(self._store, LEASE_SECONDS, 0, 0)
+        self._logs = ScratchLogs(
+            self._store, LEASE_SECONDS, 0, 0, logged_result=self._logged_result
+        )
         if recording.position:
             last = digest(source.entries[recording.position - 1])
-            self._logs.cache.put(self._key, Folded(self._store.log_id, recording.past(), last=last))
+            self._logs.cache.put(self._key, Folded(LOG_ID, recording.past(), last=last))
 
     async def run(self) -> None:
         """Replay the turn.
@@ -91,7 +92,7 @@ class Rerun:
                 self._end(self._other_ending(result))
 
     async def _run(self, inputs: Inputs) -> Result[Any]:
-        request = RunRequest(inputs, if_pending="queue", logged_result=self._logged_result)
+        request = RunRequest(inputs, if_pending="queue")
         if stored := self._recording.began.setup:  # the model is the new agent's, whatever it was
             request = replace(setup.restored(request, stored, self._config.toolbox), model=None)
         self._runner = runner = TurnRunner(self._config, self._logs, self._key, request)
@@ -108,7 +109,7 @@ class Rerun:
 
     # Following what the replay writes
 
-    async def _committed(self, entries: list[e.Entry]) -> None:
+    def _committed(self, entries: list[e.Entry]) -> None:
         self.spending += entries
         for entry in entries:
             if self._is_over:
@@ -118,10 +119,28 @@ class Rerun:
                 self._match(entry)
             elif isinstance(entry, e.Settled):
                 self._compare(entry.result)
-        made = len(self._recording.calls) - len(self._matcher.left)
-        while self._unsaid and self._unsaid[0].calls <= made and not self._unsaid[0].follows_text:
-            steer = Steer(self._store.log_id, self._unsaid.popleft().message)
-            await inbox.post(self._store, self._key, steer)
+            elif isinstance(entry, e.Deferred):
+                self._defer(entry)
+            elif isinstance(entry, e.Started | e.Waited) and entry.id in self._deferred:
+                self._compare_gates(entry)
+        if not self._is_over and self._logs.journal.state.turn.status == "running":
+            self._interject()
+
+    def _interject(self) -> None:
+        """Stage what came from outside, once the replay has got as far as the log had then."""
+        made = len(self._ids)
+        settled = made - len(self._open)
+        while self._unsaid and not (due := self._unsaid[0]).follows_ending:
+            if due.calls > made or due.results > settled:
+                return
+            self._stage(self._unsaid.popleft().entry)
+
+    def _stage(self, entry: e.Said | e.Resolved) -> None:
+        journal = self._logs.journal
+        if isinstance(entry, e.Said):
+            journal.stage(entry.replace(key=None))
+        elif (id := self._ids.get(entry.answer.id, entry.answer.id)) in journal.state.unresolved:
+            journal.stage(entry.replace(answer=entry.answer.replace(id=id)))
 
     def _match(self, reply: e.Replied) -> None:
         for call in reply.message.calls:
@@ -129,7 +148,7 @@ class Rerun:
                 case Difference() as difference:
                     return self._end(difference)
                 case logged:
-                    self._open[call.id] = logged
+                    self._open[call.id], self._ids[logged.request.id] = logged, call.id
         return None
 
     def _compare(self, result: ToolResult) -> None:
@@ -142,17 +161,36 @@ class Rerun:
             self._end(Difference(f"`{result.name}` {fate}", cut(result_text(result), 300)))
         self._end_with_the_log()
 
+    def _defer(self, entry: e.Deferred) -> None:
+        self._deferred[entry.id] = logged = self._open.pop(entry.id)
+        if not (logged.deferred or self._was_cut_short(logged)):
+            how = "now runs in the background" if logged.passed else "would now run"
+            self._end(Difference(f"`{entry.name}` {how}", spelled(logged.request)))
+
+    def _compare_gates(self, entry: e.Started | e.Waited) -> None:
+        """A background call is followed as far as its first gate. The rest is a later turn's."""
+        logged = self._deferred.pop(entry.id)
+        call, was_asked = logged.request, logged.at_gate or bool(logged.answers)
+        is_asked = isinstance(entry, e.Waited) and entry.kind == "approval"
+        if is_asked != was_asked and logged.deferred:
+            how = "now waits for approval" if is_asked else "no longer waits for approval"
+            self._end(Difference(f"`{call.name}` {how}", spelled(call)))
+        self._end_with_the_log()
+
     def _end_with_the_log(self) -> None:
         """Where a turn was cut short, there is nothing more to compare with."""
         recording = self._recording
-        is_last = not (self._open or self._matcher.left) and recording.replies[-1].message.calls
+        is_last = (
+            not (self._open or self._deferred or self._matcher.left)
+            and recording.replies[-1].message.calls
+        )
         if is_last and recording.ending is None:
             self._end(None)
 
     def _was_cut_short(self, logged: RecordedCall) -> bool:
         is_last = logged.request in self._recording.replies[-1].message.calls
         is_open = logged.result is None or logged.result.status in ("cancelled", "skipped")
-        return self._recording.ending is None and is_last and is_open
+        return self._recording.ending is None and is_last and is_open and not logged.deferred
 
     # In place of the tools
 
@@ -184,14 +222,16 @@ class Rerun:
     async def _next_inputs(self, result: Result[Any]) -> Inputs | None:
         """What came from outside after a run that ended so, or `None` if nothing did."""
         if result.reason == "suspended":
-            return await self._answers_to(result.pending)
-        said: list[Interjection] = []
-        while self._unsaid and self._unsaid[0].follows_text and result.reason == "completed":
-            if said and self._unsaid[0].calls != said[0].calls:
-                break
-            said.append(self._unsaid.popleft())
-        is_answered = any(each.message.role != "assistant" for each in said)
-        return [each.message for each in said] if is_answered else None
+            return await self._answers_to([w for w in result.pending if not w.background])
+        unsaid, has_ended = self._unsaid, result.reason in ("completed", "terminal_tool")
+        if not (has_ended and unsaid and unsaid[0].follows_ending):
+            return None
+        if (replies := unsaid[0].replies) == len(self._recording.replies):
+            return None
+        async with writing(self._logs, self._key):  # the rest is a turn of its own here
+            while unsaid and unsaid[0].replies == replies:
+                self._stage(unsaid.popleft().entry)
+        return ()
 
     async def _answers_to(self, waits: list[Pending]) -> list[Answer] | None:
         answers: list[Answer] = []
@@ -215,6 +255,8 @@ class Rerun:
     ) -> Answer | ToolResult | Difference | None:
         """How a wait ended in the log; `None` if it never did."""
         call = logged.request
+        if logged.deferred:
+            return Difference(f"`{call.name}` no longer runs in the background", spelled(call))
         if wait.kind == "approval":
             if answers := self._answers[logged]:
                 return answers.popleft()

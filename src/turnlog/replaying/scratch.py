@@ -1,14 +1,17 @@
 """The store that one replayed turn writes to: the session's true past, and then its own entries."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
 from turnlog.errors import Conflict
-from turnlog.log.logs import read_stored
+from turnlog.log.journal import Journal
+from turnlog.log.logs import Logs, read_stored
 from turnlog.session.entries import Entry, decode
 from turnlog.stores.memory import MemoryStore
-from turnlog.stores.protocol import INBOX, Batch, Key, Page, Store
+from turnlog.stores.protocol import Batch, Key, Page, Store
+
+LOG_ID = "scratch"
 
 
 class StoredSession(NamedTuple):
@@ -30,10 +33,9 @@ class Scratch(MemoryStore):
         self,
         source: StoredSession,
         position: int,
-        committed: Callable[[list[Entry]], Awaitable[None]],
+        committed: Callable[[list[Entry]], None],
     ) -> None:
         super().__init__()
-        self.log_id = "scratch"
         self._source, self._position, self._committed = source, position, committed
         self._copied: set[Key] = set()
 
@@ -44,15 +46,14 @@ class Scratch(MemoryStore):
             return await super().read(key, after, limit)
         past = self._source.entries[after : min(after + limit, self._position)]
         own = await super().read(key, max(after - self._position, 0), limit - len(past))
-        return Page(self.log_id, self._position + own.version, [*past, *own.entries], own.mail)
+        return Page(LOG_ID, self._position + own.version, [*past, *own.entries], own.mail)
 
     async def append(self, key: Key, batch: Batch) -> int:
         if key != self._source.key:
             return await super().append(key, batch)
-        await super().append(key, batch.replace(expected=batch.expected - self._position))
-        self.log_id = batch.log_id
-        await self._committed([decode(data) for data in batch.entries])
-        return (await super().read(key.sibling(INBOX), 0, 0)).version
+        mail = await super().append(key, batch.replace(expected=batch.expected - self._position))
+        self._committed([decode(data) for data in batch.entries])
+        return mail
 
     async def _copy(self, key: Key) -> None:
         """Let middleware read what the user has beside their sessions, such as notes."""
@@ -60,4 +61,14 @@ class Scratch(MemoryStore):
         self._copied.add(key)
         if entries:
             with suppress(Conflict):
-                await super().append(key, Batch(self.log_id, 0, entries))
+                await super().append(key, Batch(LOG_ID, 0, entries))
+
+
+class ScratchLogs(Logs):
+    """Keeps the open journal at hand, so that a replay can add what came from outside."""
+
+    journal: Journal
+
+    async def open(self, key: Key, *, wait: bool = True) -> Journal:
+        self.journal = await super().open(key, wait=wait)
+        return self.journal

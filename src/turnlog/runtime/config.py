@@ -17,13 +17,10 @@ from turnlog.runtime.models import Models
 from turnlog.runtime.tasks import Tasks
 from turnlog.session.answering import Vet
 from turnlog.session.commands import IfPending
-from turnlog.session.messages import ToolResult
 from turnlog.session.steps import TurnLimits
 from turnlog.session.text import to_json, valid_text
 from turnlog.tools.context import Context
 from turnlog.tools.tool import Tool, Toolset
-
-LoggedResult = Callable[[Context[Any]], ToolResult]
 
 
 class Toolbox:
@@ -117,7 +114,6 @@ class RunRequest:
 
     Attributes:
         wait_limits: For a sub-agent, the `expires_in` of each call and agent above it.
-        logged_result: In a replay, what gives each call its result, in place of any tool.
         queues: If a turn runs, store the messages at once instead of waiting for it.
         due: It has no inputs, and does only what has come due, as a sweep does.
     """
@@ -134,6 +130,5 @@ class RunRequest:
     authorize: Vet | None = None
     wait_limits: tuple[float | None, ...] = ()
     labels: dict[str, str] | None = None
-    logged_result: LoggedResult | None = None
     queues: bool = False
     due: bool = False

@@ -69,7 +69,7 @@ class RunContext(Context[Any]):
 
     @property
     def replaying(self) -> bool:
-        return self.scope.logged_result is not None
+        return self.scope.logs.logged_result is not None
 
     @property
     def state(self) -> dict[str, Any]:

@@ -71,7 +71,7 @@ class Jobs:
     async def tend(self) -> None:
         """Begin the calls whose waits are over, and take over those whose workers have died."""
         writer, logs = self._writer, self._scope.logs
-        for call in writer.state.running_in_background:
+        for call in () if logs.logged_result else writer.state.running_in_background:
             patience = HANDOVER_SECONDS if call.phase == "ready" else 0
             if call.id in call_leases.lingering or not (
                 lease := await call_leases.acquire(logs, call.id, patience)
@@ -117,5 +117,7 @@ class Jobs:
         except BaseException:
             job.stored(False)
             raise
+        if self._scope.logs.logged_result:  # a replay has the rest of the call in its log
+            job.stored(False)
         self._writer.when_committed(job.stored)
         self._supervisor.refresh_values()

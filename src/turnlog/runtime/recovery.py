@@ -17,7 +17,7 @@ from turnlog.runtime.config import AgentConfig
 from turnlog.runtime.turn import TurnRunner
 from turnlog.runtime.writer import Writer
 from turnlog.session.result import Result
-from turnlog.session.state import State
+from turnlog.session.state import State, Turn
 from turnlog.stores.protocol import Key, Query
 
 logger = logging.getLogger("turnlog")
@@ -26,6 +26,16 @@ AT_ONCE = 16
 SLOT_SECONDS = 0.25  # a turn that takes longer goes on, and the sweep goes on without it
 LONGEST_PAUSE = 5.0
 CENSUS_SECONDS = 60  # how often the waiting sessions are counted, if anyone takes metrics
+
+
+def owns(config: AgentConfig, turn: Turn) -> bool:
+    """Whether this agent's sweeps take up a session with this latest turn.
+
+    Named agents go by their name, and the others by their tools and middleware.
+    """
+    own, theirs = config.fingerprint, turn.fingerprint
+    is_alike = own is None or theirs is None or own == theirs
+    return is_alike and turn.agent in (config.name, "")  # a session with no turn yet is anyone's
 
 
 class Sweep:
@@ -137,13 +147,11 @@ class Sweep:
         vitals.record("oldest_wait", now - oldest)
 
     def _owns(self, writer: Writer) -> bool:
-        """Named agents go by their name, and the others by their tools and middleware."""
-        turn, own = writer.state.turn, self._config.fingerprint
-        if turn.agent not in (self._config.name, ""):  # a session with no turn yet is anyone's
-            return False
-        if own is None or turn.fingerprint is None or turn.fingerprint == own:
+        turn = writer.state.turn
+        if owns(self._config, turn):
             return True
-        if turn.fingerprint not in self._strangers:
+        is_namesake = turn.agent == self._config.name
+        if is_namesake and turn.fingerprint and turn.fingerprint not in self._strangers:
             self._strangers.add(turn.fingerprint)
             logger.warning(
                 "Session %r is left to the unnamed agent that began its turn, which had other "

@@ -11,7 +11,7 @@ from turnlog.errors import StoreError, TurnlogError
 from turnlog.log.cache import Folded
 from turnlog.log.logs import Logs
 from turnlog.log.static import Static
-from turnlog.runtime.config import AgentConfig, LoggedResult, RunRequest
+from turnlog.runtime.config import AgentConfig, RunRequest
 from turnlog.runtime.hooks import Hooks
 from turnlog.runtime.middleware import Inputs
 from turnlog.runtime.values import Values
@@ -121,7 +121,6 @@ class Scope:
         parent: In a sub-agent, the scope of the run above, and `caller` the context of its call.
         memo: Scratch space that lasts while the session is cached.
         spawn: Begins the run of a sub-agent, for the call of that context.
-        logged_result: Set in a replay, where it stands for every tool's own code.
         screen: Passes messages that begin no turn through the input guards.
         linger: Takes over a call that was given up, and a way to wait for its body. With `True`,
             that body's outcome is the call's.
@@ -129,7 +128,6 @@ class Scope:
 
     deps: Any = None
     inputs: Inputs = ()
-    logged_result: LoggedResult | None = None
     speaker: str | None = None
     spawn: Callable[[AgentConfig, RunRequest, Context[Any]], ChildRun]
     screen: Callable[[Scope, list[Message]], Awaitable[list[Message]]]

@@ -240,7 +240,7 @@ class ToolCallRunner:
 
     async def _body(self) -> None:
         tool = self._tool
-        if logged_result := self._scope.logged_result:
+        if logged_result := self._scope.logs.logged_result:
             self._repeat(logged_result(self._ctx))
             return
         limit = None if tool.timeout is None else asyncio.timeout(tool.timeout)
@@ -266,6 +266,9 @@ class ToolCallRunner:
             self.returned = (value,) if tool.terminal else None
 
     def _repeat(self, logged: ToolResult) -> None:
+        if logged.status == "unknown":
+            self._outcome = cut_off(self.call, logged.reason)
+            return
         is_answer = self._tool.terminal and logged.status == "ok" and not logged.withheld
         said = self._streamed() if self._tool.stream else logged.output
         self._settle(
@@ -280,7 +283,7 @@ class ToolCallRunner:
     async def _reconcile(self, *, may_still_run: bool) -> None:
         """Have the tool find out what became of the call. If it cannot, the outcome stays."""
         tool = self._tool
-        if tool.reconcile is None or self._scope.logged_result:
+        if tool.reconcile is None or self._scope.logs.logged_result:
             return
         try:
             async with asyncio.timeout(max(tool.timeout or 0, RECONCILE_SECONDS)):

@@ -168,7 +168,6 @@ class TurnRunner:
             self.events, caller.scope if caller else None, caller,
         )  # fmt: skip
         scope.spawn, scope.screen, scope.linger = _spawn, screen, linger
-        scope.logged_result = self._request.logged_result
         if self.events.deltas:
             journal.listeners.append(self._tell)
         await put_in_charge(scope, scope.state.speaker)
