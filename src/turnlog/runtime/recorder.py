@@ -44,10 +44,10 @@ class _Sending:
         self._version, self._messages = state.version, state.messages
         self._count, self._purpose = len(state.messages), str(request.purpose)
         edits = edits_of(state.messages, request.messages) if may_be_edited else ()
-        config, system = scope.config, valid_text(str(request.system))
-        before, found, after = _around(system, config.static.instructions)
+        config = scope.config
+        system, place = _less_static(str(request.system), config.static.instructions)
         self._prompt = Prompt(
-            request.model.id, config.static_digest, before + after, len(before) if found else -1,
+            request.model.id, config.static_digest, system, place,
             _tools(config, request.tools), _settings(request), edits,
         )  # fmt: skip
         self.started_at = time.time()
@@ -145,9 +145,12 @@ def metered(request: Request, reply: Reply, purpose: str, at: float) -> Usage:
     return Usage(*counts, charges=(charge,))
 
 
-def _around(system: str, static: str) -> tuple[str, bool, str]:
-    before, found, after = system.partition(static) if static else ("", "", system)
-    return before, found == static, after
+def _less_static(system: str, static: str) -> tuple[str, int]:
+    """The system prompt without the static instructions, and where they stood, or -1."""
+    place = 0 if system.startswith(static) else system.find(static)  # a search costs far more
+    if place >= 0:
+        system = system[:place] + system[place + len(static) :]
+    return valid_text(system), place
 
 
 def _tools(config: AgentConfig, specs: Sequence[ToolSpec]) -> Tools:
