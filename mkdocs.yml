@@ -24,6 +24,12 @@ nav:
   - Turns:
       - ending-a-turn.md
       - waiting.md
+      - approvals.md
+      - guards.md
+      - background.md
+      - steps.md
+      - reconciling.md
+      - handoffs.md
       - tools.md
       - mcp.md
       - middleware.md

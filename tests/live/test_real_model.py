@@ -4,11 +4,12 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from typing import Literal
 
 import pytest
 
 from tests.live.agents import BRIEF, CALLING, OPEN_A_CALL, TINY, respond
-from turnlog import Agent, ModelError
+from turnlog import Agent, Approve, Gate, ModelError, tool
 from turnlog.models import Anthropic, OpenAIResponses, resolve
 
 pytestmark = pytest.mark.live
@@ -73,6 +74,24 @@ async def test_a_session_with_calls_moves_to_each_protocol_and_back(agent, model
     back = await agent.run("What is the capital of Italy?", session="s")
 
     assert (there.output, back.output) == ("Paris", "Rome")
+
+
+async def test_a_refund_waits_at_two_gates_and_is_paid_once():
+    paid = []
+
+    @tool(terminal=True, approval=[Gate("user", "Refund this?"), Gate("supervisor")])
+    def refund(order: Literal["A1", "B2"]) -> str:
+        """Refund an order."""
+        paid.append(order)
+        return "Refunded."
+
+    async with Agent(os.environ["TURNLOG_MODEL"], tools=[refund], settings=CALLING) as agent:
+        [first] = (await agent.run("Refund order A1.", session="s")).pending
+        [second] = (await agent.run(Approve(first.id), session="s")).pending
+        await agent.run(Approve(first.id), session="s")
+        assert (first.role, second.role, paid) == ("user", "supervisor", [])
+        assert (await agent.run(Approve(second.id), session="s")).text == "Refunded."
+    assert paid == [first.args["order"]]
 
 
 if TINY:

@@ -14,8 +14,8 @@ from turnlog.runtime.hooks import Hook, chain
 from turnlog.runtime.inputs import labels_of, name_of, notice_of, timer_of
 from turnlog.runtime.middleware import Inputs, Next
 from turnlog.runtime.recorder import RequestRecorder
+from turnlog.runtime.resumable import Question, Steps
 from turnlog.runtime.scope import ChildRun, Scope
-from turnlog.runtime.steps import Question, Steps
 from turnlog.session.entries import Compacted, Scheduled, Stopped, Unscheduled
 from turnlog.session.events import ToolProgress
 from turnlog.session.history import history

@@ -15,8 +15,8 @@ from turnlog.runtime.handoffs import Handoff
 from turnlog.runtime.holds import held_back
 from turnlog.runtime.hooks import Layer
 from turnlog.runtime.middleware import Ask, ToolUse
+from turnlog.runtime.resumable import Question
 from turnlog.runtime.scope import Scope
-from turnlog.runtime.steps import Question
 from turnlog.runtime.subagent import ChildWaits, Subagent
 from turnlog.session.answers import Deny, Pending
 from turnlog.session.entries import Entry, HeldWhen, Settled, Started, Waited
