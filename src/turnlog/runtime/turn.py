@@ -58,14 +58,14 @@ class TurnRunner:
         accepted: Called once the inputs are committed.
         turn: The number of the turn that the inputs belong to, once they are accepted.
         result: How the turn ended, once that is committed, even if the outcome is an error.
-        is_news: Whether that end is this run's doing, and not one that the log held already.
+        is_news: Whether a turn has ended in this run. If not, `result` is one that the log held.
         owes_turn: Whether it left the session with messages that still need a turn.
     """
 
     phase: Phase = "opening"
     accepted: Callable[[], object] | None = None
     turn = 0
-    is_news = True
+    is_news = False
     owes_turn = False
     result: Result[Any] | None = None
     _ending: steps.Finish | Exception | ev.TurnFinished[Any] | None = None
@@ -130,11 +130,13 @@ class TurnRunner:
             if not isinstance(writer, Writer):
                 writer = await (writer() if writer else Writer.open(self._logs, self.key))
             self._writer, self._supervisor = writer, Supervisor(writer)
+            known_end = writer.state.turn.result
             try:
                 await self._open()
                 result = await self._through_middleware()
             finally:
                 self.phase = "closing"
+                self.is_news = writer.state.turn.result is not known_end
                 self.owes_turn = writer.state.owes_turn
                 self._supervisor.end()
                 self.events.close()
@@ -346,8 +348,7 @@ class TurnRunner:
         self.phase, state = "closing", self._writer.state  # so that no cancel cuts the write
         await self._writer.commit()
         self.phase = "answered"
-        self.is_news = admission.action == "give_up"
-        if turn := state.turn.number if self.is_news else admission.turn:
+        if turn := state.turn.number if admission.action == "give_up" else admission.turn:
             self._ending = await self._end_of(turn)
         else:
             reason: Reason = "taken_over" if admission.action == "keep" else "accepted"
