@@ -70,6 +70,7 @@ nav:
       - importing.md
       - from-agentscope.md
   - Reference:
+      - glossary.md
       - guarantees.md
       - log-format.md
       - performance.md

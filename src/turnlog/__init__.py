@@ -51,7 +51,7 @@ from turnlog.tools import Gate, NotDone, OutcomeUnknown, Suspend, Tool, ToolErro
 from turnlog.tools.context import Context
 from turnlog.verbs.filters import Filters
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Agent",
