@@ -55,6 +55,10 @@ nav:
       - server.md
       - ag-ui.md
       - copilotkit.md
+      - ai-sdk.md
+      - a2a.md
+      - aistio.md
+      - recipes.md
       - observers.md
       - feed.md
       - tenants.md

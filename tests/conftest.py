@@ -13,6 +13,7 @@ pytest_plugins = ["tests.servers"]
 def pytest_configure():
     # A shell's background job ignores SIGINT, and so would every process that a test starts.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    os.environ["OTEL_INSTRUMENTATION_A2A_SDK_ENABLED"] = "false"
 
 
 @pytest.fixture(autouse=True)

@@ -5,6 +5,7 @@ import json
 import random
 import re
 from contextlib import suppress
+from itertools import chain
 
 import pytest
 
@@ -82,9 +83,9 @@ def granted(policy):
 
 def readable(text):
     """A response, and its deltas put together as a client would."""
-    frames = [json.loads(line[6:]) for line in text.splitlines() if line.startswith("data: ")]
-    pieces = (frame.get("delta") or frame.get("text") for frame in frames)
-    return text + "".join(piece for piece in pieces if isinstance(piece, str))
+    frames = [json.loads(line[6:]) for line in text.splitlines() if line.startswith("data: {")]
+    pieces = (map(frame.get, ("delta", "text", "inputTextDelta")) for frame in frames)
+    return text + "".join(piece for piece in chain(*pieces) if isinstance(piece, str))
 
 
 class Reader:
@@ -106,6 +107,14 @@ class Reader:
             await self.ask("GET", S + part)
         for path in ("/api/sessions", "/api/waiting"):
             await self.ask("GET", path)
+        for path in ("/ai-sdk/s/messages", "/ai-sdk/s/stream"):
+            await self.ask("GET", path)
+        await self.a2a("ListTasks", includeArtifacts=True)
+
+    async def a2a(self, method, **params):
+        await self.ask(
+            "POST", "/a2a", {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
+        )
 
     async def agui(self, *messages):
         tools = [{"name": name} for name in ["once", *TOOLS]]
@@ -116,7 +125,8 @@ class Reader:
 async def move(dice, agent, mei, boss):
     text, where = f"My card is {CARD}", {"session": "s", "user": "mei"}
     waits = await agent.pending(**where)
-    match dice.choice(["say", "agui", "steer", "python", "snapshot", "cancel", *["answer"] * 4]):
+    sends = ["say", "agui", "ai-sdk", "a2a", "steer", "python"]
+    match dice.choice([*sends, "snapshot", "cancel", *["answer"] * 4]):
         case "answer" if waits:
             wait = dice.choice(waits)
             yes = {"type": "approve", "args": {"note": f"<arguments {wait.name}>!"}}
@@ -127,6 +137,12 @@ async def move(dice, agent, mei, boss):
             await boss.ask("POST", f"{S}/answers", {"answers": answers, "wait": True})
         case "agui":
             await mei.agui(user(text))
+        case "ai-sdk":
+            said = user(text) | {"parts": [{"type": "text", "text": text}]}
+            await mei.ask("POST", "/ai-sdk", {"id": "s", "messages": [said]})
+        case "a2a":
+            said = {"messageId": user(text)["id"], "role": "ROLE_USER", "parts": [{"text": text}]}
+            await mei.a2a("SendStreamingMessage", message=said | {"contextId": "s"})
         case "snapshot":
             await mei.agui()
         case "steer":
@@ -148,7 +164,7 @@ async def test_no_reader_gets_what_a_guard_removed_or_the_policy_hides(seed):
         guard_and_tracer = dice.sample([Mask(), otel.middleware(content=True)], 2)
         agent = agent_for(dice, middleware=guard_and_tracer, observers=[Webhook(receiver.url)])
         await agent.append(Message("system", (Text("<operator>"),)), session="s", user="mei")
-        app = create_app(agent, authenticate=by_header, policy=policy, recover_every=None)
+        app = create_app(agent, authenticate=by_header, policy=policy, recover_every=None, a2a=True)
         async with served(app) as client, asyncio.TaskGroup() as following:
             mei, boss = Reader(client.of("mei")), Reader(client.of("boss"), "user=mei")
             for reader in (mei, boss):

@@ -208,6 +208,14 @@ def of_snapshot(messages):
     return story
 
 
+def of_ui_messages(messages):
+    """The AI SDK has fewer states than a call has statuses, so calls are compared apart."""
+    parts = [part for message in messages for part in message["parts"]]
+    settled = {p["toolCallId"]: p["state"] for p in parts if p.get("state", "").startswith("out")}
+    succeeded = {id: state == "output-available" for id, state in settled.items() if ":" not in id}
+    return [part["text"] for part in parts if part["type"] == "text"], succeeded
+
+
 def of_webhook(notices, events):
     """A notice does not say which turn it is of, so the log's own events mark the starts."""
     began = [event for event in events if event.type == "turn_started"]
@@ -281,7 +289,9 @@ async def test_every_front_end_tells_the_same_story(seed, tmp_path):
     store = f"sqlite:///{tmp_path}/sessions.db"
     async with receiving() as receiver:
         agent = (life := Life(seed, store, receiver.url)).agent
-        async with served(create_app(agent, authenticate=by_header, recover_every=None)) as client:
+        async with served(
+            create_app(agent, authenticate=by_header, recover_every=None, a2a=True)
+        ) as client:
             client = client.of("boss")
             await life.run(next(life.words))
             for step in range(30):
@@ -300,6 +310,13 @@ async def test_every_front_end_tells_the_same_story(seed, tmp_path):
                 "AG-UI": of_snapshot((await post(client)).of("MESSAGES_SNAPSHOT")[-1]["messages"]),
                 "webhook": of_webhook(receiver.events, events),
             }
+            words, succeeded = of_ui_messages(await client.get("/ai-sdk/s/messages"))
+            assert words == stories["items"].words
+            assert succeeded == {id: fact[0] == "ok" for id, fact in truth.told()[1].items()}
+            listing = {"jsonrpc": "2.0", "id": 1, "method": "ListTasks"}
+            tasks = (await client.post("/a2a", listing))["result"]["tasks"][::-1]
+            told = [m["parts"][0]["text"] for task in tasks for m in task.get("history", ())]
+            assert [word for word in told if word in words] == words  # it keeps rewound tasks
             assert await all_items(client, 1000) == items
             assert await kept_up(client, agent, page) in (items, None)
     for name, story in stories.items():

@@ -30,6 +30,7 @@ GRACE_SECONDS = 3  # after the drain, for the last responses to go out
 @click.option("--retain", type=Duration(), help="Delete idle sessions older than this, as 90d.")
 @click.option("--prune-waiting", is_flag=True, help="With --retain: also sessions that wait.")
 @click.option("--prune-notes", is_flag=True, help="With --retain: notes, with the last session.")
+@click.option("--a2a", is_flag=True, help="Also serve other agents, by A2A.")
 @click.option("--open", "browse", is_flag=True, help="Open the console in a browser.")
 @store_option
 @model_option
@@ -43,6 +44,7 @@ def serve(
     retain: float | None,
     prune_waiting: bool,
     prune_notes: bool,
+    a2a: bool,
     browse: bool,
     store: str | None,
     model: str | None,
@@ -64,7 +66,9 @@ def serve(
     elif prune_waiting or prune_notes:
         raise click.UsageError("--prune-waiting and --prune-notes need --retain.")
     agent = load_agent(target)
-    app = create_app(agent, token=token, origins=origins, drain_seconds=drain, retention=retention)
+    app = create_app(
+        agent, token=token, origins=origins, drain_seconds=drain, retention=retention, a2a=a2a
+    )
     grace = int(drain) + GRACE_SECONDS
     config = uvicorn.Config(app, log_level="warning", ws="none", timeout_graceful_shutdown=grace)
     with agent.override(store=store, model=model), _listening(host, port, config.backlog) as sock:

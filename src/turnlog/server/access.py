@@ -87,6 +87,11 @@ class AuthGuard:
             )
 
     @property
+    def has_token(self) -> bool:
+        """Whether a bearer token is one way in."""
+        return self._token is not None
+
+    @property
     def can_revoke(self) -> bool:
         """Whether a request that was let in may later be refused, or be someone else's."""
         return self._authenticate is not None
@@ -103,7 +108,7 @@ class AuthGuard:
                     "Give create_app token= or authenticate=, or `turnlog serve` --token.",
                 )
             return OWNER
-        if self._has_token(request):
+        if self._bears_token(request):
             return OWNER
         if caller := await self._identified(request):
             return caller
@@ -124,7 +129,7 @@ class AuthGuard:
             f"Pages at {origin!r:.100} may not call this server. To allow it, list it in origins=.",
         )
 
-    def _has_token(self, request: Request) -> bool:
+    def _bears_token(self, request: Request) -> bool:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
         if self._token is None or scheme.lower() != "bearer":
             return False

@@ -16,12 +16,14 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from turnlog import Agent, InvalidInput
 from turnlog.runtime.subagent import Subagent
-from turnlog.server import agui, api, console, copilotkit
+from turnlog.server import a2a, agui, ai_sdk, api, console, copilotkit
 from turnlog.server.access import Authenticate, AuthGuard
+from turnlog.server.aistio import Aistio
+from turnlog.server.aistio.contract import Contract
 from turnlog.server.connection import PIECE_BYTES, Connection
 from turnlog.server.errors import http_error_of
 from turnlog.server.health import Health
-from turnlog.server.lifespan import logger, serving
+from turnlog.server.lifespan import Chore, logger, serving
 from turnlog.server.limits import Limits
 from turnlog.server.policy import Policy
 from turnlog.server.retention import Retention
@@ -43,9 +45,12 @@ def create_app(
     recover_every: float | None = 10.0,
     drain_seconds: float = 25.0,
     retention: Retention | None = None,
+    a2a: bool = False,
+    aistio: Aistio | None = None,
 ) -> "App":
-    """An ASGI app that serves an agent: AG-UI at `/agui`, sessions at `/api`, a console at `/`.
+    """An ASGI app that serves an agent: sessions at `/api`, and a console at `/`.
 
+    Chat clients use `/agui`, `/ai-sdk` or `/copilotkit`.
     With neither `token` nor `authenticate`, it serves only direct callers on loopback.
 
     Args:
@@ -57,11 +62,15 @@ def create_app(
         recover_every: Seconds between recovery sweeps; `None` for no sweep.
         drain_seconds: How long running turns may go on after SIGTERM.
         retention: How long sessions are kept. By default for ever.
+        a2a: Whether to serve other agents at `/a2a`, and publish an agent card.
+        aistio: A control plane to join.
     """
     if recover_every is not None and not recover_every > 0:
         raise InvalidInput(f"recover_every is seconds above 0, or None; not {recover_every!r}.")
     if not isinstance(retention, Retention | None):
         raise InvalidInput(f"retention is a Retention(seconds), not {retention!r:.80}.")
+    if not (isinstance(a2a, bool) and isinstance(aistio, Aistio | None)):
+        raise InvalidInput("a2a is True or False, and aistio is an Aistio(url, ...) or None.")
     for tool in agent.tools.values():
         _ = tool.spec  # a tool that has no schema is the application's fault, not a caller's
     service = Service(agent, policy or Policy(), limits or Limits())
@@ -71,9 +80,8 @@ def create_app(
             "Check the spelling: a name that matches no tool grants nothing.",
             ", ".join(map(repr, sorted(unknown))),
         )
-    return App(
-        service, AuthGuard(token, authenticate, origins), recover_every, drain_seconds, retention
-    )
+    auth = AuthGuard(token, authenticate, origins)
+    return App(service, auth, recover_every, drain_seconds, retention, a2a, aistio)
 
 
 def _unknown_tools(names: set[str], agent: Agent[Any, Any]) -> set[str]:
@@ -98,21 +106,31 @@ class App:
         recover_every: float | None,
         drain_seconds: float,
         retention: Retention | None,
+        serves_a2a: bool,
+        aistio: Aistio | None,
     ) -> None:
-        self._service, self._timing = service, (recover_every, drain_seconds, retention)
-        guarded = partial(_Guarded, service, auth)
+        self._service, self._timing = service, (recover_every, drain_seconds)
+        self._chores: list[Chore] = [retention.enforce] if retention else []
+        guarded, health = partial(_Guarded, service, auth), Health(service)
         self._lacks_lifespan = True
         endpoints: list[tuple[str, str, Endpoint]] = [
             ("POST", "/agui", agui.endpoint),
             *copilotkit.ROUTES,
+            *ai_sdk.ROUTES,
+            *(a2a.ROUTES if serves_a2a else ()),
             *((op.method, op.path, op) for op in api.OPERATIONS),
         ]
         routes = [
             *(Route(path, guarded(each), methods=[method]) for method, path, each in endpoints),
             Route("/openapi.json", api.document),
-            *Health(service).routes(),
+            *health.routes(),
             *console.routes(),
         ]
+        if serves_a2a:
+            routes.append(Route(a2a.CARD_PATH, a2a.Card(service.agent, auth.has_token).endpoint))
+        if aistio:
+            routes += Contract(service, aistio.token).routes(health)
+            self._chores.append(aistio.attend)
         self._app: ASGIApp = Router(routes, redirect_slashes=False, lifespan=self.lifespan)
         if auth.origins:
             self._app = CORSMiddleware(self._app, auth.origins, ["*"], ["*"], True)
@@ -120,7 +138,7 @@ class App:
     def lifespan(self, app: object = None) -> AbstractAsyncContextManager[None]:
         """Runs recovery and retention, and at the end drains turns and closes the agent."""
         self._lacks_lifespan = False
-        return serving(self._service, *self._timing)
+        return serving(self._service, *self._timing, self._chores)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":

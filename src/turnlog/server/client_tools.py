@@ -8,8 +8,6 @@ from msgspec import Meta, Struct
 from turnlog import Agent, Tool
 from turnlog.server.policy import CLIENT_RUNS_IT
 
-MOVED_ON = "The user sent a message instead."  # why a call that they left unanswered is denied
-
 
 class ClientTool(Struct, frozen=True):
     """A tool that the client runs."""

@@ -72,7 +72,7 @@ class HTTPError(TurnlogError):
     ) -> None:
         super().__init__(message)
         self.status, self.code, self.message = status, code, message
-        self._headers = headers or _HEADERS.get(status)
+        self.headers = headers or _HEADERS.get(status)
 
     @property
     def body(self) -> Failure:
@@ -81,7 +81,7 @@ class HTTPError(TurnlogError):
 
     def response(self) -> Response:
         """The error as an HTTP response."""
-        return Json(self.body, self.status, self._headers)
+        return Json(self.body, self.status, self.headers)
 
 
 def http_error_of(error: Exception) -> HTTPError:

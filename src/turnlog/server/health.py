@@ -23,12 +23,12 @@ class Health:
         self._probe: asyncio.Task[HTTPError | None] | None = None
 
     def routes(self) -> list[Route]:
-        return [Route("/healthz", self._alive), Route("/readyz", self._ready)]
+        return [Route("/healthz", self._alive), Route("/readyz", self.ready)]
 
     async def _alive(self, request: Request) -> Response:
         return Json({"status": "ok"})
 
-    async def _ready(self, request: Request) -> Response:
+    async def ready(self, request: Request) -> Response:
         if self._service.closing.is_set():
             return HTTPError(503, "shutting_down", "The server is shutting down.").response()
         if self._probe is None or self._probe.done():  # so that a flood costs the store one read

@@ -5,21 +5,25 @@ import logging
 import signal
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from types import FrameType
+from typing import Any
 
-from turnlog.server.retention import Retention
+from turnlog import Agent
 from turnlog.server.service import Service
 
 logger = logging.getLogger("turnlog.server")
+
+Chore = Callable[[Agent[Any, Any]], Coroutine[Any, Any, None]]
+"""Work that goes on beside the requests, until it is cancelled."""
 
 FAREWELL_SECONDS = 1.0  # for the streams of turns that were cut off to say so
 
 
 @asynccontextmanager
 async def serving(
-    service: Service, recover_every: float | None, drain_seconds: float, retention: Retention | None
+    service: Service, recover_every: float | None, drain_seconds: float, chores: Sequence[Chore]
 ) -> AsyncIterator[None]:
     """Sweep while the block lasts. From a signal or its end, turns have `drain_seconds` to end."""
     loop = asyncio.get_running_loop()
@@ -28,7 +32,7 @@ async def serving(
 
     async def attend() -> None:
         sweeps = [loop.create_task(_sweep(service, recover_every))] if recover_every else []
-        sweeps += [loop.create_task(retention.enforce(service.agent))] if retention else []
+        sweeps += [loop.create_task(chore(service.agent)) for chore in chores]
         await service.closing.wait()
         for sweep in sweeps:
             sweep.cancel()

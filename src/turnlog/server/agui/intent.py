@@ -3,14 +3,14 @@
 import re
 from dataclasses import dataclass, field
 
-from turnlog import Answer, Approve, Deny, InvalidAnswer, InvalidInput, Message, Provide
+from turnlog import Answer, Approve, InvalidAnswer, InvalidInput, Message, Provide
 from turnlog.server.agui.request import ClientMessage, Resume, RunInput
 from turnlog.server.agui.waits import Waits, answer_of, interrupt_id
-from turnlog.server.client_tools import MOVED_ON
 from turnlog.server.edits import differs, edit_of, key_of, undoes_an_operator
 from turnlog.server.errors import HTTPError
 from turnlog.server.policy import not_theirs
 from turnlog.server.thread import Thread, result_id
+from turnlog.server.waits import passed_over
 
 _LATER_PART = re.compile(r"#\d+\Z")
 
@@ -69,7 +69,7 @@ def intent_of(request: RunInput, log: Thread, waits: Waits, *, taken_over: bool)
         answers = []
     else:
         _require_cover(waits, answers, resumes=bool(request.resume))
-        answers += _passed_over(waits, answers) if new else []
+        answers += passed_over(waits.frontend, answers) if new else []
     has_history = anchor is not None or len(theirs) > len(new) + len(answers)
     stale = has_history and bool(log.lines) and anchor != len(log.lines) - 1
     stale |= any(m.role == "assistant" and m.id in log.rewound for m in theirs[shared + 1 :])
@@ -229,11 +229,6 @@ def _require_cover(waits: Waits, answers: list[Answer], *, resumes: bool) -> Non
             "pending_interrupts",
             f"`resume` must answer every open interrupt, and leaves out {', '.join(missing)}.",
         )
-
-
-def _passed_over(waits: Waits, answers: list[Answer]) -> list[Answer]:
-    answered = {answer.id for answer in answers}
-    return [Deny(wait.id, MOVED_ON) for wait in waits.frontend if wait.id not in answered]
 
 
 def _refuse_stray_result(theirs: list[ClientMessage], log: Thread) -> None:

@@ -175,13 +175,15 @@ class Answering(_Body):
     answers: Annotated[list[Approval | Denial | Provision], Meta(min_length=1)]
     wait: Patience = False
 
+    def values(self) -> list[Answer]:
+        return [_ANSWERS[type(each)](**asdict(each)) for each in self.answers]
+
 
 @operations.at("POST", "/sessions/{session}/answers", 202)
 async def answer_waits(call: Call, body: Answering) -> Accepted:
     """Answer calls that wait. An identical repeat changes nothing."""
     await call.agent.head(**call.where)  # raises if the session is unknown
-    answers = [_ANSWERS[type(each)](**asdict(each)) for each in body.answers]
-    return await _begin(call, *answers, wait=body.wait)
+    return await _begin(call, *body.values(), wait=body.wait)
 
 
 class Continuing(_Body):

@@ -1,0 +1,84 @@
+"""One caller's view of one context, from the end of its log and on as it grows."""
+
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+
+from turnlog import InvalidInput, Key
+from turnlog import events as ev
+from turnlog.server.a2a.tasks import Task, Tasks, not_found, place_of
+from turnlog.server.a2a.updates import Updates
+from turnlog.server.connection import Connection
+from turnlog.server.service import Service
+from turnlog.server.thread import NO_TURN, Thread, read_until
+from turnlog.server.wire import Json
+
+Results = AsyncGenerator[list[Json], None]
+"""Batches of a stream's results."""
+
+
+class Context:
+    """A session of the caller's own.
+
+    Attributes:
+        head: The `seq` up to which `tasks` have had the log.
+        turn: The latest turn, as `log` is the end of the log, when that was last read.
+    """
+
+    def __init__(self, session: str, connection: Connection, service: Service) -> None:
+        self.connection, self.service = connection, service
+        self.key, self.view = Key(connection.caller.user, session), service.view(connection.caller)
+        self.log, self.head, self.turn = Thread(), 0, NO_TURN
+        self.tasks = Tasks(session, self.view)
+
+    async def read(self, enough: Callable[[Thread], bool] = lambda log: True) -> None:
+        """Read the log anew, by default its latest turns."""
+        async with self.connection.reading():
+            self.log, self.head, self.turn = await read_until(self.service.agent, self.key, enough)
+        self.tasks = Tasks(self.key.session, self.view, self.log.events)
+
+    async def task(self, turn: int) -> Task | None:
+        """Read the log back to this turn."""
+        await self.read(lambda log: getattr(log.events[0], "turn", 0) <= turn or turn > log.turns)
+        return self.tasks.get(turn)
+
+    def apply(self, event: ev.Durable) -> bool:
+        """Take in an event. Returns whether it is new."""
+        if is_new := event.seq > self.head:
+            self.head = event.seq
+            self.tasks.apply(event)
+        return is_new
+
+    async def follow(self, task: Task, until: Callable[[], object]) -> Results:
+        """A task's updates, from any replica. They are the log's, so all followers get the same."""
+        updates = Updates(task)
+        # A queued task vanishes if its message goes to a turn that waits.
+        events = self._events(lambda: until() or task.turn not in self.tasks)
+        async with aclosing(events):
+            async for event in events:
+                if task.state != "TASK_STATE_SUBMITTED" and (shown := self.view.durable(event)):
+                    yield list(updates.of(shown))
+
+    async def wait(self, until: Callable[[], object]) -> None:
+        """Take in new events until this is true."""
+        async for _ in self._events(until):
+            pass
+
+    async def _events(self, until: Callable[[], object]) -> AsyncGenerator[ev.Durable, None]:
+        log = self.service.agent.follow(self.key.session, user=self.key.user, after=self.head)
+        async with aclosing(log):
+            while not until():
+                self.apply(event := await anext(log))
+                yield event
+
+
+async def find(id: str, connection: Connection, service: Service) -> tuple[Context, Task]:
+    """The caller's task with this id."""
+    session, turn = place_of(id)
+    context = Context(session, connection, service)
+    try:
+        task = await context.task(turn)
+    except InvalidInput:  # no session can have that name
+        task = None
+    if task is None or task.id != id:
+        raise not_found(id)
+    return context, task

@@ -1,0 +1,193 @@
+"""A client's message: which task it is for, what it does there, and what comes of it."""
+
+import json
+from collections.abc import Iterable, Sequence
+from contextlib import aclosing, suppress
+from hashlib import sha256
+from typing import Any
+
+from turnlog import Answer, InvalidAnswer, InvalidInput, Media, Message, Pending, Provide, Result
+from turnlog import events as ev
+from turnlog.server.a2a.context import Context, Results, find
+from turnlog.server.a2a.errors import Code, refusal
+from turnlog.server.a2a.request import SendParams
+from turnlog.server.a2a.tasks import Task, message_json
+from turnlog.server.a2a.updates import Updates
+from turnlog.server.connection import Connection
+from turnlog.server.edits import key_of
+from turnlog.server.errors import HTTPError
+from turnlog.server.service import Service
+from turnlog.server.waits import own_waits, passed_over
+from turnlog.server.wire import Json
+from turnlog.session.messages import new_id
+from turnlog.session.text import to_json
+
+
+class Sending:
+    """One `SendMessage` or `SendStreamingMessage`.
+
+    Attributes:
+        task: The task that the message went to, once the first result has been given.
+    """
+
+    def __init__(self, params: SendParams, connection: Connection, service: Service) -> None:
+        if params.configuration.task_push_notification_config:
+            raise refusal(Code.PUSH_NOTIFICATION_NOT_SUPPORTED, "This agent sends no push.")
+        self._params, self._connection, self._service = params, connection, service
+        self._said, self._answers = params.message.said(), params.message.answers()
+        self.task: Task | None = None
+        self._updates: Updates | None = None
+        self._result: Result[Any] | None = None
+        try:
+            service.agent.model.check([self._said] if self._said else [])
+        except InvalidInput as error:
+            raise refusal(Code.CONTENT_TYPE_NOT_SUPPORTED, str(error)) from None
+
+    def snapshot(self, task: Task) -> Json:
+        """The result that gives a whole task."""
+        self.task = task
+        return {"task": task.json(self._params.configuration.history_length)}
+
+    async def results(self, *, updates: bool) -> Results:
+        """A message; or a task and, if they are wanted, its updates until it ends or waits."""
+        context, named = await self._open()
+        if task := self._had_it(context, named):
+            results = self._watch(context, task)
+        elif named and named.is_over:
+            why = f"The task {named.id} is over. Send the message with its contextId alone."
+            raise refusal(Code.UNSUPPORTED_OPERATION, why)
+        else:
+            results = self._run(context, await self._inputs(context, named), updates)
+        async with aclosing(results):
+            async for batch in results:
+                yield batch
+
+    async def _open(self) -> tuple[Context, Task | None]:
+        message = self._params.message
+        if message.task_id:
+            context, task = await find(message.task_id, self._connection, self._service)
+            if message.context_id not in ("", task.session):
+                raise InvalidInput(f"The task {task.id} is not of that contextId.")
+            return context, task
+        if not message.context_id and self._answers:
+            raise InvalidInput("Answers need a taskId or a contextId.")
+        # A first message names its own context, so that sending it again finds the same task.
+        session = message.context_id or f"a2a_{sha256(to_json(self._said)).hexdigest()[:32]}"
+        context = Context(session, self._connection, self._service)
+        await context.read()
+        if not message.context_id and _has_moved_on(context):
+            context = Context(new_id("a2a"), self._connection, self._service)
+        return context, None
+
+    def _had_it(self, context: Context, named: Task | None) -> Task | None:
+        """The task that has had this message, as far as the log was read."""
+        if self._said:
+            return next((t for t in context.tasks.values() if self._said.id in t.messages), None)
+        if named is None:
+            return None
+        if strange := [answer.id for answer in self._answers if answer.id not in named.waits]:
+            raise InvalidAnswer(f"The task {named.id} has no wait {strange[0]!r:.80}.")
+        had = (type(named.waits[answer.id].answer) is type(answer) for answer in self._answers)
+        return named if named.is_over and all(had) else None
+
+    async def _inputs(self, context: Context, named: Task | None) -> list[Message | Answer]:
+        said, answers = self._said, self._answers
+        if said is None or context.turn.operator:
+            return [said] if said else [*answers]
+        waits = await own_waits(self._service.agent, context.view, context.turn.pending)
+        is_text = not any(isinstance(block, Media) for block in said.content)
+        is_asked = named and len(waits) == 1 and waits[0].kind != "approval"
+        if is_asked and is_text and not answers:
+            answers = [Provide(waits[0].id, _value_in(said.text, waits[0]))]
+        return [*answers, *passed_over(waits, answers), said]
+
+    async def _run(
+        self, context: Context, inputs: Sequence[Message | Answer], live: bool
+    ) -> Results:
+        self._connection.store_inputs(inputs)
+        run = self._service.run(
+            context.view, *inputs, session=context.key.session,
+            key=key_of(self._said, context.log.rewound) if self._said else None,
+            if_pending="queue", if_running="queue",
+        )  # fmt: skip
+        is_queued = False
+        try:
+            async with aclosing(run) as batches:
+                async for batch in batches:
+                    if is_queued := isinstance(batch[0], ev.QueuedEvent) and not batch[0].seq:
+                        break
+                    yield [each for event in batch for each in self._take(event, context, live)]
+        except HTTPError:
+            if not (self.task and self.task.is_over):  # if it is, its status has told of this
+                raise
+        if self.task is None:
+            async with aclosing(self._ran_elsewhere(context, is_queued)) as results:
+                async for out in results:
+                    yield out
+
+    def _take(self, event: ev.Event, context: Context, live: bool) -> Iterable[Json]:
+        if isinstance(event, ev.TurnFinished):
+            self._result = context.view.result(event.result)
+        if isinstance(event, ev.DurableEvent) and not context.apply(event):
+            return ()
+        if self._updates:
+            shown = context.view.event(event) if live else None
+            return self._updates.of(shown) if shown else ()
+        if task := self._begun_by(event, context):
+            self._updates = Updates(task)
+            return [self.snapshot(task)]
+        return ()
+
+    def _begun_by(self, event: ev.Event, context: Context) -> Task | None:
+        """The task, once it has the inputs."""
+        if self._said:
+            is_stored = isinstance(event, ev.MessageEvent) and event.message.id == self._said.id
+            return context.tasks.current if is_stored else None
+        return context.tasks.current if isinstance(event, ev.TurnResumed) else None
+
+    async def _ran_elsewhere(self, context: Context, is_queued: bool) -> Results:
+        """The inputs were queued, had before, blocked, for the background, or for an operator."""
+        result, task = self._result, None
+        if is_queued:
+            await context.wait(lambda: self._had_it(context, None))
+            task = self._had_it(context, None)
+        elif result and result.turn:
+            task = await context.task(result.turn)
+        if task:
+            async with aclosing(self._watch(context, task)) as results:
+                async for batch in results:
+                    yield batch
+            return
+        if result is None:
+            text, reason = "An operator has this conversation, and will reply.", "taken_over"
+        elif (reason := result.reason) == "accepted":
+            text = "The answers are stored."
+        else:
+            text = result.text or result.stop_reason or "The message was blocked."
+        about = {"reason": reason}
+        message = message_json(new_id("msg"), [{"text": text}], context.key.session, metadata=about)
+        yield [{"message": message}]
+
+    async def _watch(self, context: Context, task: Task) -> Results:
+        yield [self.snapshot(task)]
+        async with aclosing(context.follow(task, lambda: task.result)) as results:
+            async for batch in results:
+                yield batch
+        if task.turn not in context.tasks and (taker := self._had_it(context, None)):
+            self.task = taker
+
+
+def _has_moved_on(context: Context) -> bool:
+    """Whether the client has acted on the first task, and so cannot be trying its message again."""
+    turn = context.turn
+    acts = (e for e in context.log.events if isinstance(e, ev.TurnResumed))
+    is_cancelled = turn.result is not None and turn.result.reason == "cancelled"
+    return turn.number > 1 or is_cancelled or any(e.cause in ("answer", "message") for e in acts)
+
+
+def _value_in(text: str, wait: Pending) -> object:
+    """A question that does not ask for text is answered in JSON."""
+    if wait.schema and wait.schema.get("type") != "string":
+        with suppress(ValueError, RecursionError):
+            return json.loads(text)
+    return text

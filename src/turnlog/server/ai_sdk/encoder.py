@@ -1,0 +1,268 @@
+"""The chunks that bring one reply, as a client holds it, into line with the transcript."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec.json import encode
+
+from turnlog import Event, Result
+from turnlog import events as ev
+from turnlog.server.ai_sdk.parts import key_of, prose
+from turnlog.server.ai_sdk.transcript import Part, Transcript, UIMessage
+from turnlog.server.errors import HTTPError
+from turnlog.server.wire import Json, delta_frame, frame, present
+from turnlog.session.conversation import Projection
+
+DONE = b"data: [DONE]\n\n"
+
+# Version 6 has no `reset-step`. It fails the response, with an error that quotes the chunk.
+_TAKEN_BACK = "Text that was shown has been taken back. Load the chat's messages again."
+_FINISH_REASONS = {
+    "completed": "stop",
+    "terminal_tool": "stop",
+    "suspended": "tool-calls",
+    "max_steps": "length",
+    "limit": "length",
+}
+
+
+@dataclass(slots=True)
+class _Draft:
+    """A part that the client has some of, and the log none."""
+
+    attempt: str
+    part: Part
+    template: bytes
+    pieces: list[str] = field(default_factory=list)
+
+
+class ChunkEncoder:
+    """Writes one response. It only ever sends the difference from what the client has.
+
+    Args:
+        projection: Has had the events that the transcript's items came from.
+    """
+
+    def __init__(self, transcript: Transcript, projection: Projection) -> None:
+        self.transcript, self._projection = transcript, projection
+        self._out: list[bytes] = []
+        self._shown: dict[str, Part] = {}
+        self._drafts: dict[str, _Draft] = {}
+        self._step: int | None = None
+        self._started = self._is_false = False
+
+    def flush(self) -> bytes:
+        """The chunks since the last flush."""
+        chunk = b"".join(self._out)
+        self._out.clear()
+        return chunk
+
+    def adopt(self, held: list[Json]) -> None:
+        """Go on with a reply that the client has sent back, which has these parts."""
+        self._start(None)
+        homes, unlogged = self.transcript.homes, []
+        for json in held:
+            key = key_of(json)
+            if key and key in homes:
+                self._step = homes[key].parts[key].step
+                self._shown[key] = Part(key, self._step, json)
+            elif key:  # it was streaming when the connection was lost
+                unlogged.append(key)
+            elif json.get("type") == "step-start":
+                self._step, unlogged = None, []
+        if unlogged:
+            self._reset(unlogged)
+
+    def show(self, message: UIMessage) -> None:
+        """Send what the client lacks of a message."""
+        self._start(message.id)
+        for part in message.parts.values():
+            self._put(part)
+
+    def refresh(self) -> None:
+        """Send what has changed in the parts that the client has."""
+        for key in list(self._shown):
+            if home := self.transcript.homes.get(key):
+                self._put(home.parts[key])
+
+    def take(self, event: Event) -> None:
+        """Say what an event says. Of a sub-agent, only the call is shown."""
+        match event:
+            case ev.TextDelta():
+                self._say("text", event.attempt, event.text)
+            case ev.ThinkingDelta():
+                self._say("reasoning", event.attempt, event.text)
+            case ev.ArgsDelta():
+                self._argue(event)
+            case ev.Retracted():
+                self._reset([k for k, d in self._drafts.items() if d.attempt == event.attempt])
+            case ev.ToolProgress(id=id, message=report, done=done, total=total):
+                data = present(toolCallId=id, message=report, done=done, total=total)
+                self._send("data-progress", data=data, transient=True)
+            case ev.SubagentEvent():
+                pass
+            case _:
+                self._commit(event)
+
+    def reply(self, text: str) -> None:
+        """Say something in place of a turn."""
+        self._start(None)
+        self._put(Part("text:", 0, prose("text", "", text)))
+
+    def finish(self, result: Result[Any] | None) -> bytes:
+        """End the response. `result` is how the reply's run ended, if it had one."""
+        self._reset(list(self._drafts))
+        if self._is_false:
+            return self.fail(HTTPError(409, "taken_back", _TAKEN_BACK))
+        is_seen = self._started  # metadata alone would leave the client an empty message
+        self._start(None)
+        if self._step is not None:
+            self._send("finish-step")
+        if result and result.reason == "cancelled":
+            self._send("abort")
+        ending = None
+        if is_seen and result and result.reason != "suspended":
+            ending = {"turn": result.turn, "reason": result.reason}
+        reason = _FINISH_REASONS.get(result.reason, "other") if result else "other"
+        self._send("finish", finishReason=reason, messageMetadata=ending)
+        return self.flush() + DONE
+
+    def fail(self, error: HTTPError) -> bytes:
+        """End the response with an error."""
+        self._reset(list(self._drafts))
+        self._send("error", errorText=error.message, code=error.code)
+        return self.flush() + DONE
+
+    # From the log
+
+    def _commit(self, event: ev.Durable) -> None:
+        transcript = self.transcript
+        changed = [part for item in self._projection.apply(event) for part in transcript.add(item)]
+        for part in sorted(changed, key=lambda part: part.step):
+            home = transcript.homes.get(part.key)
+            if part.key in self._shown or (home and home.id == transcript.reply_id):
+                self._put(part)  # the rest are in earlier replies, which no stream can reach
+
+    def _put(self, part: Part) -> None:
+        old = self._shown.get(part.key)
+        if "toolCallId" in part.json:
+            self._put_tool(part, old.json if old else {})
+        elif "text" in part.json:
+            self._put_prose(part, old)
+        elif old is None or old.json.get("data") != part.json.get("data"):
+            if old is None:
+                self._enter(part.step)
+            self._send(**part.json)
+        self._shown[part.key] = part
+
+    def _put_prose(self, part: Part, old: Part | None) -> None:
+        text, draft = part.json["text"], self._drafts.get(part.key)
+        if old and (old.json.get("text"), old.json.get("state")) == (text, "done"):
+            return
+        if old or (draft and not text.startswith("".join(draft.pieces))):
+            self._reset([part.key])
+        if text and not self._is_false:
+            draft = self._drafts.get(part.key) or self._open("", part)
+            if rest := text[sum(map(len, draft.pieces)) :]:
+                self._out.append(draft.template % encode(rest))
+            self._send(f"{part.json['type']}-end", id=part.key)
+            del self._drafts[part.key]
+
+    def _put_tool(self, part: Part, old: Json) -> None:
+        new = part.json
+        id, state, ours = new["toolCallId"], new["state"], new["providerExecuted"]
+        if not old:
+            self._enter(part.step)
+            self._drafts.pop(part.key, None)
+        is_moved = (old.get("state"), old.get("providerExecuted")) != (state, ours)
+        restates = old.get("input") != new["input"] or (is_moved and state == "input-available")
+        restates &= part.step == self._step  # or else the client would add a second part
+        if restates:
+            name, args = new["type"].removeprefix("tool-"), new["input"]
+            fields = {"toolCallId": id, "toolName": name, "input": args, "providerExecuted": ours}
+            self._send("tool-input-available", **fields)
+        is_asked = state == "approval-requested" and (restates or is_moved)
+        if is_asked or (state == "output-denied" and not old):
+            id_asked, reason = new["approval"]["id"], new["approval"].get("requestReason")
+            self._send("tool-approval-request", toolCallId=id, approvalId=id_asked, reason=reason)
+        if (restates or is_moved) and state.startswith("output-"):
+            outcome = {name: new[name] for name in ("output", "errorText") if name in new}
+            chunk = {"type": f"tool-{state}", "toolCallId": id, "providerExecuted": True}
+            self._out.append(b"data: %b\n\n" % encode(chunk | outcome))  # an output may be null
+
+    # Ahead of the log
+
+    def _say(self, type: str, attempt: str, text: str) -> None:
+        key = f"{type}:{attempt}"
+        draft = self._drafts.get(key)
+        if draft is None:
+            is_answer = f"tool:{attempt}" in self.transcript.homes  # of a call that is logged
+            step = self.transcript.step + (not is_answer)
+            draft = self._open(attempt, Part(key, step, prose(type, attempt, "")))
+        draft.pieces.append(text)
+        self._out.append(draft.template % encode(text))
+
+    def _argue(self, event: ev.ArgsDelta) -> None:
+        key = f"tool:{event.id}"
+        draft = self._drafts.get(key)
+        if draft is None:
+            call = {"toolCallId": event.id, "toolName": event.name, "providerExecuted": True}
+            draft = self._open(event.attempt, Part(key, self.transcript.step + 1, call))
+        draft.pieces.append(event.text)
+        self._out.append(draft.template % encode(event.text))
+
+    def _open(self, attempt: str, part: Part) -> _Draft:
+        self._enter(part.step)
+        json = part.json
+        if id := json.get("toolCallId"):
+            self._send("tool-input-start", **json)
+            template = delta_frame("tool-input-delta", "inputTextDelta", toolCallId=id)
+        else:
+            self._send(
+                f"{json['type']}-start", id=part.key, providerMetadata=json["providerMetadata"]
+            )
+            template = delta_frame(f"{json['type']}-delta", id=part.key)
+        self._drafts[part.key] = _Draft(attempt, part, template)
+        return self._drafts[part.key]
+
+    def _reset(self, keys: Collection[str]) -> None:
+        """Take parts back. A client can only empty its last step, so the rest of it is resent."""
+        if not keys:
+            return
+        if any(self._shown[key].step != self._step for key in keys if key in self._shown):
+            self._is_false = True
+            return
+        self._send("reset-step", reason=_TAKEN_BACK)
+        logged = [part for part in self._shown.values() if part.step == self._step]
+        drafts, self._drafts = self._drafts, {}
+        for part in logged:
+            del self._shown[part.key]
+        for part in self._as_logged(part.key for part in logged if part.key not in keys):
+            self._put(part)
+        for draft in (draft for key, draft in drafts.items() if key not in keys):
+            again = self._open(draft.attempt, draft.part)
+            again.pieces = draft.pieces
+            self._out.append(again.template % encode("".join(draft.pieces)))
+
+    def _as_logged(self, keys: Iterable[str]) -> list[Part]:
+        homes = self.transcript.homes
+        return [homes[key].parts[key] for key in keys if key in homes]
+
+    def _enter(self, step: int) -> None:
+        """Make room for a new part."""
+        self._start(self.transcript.reply_id)
+        if self._step is None or step > self._step:
+            self._reset(list(self._drafts))
+            if self._step is not None:
+                self._send("finish-step")
+            self._send("start-step")
+            self._step = step
+
+    def _start(self, message_id: str | None) -> None:
+        if not self._started:
+            self._started = True
+            self._send("start", messageId=message_id)
+
+    def _send(self, type: str, **fields: Any) -> None:
+        self._out.append(frame(type, **fields))

@@ -1,0 +1,304 @@
+"""One request of `useChat`, from the client's messages to the last chunk."""
+
+from collections.abc import Callable, Sequence
+from contextlib import aclosing, suppress
+from typing import Any, Unpack
+
+from starlette.responses import Response
+
+from turnlog import (
+    Answer,
+    InvalidInput,
+    Key,
+    Message,
+    Result,
+    RunOptions,
+    TakenOver,
+    UnknownSession,
+)
+from turnlog import events as ev
+from turnlog.server.ai_sdk.encoder import ChunkEncoder
+from turnlog.server.ai_sdk.parts import key_of as key_of_part
+from turnlog.server.ai_sdk.request import ChatRequest
+from turnlog.server.ai_sdk.transcript import Transcript, UIMessage
+from turnlog.server.client_tools import ClientTool, tools_for
+from turnlog.server.connection import Connection
+from turnlog.server.edits import differs, edit_of, key_of, undoes_an_operator
+from turnlog.server.errors import HTTPError, Json
+from turnlog.server.following import Follower
+from turnlog.server.service import Service
+from turnlog.server.sse import EventStream, Frames
+from turnlog.server.thread import NO_TURN, Thread, read_until
+from turnlog.server.waits import live_waits, own_waits, passed_over
+from turnlog.session.conversation import Conversation, EndItem, Projection
+
+
+async def send(connection: Connection, service: Service) -> Response:
+    """Take a message, an edit, a regeneration or answers, and stream the reply."""
+    request = await connection.body(ChatRequest)
+    exchange = Exchange(request.id, connection, service, request.declared)
+    return exchange.respond(await exchange.plan(request))
+
+
+async def resume(connection: Connection, service: Service) -> Response:
+    """The reply of a turn that runs or waits, from its start; or no content."""
+    exchange = Exchange(connection.path_param("chat"), connection, service)
+    chunks = await exchange.plan_resume()
+    return exchange.respond(chunks) if chunks else Response(status_code=204)
+
+
+async def history(connection: Connection, service: Service) -> Response:
+    """A chat's messages. One that has not begun has none."""
+    caller, chat = connection.caller, connection.path_param("chat")
+    view, events = service.view(caller), []
+    async with connection.reading():
+        with suppress(UnknownSession):
+            events = await service.agent.events(chat, user=caller.user)
+        messages = Transcript(view, Conversation(view.events(events)).items).messages
+    return Json([message.json() for message in messages if message.parts])
+
+
+class Exchange:
+    """A `plan` reads the log and raises for a bad request. The chunks that it gives do the rest."""
+
+    def __init__(
+        self,
+        session: str,
+        connection: Connection,
+        service: Service,
+        declared: Sequence[ClientTool] = (),
+    ) -> None:
+        self._connection, self._service, self._declared = connection, service, declared
+        self._agent, self._key = service.agent, Key(connection.caller.user, session)
+        self._view = service.view(connection.caller)
+        self._deltas = connection.request.query_params.get("deltas") != "false"
+        self._log, self._head, self._turn = Thread(), 0, NO_TURN
+        self._encoder = ChunkEncoder(Transcript(self._view), Projection())
+        self._began = False
+        self._result: Result[Any] | None = None
+
+    def respond(self, chunks: Frames) -> Response:
+        """The response that streams these chunks."""
+        response = EventStream(chunks, self._connection, self._fail, until=self._service.closed)
+        response.headers["x-vercel-ai-ui-message-stream"] = "v1"
+        return response
+
+    def _fail(self, error: HTTPError) -> bytes:
+        return self._encoder.fail(error)
+
+    # What a request means
+
+    async def plan(self, request: ChatRequest) -> Frames:
+        """What to do for a posted request."""
+        subject = request.subject
+        if subject.role == "assistant":
+            return await self._plan_answers(request)
+        if subject.role != "user":
+            raise InvalidInput("The last message must be the user's, or a reply with answers.")
+        message = subject.said()
+        with suppress(UnknownSession):
+            self._turn = await self._agent.latest_turn(self._key.session, user=self._key.user)
+        if request.message_id or request.trigger == "regenerate-message":
+            await self._read(lambda log: message.id in log.places)
+        elif self._turn.status != "over" or self._has_failed:
+            await self._read(lambda log: True)
+        if message.id in self._log.places:
+            return self._plan_again(request, message)
+        return await self._plan_message(request, message)
+
+    async def plan_resume(self) -> Frames | None:
+        """What to show a client that has reloaded, if a turn is open."""
+        await self._read(lambda log: True)
+        if self._turn.status == "over":
+            return None
+        transcript = self._prime()
+        return self._catch_up([m for m in transcript.messages[-1:] if m.id == transcript.reply_id])
+
+    async def _plan_message(self, request: ChatRequest, message: Message) -> Frames:
+        """A new message ends what its sender was asked, and has left unanswered."""
+        waits, key = self._turn.pending, key_of(message, self._log.rewound)
+        own = [] if self._turn.operator else await own_waits(self._agent, self._view, waits)
+        answers = list(request.answers(own))
+        if own and len(own) == len(waits) and not answers:  # a turn of its own can be edited
+            return self._send(message, [message], key=key, if_pending="cancel")
+        if waits:  # those that go on are not news, and nothing of their reply can be reached
+            self._prime().reply_id = f"reply:{self._head}"
+        return self._send(message, [*answers, *passed_over(own, answers), message], key=key)
+
+    def _plan_again(self, request: ChatRequest, message: Message) -> Frames:
+        """For a message that the log has: an edit, a regeneration, or just a repeat."""
+        log, place = self._log, self._log.places[message.id]
+        line = log.lines[place]
+        if line.message.role != "user":
+            raise InvalidInput(f"The id {message.id!r:.80} belongs to a reply.")
+        replies = self._replies_to(message)
+        is_edit = request.message_id == message.id and differs(message, line.message)
+        if not (is_edit or self._regenerates(request, replies, line.turn)):
+            return self._catch_up(replies, line.turn)
+        if self._turn.operator:
+            raise TakenOver(self._turn.operator)
+        edit = edit_of(log, place, [message if is_edit else line.message])
+        if edit is None or (undoes_an_operator(log, edit.turn) and not self._view.caller.operator):
+            why = "It was sent to an operator, or one has replied since."
+            raise HTTPError(409, "not_editable", f"This message cannot be sent anew. {why}")
+        if edit.takes_more:  # replies above it, which the client would go on showing
+            why = "It came in the middle of a turn. Edit the message that began that turn."
+            raise HTTPError(409, "not_editable", f"This message cannot be sent anew. {why}")
+        self._encoder = ChunkEncoder(Transcript(self._view), Projection())
+        return self._send(message, edit.messages, key=edit.key, rewind=edit.turn)
+
+    def _regenerates(
+        self, request: ChatRequest, replies: list[UIMessage], turn: int | None
+    ) -> bool:
+        """A client also tries again with `regenerate`, after any error."""
+        if request.trigger != "regenerate-message":
+            return False
+        if (named := request.message_id) and named.startswith("reply:"):
+            return any(reply.id == named for reply in replies)  # or else that has been done
+        is_unfinished = self._turn.status == "running" or self._has_failed
+        return not (turn == self._turn.number and is_unfinished)
+
+    async def _plan_answers(self, request: ChatRequest) -> Frames:
+        held = request.subject.parts
+        keys = [key for part in held if (key := key_of_part(part))]
+
+        def reaches(log: Thread) -> bool:
+            homes = Transcript(self._view, log.items).homes
+            return not keys or any(key in homes for key in keys)
+
+        await self._read(reaches)
+        homes = self._prime().homes
+        replies = list({homes[key].id: homes[key] for key in keys if key in homes}.values())
+        if not self._head or (keys and not replies and self._turn.status != "running"):
+            raise HTTPError(409, "unknown_message", "This chat has no such reply. Load it again.")
+        self._encoder.adopt(held)
+        waits = [*self._turn.pending, *self._turn.background_pending]
+        live = await live_waits(self._agent, waits)
+        if (answers := list(request.answers(live))) or len(live) < len(waits):
+            return self._answer(answers)
+        return self._catch_up(replies, replies[-1].turn if replies else None)
+
+    # Doing it
+
+    async def _send(
+        self,
+        message: Message,
+        inputs: Sequence[Message | Answer],
+        **options: Unpack[RunOptions[Any]],
+    ) -> Frames:
+        rewind = options.get("rewind")
+        if rewind and self._turn.status == "running":
+            self._agent.model.check([message])
+            await self._agent.cancel(self._key.session, user=self._key.user)
+        async with aclosing(self._run(inputs, **options)) as chunks:
+            async for chunk in chunks:
+                yield chunk
+        result = self._result
+        if self._began or result is None:
+            yield self._encoder.finish(result)
+        elif result.turn:  # another request has run its turn
+            await self._read(lambda log: message.id in log.places)
+            replies, place = self._replies_to(message), self._log.places.get(message.id)
+            if place is None or (rewind and not replies):
+                raise HTTPError(409, "unknown_message", "That was taken back. Load the chat again.")
+            async with aclosing(self._catch_up(replies, result.turn)) as chunks:
+                async for chunk in chunks:
+                    yield chunk
+        elif result.text:  # a guard's
+            self._encoder.reply(result.text)
+            yield self._encoder.finish(result)
+        else:
+            raise HTTPError(403, "blocked", result.stop_reason or "The message was blocked.")
+
+    async def _answer(self, answers: list[Answer]) -> Frames:
+        async with aclosing(self._run(answers)) as chunks:
+            async for chunk in chunks:
+                yield chunk
+        if not self._began:  # they were for the background, or another request gave them first
+            session, user = self._key.session, self._key.user
+            self._show(await self._agent.events(session, user=user, after=self._head))
+        self._encoder.refresh()
+        yield self._encoder.finish(self._result if self._began else None)
+
+    async def _catch_up(self, replies: list[UIMessage], turn: int | None = None) -> Frames:
+        """Show replies as they stand, and then the rest of their turn, by default the latest."""
+        for reply in replies:
+            self._encoder.show(reply)
+        yield self._encoder.flush()
+        is_latest = turn in (None, self._turn.number)
+        ends = [x.result for x in self._log.items if isinstance(x, EndItem) and x.turn == turn]
+        self._result = self._turn.result if is_latest else ends[-1] if ends else None
+        if is_latest and (self._has_failed or self._turn.status == "running"):
+            async with aclosing(self._run([]) if self._has_failed else self._follow()) as chunks:
+                async for chunk in chunks:
+                    yield chunk
+        if self._result and self._result.reason == "failed":
+            raise HTTPError(502, "turn_failed", "The turn failed. Send it again to retry.")
+        yield self._encoder.finish(self._result)
+
+    async def _run(
+        self, inputs: Sequence[Message | Answer], **options: Unpack[RunOptions[Any]]
+    ) -> Frames:
+        self._connection.store_inputs([*inputs, *self._declared])
+        options = {
+            "session": self._key.session,
+            "if_pending": "queue",
+            "if_running": "queue",
+            **options,
+        }
+        options["tools"] = tools_for(self._agent, self._declared)
+        run = self._service.run(self._view, *inputs, **options)
+        async with aclosing(run) as batches:
+            async for batch in batches:
+                yield self._show(batch)
+
+    async def _follow(self) -> Frames:
+        def is_over() -> object:
+            return self._result and self._result.turn >= self._turn.number
+
+        follower = Follower(
+            self._service, self._key, self._head, self._log.events,
+            lambda event: self._show([event]), deltas=self._deltas,
+        )  # fmt: skip
+        async with aclosing(follower.frames(is_over)) as chunks:
+            async for chunk in chunks:
+                yield chunk
+
+    def _show(self, events: Sequence[ev.Event]) -> bytes:
+        for event in events:
+            if not isinstance(event, ev.DurableEvent):
+                if self._deltas and (shown := self._view.event(event)):
+                    self._encoder.take(shown)
+                continue
+            self._began |= isinstance(event, ev.TurnStarted | ev.TurnResumed)
+            if isinstance(event, ev.TurnFinished):
+                self._result = self._view.result(event.result)
+            if event.seq > self._head:
+                self._head = event.seq
+                if shown := self._view.event(event):
+                    self._encoder.take(shown)
+        return self._encoder.flush()
+
+    # The log
+
+    @property
+    def _has_failed(self) -> bool:
+        return self._turn.result is not None and self._turn.result.reason == "failed"
+
+    async def _read(self, enough: Callable[[Thread], bool]) -> None:
+        async with self._connection.reading():
+            self._log, self._head, self._turn = await read_until(self._agent, self._key, enough)
+
+    def _prime(self) -> Transcript:
+        """Have the encoder go on from what was read."""
+        events = self._view.events(self._log.events)
+        transcript = Transcript(self._view, Conversation(events).items)
+        self._encoder = ChunkEncoder(transcript, Projection(events))
+        return transcript
+
+    def _replies_to(self, message: Message) -> list[UIMessage]:
+        """What the agent said after a message, in the same turn."""
+        messages = self._prime().messages
+        place = next((n for n, each in enumerate(messages) if each.id == message.id), None)
+        later = [] if place is None else messages[place:]
+        return [m for m in later if m.id.startswith("reply:") and m.turn == later[0].turn]

@@ -1,0 +1,119 @@
+"""What `useChat` sends, and its parts as turnlog's own values."""
+
+import binascii
+from base64 import b64decode
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Any, Literal
+from urllib.parse import unquote_to_bytes
+
+from msgspec import Meta, Struct, ValidationError, convert
+
+from turnlog import Answer, Approve, Deny, InvalidInput, Media, Message, Pending, Provide
+from turnlog.server.client_tools import ClientTool
+from turnlog.server.wire import Id, Json
+
+
+class ClientMessage(Struct, frozen=True):
+    """A message of the client's copy. Only a user's new one has its content read."""
+
+    id: Id
+    role: Literal["system", "user", "assistant"]
+    parts: list[dict[str, Any]]
+
+    def said(self) -> Message:
+        """The user's message, under the client's id."""
+        content = [each for part in self.parts if (each := _content_of(part))]
+        if not any(isinstance(each, Media) or each.strip() for each in content):
+            raise InvalidInput("A message needs text or a file.")
+        return Message.user(*content, id=self.id)
+
+
+class ChatRequest(Struct, frozen=True, rename="camel"):
+    """The body that the default transport posts. `tools` is a list, or an object by name."""
+
+    id: Id
+    messages: Annotated[list[ClientMessage], Meta(min_length=1)]
+    trigger: Literal["submit-message", "regenerate-message"] = "submit-message"
+    message_id: str | None = None
+    tools: list[ClientTool] | dict[str, dict[str, Any]] | None = None
+
+    @property
+    def subject(self) -> ClientMessage:
+        """The user's message that is sent, or the reply that is to go on."""
+        named = (m for m in self.messages if m.id == self.message_id and m.role == "assistant")
+        return next(named, self.messages[-1])
+
+    @property
+    def declared(self) -> list[ClientTool]:
+        """The tools that the client runs."""
+        if not isinstance(self.tools, dict):
+            return self.tools or []
+        try:
+            return [convert(each | {"name": name}, ClientTool) for name, each in self.tools.items()]
+        except ValidationError as error:
+            raise InvalidInput(f"A tool is wrong: {error!s:.300}") from None
+
+    def answers(self, waits: Iterable[Pending]) -> Iterator[Answer]:
+        """Its answers to calls that wait now. All else that it says of calls is ignored."""
+        replies = (message for message in self.messages if message.role == "assistant")
+        parts = [part for reply in replies for part in reply.parts] if waits else []
+        for wait in waits:
+            if answer := next(filter(None, (_answer_in(part, wait) for part in parts)), None):
+                yield answer
+
+
+def _answer_in(part: Json, wait: Pending) -> Answer | None:
+    if wait.kind == "approval":
+        match part:
+            case {"state": "approval-responded", "approval": {"id": wait.id} as verdict}:
+                return _verdict(verdict, wait)
+        return None
+    own = wait.call_id if wait.kind == "external" else None
+    if part.get("toolCallId") not in (own or "", f"{wait.kind}:{wait.id}"):
+        return None
+    match part.get("state"):
+        case "output-available":
+            return Provide(wait.id, part.get("output"))
+        case "output-error" if wait.kind == "input":
+            return Deny(wait.id, str(part.get("errorText") or "") or None)
+        case "output-error":
+            return Provide(wait.id, str(part.get("errorText")), error=True)
+    return None
+
+
+def _verdict(verdict: Json, wait: Pending) -> Answer:
+    approved, reason = verdict.get("approved"), verdict.get("reason")
+    if not (isinstance(approved, bool) and isinstance(reason, str | None)):
+        raise InvalidInput(
+            f"The approval {wait.id!r} needs `approved`, true or false, and a `reason` is text."
+        )
+    return Approve(wait.id) if approved else Deny(wait.id, reason)
+
+
+def _content_of(part: Json) -> str | Media | None:
+    """What the model gets of a part. A page's own `data-` parts are not for it."""
+    match part:
+        case {"type": "text", "text": str(text)}:
+            return text
+        case {"type": "file", "mediaType": str(type), "url": str(url)}:
+            name = part.get("filename")
+            return _media(type, url).replace(name=name if isinstance(name, str) else None)
+        case {"type": str(type)} if type.startswith("data-"):
+            return None
+    raise InvalidInput(
+        "A user's message has parts of the types text (with `text`) and file (with `mediaType` "
+        f"and `url`); one of the type {part.get('type')!r:.80} does not fit."
+    )
+
+
+def _media(type: str, url: str) -> Media:
+    if url.startswith(("https://", "http://")):
+        return Media(type, url=url)
+    head, comma, data = url.partition(",")
+    if not (head.startswith("data:") and comma):
+        raise InvalidInput(f"A file's `url` is a data: or http(s): URL, not {url!r:.40}.")
+    try:
+        is_base64 = head.endswith(";base64")
+        return Media(type, b64decode(data, validate=True) if is_base64 else unquote_to_bytes(data))
+    except (binascii.Error, ValueError):
+        raise InvalidInput("A file's data: URL is not valid base64.") from None

@@ -1,0 +1,24 @@
+"""What a new message does to the waits that its sender was to answer."""
+
+from collections.abc import Iterable, Sequence
+
+from turnlog import Answer, Deny, Pending, Sessions
+from turnlog.server.policy import View
+
+
+async def live_waits(sessions: Sessions, waits: Sequence[Pending]) -> list[Pending]:
+    """Those that have not expired, by the store's clock."""
+    now = await sessions.now() if any(wait.expires_at for wait in waits) else 0
+    return [wait for wait in waits if not wait.expired(now)]
+
+
+async def own_waits(sessions: Sessions, view: View, waits: Sequence[Pending]) -> list[Pending]:
+    """Those that the caller could answer now."""
+    return await live_waits(sessions, [wait for wait in waits if view.may_answer(wait)])
+
+
+def passed_over(waits: Iterable[Pending], answers: Iterable[Answer]) -> list[Answer]:
+    """A denial for each of these waits that has no answer."""
+    answered = {answer.id for answer in answers}
+    moved_on = "The user sent a message instead."
+    return [Deny(wait.id, moved_on) for wait in waits if wait.id not in answered]
