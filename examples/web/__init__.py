@@ -1,0 +1,1 @@
+"""A web page for the airline's service desk."""
