@@ -86,7 +86,7 @@ async def _served(
     """Serve the agent with uvicorn. The client runs in a thread whose time does not count."""
     listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    server = uvicorn.Server(uvicorn.Config(create_app(agent), log_config=None, ws="none"))
+    server = uvicorn.Server(uvicorn.Config(create_app(agent, a2a=True), log_config=None, ws="none"))
     serving = asyncio.create_task(server.serve([listener]))
     stack.push_async_callback(asyncio.wait, [serving])
     stack.callback(setattr, server, "should_exit", True)
@@ -111,6 +111,10 @@ async def _served(
     return Line(lambda *turn: asyncio.to_thread(talk, *turn), lambda: time.process_time() - spent)
 
 
+def _events(stream: str) -> list[dict[str, Any]]:
+    return [json.loads(data) for data in re.findall(r"(?m)^data: (\{.*)", stream)]
+
+
 async def agui(agent: Agent, stack: AsyncExitStack) -> Line:
     """`POST /agui`, with its events read to their end."""
 
@@ -119,7 +123,7 @@ async def agui(agent: Agent, stack: AsyncExitStack) -> Line:
 
         def events_of(run: str, **more: object) -> list[dict[str, Any]]:
             stream = post("/agui", {"threadId": session, "runId": run, "messages": [said], **more})
-            return [json.loads(data) for data in re.findall(r"(?m)^data: (.*)", stream)]
+            return _events(stream)
 
         events = events_of("first")
         if waits := events[-1].get("outcome", {}).get("interrupts"):
@@ -129,6 +133,49 @@ async def agui(agent: Agent, stack: AsyncExitStack) -> Line:
             )
         texts = [event for event in events if event["type"] == "TEXT_MESSAGE_CONTENT"]
         return "".join(e["delta"] for e in texts if e["messageId"] == texts[-1]["messageId"])
+
+    return await _served(agent, stack, client)
+
+
+async def ai_sdk(agent: Agent, stack: AsyncExitStack) -> Line:
+    """`POST /ai-sdk`, with its chunks read to their end."""
+
+    def client(post: Post, session: str, message: str) -> str:
+        said = {"id": "said", "role": "user", "parts": [{"type": "text", "text": message}]}
+        chunks = _events(post("/ai-sdk", {"id": session, "messages": [said]}))
+        approved = [
+            {
+                "toolCallId": chunk["toolCallId"],
+                "state": "approval-responded",
+                "approval": {"id": chunk["approvalId"], "approved": True},
+            }
+            for chunk in chunks
+            if chunk["type"] == "tool-approval-request"
+        ]
+        if approved:
+            reply = {"id": chunks[0]["messageId"], "role": "assistant", "parts": approved}
+            chunks = _events(post("/ai-sdk", {"id": session, "messages": [said, reply]}))
+        texts = [chunk for chunk in chunks if chunk["type"] == "text-delta"]
+        return "".join(chunk["delta"] for chunk in texts if chunk["id"] == texts[-1]["id"])
+
+    return await _served(agent, stack, client)
+
+
+async def a2a(agent: Agent, stack: AsyncExitStack) -> Line:
+    """A2A's `SendStreamingMessage`, with its events read to their end."""
+
+    def client(post: Post, session: str, message: str) -> str:
+        def results_of(id: str, part: object) -> list[dict[str, Any]]:
+            said = {"messageId": id, "contextId": session, "role": "ROLE_USER", "parts": [part]}
+            call = {"method": "SendStreamingMessage", "params": {"message": said}}
+            return [e["result"] for e in _events(post("/a2a", {"jsonrpc": "2.0", "id": 1, **call}))]
+
+        results = results_of("said", {"text": message})
+        if asked := results[-1]["statusUpdate"]["status"].get("message"):
+            waits = asked["parts"][1]["data"]["waits"]
+            answers = [{"type": "approve", "id": wait["id"]} for wait in waits]
+            results = results_of("answered", {"data": {"answers": answers}})
+        return results[-2]["artifactUpdate"]["artifact"]["parts"][0]["text"]
 
     return await _served(agent, stack, client)
 
@@ -156,5 +203,7 @@ INTERFACES = {
     "`run_sync`": run_sync,
     "CLI": cli,
     "AG-UI": agui,
+    "AI SDK": ai_sdk,
+    "A2A": a2a,
     "Session API": session_api,
 }
