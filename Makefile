@@ -5,22 +5,32 @@ BIN := $(VENV)/bin
 AGUI_CLIENT := tests/server/agui
 NPM := npm install --no-package-lock --no-audit --no-fund
 
-.PHONY: demo serve test lint test-live test-versions chaos bench docs
+# The console's tools need Node 22. `.ci/run` puts one in .cache, as Debian's is older.
+CONSOLE := PATH="$(CURDIR)/.cache/node/bin:$$PATH" npm --prefix console
+
+.PHONY: demo serve console test lint test-live test-versions chaos bench docs
 
 demo: .venv-demo/installed
 	.venv-demo/bin/turnlog demo
 
 serve: .venv-demo/installed
-	.venv-demo/bin/turnlog serve --open
+	.venv-demo/bin/turnlog serve --samples --open
 
 test: $(VENV)/installed $(AGUI_CLIENT)/node_modules .cache/mcp/node_modules .cache/conformance/node_modules .cache/web/node_modules
 	$(BIN)/pytest -n 2 -rs $(ARGS)
 
-lint: $(VENV)/installed
+console: console/node_modules
+	$(CONSOLE) run --silent format
+	$(CONSOLE) run --silent build
+
+lint: $(VENV)/installed console/node_modules
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python console/openapi.py | $(CONSOLE) run --silent types
+	$(CONSOLE) run --silent lint
+	$(CONSOLE) run --silent check
 
 test-live: $(VENV)/installed
 	PYTHON=$(abspath $(BIN))/python scripts/live-model.sh
@@ -45,6 +55,10 @@ docs: $(VENV)/installed
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+console/node_modules: console/package-lock.json
+	$(CONSOLE) ci --no-audit --no-fund
 	touch $@
 
 # Without npm, the tests that need the real AG-UI client or MCP server skip, and say so.

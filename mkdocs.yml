@@ -53,6 +53,7 @@ nav:
       - stores.md
       - temporal.md
       - server.md
+      - console.md
       - ag-ui.md
       - copilotkit.md
       - ai-sdk.md

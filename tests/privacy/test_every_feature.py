@@ -20,6 +20,7 @@ from turnlog import (
     tool,
 )
 from turnlog.feed.terms import hashed
+from turnlog.feed.worklist import all_work
 from turnlog.harness import Budget, Notes
 from turnlog.server.draft_log import PART
 from turnlog.testing import ScriptedModel, call
@@ -139,6 +140,7 @@ async def catch_up(agent):
     async for _ in agent.feed("warehouse", follow=False):
         pass
     await agent.report(by=["label:mail", "tool"])
+    await all_work(agent._logs)
     return [info.session for info in await agent.search("zanzibar")]
 
 

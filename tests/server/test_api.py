@@ -185,7 +185,7 @@ async def test_the_document_is_valid_and_every_operation_does_as_it_says(shop):
             url = url.replace("search", "search?q=well")
             if body:
                 check(body, operation["requestBody"]["content"])
-            if url.endswith("stream"):
+            if url.endswith(("stream", "changes")):
                 async with client.follow(url) as frames:
                     check(await frames.next(), response["content"])
                 return None
@@ -204,6 +204,9 @@ async def test_the_document_is_valid_and_every_operation_does_as_it_says(shop):
         sent = await attempt("post", "/messages", say() | {"media": [picture]})
         a, b = (wait["id"] for wait in sent["result"]["pending"])
         for path in ("/api/me", "/api/sessions", "/api/search", "/api/waiting", ""):
+            await attempt("get", path)
+        await attempt("post", "/notes", {"text": "Called back"})
+        for path in ("/api/inbox", "/api/changes", "/api/tools", "/notes", "/timeline", "/export"):
             await attempt("get", path)
         answers = [{"type": "approve", "id": a}, {"type": "provide", "id": b, "output": 1}]
         await attempt("post", "/answers", {"answers": answers, "wait": True})

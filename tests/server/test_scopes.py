@@ -11,6 +11,7 @@ from turnlog.testing import call
 BODIES = {
     "redactions": {"message_id": "msg_1"},
     "messages": {"text": "Hi"},
+    "notes": {"text": "Hi"},
     "steer": {"text": "Hi"},
     "replies": {"text": "Hi"},
     "answers": {"answers": [{"type": "approve", "id": "call_1"}]},

@@ -1,5 +1,6 @@
 """`turnlog serve`: an agent on uvicorn."""
 
+import asyncio
 import signal
 import socket
 from urllib.parse import quote
@@ -9,6 +10,7 @@ import click
 from turnlog.cli.options import Duration, model_option, store_option
 from turnlog.cli.target import load_agent
 from turnlog.errors import InvalidInput, needs_extra
+from turnlog.stores.protocol import Store
 
 DEMO = "turnlog.demo:agent"
 GRACE_SECONDS = 3  # after the drain, for the last responses to go out
@@ -31,6 +33,7 @@ GRACE_SECONDS = 3  # after the drain, for the last responses to go out
 @click.option("--prune-waiting", is_flag=True, help="With --retain: also sessions that wait.")
 @click.option("--prune-notes", is_flag=True, help="With --retain: notes, with the last session.")
 @click.option("--a2a", is_flag=True, help="Also serve other agents, by A2A.")
+@click.option("--samples", is_flag=True, help="Add the demo's sample conversations to the store.")
 @click.option("--open", "browse", is_flag=True, help="Open the console in a browser.")
 @store_option
 @model_option
@@ -45,6 +48,7 @@ def serve(
     prune_waiting: bool,
     prune_notes: bool,
     a2a: bool,
+    samples: bool,
     browse: bool,
     store: str | None,
     model: str | None,
@@ -65,6 +69,8 @@ def serve(
         retention = Retention(retain, waiting=prune_waiting, notes=prune_notes)
     elif prune_waiting or prune_notes:
         raise click.UsageError("--prune-waiting and --prune-notes need --retain.")
+    if samples and target != DEMO:
+        raise click.UsageError("--samples is for the demo agent, so give it no MODULE:AGENT.")
     agent = load_agent(target)
     app = create_app(
         agent, token=token, origins=origins, drain_seconds=drain, retention=retention, a2a=a2a
@@ -72,6 +78,8 @@ def serve(
     grace = int(drain) + GRACE_SECONDS
     config = uvicorn.Config(app, log_level="warning", ws="none", timeout_graceful_shutdown=grace)
     with agent.override(store=store, model=model), _listening(host, port, config.backlog) as sock:
+        if samples:
+            asyncio.run(_add_samples(agent.store))
         # uvicorn raises the signal again when it has drained, which would kill the process.
         server = uvicorn.Server(config)
         signal.signal(signal.SIGTERM, server.handle_exit)
@@ -80,6 +88,15 @@ def serve(
         if browse:
             click.launch(url + (f"#token={quote(token, safe='')}" if token else ""))
         server.run([sock])
+
+
+async def _add_samples(store: Store) -> None:
+    from turnlog.demo.samples import add_samples
+
+    try:
+        await add_samples(store)
+    finally:
+        await store.aclose()  # the server runs on another loop
 
 
 def _listening(host: str, port: int, backlog: int) -> socket.socket:

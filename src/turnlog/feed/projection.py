@@ -56,6 +56,10 @@ class Projection(ABC):
     async def statements(self, db: Database, updates: Sequence[Update]) -> list[Statement]:
         """What these updates do to the tables, which nobody else changes meanwhile."""
 
+    async def read(self, logs: Logs, changes: Sequence[Change]) -> list[Update] | None:
+        """The updates, for a projection that stands on something other than the new entries."""
+        return None
+
     def starts_over(self, entry: Entry) -> bool:
         """Whether this entry calls for an update that is a `reset`, and has the whole session."""
         return False
@@ -193,6 +197,8 @@ class _Tables:
         self._batch += 1
 
     async def _read(self, reader: Reader, changes: list[Change]) -> list[Update]:
+        if (own := await self._projection.read(self._logs, changes)) is not None:
+            return own
         store, ids = self._logs.store, [change.id for change in changes]
         ours = f"SELECT session, cursor FROM {self._cursors} WHERE session IN"
         cursors = {row[0]: row[1] for row in await self.db.fetch_among(ours, ids)}

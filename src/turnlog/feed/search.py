@@ -106,6 +106,8 @@ def _terms(update: Update, info: SessionInfo, known: Sequence[Any] | None) -> se
         terms = set(map(int, known[1].split())) - attributes_of(_decode_info(known[0]))
     said, hidden = set[str](), set[str]()
     for entry, path in _standing(update.entries):
+        if isinstance(entry, e.Settled) and entry.result.status in ("error", "unknown"):
+            terms |= hashed("failed", [entry.result.name])
         for text, is_shown in _texts(entry):
             (said if is_shown and not path else hidden).update(terms_of(text))
     return terms | hashed("said", said) | hashed("hidden", hidden - said) | attributes_of(info)
@@ -178,7 +180,9 @@ async def _free_places(db: Database, infos: list[SessionInfo], freed: Collection
         taken |= clashes
 
 
-def conditions_of(text: object, query: Query, *, hidden: bool) -> list[set[int]]:
+def conditions_of(
+    text: object, query: Query, *, hidden: bool, failed_tool: str | None = None
+) -> list[set[int]]:
     """Sets of terms. A session matches if it has one of each. With no word, there are none."""
     if not isinstance(text, str) or len(text) > MAX_QUERY:
         raise InvalidInput(
@@ -188,6 +192,8 @@ def conditions_of(text: object, query: Query, *, hidden: bool) -> list[set[int]]
         hashed("said", [term]) | hashed("hidden", [term] if hidden else [])
         for term in set(terms_of(text, is_query=True))
     ]
+    if failed_tool is not None:
+        words.append(hashed("failed", [failed_tool]))
     return words and words + [{term} for term in attributes_of(query)]
 
 

@@ -47,6 +47,7 @@ def create_app(
     retention: Retention | None = None,
     a2a: bool = False,
     aistio: Aistio | None = None,
+    sign_out: str | None = None,
 ) -> "App":
     """An ASGI app that serves an agent: sessions at `/api`, and a console at `/`.
 
@@ -64,6 +65,7 @@ def create_app(
         retention: How long sessions are kept. By default for ever.
         a2a: Whether to serve other agents at `/a2a`, and publish an agent card.
         aistio: A control plane to join.
+        sign_out: The address at which your site ends a sign-in. The console links to it.
     """
     if recover_every is not None and not recover_every > 0:
         raise InvalidInput(f"recover_every is seconds above 0, or None; not {recover_every!r}.")
@@ -73,7 +75,7 @@ def create_app(
         raise InvalidInput("a2a is True or False, and aistio is an Aistio(url, ...) or None.")
     for tool in agent.tools.values():
         _ = tool.spec  # a tool that has no schema is the application's fault, not a caller's
-    service = Service(agent, policy or Policy(), limits or Limits())
+    service = Service(agent, policy or Policy(), limits or Limits(), sign_out)
     if unknown := _unknown_tools(service.policy.tool_names, agent):
         logger.warning(
             "The Policy names %s, but neither the agent nor a sub-agent has such a tool. "

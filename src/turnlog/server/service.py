@@ -14,6 +14,7 @@ from turnlog.server.drafts import Drafts, RunDrafts
 from turnlog.server.errors import HTTPError, http_error_of
 from turnlog.server.limits import Accounts, Limits
 from turnlog.server.policy import Policy, View
+from turnlog.server.worklist import SharedWorklist
 
 
 class Service:
@@ -24,10 +25,13 @@ class Service:
         closed: Set when it has no more time for running turns.
     """
 
-    def __init__(self, agent: Agent[Any, Any], policy: Policy, limits: Limits) -> None:
-        self.agent, self.policy, self.limits = agent, policy, limits
+    def __init__(
+        self, agent: Agent[Any, Any], policy: Policy, limits: Limits, sign_out: str | None = None
+    ) -> None:
+        self.agent, self.policy, self.limits, self.sign_out = agent, policy, limits, sign_out
         self.accounts, self.drafts = Accounts(limits), Drafts()
         self.closing, self.closed = asyncio.Event(), asyncio.Event()
+        self.worklist = SharedWorklist()
         self._unscoped = agent
         self._pumps: set[asyncio.Task[None]] = set()
         self._held: Counter[str] = Counter()

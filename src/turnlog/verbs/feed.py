@@ -11,6 +11,7 @@ from turnlog.errors import InvalidInput, SessionBusy, StoreError
 from turnlog.feed.projection import Progress, Projection, catch_up, forget, in_use
 from turnlog.feed.reading import FeedBatch, batches, holding, reader_name, tracker_of
 from turnlog.feed.search import SEARCH, conditions_of, matches
+from turnlog.feed.worklist import WORKLIST
 from turnlog.log.titles import with_titles
 from turnlog.reports.tables import REPORT_TABLES
 from turnlog.session.events import FeedEvent
@@ -24,7 +25,7 @@ logger = logging.getLogger("turnlog")
 POLL_SECONDS = 0.1
 FORGET_SECONDS = 2.0
 
-PROJECTIONS: tuple[Projection, ...] = (SEARCH, REPORT_TABLES)
+PROJECTIONS: tuple[Projection, ...] = (SEARCH, REPORT_TABLES, WORKLIST)
 
 
 class Feeding(Connected):
@@ -94,6 +95,7 @@ class Feeding(Connected):
         text: str,
         *,
         hidden: bool = True,
+        failed_tool: str | None = None,
         progress: Progress | None = None,
         **filters: Unpack[Filters],
     ) -> list[SessionInfo]:
@@ -106,10 +108,15 @@ class Feeding(Connected):
             text: Words, codes or Chinese, in any case. Nothing in it is query syntax.
             hidden: Whether to look in what end users may not see: tools' arguments and results,
                 system messages and sub-agents.
+            failed_tool: Only sessions in which a call of this tool ended as `error` or `unknown`.
+                With this, the text may be empty.
             progress: As for `reindex`, while the index catches up.
         """
         logs, query = self._logs, query_of(filters)
-        if not (conditions := conditions_of(text, logs.narrowed(query), hidden=hidden)):
+        conditions = conditions_of(
+            text, logs.narrowed(query), hidden=hidden, failed_tool=failed_tool
+        )
+        if not conditions:
             return []
         found: list[SessionInfo] = []
         db = await catch_up(logs, SEARCH, progress=progress)

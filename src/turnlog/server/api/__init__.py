@@ -8,13 +8,17 @@ from starlette.responses import Response
 
 from turnlog.server.api import (
     acting,
+    changes,
     feed,
     feedback,
     finding,
+    inbox,
     inspecting,
+    notes,
     privacy,
     reading,
     reporting,
+    tools,
 )
 from turnlog.server.api.openapi import describe
 from turnlog.server.errors import Json
@@ -28,6 +32,10 @@ OPERATIONS = (
     *feedback.operations,
     *reporting.operations,
     *privacy.operations,
+    *inbox.operations,
+    *changes.operations,
+    *notes.operations,
+    *tools.operations,
 )
 
 

@@ -51,6 +51,9 @@ async def list_sessions(call: Call, query: Listing) -> SessionPage:
 
 class Searching(Listing, kw_only=True):
     q: Annotated[str, Meta(description="Words, codes or Chinese. Nothing in it is query syntax.")]
+    failed_tool: Annotated[str, Meta(description="A tool that failed. Operators only.")] | None = (
+        None
+    )
 
 
 @operations.at("GET", "/search")
@@ -60,7 +63,11 @@ async def search_sessions(call: Call, query: Searching) -> SessionPage:
     An end user searches what was said in their own. An operator searches everyone's, and also
     tools' arguments and results, system messages and sub-agents.
     """
-    found = await call.agent.search(query.q, hidden=call.caller.operator, **query.filters(call))
+    if query.failed_tool is not None:
+        call.require_operator("filter by a tool's failures")
+    found = await call.agent.search(
+        query.q, hidden=call.caller.operator, failed_tool=query.failed_tool, **query.filters(call)
+    )
     return _page(call, found, query.limit)
 
 

@@ -1,4 +1,4 @@
-"""The operation by which an operator reads what the model saw."""
+"""The operations that look into a turn: where its time went, and what the model saw."""
 
 from typing import Annotated, Any
 
@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 from turnlog import FailedAttempt, LoggedRequest, Message, ToolSpec
 from turnlog.server.api.operation import Call, Operations
 from turnlog.server.api.reading import Log
+from turnlog.server.timeline import Timeline, timeline_of
 from turnlog.session.sent import Outcome
 from turnlog.session.usage import Tokens
 
@@ -67,3 +68,26 @@ def _shown(request: LoggedRequest) -> ModelRequest:
     fields = msgspec.structs.asdict(request)
     fields |= {"settings": msgspec.to_builtins(request.settings), "usage": request.usage.tokens}
     return ModelRequest(**fields, cost=request.usage.cost if request.usage.requests else None)
+
+
+class OneTurn(Struct):
+    turn: Annotated[int, Meta(ge=1, description="By default the latest.")] | None = None
+
+
+@operations.at("GET", "/sessions/{session}/timeline")
+async def get_timeline(call: Call, query: OneTurn) -> Timeline:
+    """Account for the time of one turn. Only an operator sees retries, sub-agents and cost."""
+    return await timeline_of(call.agent, call.view, call.key, query.turn)
+
+
+class Export(Struct):
+    """A session as JSON Lines, as `turnlog export` writes it."""
+
+    lines: str
+
+
+@operations.at("GET", "/sessions/{session}/export")
+async def export_session(call: Call) -> Export:
+    """Export a session, to replay it as a test, once no turn runs in it. Operators only."""
+    call.require_operator("export a session")
+    return Export((await call.agent.export(**call.where)).decode(errors="replace"))

@@ -8,15 +8,11 @@ from typing import Any
 import msgspec
 
 import turnlog
-from turnlog.server.api.events import Provisional, SessionEvent
-from turnlog.server.api.items import Item
 from turnlog.server.api.operation import CSV, Operation
 from turnlog.server.errors import Failure
 from turnlog.server.sse import Frames
 
 Schemas = dict[Any, dict[str, Any]]
-
-_STREAMED = SessionEvent | Item | Provisional
 
 
 def _parameter(place: str, name: str, description: str) -> dict[str, Any]:
@@ -34,9 +30,9 @@ _SESSION = [
 def describe(operations: Sequence[Operation]) -> dict[str, Any]:
     """The document."""
     used = [op.types.get(part) for op in operations for part in ("body", "return")]
+    used += [op.sends for op in operations]
     types = [
         Failure,
-        _STREAMED,
         *(each for each in used if each not in (None, NoneType, Frames, CSV)),
     ]
     references, components = msgspec.json.schema_components(
@@ -62,7 +58,7 @@ def _operation(op: Operation, schemas: Schemas) -> dict[str, Any]:
     summary, _, description = (inspect.getdoc(op.handler) or "").partition("\n\n")
     success: dict[str, Any] = {"description": "Success."}
     if op.types["return"] == Frames:
-        success["content"] = {"text/event-stream": {"schema": schemas[_STREAMED]}}
+        success["content"] = {"text/event-stream": {"schema": schemas[op.sends]}}
     elif op.types["return"] is CSV:
         success["content"] = {"text/csv": {"schema": {"type": "string"}}}
     elif op.types["return"] is not NoneType:

@@ -97,6 +97,7 @@ class Operation:
 
     Attributes:
         header: The name of a header that the handler reads, and what it is for.
+        sends: The type of each frame, if the handler streams.
     """
 
     method: str
@@ -104,6 +105,7 @@ class Operation:
     handler: Handler
     status: int
     header: tuple[str, str] | None
+    sends: Any
 
     @cached_property
     def types(self) -> dict[str, Any]:
@@ -138,12 +140,17 @@ class Operations(list[Operation]):
     """The operations of one module."""
 
     def at(
-        self, method: str, path: str, status: int = 200, header: tuple[str, str] | None = None
+        self,
+        method: str,
+        path: str,
+        status: int = 200,
+        header: tuple[str, str] | None = None,
+        sends: Any = None,
     ) -> Callable[[Handler], Handler]:
         """Decorates a handler, to serve it at this path under `/api`."""
 
         def add(handler: Handler) -> Handler:
-            self.append(Operation(method, f"/api{path}", handler, status, header))
+            self.append(Operation(method, f"/api{path}", handler, status, header, sends))
             return handler
 
         return add

@@ -9,6 +9,7 @@ from turnlog import events as ev
 from turnlog.server.api.events import (
     STRIDE,
     Ending,
+    Provisional,
     SessionEvent,
     SessionEvents,
     Wait,
@@ -33,20 +34,22 @@ EventId = Annotated[int, Meta(ge=0, lt=2**53, description="Only events past this
 Child = Annotated[str, Meta(description="The id of a sub-agent's call, to read its own log.")]
 
 _RESUME = ("Last-Event-ID", "Overrides `after`. A browser's EventSource sends it by itself.")
+_STREAMED = SessionEvent | Item | Provisional
 
 
-class Identity(Struct):
-    """The caller, and the name of the agent."""
+class Identity(Struct, omit_defaults=True):
+    """The caller, the name of the agent, and the address at which the site ends a sign-in."""
 
     user: str
     operator: bool
     agent: str
+    sign_out: str | None = None
 
 
 @operations.at("GET", "/me")
 async def identify(call: Call) -> Identity:
     """Say who the server takes the caller for."""
-    return Identity(call.caller.user, call.caller.operator, call.agent.name)
+    return Identity(call.caller.user, call.caller.operator, call.agent.name, call.service.sign_out)
 
 
 class Amount(Struct):
@@ -192,7 +195,7 @@ class Following(Log):
     items: Annotated[bool, Meta(description="The conversation's items, not events.")] = False
 
 
-@operations.at("GET", "/sessions/{session}/stream", header=_RESUME)
+@operations.at("GET", "/sessions/{session}/stream", header=_RESUME, sends=_STREAMED)
 async def follow_events(call: Call, query: Following) -> Frames:
     """Follow session events as SSE: those so far, then new ones as any replica commits them.
 

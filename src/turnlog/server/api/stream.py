@@ -6,7 +6,15 @@ from msgspec.json import encode
 
 from turnlog import Event
 from turnlog import events as ev
-from turnlog.server.api.events import STRIDE, Delta, Idle, Retraction, Rewound, SessionEvents
+from turnlog.server.api.events import (
+    STRIDE,
+    Delta,
+    Idle,
+    Redacted,
+    Retraction,
+    Rewound,
+    SessionEvents,
+)
 from turnlog.server.api.items import item_of
 from turnlog.server.following import Follower
 from turnlog.server.sse import Frames
@@ -39,7 +47,7 @@ class StreamEncoder:
         if (last_id := (event.seq + 1) * STRIDE - 2) <= self._events.after:
             return b""
         shown = [item_of(item, self._view) for item in items]
-        frames = [*shown, *(each for each in events if isinstance(each, Idle | Rewound))]
+        frames = [*shown, *(each for each in events if isinstance(each, Idle | Rewound | Redacted))]
         return b"%bid: %d\n\n" % (b"".join(map(_data, frames)), last_id)
 
 

@@ -1,5 +1,9 @@
-"""Serves the console: the page, script and style files beside this one, which hold no secret."""
+"""Serves the console: the files beside this one, which hold no secret.
 
+The script and the styles are built from the repository's `console/` folder.
+"""
+
+from hashlib import sha256
 from pathlib import Path
 
 from starlette.requests import Request
@@ -10,6 +14,7 @@ _TYPES = {
     ".html": "text/html",
     ".js": "text/javascript",
     ".css": "text/css",
+    ".txt": "text/plain",
     ".svg": "image/svg+xml",
 }
 
@@ -35,8 +40,11 @@ def routes() -> list[Route]:
 
 def _route(file: Path) -> Route:
     content = file.read_bytes()
+    headers = {**_HEADERS, "etag": f'"{sha256(content).hexdigest()[:32]}"'}
 
     async def respond(request: Request) -> Response:
-        return Response(content, headers=_HEADERS, media_type=_TYPES[file.suffix])
+        if request.headers.get("if-none-match") == headers["etag"]:
+            return Response(status_code=304, headers=headers)
+        return Response(content, headers=headers, media_type=_TYPES[file.suffix])
 
     return Route("/" if file.name == "index.html" else f"/console/{file.name}", respond)
