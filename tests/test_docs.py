@@ -1,64 +1,70 @@
-"""Every Python example in the README and the manual runs, and both languages have the same ones."""
+"""Every Python example in the manual runs: today's, in both languages, and those of 0.1."""
 
-import os
-import re
 import subprocess
-import sys
-import textwrap
-from pathlib import Path
 
 import pytest
 
+from tests.manual import ROOT, blocks_in, python, run_blocks
 from tests.models.mock import Call, MockProvider
+from tests.upgrade.release import RELEASE
 
-ROOT = Path(__file__).parent.parent
 TRANSLATIONS = sorted((ROOT / "docs/zh").glob("*.md"))
-
-RUNNER = """
-import ast, asyncio, sys
-code = compile(sys.stdin.read(), sys.argv[1], "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, True)
-if coroutine := eval(code, globals()):
-    asyncio.run(coroutine)
-"""
+RELEASED_PAGES = [
+    "ag-ui", "ending-a-turn", "events", "harness", "importing", "index", "log-format", "mcp",
+    "middleware", "models", "observers", "server", "sessions", "stores", "temporal", "testing",
+    "tools", "waiting",
+]  # fmt: skip
 
 
 def examples(page):
-    blocks = re.findall(r"^( *)```python\n(.*?)^\1```", page.read_text("utf-8"), re.M | re.S)
-    return [textwrap.dedent(code) for _, code in blocks]
+    return blocks_in(page.read_text("utf-8"))
 
 
-def python(*args, cwd, env, code=""):
-    done = subprocess.run(
-        [sys.executable, *args],
-        input=code,
-        cwd=cwd,
-        env=os.environ | env,
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
+def git(*arguments):
+    done = subprocess.run(["git", *arguments], cwd=ROOT, capture_output=True, encoding="utf-8")
+    if done.returncode:
+        pytest.skip(f"this checkout lacks the commit {RELEASE}")
     return done.stdout
 
 
-def run_page(page, folder, env):
-    return python("-c", RUNNER, page.name, cwd=folder, env=env, code="\n".join(examples(page)))
+def check_page(blocks, name, folder):
+    assert blocks
+    with MockProvider() as provider:
+        run_blocks(blocks, name, folder, provider.env)
+    assert provider.requests == []
+
+
+def check_readme(blocks, folder):
+    with MockProvider(Call("refund", {"order": "A1", "cents": 500}), "Done.") as provider:
+        assert run_blocks(blocks, "README.md", folder, provider.env) == "Done.\n"
+    assert b"Refunded 500 cents on A1." in provider.requests[1].raw
 
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in sorted((ROOT / "docs").glob("*.md")) if examples(page)],
+    [p for p in sorted((ROOT / "docs").glob("*.md")) if examples(p) and p.stem != "tutorial"],
     ids=lambda page: page.stem,
 )
 def test_the_manual_runs(page, tmp_path):
-    with MockProvider() as provider:
-        run_page(page, tmp_path, provider.env)
-    assert provider.requests == []
+    check_page(examples(page), page.name, tmp_path)
 
 
 def test_the_readme_runs(tmp_path):
-    with MockProvider(Call("refund", {"order": "A1", "cents": 500}), "Done.") as provider:
-        assert run_page(ROOT / "README.md", tmp_path, provider.env) == "Done.\n"
-    assert b"Refunded 500 cents on A1." in provider.requests[1].raw
+    check_readme(examples(ROOT / "README.md"), tmp_path)
+
+
+@pytest.mark.parametrize("page", RELEASED_PAGES)
+def test_the_released_manual_runs_unchanged(page, tmp_path):
+    check_page(blocks_in(git("show", f"{RELEASE}:docs/{page}.md")), page, tmp_path)
+
+
+def test_the_released_readme_runs_unchanged(tmp_path):
+    check_readme(blocks_in(git("show", f"{RELEASE}:README.md")), tmp_path)
+
+
+def test_no_released_page_is_left_out():
+    found = git("grep", "--files-with-matches", "```python", RELEASE, "--", ":(glob)docs/*.md")
+    assert found.split() == [f"{RELEASE}:docs/{page}.md" for page in RELEASED_PAGES]
 
 
 @pytest.mark.parametrize("page", TRANSLATIONS, ids=lambda page: page.stem)

@@ -88,25 +88,41 @@ class Agent(Sessions, Generic[DepsT, OutputT]):
     """An agent. Nothing connects, and no key is needed, until it is first used.
 
     Args:
-        model: `"provider:name"`, a `Model`, or a function of the context that gives either for
-            each run, so that tenants can have their own models and keys.
-        name: Its name as a sub-agent, and in the log. `recover` takes only turns of this name,
-            and a named agent takes no answers for another.
+        model: `"provider:name"`, a `Model`, or a function of the context that gives either for each
+            run, so that tenants can have their own models and keys.
+        name: Its name as a sub-agent, and in the log. `recover` takes only turns of this name, and
+            a named agent takes no answers for another.
         description: What a parent's model is told of it, as a sub-agent.
         instructions: The system prompt, or a function of the context that gives it.
         tools: Tools, plain functions, toolsets and other agents.
         handoffs: Agents that it may hand the conversation to, which gives the model a tool
             `transfer_to_<name>` for each. A name stands for another agent of the same team.
         max_handoffs: How often one turn may be handed on before it ends as `limit`.
+        middleware: Code that runs around the agent's work. The first is the outermost.
+        store: A URL or a `Store`. By default `TURNLOG_STORE`, or else SQLite in `.turnlog/`.
         deps: A function of `(user, session)` that gives `ctx.deps`, in whatever process.
         output: A type. The turn ends when the model gives a valid value of it.
+        settings: Defaults for its requests, such as `Settings(temperature=0)`.
         require_terminal: Whether a turn must end with a terminal tool, not with plain text.
         max_steps: The most replies of the model in one turn.
         token_budget: Once a turn has spent this many tokens, it calls no model again.
         time_budget: Seconds after which a run is cut off. Time spent suspended does not count.
         expires_in: Seconds after which a wait expires, unless its tool says otherwise.
+        observers: They are given durable events, as a `Webhook` is.
+        lease_seconds: How long a worker that has died keeps others out of its session.
+        busy_seconds: How long a caller waits for a session before it gets `SessionBusy`.
+        store_retry_seconds: How long a failed write is retried before the run gives up.
 
-    The remaining arguments are those of `Sessions`.
+    Raises:
+        InvalidInput: An argument cannot be used, or two tools have one name.
+
+    Examples:
+        ```python
+        def order_status(order: str) -> str:
+            return "It ships on Monday."
+
+        agent = Agent("openai:gpt-6-luna", name="shop", tools=[order_status])
+        ```
     """
 
     def __init__(
@@ -190,9 +206,35 @@ class Agent(Sessions, Generic[DepsT, OutputT]):
         return self._config.toolbox.tools.copy()
 
     async def run(self, *inputs: Input, **options: Unpack[RunOptions[DepsT]]) -> Result[OutputT]:
-        """Run a turn until it ends or waits. With no input, continue an unfinished one.
+        """Run a turn until it ends or waits.
 
-        Cancelling the caller cancels the turn.
+        Cancelling the caller's task cancels the turn.
+
+        Args:
+            *inputs: A message, as text, `Media` or a `Message`; or answers to waits, such as
+                `Approve`. With none, it continues the session's unfinished or failed turn.
+            **options: `session`, `user` and the other keywords that `RunOptions` describes.
+
+        Returns:
+            How the run ended. If calls wait, its `reason` is `"suspended"` and they are in
+            `pending`.
+
+        Raises:
+            InvalidInput: An input or an option cannot be used. Nothing was stored.
+            InvalidAnswer: An answer fits no wait, or contradicts an earlier answer.
+            PendingCalls: A message came while calls wait, and `if_pending` is `"raise"`.
+            UnknownSession: There is no input, and no such session to continue.
+            TakenOver: An operator has the session, and the answers are someone else's.
+            SessionBusy: Another caller held the session for `busy_seconds`.
+            ModelError: The provider failed after retries. The turn is stored as `failed`.
+            StoreError: The store failed. Try again with the same `key`.
+
+        Examples:
+            ```python
+            agent = Agent(ScriptedModel("It ships on Monday."))
+            result = await agent.run("Where is my order?", session="s1", user="mei")
+            assert (result.reason, result.text) == ("completed", "It ships on Monday.")
+            ```
         """
         run = self._begin(*self._request(inputs, options))
         try:
@@ -202,14 +244,52 @@ class Agent(Sessions, Generic[DepsT, OutputT]):
             raise
 
     def stream(self, *inputs: Input, **options: Unpack[RunOptions[DepsT]]) -> Stream[OutputT]:
-        """`run`, as an async iterator of events. A bare `break` does not close it."""
+        """Run a turn as `run` does, and give its events as they happen.
+
+        Use it with `async with`: closing the stream cancels the turn, but a bare `break` does not
+        close it. Reading it raises what `run` would.
+
+        Args:
+            *inputs: As for `run`.
+            **options: The keywords that `RunOptions` describes.
+
+        Returns:
+            An async iterator of events. The run begins when the first is asked for.
+
+        Raises:
+            InvalidInput: An option cannot be used.
+
+        Examples:
+            ```python
+            async with Agent(ScriptedModel("Hello!")).stream("Hi") as stream:
+                async for event in stream:
+                    if event.type == "text_delta":
+                        print(event.text, end="")
+            ```
+        """
         key, request = self._request(inputs, options)
         return Stream(lambda emit: self._begin(key, request, emit), key.session)
 
     async def start(
         self, *inputs: Input, **options: Unpack[RunOptions[DepsT]]
     ) -> StartedTurn[OutputT]:
-        """Return once the input is committed. The turn goes on without its caller."""
+        """Begin a turn, and return once its input is stored. The turn goes on without its caller.
+
+        If the input is refused, it raises what `run` would.
+
+        Args:
+            *inputs: As for `run`.
+            **options: The keywords that `RunOptions` describes.
+
+        Returns:
+            The turn, whose `result()` waits for its end.
+
+        Examples:
+            ```python
+            turn = await Agent(ScriptedModel("Hello!")).start("Hi")
+            assert (await turn.result()).text == "Hello!"
+            ```
+        """
         run, accepted = self._begin(*self._request(inputs, options)), asyncio.Event()
         run.accepted = accepted.set
         run.outcome.add_done_callback(lambda _: accepted.set())
@@ -227,7 +307,20 @@ class Agent(Sessions, Generic[DepsT, OutputT]):
         return StartedTurn(run)
 
     def run_sync(self, *inputs: Input, **options: Unpack[RunOptions[DepsT]]) -> Result[OutputT]:
-        """`run`, for code without asyncio. It works in any thread, and under a running loop."""
+        """`run`, for code without asyncio. It works in any thread, and raises what `run` does.
+
+        Args:
+            *inputs: As for `run`.
+            **options: The keywords that `RunOptions` describes.
+
+        Returns:
+            How the run ended.
+
+        Examples:
+            ```python
+            assert Agent(ScriptedModel("Hello!")).run_sync("Hi").text == "Hello!"
+            ```
+        """
         return block_on(lambda: self.run(*inputs, **options))
 
     async def notify(
@@ -236,6 +329,9 @@ class Agent(Sessions, Generic[DepsT, OutputT]):
         """Wake the agent with the application's own words, which the user does not see.
 
         Args:
+            text: What the agent is told, such as "The gate has changed to B12."
+            session: The session's name.
+            user: Whose session it is.
             key: Makes it safe to send twice.
 
         Returns:
@@ -245,6 +341,13 @@ class Agent(Sessions, Generic[DepsT, OutputT]):
         Raises:
             UnknownSession: There is no such session.
             InvalidInput: A guard blocked the text.
+
+        Examples:
+            ```python
+            agent = Agent(ScriptedModel("Hello!", "Your gate is now B12."))
+            await agent.run("Hi", session="s1")
+            await agent.notify("The gate has changed to B12.", session="s1", key="gate-b12")
+            ```
         """
         await super().notify(text, session=session, user=user, key=key)
         where, request = key_of(user, session), RunRequest(key=key, due=True)
@@ -270,13 +373,20 @@ class Agent(Sessions, Generic[DepsT, OutputT]):
 
         Args:
             every: Sweep this often, in seconds, until cancelled. Turns that it has begun go on.
-            session: Look only at this session, of `user`.
+            session: Look only at this session.
+            user: Whose `session` it is.
 
         Returns:
             How each turn that it ran ended.
 
         Raises:
             SessionBusy: The one `session` has a writer.
+
+        Examples:
+            ```python
+            for result in await Agent(ScriptedModel(), name="shop").recover():
+                print(result.session, result.reason)
+            ```
         """
 
         def begin(writer: Writer) -> TurnRunner:
@@ -289,7 +399,14 @@ class Agent(Sessions, Generic[DepsT, OutputT]):
         return await sweep.once(None if session is None else key_of(user, session))
 
     def as_tool(self, **options: Unpack[Options]) -> Tool:
-        """The agent as a sub-agent, with a tool's options. `tools=[agent]` does this by itself."""
+        """The agent as a sub-agent, with a tool's options. `tools=[agent]` does this by itself.
+
+        Args:
+            **options: The options that `Tool` describes, such as `timeout` or `background`.
+
+        Returns:
+            A tool with one argument, `task`.
+        """
         description = self.description or f"Hand a task to the agent {self.name!r}."
         return Subagent.of(lambda: self._config, description).replace(**options)
 
@@ -297,7 +414,22 @@ class Agent(Sessions, Generic[DepsT, OutputT]):
     def override(
         self, *, model: str | Model | None = None, store: str | Store | None = None
     ) -> Iterator["Agent[DepsT, OutputT]"]:
-        """Within a `with` block, use another model or store. It is for tests."""
+        """Within a `with` block, use another model or store. It is for tests.
+
+        Args:
+            model: The model to use in place of the agent's.
+            store: The store to use in its place, such as `"memory://"`.
+
+        Yields:
+            The same agent.
+
+        Examples:
+            ```python
+            agent = Agent("openai:gpt-6-luna")
+            with agent.override(model=ScriptedModel("Hello!"), store="memory://"):
+                assert agent.run_sync("Hi").text == "Hello!"
+            ```
+        """
         before = self._config, self._logs
         if model is not None:
             self._config = dataclasses.replace(self._config, model=model_of(model))
@@ -311,8 +443,10 @@ class Agent(Sessions, Generic[DepsT, OutputT]):
     async def aclose(self, *, timeout: float | None = None) -> None:
         """Let running turns and background calls end, then close connections.
 
-        Those that still run after `timeout` seconds are left as a crash leaves them, for `recover`.
         The agent may be used again afterwards.
+
+        Args:
+            timeout: The most seconds to wait. Work that still runs then is left for `recover`.
         """
         await self._config.tasks.drain(timeout, self._logs.retry_seconds)
         toolbox = self._config.toolbox

@@ -35,7 +35,12 @@ class SessionBusy(TurnlogError):
 
 
 class PendingCalls(TurnlogError):
-    """A message arrived while calls wait for an answer. They are in `pending`."""
+    """A message arrived while calls wait for an answer.
+
+    Args:
+        message: The error's text.
+        pending: The waits. They are kept as an attribute.
+    """
 
     def __init__(self, message: str, pending: Sequence[Any] = ()) -> None:
         super().__init__(message)
@@ -43,7 +48,11 @@ class PendingCalls(TurnlogError):
 
 
 class TakenOver(TurnlogError):
-    """An operator has taken the session over. Nothing was stored. `operator` says who."""
+    """An operator has taken the session over. Nothing was stored.
+
+    Args:
+        operator: Who has it. It is kept as an attribute.
+    """
 
     def __init__(self, operator: str) -> None:
         super().__init__("An operator has this session. Hand it back first.")
@@ -51,7 +60,11 @@ class TakenOver(TurnlogError):
 
 
 class LimitReached(TurnlogError):
-    """A request was not made, since a limit such as a budget is reached. `reason` names it."""
+    """A request was not made, since a limit such as a budget is reached.
+
+    Args:
+        reason: Which limit. It is kept as an attribute.
+    """
 
     def __init__(self, reason: str) -> None:
         super().__init__(reason)
@@ -78,7 +91,11 @@ class UnreadableLog(StoreError):
 
 
 class WrongKey(StoreError):
-    """The store is encrypted, and its key was not given. Nothing was changed."""
+    """The store is encrypted, and its key was not given. Nothing was changed.
+
+    Args:
+        message: A text in place of the usual one.
+    """
 
     def __init__(self, message: str = "") -> None:
         super().__init__(message or "The store is encrypted. Give its keys in TURNLOG_KEYS.")
@@ -90,6 +107,9 @@ class Conflict(StoreError):
 
 class ModelError(TurnlogError):
     """A request to a model failed.
+
+    Args:
+        message: What the provider said, without any key.
 
     Attributes:
         kind: What went wrong, in terms that are the same for every provider.

@@ -58,7 +58,14 @@ class Redact(Middleware):
         return ascii([type(self).__qualname__, list(self._finders), patterns])
 
     def apply(self, text: str) -> str:
-        """The text without the personal data, for use elsewhere, as on a tool's result."""
+        """Redact a text of your own, such as a tool's result.
+
+        Args:
+            text: Any text.
+
+        Returns:
+            The text without the personal data.
+        """
         return self._replaced("", text)
 
     async def on_input(self, ctx: Context[Any], message: Message) -> Message:

@@ -23,4 +23,7 @@ class Sessions(
         lease_seconds: How long a writer that has died keeps others out of its session.
         busy_seconds: How long a caller waits for a session before it gets `SessionBusy`.
         store_retry_seconds: How long a failed append is retried before the run gives up.
+
+    Raises:
+        InvalidInput: An argument cannot be used, or two observers have one name.
     """

@@ -12,9 +12,9 @@ import pytest
 
 from tests.feed import reading
 from tests.stores.logs import until
+from tests.upgrade.release import RELEASE
 from turnlog import Sessions
 
-RELEASE = "c7425e5"
 ROOT = Path(__file__).parents[2]
 
 

@@ -23,13 +23,19 @@ def assemble(
     notes: bool = True,
     permissions: Permissions | None = None,
 ) -> list[Middleware]:
-    """The whole harness, for an agent's `middleware=`.
+    """Put the whole harness together.
 
     Args:
         workspace: Where the file and shell tools work. Without one there are neither.
         max_tokens: The budget of `Compaction`.
-        files: A `Files` of your own, or whether to have the usual one; and so for `shell`.
+        files: A `Files` of your own, or whether to have the usual one.
+        shell: A `Shell` of your own, or whether to have the usual one.
         skills: The folders of `Skills`.
+        notes: Whether to have `Notes`.
+        permissions: The rules for calls, if any.
+
+    Returns:
+        The list for an agent's `middleware=`.
     """
     pieces: list[Middleware] = [Compaction(max_tokens)]
     for given, usual in (files, Files), (shell, Shell):

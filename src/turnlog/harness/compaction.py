@@ -42,10 +42,13 @@ class Compaction(Middleware):
 
     Args:
         max_tokens: The budget for one request: instructions, tools and messages.
-        max_result_tokens: How much is shown of one step's tool results; by default a quarter of
-            the budget. The model reads the rest with the tool `read_result`.
+        max_result_tokens: How much is shown of one step's tool results; by default a quarter of the
+            budget. The model reads the rest with the tool `read_result`.
         model: The `Model` that writes summaries. By default the one that the request is for.
         instructions: What that model is told.
+
+    Raises:
+        InvalidInput: A budget is not a whole number above 0, or `model` is not a `Model`.
     """
 
     # So it finds the model that any other middleware has chosen, and none answers for a summary.

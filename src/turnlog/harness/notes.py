@@ -41,6 +41,9 @@ class Notes(Middleware):
 
     Args:
         max_characters: The limit on one user's notes, all of which go into every prompt.
+
+    Raises:
+        InvalidInput: The limit is not above 0.
     """
 
     def __init__(self, max_characters: int = 8000) -> None:
@@ -52,12 +55,25 @@ class Notes(Middleware):
 
     @staticmethod
     async def read(store: Store, user: str = "default") -> dict[str, str]:
-        """A user's notes, by name."""
+        """Read a user's notes.
+
+        Args:
+            store: The agent's store.
+            user: The user's name.
+
+        Returns:
+            The notes, by name.
+        """
         return (await _latest(store, user)).notes
 
     @staticmethod
     async def erase(store: Store, user: str = "default") -> None:
-        """Remove a user's notes, and every earlier version of them."""
+        """Remove a user's notes, and every earlier version of them.
+
+        Args:
+            store: The agent's store.
+            user: The user's name.
+        """
         await store.delete(_key(user))
 
     async def on_system_prompt(self, ctx: Context, prompt: str) -> str:

@@ -46,8 +46,18 @@ class Permissions(Middleware):
     A run raises `InvalidSetup`, and stores nothing, if a `deny` or an `ask` can match no tool.
 
     Args:
-        allow: Tools' names and `Rule`s, as are `ask` and `deny`.
+        allow: Tools' names and `Rule`s for the calls that run at once.
+        ask: The same for calls that wait for approval.
+        deny: The same for calls that are refused.
         default: For a call that no rule names: `"ask"` if `allow` is given, or else `"allow"`.
+
+    Raises:
+        InvalidInput: A rule or `default` has another form.
+
+    Examples:
+        ```python
+        rules = Permissions(allow=["read_file"], deny=[Rule("*_file", path=".env")])
+        ```
     """
 
     def __init__(

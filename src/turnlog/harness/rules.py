@@ -62,28 +62,66 @@ class Rule:
         return f"Rule({', '.join([repr(self.tool), *shown])})"
 
     def names(self, tool: str) -> bool:
-        """Whether it is about the tool of this name."""
+        """Test a tool's name.
+
+        Args:
+            tool: The name.
+
+        Returns:
+            Whether the rule is about that tool.
+        """
         return fnmatchcase(tool, self.tool)
 
     def matches(self, call: ToolUse, *, strictly: bool) -> bool:
-        """Whether it names the call beyond doubt, or, unless `strictly`, on any reading."""
+        """Test a call.
+
+        Args:
+            call: The call.
+            strictly: Whether it must match beyond doubt, as for an `allow`, or on any reading.
+
+        Returns:
+            Whether the rule names it.
+        """
         return self.names(call.name) and self.fits(call.args, strictly=strictly)
 
     def fits(self, args: dict[str, object], *, strictly: bool) -> bool:
-        """`matches`, for the arguments alone."""
+        """Test a call's arguments, whatever its tool.
+
+        Args:
+            args: The arguments.
+            strictly: As for `matches`.
+
+        Returns:
+            Whether they all match.
+        """
         return all(
             name in args and _fits(name, args[name], wanted, strictly)
             for name, wanted in self.arguments.items()
         )
 
     def covers(self, folder: Path, path: str) -> bool:
-        """Whether its `path` names this one of a workspace."""
+        """Test a path against the rule's `path`.
+
+        Args:
+            folder: The workspace's folder.
+            path: A path within it.
+
+        Returns:
+            Whether the rule names it.
+        """
         if callable(wanted := self.arguments["path"]):
             return bool(wanted(path))
         return covers([each for each in _items(wanted) if isinstance(each, str)], folder, path)
 
     def cannot_tell(self, call: ToolUse) -> bool:
-        """Whether it is about the call's command, which is known only once it runs."""
+        """Look for a command that is known only once it runs.
+
+        Args:
+            call: The call.
+
+        Returns:
+            Whether the rule is about such a command of this call.
+        """
         return self.names(call.name) and any(
             is_computed(_command(call.args.get(name, "")))
             for name in self.arguments
@@ -91,7 +129,14 @@ class Rule:
         )
 
     def mismatch(self, tool: Tool) -> str | None:
-        """Why its arguments do not suit this tool, or `None` if they do."""
+        """Check the rule's arguments against a tool's.
+
+        Args:
+            tool: The tool.
+
+        Returns:
+            Why they do not suit it, or `None` if they do.
+        """
         types = argument_types(tool) if self.arguments else {}
         if types is None:
             return None if tool.name == self.tool else f"{tool.name} declares no arguments"

@@ -35,6 +35,9 @@ class Shell(Middleware):
         visible: Further paths that commands may read, such as a virtual environment.
         env: Variables for commands. They get none of this process's.
         sandbox: `False` runs commands on the host, each with an approval.
+
+    Raises:
+        InvalidInput: A limit is not above 0, or a path or a variable cannot be used.
     """
 
     def __init__(

@@ -34,10 +34,13 @@ class Skills(Middleware):
     """Lists skills in the system prompt, and gives the model `load_skill`.
 
     Args:
-        folders: Each is a skill, or holds skills. They are read now, so a mistake shows at once.
+        *folders: Each is a skill, or holds skills. They are read now, so a mistake shows at once.
 
     Attributes:
         skills: By name.
+
+    Raises:
+        InvalidInput: A skill cannot be read, or two have one name.
     """
 
     def __init__(self, *folders: str | os.PathLike[str]) -> None:

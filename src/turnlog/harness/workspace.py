@@ -12,10 +12,14 @@ PRIVATE = ".turnlog"  # the default store's folder, which no tool may see
 
 
 class Workspace:
-    """Gives each user a folder under `root`. Nothing is created until a tool is used.
+    """Gives each user a folder. Nothing is created until a tool is used.
 
     Args:
+        root: The folder that holds the users' folders.
         shared: Every user works in `root` itself, as a coding agent does in a repository.
+
+    Raises:
+        InvalidInput: `root` is not a folder, or the system is neither Linux nor macOS.
     """
 
     def __init__(self, root: str | os.PathLike[str], *, shared: bool = False) -> None:
@@ -26,7 +30,14 @@ class Workspace:
             raise InvalidInput(f"The workspace {str(root)!r} is not a folder.")
 
     def folder(self, user: str = "default") -> Path:
-        """The user's folder, which is created if need be."""
+        """Find a user's folder, and create it if need be.
+
+        Args:
+            user: The user's name.
+
+        Returns:
+            Its path.
+        """
         if self.shared:
             return self.root
         # The digest tells users apart, also where the file system ignores letter case.
@@ -36,7 +47,17 @@ class Workspace:
         return folder
 
     def folder_for(self, ctx: Context) -> Path:
-        """The folder of a run's user, unless the tools could reach the run's store in it."""
+        """Find the folder of a run's user.
+
+        Args:
+            ctx: The run's context.
+
+        Returns:
+            Its path.
+
+        Raises:
+            InvalidSetup: The run's store is in that folder, where tools could read it.
+        """
         folder, store = self.folder(ctx.user), store_folder(ctx)
         if store and store.is_relative_to(folder) and not store.is_relative_to(folder / PRIVATE):
             raise InvalidSetup(

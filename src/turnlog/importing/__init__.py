@@ -50,6 +50,9 @@ async def import_history(
         user: By default the file's own, or else `"default"`.
         external: Tools whose calls in the last step wait for a result, if they have none.
 
+    Returns:
+        The session's names and waits, with notes on what was mended or left out.
+
     Raises:
         InvalidInput: The history cannot be read, or the session exists.
     """

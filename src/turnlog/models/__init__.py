@@ -58,7 +58,17 @@ else:
 
 
 def resolve(model: str | Model) -> Model:
-    """The model that `"provider:name"` stands for. Nothing connects until it is used."""
+    """Turn a model's name into a `Model`. Nothing connects until it is used.
+
+    Args:
+        model: `"provider:name"`, or a `Model`, which is returned as it is.
+
+    Returns:
+        The model.
+
+    Raises:
+        InvalidInput: The name has another form, or the provider is unknown.
+    """
     if isinstance(model, Model):
         return model
     from turnlog.models.families import for_model

@@ -256,15 +256,18 @@ def _caches(host: Host) -> bool:
 
 
 class Bedrock(SigningModel[_Transcript]):
-    """A model on Amazon Bedrock, by its id, inference profile or ARN. Prompt caching is on.
+    """A model on Amazon Bedrock. Prompt caching is on.
 
-    Without an API key it needs the `bedrock` extra. It takes the options of every model, and two
-    more.
+    Without an API key it needs the `bedrock` extra.
 
     Args:
+        name: The model's id, inference profile or ARN.
+        base_url: By default the region's endpoint.
+        api_key: A Bedrock API key, in place of AWS credentials.
         region: By default the one in an ARN, in `AWS_REGION`, or in the AWS profile.
         credentials: From botocore, as `session.get_credentials()` gives them. By default, botocore
             looks in its usual places.
+        **options: The other options of `RemoteModel`.
     """
 
     _protocol = "Bedrock"

@@ -21,6 +21,17 @@ class Fallback(Model):
     When all have failed, each is tried again as its own `retry` allows. A model that has asked for
     a pause goes last until the pause is over. A request that was filtered or malformed is not
     passed on.
+
+    Args:
+        *models: The models in order of preference, as objects or `"provider:name"`.
+
+    Raises:
+        InvalidInput: No model is given.
+
+    Examples:
+        ```python
+        agent = Agent(Fallback("dashscope:qwen-plus", "deepseek:deepseek-flash"))
+        ```
     """
 
     def __init__(self, *models: Model | str) -> None:
@@ -36,11 +47,30 @@ class Fallback(Model):
         return f"Fallback({', '.join(map(repr, self.models))})"
 
     async def generate(self, request: Request, deltas: Deltas) -> Reply:
-        """Make one request, to the first model. It is `answer` that falls back."""
+        """Make one request, to the first model. It is `answer` that falls back.
+
+        Args:
+            request: What the model is sent.
+            deltas: Told each piece of the reply as it arrives.
+
+        Returns:
+            That model's reply.
+        """
         return await self.models[0].generate(request.replace(model=self.models[0]), deltas)
 
     async def answer(self, request: Request, send: Send) -> Reply:
-        """Get a reply from the first model that can give one."""
+        """Get a reply from the first model that can give one.
+
+        Args:
+            request: What the model is sent.
+            send: Makes one attempt, through the middleware.
+
+        Returns:
+            The reply.
+
+        Raises:
+            ModelError: Every model has failed, or the request was filtered or malformed.
+        """
         start = time.monotonic()
         limited = [model for model in self.models if is_limited(model)]
         tries = sorted(
@@ -75,7 +105,14 @@ class Fallback(Model):
                 logger.warning("Falling back: %s", error)
 
     def check(self, messages: Sequence[Message]) -> None:
-        """Refuse what any of the models cannot be sent, since any of them may have to answer."""
+        """Refuse what any of the models cannot be sent, since any of them may have to answer.
+
+        Args:
+            messages: The new messages.
+
+        Raises:
+            InvalidInput: One of the models cannot be sent them.
+        """
         for model in self.models:
             model.check(messages)
 

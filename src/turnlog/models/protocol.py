@@ -100,7 +100,14 @@ class Reply(Record, frozen=True):
 
     @classmethod
     def of(cls, text: str) -> "Reply":
-        """A reply of plain text, for middleware that answers in the model's place."""
+        """Make a reply of plain text, as for middleware that answers in the model's place.
+
+        Args:
+            text: What it says.
+
+        Returns:
+            The reply.
+        """
         return cls((Text(text),))
 
     @property
@@ -121,17 +128,37 @@ class Deltas:
     """
 
     def text(self, piece: str) -> None:
-        """More visible text."""
+        """More visible text.
+
+        Args:
+            piece: The new text.
+        """
 
     def thinking(self, piece: str) -> None:
-        """More reasoning."""
+        """More reasoning.
+
+        Args:
+            piece: The new reasoning.
+        """
 
     def call(self, name: str) -> str:
-        """A tool call begins. Returns the id that its `ToolCall` must carry."""
+        """A tool call begins.
+
+        Args:
+            name: The tool's name.
+
+        Returns:
+            The id that its `ToolCall` must carry.
+        """
         return new_id("call")
 
     def args(self, call_id: str, piece: str) -> None:
-        """More of a call's arguments."""
+        """More of a call's arguments.
+
+        Args:
+            call_id: The id that `call` gave.
+            piece: The new JSON text.
+        """
 
 
 Send = Callable[[Request], Awaitable[Reply]]
@@ -156,10 +183,32 @@ class Model(ABC):
 
     @abstractmethod
     async def generate(self, request: Request, deltas: Deltas) -> Reply:
-        """Make one request, with no retry. Anything short of a whole reply is a `ModelError`."""
+        """Make one request, with no retry.
+
+        Args:
+            request: What the model is sent.
+            deltas: Told each piece of the reply as it arrives.
+
+        Returns:
+            The whole reply.
+
+        Raises:
+            ModelError: For anything short of a whole reply.
+        """
 
     async def answer(self, request: Request, send: Send) -> Reply:
-        """Get a reply by this model's retry policy. Each attempt goes through `send`."""
+        """Get a reply by this model's retry policy.
+
+        Args:
+            request: What the model is sent.
+            send: Makes one attempt, through the middleware.
+
+        Returns:
+            The reply.
+
+        Raises:
+            ModelError: The last attempt failed.
+        """
         attempt, place = 1, Place(self)
         try:
             while True:
@@ -180,13 +229,27 @@ class Model(ABC):
             place.leave()
 
     def cost(self, usage: Usage) -> float | None:
-        """What one request with this usage costs now, in dollars, or `None` if that is unknown."""
+        """Price one request at today's rates.
+
+        Args:
+            usage: The request's tokens.
+
+        Returns:
+            Dollars, or `None` if the price is unknown.
+        """
         if not usage.total_tokens:  # its provider did not count them
             return 0.0 if self.price == Price(0, 0) else None
         return self.price.cost(usage) if self.price else listed_cost(self.id, usage, time.time())
 
     def check(self, messages: Sequence[Message]) -> None:  # noqa: B027
-        """Raise `InvalidInput` if new messages hold something that this model cannot be sent."""
+        """Check new messages before they are stored.
+
+        Args:
+            messages: The new messages.
+
+        Raises:
+            InvalidInput: They hold something that this model cannot be sent.
+        """
 
     async def aclose(self) -> None:  # noqa: B027
         """Close connections. The model may be used again afterwards."""

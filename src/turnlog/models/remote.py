@@ -45,7 +45,11 @@ class RemoteModel(Model, Generic[T]):
         headers: More HTTP headers.
         timeout: Seconds that the provider may go without adding to its reply.
         max_concurrency: How many requests one event loop has in flight. The rest wait.
+        retry: How often a failed request is tried, and with what pauses.
         price: In place of the listed one, or for a model that has none.
+
+    Raises:
+        InvalidInput: An option cannot be used.
     """
 
     _protocol: ClassVar[str]
@@ -111,7 +115,18 @@ class RemoteModel(Model, Generic[T]):
         return self._address
 
     async def generate(self, request: Request, deltas: Deltas) -> Reply:
-        """Make one request, with no retry."""
+        """Make one request, with no retry.
+
+        Args:
+            request: What the model is sent.
+            deltas: Told each piece of the reply as it arrives.
+
+        Returns:
+            The whole reply.
+
+        Raises:
+            ModelError: For anything short of a whole reply.
+        """
         if self.settings is not _NO_SETTINGS:
             request = request.replace(settings=self.settings | request.settings)
         host = self._host
@@ -146,7 +161,14 @@ class RemoteModel(Model, Generic[T]):
             raise
 
     def check(self, messages: Sequence[Message]) -> None:
-        """Refuse media that this protocol or host has no way to take."""
+        """Refuse media that this protocol or host has no way to take.
+
+        Args:
+            messages: The new messages.
+
+        Raises:
+            InvalidInput: A message holds such media.
+        """
         for block in [b for m in messages if m.role == "user" for b in m.content]:
             if type(block) is Media and not self._new_transcript(self._host).attachment(block):
                 form = "as data" if block.data else "by that URL" if block.url else "that is empty"

@@ -23,7 +23,15 @@ class Retry(Record, frozen=True):
     rate_attempts: int = 16
 
     def pause(self, error: ModelError, attempt: int) -> float | None:
-        """Seconds to wait after the failure of attempt number `attempt`, or `None` to give up."""
+        """Decide what follows a failed attempt.
+
+        Args:
+            error: The failure.
+            attempt: The attempt's number, from 1.
+
+        Returns:
+            Seconds to wait before the next, or `None` to give up.
+        """
         if not error.retryable or attempt >= self.attempts:
             return None
         if error.retry_after is not None:
@@ -31,11 +39,26 @@ class Retry(Record, frozen=True):
         return backoff.pause(attempt, self.delay, self.max_delay)
 
     def queues(self, error: ModelError) -> bool:
-        """Whether `error` is a rate limit that is waited out in the model's queue."""
+        """Tell a rate limit from other failures.
+
+        Args:
+            error: The failure.
+
+        Returns:
+            Whether it is waited out in the model's queue.
+        """
         return error.kind == "rate" and self.pause(error, 1) is not None
 
     def rate_pause(self, error: ModelError, barren: int) -> float:
-        """Seconds that the queue waits, after `barren` rounds in which nothing got through."""
+        """Decide how long the model's queue pauses.
+
+        Args:
+            error: The latest refusal.
+            barren: The number of rounds in which nothing has got through.
+
+        Returns:
+            Seconds.
+        """
         grown = backoff.pause(barren + 1, self.delay, self.max_delay)
         if error.retry_after is None:
             return grown

@@ -102,12 +102,16 @@ class _Vertex(RemoteModel[Any]):
         credentials: Any = None,
         **options: Any,
     ) -> None:
-        """Takes the options of every model, and three more.
+        """A model on Vertex AI.
 
         Args:
+            name: The model's name.
+            base_url: By default the location's endpoint.
+            api_key: An API key, in place of Google credentials.
             project: By default `GOOGLE_CLOUD_PROJECT`, or else the credentials' own.
             location: By default `GOOGLE_CLOUD_LOCATION`, or else `"global"`.
             credentials: From google-auth. By default, the application default credentials.
+            **options: The other options of `RemoteModel`.
         """
         options.setdefault("provider", "vertex")
         super().__init__(name, base_url, api_key, **options)

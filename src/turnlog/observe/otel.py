@@ -69,7 +69,8 @@ class OpenTelemetry(Middleware[Any]):
     Args:
         content: Whether spans hold prompts, replies, arguments and results. By default only if
             `OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT` asks for them in spans.
-        tracer_provider: By default the global one, as is `meter_provider`.
+        tracer_provider: By default the global one.
+        meter_provider: By default the global one.
     """
 
     in_subagents = ("on_agent", "on_model_call", "on_acting", "on_event", "on_finish")

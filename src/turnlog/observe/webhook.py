@@ -40,6 +40,7 @@ class Webhook:
     It reads the feed, so what the receiver has not taken keeps in the store.
 
     Args:
+        url: The receiver's address.
         name: Its name as a reader of the feed. By default one that is made from the URL.
         headers: Sent with each request, such as `Authorization`.
         secret: Signs each request by the Standard Webhooks specification: `"whsec_"` and base64.
@@ -47,6 +48,9 @@ class Webhook:
         attempts: After this many failures in a row, an error is logged. It goes on trying.
         delay: Seconds before the second attempt. It doubles each time, up to a minute.
         timeout: Seconds that one attempt may take.
+
+    Raises:
+        InvalidInput: The URL, a header or an option cannot be used.
     """
 
     def __init__(
@@ -75,7 +79,11 @@ class Webhook:
         self._http = PerLoop(self._connect)
 
     async def observe(self, events: Sequence[Event | Deleted]) -> None:
-        """Post the events, in order, and return once the receiver has taken them all."""
+        """Post the events, in order, and return once the receiver has taken them all.
+
+        Args:
+            events: A batch of the feed.
+        """
         try:
             for batch in _batches(n for event in events for n in self._notices.of(event)):
                 await self._deliver(batch)

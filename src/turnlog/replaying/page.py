@@ -17,7 +17,14 @@ _CAPTIONS = {"call": "call ", "result": "result: ", "wait": "waits for ", "endin
 
 
 def html_report(report: Report) -> str:
-    """A page that needs no other file, with both sides of each turn that was not the same."""
+    """Show a replay as a web page, with both sides of each turn that was not the same.
+
+    Args:
+        report: What `replay` gave.
+
+    Returns:
+        HTML that needs no other file.
+    """
     style = files(__package__).joinpath("page.css").read_text(encoding="utf-8")
     groups = report.groups
     if varying := [turn for turn in report.turns if turn.varies]:

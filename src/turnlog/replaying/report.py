@@ -120,7 +120,11 @@ class Report(Record, frozen=True):
         return rows
 
     def to_json(self) -> str:
-        """The whole report, as JSON."""
+        """Write the whole report as JSON.
+
+        Returns:
+            The document. It holds users' words.
+        """
         before, after = self.usage
         turns = [
             msgspec.structs.asdict(turn)

@@ -61,7 +61,11 @@ class Report(Record, frozen=True, omit_defaults=False):
     total: ReportRow
 
     def to_csv(self) -> str:
-        """The rows under a header. Text that a spreadsheet would run begins with an apostrophe."""
+        """Write the report as CSV.
+
+        Returns:
+            The rows under a header. Text that a spreadsheet would run begins with an apostrophe.
+        """
         file = io.StringIO()
         writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
         writer.writerow(map(_as_text, [*self.by, *_figures(self.total)]))

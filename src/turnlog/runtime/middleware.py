@@ -50,7 +50,14 @@ class ToolUse(Record, frozen=True):
     tool_approval: Approve | None = None
 
     def deny(self, reason: str | None = None) -> Deny:
-        """Return this to refuse the call."""
+        """Refuse the call.
+
+        Args:
+            reason: What the model is told.
+
+        Returns:
+            The value to return from `on_acting`.
+        """
         return Deny(self.id, reason)
 
     def ask(
@@ -61,7 +68,17 @@ class ToolUse(Record, frozen=True):
         expires_in: float | None = None,
         remind_after: float | None = None,
     ) -> Ask:
-        """Return this to make the call wait for approval. The arguments are those of `Gate`."""
+        """Make the call wait for approval.
+
+        Args:
+            reason: What the approver is told.
+            role: Who is to approve, as for a `Gate`.
+            expires_in: Seconds after which the call is settled `expired`.
+            remind_after: Seconds after which an unanswered wait gives a `reminder` event.
+
+        Returns:
+            The value to return from `on_acting`.
+        """
         check_role(role)
         check_seconds("expires_in", expires_in)
         check_seconds("remind_after", remind_after)
@@ -120,55 +137,146 @@ class Middleware(Generic[DepsT]):
         Args:
             tools: All that the run can reach, those of its toolsets and of other agents included.
             prefixes: How the names begin of tools that toolsets may add or drop at any time.
+
+        Raises:
+            InvalidSetup: Raise it if the tools do not suit this middleware.
         """
 
     async def on_input(self, ctx: Context[DepsT], message: Message) -> Message | str | None:
-        """Sees each message from outside before it is stored. Returns it, changed or not."""
+        """Guard each message from outside, before it is stored.
+
+        Args:
+            ctx: The run's context.
+            message: The message. Its role cannot be changed.
+
+        Returns:
+            The message, a text to put in its place, or `ctx.stop(reason)` to block it.
+
+        Examples:
+            ```python
+            class NoPasswords(Middleware):
+                async def on_input(self, ctx, message):
+                    return ctx.stop("A password.") if "password" in message.text else message
+            ```
+        """
         return message
 
     async def on_output(self, ctx: Context[DepsT], text: str) -> str | None:
-        """Sees all that the agent says before any reader does. Returns it, changed or not."""
+        """Guard all that the agent says, before any reader or log gets it.
+
+        Args:
+            ctx: The run's context.
+            text: A sentence, or as much as `hold` says.
+
+        Returns:
+            The text, changed or not, or `ctx.stop(reason)` to block it.
+        """
         return text
 
     async def on_agent(
         self, ctx: Context[DepsT], inputs: Inputs, next: Next[Inputs, Result]
     ) -> Result | None:
-        """Wraps the whole run. A stop before `next` stores nothing at all."""
+        """Wraps the whole run. A stop before `next` stores nothing at all.
+
+        Args:
+            ctx: The run's context.
+            inputs: The message or the answers that the caller gave.
+            next: Runs the turn with those inputs.
+
+        Returns:
+            The result, changed or not, or `None` after `ctx.stop`.
+        """
         return await next(inputs)
 
     async def on_system_prompt(self, ctx: Context[DepsT], prompt: str) -> str:
-        """Returns the system prompt of the next step."""
+        """Change the system prompt of the next step.
+
+        Args:
+            ctx: The run's context.
+            prompt: The prompt so far.
+
+        Returns:
+            The prompt to use.
+        """
         return prompt
 
     async def on_reasoning(
         self, ctx: Context[DepsT], request: Request, next: Next[Request, Reply]
     ) -> Reply | None:
-        """Wraps one step's reasoning, retries included, and earlier middleware's side requests."""
+        """Wraps one step's reasoning, retries included, and earlier middleware's side requests.
+
+        Args:
+            ctx: The run's context.
+            request: What the model is to be sent.
+            next: Gets a reply to a request.
+
+        Returns:
+            The reply, changed or not, or `None` after `ctx.stop`.
+        """
         return await next(request)
 
     async def on_model_call(
         self, ctx: Context[DepsT], request: Request, next: Next[Request, Reply]
     ) -> Reply | None:
-        """Wraps one request to the provider."""
+        """Wraps one request to the provider.
+
+        Args:
+            ctx: The run's context.
+            request: What the model is to be sent.
+            next: Makes the request, once.
+
+        Returns:
+            The reply, changed or not, or `None` after `ctx.stop`.
+        """
         return await next(request)
 
     async def on_acting(
         self, ctx: Context[DepsT], call: ToolUse, next: Next[ToolUse, ToolResult]
     ) -> ToolResult | Deny | Ask | None:
-        """Wraps one call. `next` returns its result, or raises `Suspend` if the call waits.
+        """Wraps one call, and does so again when the call is resumed.
 
-        Of a returned result only the output and the media count: the status is what happened.
+        Args:
+            ctx: The run's context.
+            call: The tool's name and arguments.
+            next: Runs the tool and returns its result, or raises `Suspend` if the call waits.
+
+        Returns:
+            The result, `call.deny(...)` or `call.ask(...)`. Of a result only the output and the
+            media count, since the status is what happened.
+
+        Examples:
+            ```python
+            class OwnRecordsOnly(Middleware):
+                async def on_acting(self, ctx, call, next):
+                    if call.args.get("customer", ctx.user) != ctx.user:
+                        return call.deny("That is another customer's record.")
+                    return await next(call)
+            ```
         """
         return await next(call)
 
     async def after_acting(self, ctx: Context[DepsT], results: list[ToolResult]) -> None:
-        """Runs once all of a step's results are committed, and again after a crash."""
+        """Runs once all of a step's results are committed, and again after a crash.
+
+        Args:
+            ctx: The run's context.
+            results: The results of the step's calls.
+        """
 
     def on_event(self, ctx: Context[DepsT], event: Durable) -> None:
-        """Told of each durable event of the run, right after its commit. It must not block."""
+        """Told of each durable event of the run, right after its commit. It must not block.
+
+        Args:
+            ctx: The run's context.
+            event: The event.
+        """
 
     def on_finish(self, ctx: Context[DepsT]) -> None:
-        """Told that the run is over, however it ended, after its last event. It must not block."""
+        """Told that the run is over, however it ended, after its last event. It must not block.
+
+        Args:
+            ctx: The run's context.
+        """
 
     async def aclose(self) -> None:
         """Called when the agent closes."""

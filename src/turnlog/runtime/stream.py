@@ -45,11 +45,22 @@ class Stream(Generic[OutputT]):
         raise StopAsyncIteration
 
     def ready(self) -> list[ev.Event]:
-        """Take the events that have already arrived, for a reader that works in batches."""
+        """Take the events that have already arrived, for a reader that works in batches.
+
+        Returns:
+            Those events, without waiting for any.
+        """
         return list(iter(self._backlog.take, None)) if self._backlog else []
 
     async def result(self) -> Result[OutputT]:
-        """Read to the end, and return how the run ended."""
+        """Read to the end.
+
+        Returns:
+            How the run ended. If it failed, this raises what `Agent.run` would.
+
+        Raises:
+            RuntimeError: The stream was closed before its run began.
+        """
         async for _ in self:
             pass
         if self._run is None:
@@ -97,5 +108,9 @@ class StartedTurn(Generic[OutputT]):
         self.session, self.turn, self._outcome = run.key.session, run.turn, run.outcome
 
     async def result(self) -> Result[OutputT]:
-        """Wait for the run to end. Giving up the wait does not cancel the turn."""
+        """Wait for the run to end. Giving up the wait does not cancel the turn.
+
+        Returns:
+            How it ended. If it failed, this raises what `Agent.run` would.
+        """
         return await asyncio.shield(self._outcome)

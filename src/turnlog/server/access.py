@@ -53,7 +53,15 @@ class Caller:
             object.__setattr__(self, "roles", tuple(sorted(self.roles)))
 
     def holds(self, role: str, owner: str) -> bool:
-        """Whether the caller holds a role in a session of the user `owner`."""
+        """Check the caller's role in a session.
+
+        Args:
+            role: The role that a gate names.
+            owner: The user whose session it is.
+
+        Returns:
+            Whether the caller holds it there.
+        """
         if role == "user":
             return self.user == owner
         return self.operator and (self.roles is True or role in self.roles)

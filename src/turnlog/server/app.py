@@ -49,12 +49,12 @@ def create_app(
     aistio: Aistio | None = None,
     sign_out: str | None = None,
 ) -> "App":
-    """An ASGI app that serves an agent: sessions at `/api`, and a console at `/`.
+    """Serve an agent: AG-UI at `/agui`, sessions at `/api`, and a console at `/`.
 
-    Chat clients use `/agui`, `/ai-sdk` or `/copilotkit`.
     With neither `token` nor `authenticate`, it serves only direct callers on loopback.
 
     Args:
+        agent: The agent to serve.
         token: A bearer token. Whoever has it is an operator, and the user `"default"`.
         authenticate: A function of the request, sync or async, that gives a `Caller` or `None`.
         origins: The origins of other sites whose pages may call it.
@@ -66,6 +66,21 @@ def create_app(
         a2a: Whether to serve other agents at `/a2a`, and publish an agent card.
         aistio: A control plane to join.
         sign_out: The address at which your site ends a sign-in. The console links to it.
+
+    Returns:
+        An ASGI app, for a server such as uvicorn.
+
+    Raises:
+        InvalidInput: An option cannot be used.
+
+    Examples:
+        ```python
+        logins = {"cookie-of-mei": Caller("mei")}
+        app = create_app(
+            Agent("openai:gpt-6-luna", name="shop"),
+            authenticate=lambda request: logins.get(request.cookies.get("login")),
+        )
+        ```
     """
     if recover_every is not None and not recover_every > 0:
         raise InvalidInput(f"recover_every is seconds above 0, or None; not {recover_every!r}.")
@@ -138,7 +153,14 @@ class App:
             self._app = CORSMiddleware(self._app, auth.origins, ["*"], ["*"], True)
 
     def lifespan(self, app: object = None) -> AbstractAsyncContextManager[None]:
-        """Runs recovery and retention, and at the end drains turns and closes the agent."""
+        """Runs recovery and retention, and at the end drains turns and closes the agent.
+
+        Args:
+            app: Ignored. An outer app passes itself.
+
+        Returns:
+            A context manager that lasts for as long as the app serves.
+        """
         self._lacks_lifespan = False
         return serving(self._service, *self._timing, self._chores)
 

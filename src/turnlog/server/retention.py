@@ -32,7 +32,11 @@ class Retention:
                 raise InvalidInput(f"A retention's `{name}` is a number above 0, not {value!r}.")
 
     async def enforce(self, sessions: Sessions) -> NoReturn:
-        """Delete what is too old, now and for ever, whether the store is up or not."""
+        """Delete what is too old, now and for ever, whether the store is up or not.
+
+        Args:
+            sessions: The agent or the `Sessions` whose store is pruned.
+        """
         while True:
             try:
                 if count := await sessions.prune(

@@ -47,7 +47,14 @@ class Pending(Record, frozen=True):
             force_setattr(self, "call_id", self.id)
 
     def expired(self, now: float) -> bool:
-        """Whether its deadline has passed."""
+        """Check the wait's deadline.
+
+        Args:
+            now: The time in Unix seconds, as `Sessions.now` gives it.
+
+        Returns:
+            Whether the deadline has passed.
+        """
         return self.expires_at is not None and self.expires_at <= now
 
 

@@ -193,12 +193,29 @@ class Message(Record, frozen=True, gc=False):
 
     @classmethod
     def user(cls, *parts: str | Media, id: str = "") -> Self:
-        """A message from the user."""
+        """Make a message from the user.
+
+        Args:
+            *parts: Its text and media.
+            id: Your own id for it. By default it gets one when it is stored.
+
+        Returns:
+            The message.
+        """
         return cls("user", _blocks(parts), id)
 
     @classmethod
     def assistant(cls, *parts: str | Media, id: str = "", by: str | None = None) -> Self:
-        """A reply that no model wrote, such as an operator's."""
+        """Make a reply that no model wrote, such as an operator's.
+
+        Args:
+            *parts: Its text and media.
+            id: Your own id for it. By default it gets one when it is stored.
+            by: Who wrote it.
+
+        Returns:
+            The message.
+        """
         return cls("assistant", _blocks(parts), id, by=by)
 
     @property

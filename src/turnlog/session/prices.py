@@ -50,7 +50,14 @@ class Price:
                 )
 
     def cost(self, tokens: Counted) -> float:
-        """What these tokens cost, in dollars."""
+        """Price some tokens.
+
+        Args:
+            tokens: Their counts, as in a `Usage`.
+
+        Returns:
+            Dollars.
+        """
         whole, read, written = _input_of(tokens)
         return (
             (whole - read - written) * self.input

@@ -29,7 +29,14 @@ REFUSED = Message.user("[A message here was left out, because the provider refus
 
 
 def result_text(result: ToolResult) -> str:
-    """What a model reads as the result of a call."""
+    """Put a call's result into words, as a `Model` of your own must.
+
+    Args:
+        result: The result, with any status.
+
+    Returns:
+        The text that a model reads.
+    """
     if result.status in _STATUS:
         text = _PARTIAL.format(result.status) if result.partial else _STATUS[result.status]
         text += f" Reason: {result.reason}" if result.reason else ""

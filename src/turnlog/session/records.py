@@ -9,5 +9,12 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True, repr_omit_defaults
     """An immutable value that can be stored."""
 
     def replace(self, **changes: Any) -> Self:
-        """A copy with some fields changed."""
+        """Copy the record, with some fields changed.
+
+        Args:
+            **changes: The new values, by field.
+
+        Returns:
+            The copy.
+        """
         return msgspec.structs.replace(self, **changes)

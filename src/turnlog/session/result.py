@@ -66,7 +66,15 @@ class Result(Record, Generic[OutputT], frozen=True):
         return output
 
     def located(self, user: str, session: str) -> "Result[OutputT]":
-        """The result as a caller sees it. A log does not hold its own name, so that it can move."""
+        """Add the session's names, which a log does not hold so that it can move.
+
+        Args:
+            user: Whose session it is.
+            session: The session's name.
+
+        Returns:
+            The result as a caller sees it.
+        """
         pending = located(self.pending, user, session) if self.pending else []
         return self.replace(session=session, pending=pending, value=copied(self.value))
 

@@ -71,7 +71,14 @@ class Usage(Tokens, frozen=True, eq=False, kw_only=True):
 
     @classmethod
     def of(cls, charges: Iterable[Charge]) -> "Usage":
-        """The sum of these charges."""
+        """Add up some charges.
+
+        Args:
+            charges: One for each request.
+
+        Returns:
+            Their sum.
+        """
         charges = tuple(charges)
         counts = map(sum, zip(*(charge.counts for charge in charges), strict=True))
         return cls(*counts, charges=_few(charges))
@@ -88,7 +95,17 @@ class Usage(Tokens, frozen=True, eq=False, kw_only=True):
         return None if None in costs else math.fsum(filter(None, costs))
 
     def by(self, field: Literal["model", "purpose"]) -> dict[str, "Usage"]:
-        """The usage of each model, or of each purpose."""
+        """Split the usage.
+
+        Args:
+            field: `"model"` or `"purpose"`.
+
+        Returns:
+            The usage of each model, or of each purpose.
+
+        Raises:
+            InvalidInput: `field` is neither.
+        """
         if field not in ("model", "purpose"):
             raise InvalidInput(f'Usage is split by "model" or "purpose", not by {field!r:.80}.')
         groups = defaultdict(list)
@@ -97,7 +114,11 @@ class Usage(Tokens, frozen=True, eq=False, kw_only=True):
         return {name: Usage.of(charges) for name, charges in groups.items()}
 
     def itemized(self) -> tuple[Charge, ...]:
-        """The charges, and one of an unknown model for any tokens that they leave out."""
+        """Account for every token.
+
+        Returns:
+            The charges, and one of an unknown model for any tokens that they leave out.
+        """
         rest = self - Usage.of(self.charges)
         return (*self.charges, Charge(*rest.counts)) if any(rest.counts) else self.charges
 

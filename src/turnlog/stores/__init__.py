@@ -31,13 +31,20 @@ __all__ = [
 
 
 def open_store(store: str | Store | None = None) -> Store:
-    """The store that a URL names. Nothing is created or connected until it is used.
+    """Open a store by its URL. Nothing is created or connected until it is used.
 
     If `TURNLOG_KEYS` is set, a built-in store is `Encrypted` with the keys that it lists.
 
     Args:
         store: A URL or a store. The default is the URL in `TURNLOG_STORE`, or else SQLite in
             `.turnlog/`.
+
+    Returns:
+        The store.
+
+    Raises:
+        InvalidInput: The URL names no kind of store.
+        MissingExtra: The store's driver is not installed.
     """
     if store is not None:
         opened = urls.store_at(store)

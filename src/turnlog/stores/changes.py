@@ -106,14 +106,30 @@ class FeedStore(Store):
 
     @abstractmethod
     def changes(self) -> Tracker | None:
-        """Its tracker, if it has one."""
+        """Give what the feed reads.
+
+        Returns:
+            The store's tracker of changed sessions, or `None` to have its list scanned.
+        """
 
     async def read_many(self, starts: Sequence[tuple[Key, int]], limit: int) -> list[Page]:
-        """`read` for each log, from its own place. Override it to save round trips."""
+        """`read` for each log, from its own place. Override it to save round trips.
+
+        Args:
+            starts: Each log's key, and how many of its entries to skip.
+            limit: The most entries of each.
+
+        Returns:
+            A page for each.
+        """
         return await _read_each(self, starts, limit)
 
     def database(self) -> Database | None:
-        """Where tables derived from its logs are kept. With none, they are kept in memory."""
+        """Say where the tables that are derived from its logs are kept.
+
+        Returns:
+            The database, or `None` to keep them in memory.
+        """
         return None
 
 

@@ -25,12 +25,27 @@ class Key(NamedTuple):
     part: str = ""
 
     def sibling(self, part: str) -> "Key":
-        """Another log of the same session."""
+        """Name another log of the same session.
+
+        Args:
+            part: That log's part.
+
+        Returns:
+            Its key.
+        """
         return Key(self.user, self.session, part)
 
     @staticmethod
     def of_user(user: str, part: str) -> "Key":
-        """A log that outlasts a user's sessions, as their notes do. It is erased with the user."""
+        """Name a log that outlasts a user's sessions, as their notes do, and is erased with them.
+
+        Args:
+            user: The user's name.
+            part: Which of the user's logs it is.
+
+        Returns:
+            Its key.
+        """
         return Key(user, "\0notes", part)  # a session with no log of its own is never listed
 
 
@@ -89,12 +104,26 @@ class Query(Record, frozen=True):
     reason: str | None = None
 
     def select(self, sessions: Sequence[SessionInfo]) -> list[SessionInfo]:
-        """Answer the query from all sessions, for a store that has no index."""
+        """Answer the query from all sessions, for a store that has no index.
+
+        Args:
+            sessions: The rows of all sessions.
+
+        Returns:
+            The page that the query asks for, latest first.
+        """
         later = (s for s in sessions if self.after is None or _rank(s) < _rank(self.after))
         return sorted(filter(self.matches, later), key=_rank, reverse=True)[: self.limit]
 
     def matches(self, info: SessionInfo) -> bool:
-        """Whether the session passes every filter."""
+        """Test one session against the filters.
+
+        Args:
+            info: The session's row.
+
+        Returns:
+            Whether it passes them all.
+        """
         return (
             self.user in (None, info.user)
             and self.status in (None, info.status)
@@ -174,58 +203,136 @@ class Store(ABC):
 
     @abstractmethod
     async def read(self, key: Key, after: int, limit: int) -> Page:
-        """Up to `limit` entries (it may be 0) that follow the first `after`, in one reading.
+        """Read some of a log's entries, all as of one moment.
 
-        It may stop early to keep the page small in bytes, though not before the first entry.
+        Args:
+            key: The log.
+            after: How many entries to skip.
+            limit: The most entries to give. It may be 0.
+
+        Returns:
+            The entries, with the log's id and length. To keep the page small in bytes it may stop
+            early, though not before the first entry.
+
+        Raises:
+            StoreError: The store failed. This goes for every method.
         """
 
     @abstractmethod
     async def append(self, key: Key, batch: Batch) -> int | None:
-        """Write the batch whole and durably, or raise `Conflict` and write none of it.
+        """Write a batch whole and durably, or write none of it.
 
-        It may return the version of the session's inbox, which saves the engine a round trip.
+        Args:
+            key: The log.
+            batch: The entries, with the version and the lease that they depend on.
+
+        Returns:
+            `None`, or the version of the session's inbox, which saves the engine a round trip.
+
+        Raises:
+            Conflict: The log has changed, or the lease is another owner's.
         """
 
     @abstractmethod
     async def lease(self, key: Key, owner: str, seconds: float) -> bool:
-        """Take the session's lease, if it is free, has run out or is already this owner's."""
+        """Take the session's lease, if it is free, has run out or is already this owner's.
+
+        Args:
+            key: Any log of the session.
+            owner: Who takes it.
+            seconds: How long it lasts.
+
+        Returns:
+            Whether `owner` now holds it.
+        """
 
     @abstractmethod
     async def renew(self, key: Key, owner: str, seconds: float) -> bool:
-        """Extend the lease if `owner` is still the last who took it. 0 seconds gives it up."""
+        """Extend the lease, if `owner` is still the last who took it.
+
+        Args:
+            key: Any log of the session.
+            owner: Who took it.
+            seconds: How long it lasts from now. 0 gives it up.
+
+        Returns:
+            Whether it was still that owner's.
+        """
 
     @abstractmethod
     async def delete(self, key: Key) -> None:
-        """Remove one part, or for a key with no part the whole session: logs, row and lease."""
+        """Remove one log, or a whole session.
+
+        Args:
+            key: The log. With no part, it names the whole session: its logs, row and lease.
+        """
 
     @abstractmethod
     async def sessions(self, query: Query) -> list[SessionInfo]:
-        """List sessions without reading their entries."""
+        """List sessions without reading their entries.
+
+        Args:
+            query: Which sessions, and how many.
+
+        Returns:
+            Their rows, latest first.
+        """
 
     async def acquire(
         self, key: Key, owner: str, seconds: float, after: int, limit: int
     ) -> Page | None:
-        """`lease`, then `read`; `None` if the lease is taken. Override it to save a round trip."""
+        """`lease`, then `read`. Override it to save a round trip.
+
+        Args:
+            key: The log to read.
+            owner: As for `lease`.
+            seconds: As for `lease`.
+            after: As for `read`.
+            limit: As for `read`.
+
+        Returns:
+            The page, or `None` if another owner holds the lease.
+        """
         if await self.lease(key, owner, seconds):
             return await self.read(key, after, limit)
         return None
 
     async def renew_many(self, leases: Sequence[tuple[Key, str]], seconds: float) -> list[bool]:
-        """`renew` for each key and owner, for more than 0 seconds. Override it to batch them."""
+        """`renew` several leases. Override it to do so in one round trip.
+
+        Args:
+            leases: The key and the owner of each.
+            seconds: How long they last from now, which is above 0.
+
+        Returns:
+            For each, whether it was renewed.
+        """
         renewals = (self.renew(key, owner, seconds) for key, owner in leases)
         return await asyncio.gather(*renewals)
 
     async def overwrite(self, key: Key, batch: Batch, entries: Mapping[int, bytes]) -> None:
-        """`append`, which in the same write replaces the entries with these numbers, from 1.
+        """`append`, and in the same write replace earlier entries, for redaction and key rotation.
 
-        The log exists, and the batch may have no entries. Redaction and key rotation need this.
+        Args:
+            key: A log that exists.
+            batch: As for `append`, though it may have no entries.
+            entries: The new bytes, by entry number, counted from 1.
+
+        Raises:
+            Conflict: As for `append`.
+            InvalidInput: This store does not implement it.
         """
         raise InvalidInput(f"{type(self).__name__} needs an `overwrite` method for this.")
 
     def logs(self) -> AsyncIterator[Key]:
-        """The key of every log, at least once and in any order. Key rotation needs this.
+        """List every log, for key rotation.
 
-        A store that keeps no names gives keys that stand in for them, and that only it knows.
+        Returns:
+            Each key at least once, in any order. A store that keeps no names gives keys that stand
+            in for them, and that only it knows.
+
+        Raises:
+            InvalidInput: This store does not implement it.
         """
         raise InvalidInput(f"{type(self).__name__} needs a `logs` method for this.")
 
@@ -237,19 +344,34 @@ class Store(ABC):
         """
 
     async def is_set_up(self) -> bool:
-        """Whether the store exists already. Unlike other methods, it creates no file or table."""
+        """Look for the store. Unlike other methods, it creates no file or table.
+
+        Returns:
+            Whether the store exists already.
+        """
         return True
 
     def fingerprint(self) -> Hashable:
-        """A value that is equal only for store objects that hold the same sessions."""
+        """Identify the data behind this object.
+
+        Returns:
+            A value that is equal only for store objects that hold the same sessions.
+        """
         return id(self)
 
     def watch(self, key: Key, wake: Callable[[], object]) -> Callable[[], object]:
-        """Call `wake` on this loop whenever the log may have changed. Returns a way to stop.
+        """Be told whenever a log may have changed.
 
         The release of the lease counts as a change to the session's own log, and so does its
         deletion. A needless call is harmless. No change after `watch` returns may be missed, so a
         store that subscribes calls `wake` once the subscription stands, and again after losing it.
+
+        Args:
+            key: The log.
+            wake: Called on this event loop.
+
+        Returns:
+            A function that stops the watching.
         """
         loop = asyncio.get_running_loop()
         timer: asyncio.TimerHandle

@@ -26,7 +26,11 @@ class Observer(Protocol):
     """
 
     async def observe(self, events: Sequence[Event]) -> None:
-        """Handle the events that have come since the last call."""
+        """Handle the events that have come since the last call.
+
+        Args:
+            events: Durable events, in order within each session.
+        """
 
 
 class Delivery:

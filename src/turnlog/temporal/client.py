@@ -30,11 +30,15 @@ class TemporalAgent:
     """Hands inputs to an agent's workers. To read a session, open its store with `Sessions`.
 
     Args:
+        client: A connected Temporal client.
         name: The `name` of the workers' agent.
         task_queue: The workers' queue, if it is not the default for that name.
         heartbeat_seconds: How long a silent worker keeps a turn.
-        attempts: How often a turn is tried while its model, its `deps` or its toolsets fail.
-            What `send` has handed over is tried for about a day, until it is in the log.
+        attempts: How often a turn is tried while its model, its `deps` or its toolsets fail. What
+            `send` has handed over is tried for about a day, until it is in the log.
+
+    Raises:
+        InvalidInput: An option is out of range.
     """
 
     def __init__(
@@ -63,9 +67,20 @@ class TemporalAgent:
         if_pending: IfPending = "raise",
         by: str | None = None,
     ) -> Result[Any]:
-        """`Agent.run` on a worker, with its errors. `Result.output` is plain JSON.
+        """Run a turn on a worker, as `Agent.run` does and with its errors.
 
         It waits for a worker. Giving up the wait does not cancel the turn.
+
+        Args:
+            *inputs: A message, or answers to waits.
+            session: The session's name.
+            user: Whose session it is.
+            key: Makes a message safe to send twice.
+            if_pending: What a message does while calls wait, as in `RunOptions`.
+            by: Who gives the answers, for the record.
+
+        Returns:
+            How the run ended. Its `output` is plain JSON.
         """
         order = self._with_inputs(self._order("run", user, session), inputs, key, if_pending, by)
         outcome = await self._ask(self.workflow_id(session, user=user), order.replace(reply=True))
@@ -86,6 +101,14 @@ class TemporalAgent:
         """Return once Temporal has stored the inputs, whether or not any worker runs.
 
         Nobody is there to hear a refusal, so a message queues behind waiting calls by default.
+
+        Args:
+            *inputs: A message, or answers to waits.
+            session: The session's name.
+            user: Whose session it is.
+            key: Makes a message safe to send twice.
+            if_pending: What a message does while calls wait, as in `RunOptions`.
+            by: Who gives the answers, for the record.
         """
         order = self._order("run", user, session)
         await self._signal(self._with_inputs(order, inputs, key, if_pending, by))
@@ -94,11 +117,23 @@ class TemporalAgent:
         """Cancel the turn that runs or waits, and drop the inputs that no worker has begun.
 
         It returns once Temporal has stored the cancel. Inputs sent after that are not affected.
+
+        Args:
+            session: The session's name.
+            user: Whose session it is.
         """
         await self._signal(self._order("cancel", user, session))
 
     def workflow_id(self, session: str, *, user: str = DEFAULT_USER) -> str:
-        """The id of the session's workflow, for Temporal's own tools."""
+        """Name the session's workflow, for Temporal's own tools.
+
+        Args:
+            session: The session's name.
+            user: Whose session it is.
+
+        Returns:
+            The workflow's id.
+        """
         return orders.workflow_id(self.task_queue, *key_of(user, session)[:2])
 
     def _order(self, verb: Literal["run", "cancel"], user: str, session: str) -> Order:

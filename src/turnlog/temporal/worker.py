@@ -26,10 +26,15 @@ async def running_worker(
     """Run the agent's turns for as long as the block lasts, and then close the agent.
 
     Args:
+        agent: The agent whose turns it runs.
+        client: A connected Temporal client.
         task_queue: By default `turnlog-` and the agent's name.
         concurrency: The most turns at once.
-        grace_seconds: How long running turns get to end after the block. Those that take longer
-            are not cancelled: another worker takes them over.
+        grace_seconds: How long running turns get to end after the block. Those that take longer are
+            not cancelled: another worker takes them over.
+
+    Yields:
+        Temporal's worker, which is running.
     """
     worker = Worker(
         client,

@@ -50,11 +50,17 @@ class Obstacle(Record, frozen=True, omit_defaults=False):
 
 
 async def check(*agents: Agent[Any, Any], source: Sessions | None = None) -> list[Obstacle]:
-    """What these agents could not finish in a store. It writes nothing, and runs no model or tool.
+    """Find what new code could not finish. It writes nothing, and runs no model or tool.
 
     Args:
-        agents: All that will work on the store after the deploy.
+        *agents: All that will work on the store after the deploy.
         source: The sessions to look at. By default those of the first agent.
+
+    Returns:
+        The obstacles, of which there are none if the deploy is safe.
+
+    Raises:
+        InvalidInput: No agent is given.
     """
     if not agents or not all(isinstance(agent, Agent) for agent in agents):
         raise InvalidInput("check takes one or more agents, and a store's Sessions as source=.")

@@ -55,6 +55,7 @@ async def replay(
     The agent's model and middleware run. No tool does, and neither store is written.
 
     Args:
+        agent: The agent with your new prompt, model or middleware.
         source: The sessions to read. It may be the agent itself.
         session: Only this session, of `user` or else of the default user.
         user: Only this user's sessions.
@@ -64,11 +65,23 @@ async def replay(
         concurrency: How many sessions are replayed at once.
         max_cost: Dollars after which no further turn is begun.
         progress: Called with the number of sessions done, and of all.
+        **comparison: `ignore`, `judge` and `repeat`, which `Comparison` describes.
+
+    Returns:
+        Each turn with its difference, if any, and the cost before and after.
 
     Raises:
         InvalidInput: An argument is wrong.
         UnknownSession: `session` does not exist.
         ModelError: The provider refuses the key, or its quota is used up.
+        TypeError: A keyword is unknown.
+
+    Examples:
+        ```python
+        old = Agent(ScriptedModel("Hello!"))
+        await old.run("Hi")
+        assert (await replay(Agent(ScriptedModel("Good day!")), old)).passed
+        ```
     """
     if strange := comparison.keys() - Comparison.__optional_keys__:
         raise TypeError(f"Unexpected keyword argument {strange.pop()!r}.")
@@ -110,12 +123,17 @@ async def replay(
 def replay_test(
     agent: Agent[Any, Any], export: str | os.PathLike[str], **comparison: Unpack[Comparison]
 ) -> Callable[[], None]:
-    """A pytest case that fails if the agent no longer does what it did in an exported session.
+    """Make a pytest case that fails if the agent no longer does what it did in a session.
 
     Give it a name that pytest collects: `test_refund = replay_test(agent, "refund.jsonl")`.
 
     Args:
+        agent: The agent to test.
         export: The path of a file that `turnlog export` wrote.
+        **comparison: `ignore`, `judge` and `repeat`, which `Comparison` describes.
+
+    Returns:
+        The test function.
     """
 
     async def replayed(data: bytes) -> Report:

@@ -21,12 +21,28 @@ _PIECES = re.compile(r"\s*\S{1,8}|\s+")
 
 
 def call(name: str, raw: str | None = None, /, **args: Any) -> ToolCall:
-    """A tool call for a script: `call("refund", order="A1")`, or with raw JSON text."""
+    """Make a tool call for a script, such as `call("refund", order="A1")`.
+
+    Args:
+        name: The tool's name.
+        raw: The arguments as JSON text, which may be broken.
+        **args: The arguments, if `raw` is not given.
+
+    Returns:
+        The call.
+    """
     return ToolCall("", name, to_json(args).decode() if raw is None else raw)
 
 
 def check_paired(messages: Sequence[Message]) -> None:
-    """Raise `AssertionError` unless each call is followed by its one result, in order."""
+    """Check that each call is followed by its one result, in order, as providers demand.
+
+    Args:
+        messages: A request's messages.
+
+    Raises:
+        AssertionError: They are not paired.
+    """
     owed: list[str] = []
     for message in (*messages, Message.user()):
         given = [result.id for result in message.results]
@@ -43,10 +59,17 @@ class ScriptedModel(Model):
     Like a provider, it refuses a request that is not fully paired. Its usage is an estimate.
 
     Args:
+        *script: The lines, in order.
         then: The line for every request after the script has run out.
 
     Attributes:
         requests: Every request so far.
+
+    Examples:
+        ```python
+        model = ScriptedModel("Hello!", then="Anything else?")
+        assert Agent(model).run_sync("Hi").text == "Hello!"
+        ```
     """
 
     id = "scripted:model"

@@ -71,7 +71,11 @@ class Context(ABC, Generic[DepsT]):
     def label(self, /, **values: str | int) -> None:
         """Give the session labels, by which it can be found. They are saved with the next commit.
 
-        Raises `InvalidInput` for a change to a label that came from a scope.
+        Args:
+            **values: The labels' names and values.
+
+        Raises:
+            InvalidInput: It would change a label that came from a scope.
         """
 
     @property
@@ -101,24 +105,43 @@ class Context(ABC, Generic[DepsT]):
 
     @abstractmethod
     def stop(self, reason: str | None = None) -> None:
-        """End the turn as `stopped`, once the calls that are running have settled."""
+        """End the turn as `stopped`, once the calls that are running have settled.
+
+        Args:
+            reason: Why. It becomes the result's `stop_reason`.
+        """
 
     @abstractmethod
     def limit(self, reason: str) -> NoReturn:
         """End the turn, and those above a sub-agent, as `limit`, once running calls have settled.
 
-        It raises `LimitReached`, so that whoever made the request goes no further.
+        Args:
+            reason: Which limit was reached. It becomes the result's `stop_reason`.
+
+        Raises:
+            LimitReached: Always, so that whoever made the request goes no further.
         """
 
     @abstractmethod
     def progress(self, message: Any, done: float | None = None, total: float | None = None) -> None:
-        """Send the stream a `tool_progress` event. It is not stored."""
+        """Send the stream a `tool_progress` event. It is not stored.
+
+        Args:
+            message: What the tool is doing, as text or JSON.
+            done: How much is done.
+            total: How much there is in all.
+        """
 
     @abstractmethod
     def compact(self, summary: str, upto: int) -> None:
-        """From `on_reasoning`: show the model `summary` in place of `messages[:upto]` from now on.
+        """From `on_reasoning`: show the model a summary in place of older messages from now on.
 
-        Raises `IllegalEntry` if that would part a call from its result.
+        Args:
+            summary: The text that the model reads instead.
+            upto: The summary replaces `messages[:upto]`.
+
+        Raises:
+            IllegalEntry: That would separate a call from its result.
         """
 
     @abstractmethod
@@ -127,11 +150,25 @@ class Context(ABC, Generic[DepsT]):
 
         It passes `on_model_call`. From `on_reasoning` it first passes that position of the
         middleware listed later, so that their choice of model holds for it too.
+
+        Args:
+            request: What to send. Give it a `purpose`, under which its cost is counted.
+
+        Returns:
+            The model's reply.
+
+        Raises:
+            ModelError: The provider failed after retries.
+            LimitReached: A budget does not allow the request.
         """
 
     @abstractmethod
     async def history(self) -> list[Message]:
-        """The whole conversation, with what a compaction has taken out of `messages`."""
+        """Read the whole conversation.
+
+        Returns:
+            The messages, including those that a compaction has taken out of `messages`.
+        """
 
     @abstractmethod
     async def schedule(
@@ -156,7 +193,11 @@ class Context(ABC, Generic[DepsT]):
 
     @abstractmethod
     async def unschedule(self, key: str) -> None:
-        """Drop the session's timer with this key, if there is one."""
+        """Drop a timer of the session, if it is set.
+
+        Args:
+            key: The timer's key.
+        """
 
     @overload
     async def step(self, name: str, function: Callable[..., Awaitable[T]], *args: Any) -> T: ...
@@ -165,6 +206,11 @@ class Context(ABC, Generic[DepsT]):
     @abstractmethod
     async def step(self, name: str, function: Callable[..., Any], *args: Any) -> Any:
         """In a resumable tool: run `function(*args)` once, however often the body is entered.
+
+        Args:
+            name: Names the step in the log. A name that comes up again is a further step.
+            function: The work to do, sync or async.
+            *args: Its arguments.
 
         Returns:
             Its value as the log has it: as the function's annotated type, or else as JSON.
@@ -187,12 +233,31 @@ class Context(ABC, Generic[DepsT]):
         """In a resumable tool: ask a question. The call waits, and is then entered again.
 
         Args:
+            prompt: The question.
             type: What the answer must be: a type, `str` by default, or a JSON Schema.
             role: Who is to answer, as for a `Gate`.
+            expires_in: Seconds after which the call is settled `expired`.
+            remind_after: Seconds after which an unanswered question gives a `reminder` event.
+
+        Returns:
+            The answer, validated as `type`.
 
         Raises:
             InvalidInput: The tool is not resumable, or this is inside a step.
+
+        Examples:
+            ```python
+            @tool(resumable=True)
+            async def change_flight(ctx: Context, flight: str) -> str:
+                if not await ctx.input("The change costs $50. Go ahead?", bool):
+                    return "The customer declined."
+                return await ctx.step("rebook", lambda: f"You are on {flight}.")
+            ```
         """
 
     def outlived_by(self, thread: Callable[[], Awaitable[Any]]) -> None:
-        """For `Tool.invoke`: the call was given up, and this waits for its thread."""
+        """For `Tool.invoke`: say that the call was given up while its thread still runs.
+
+        Args:
+            thread: Waits for the thread, and gives what the tool returned.
+        """

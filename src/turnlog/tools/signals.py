@@ -19,6 +19,11 @@ class Suspend(BaseException):
     """Hand the call to someone outside, who answers with `Provide`. The body does not run again.
 
     Like a cancellation it is not an `Exception`, so that no handler of errors swallows it.
+
+    Args:
+        reason: What the call waits for. It becomes `Pending.reason`.
+        expires_in: Seconds after which the call is settled `expired`.
+        remind_after: Seconds after which an unanswered wait gives a `reminder` event.
     """
 
     def __init__(

@@ -128,16 +128,30 @@ class Tool(Generic[P, R]):
         function: Callable[[Context[Any], dict[str, Any]], Any] | None = None,
         **options: Unpack[Options],
     ) -> Tool[..., Any]:
-        """A tool described by JSON Schema, whose `function` checks the arguments itself.
+        """Make a tool that is described by JSON Schema.
 
-        Without a function the tool is external. `name=` is required.
+        Args:
+            schema: The schema of its arguments.
+            function: Takes the context and a dict of arguments, which it must check itself. Without
+                one, the tool is external.
+            **options: The options that `Tool` describes. `name` is required.
+
+        Returns:
+            The tool.
         """
         if function is None:
             options["external"] = options.get("external") or True
         return Tool(function or (lambda ctx, args: None), schema=schema, **options)
 
     def replace(self, **options: Unpack[Options]) -> Tool[P, R]:
-        """The same tool with other options."""
+        """Copy the tool, with other options.
+
+        Args:
+            **options: Those to change.
+
+        Returns:
+            The copy.
+        """
         return dataclasses.replace(self, **options)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -177,24 +191,57 @@ class Tool(Generic[P, R]):
         )
 
     def validate(self, args: dict[str, Any]) -> dict[str, Any]:
-        """JSON arguments as the function's own types, or a `ToolError` that says what is wrong."""
+        """Check a call's arguments.
+
+        Args:
+            args: The arguments, as JSON values.
+
+        Returns:
+            The same as the function's own types.
+
+        Raises:
+            ToolError: They do not fit. Its text tells the model what is wrong.
+        """
         if self.schema is None:
             return cast(dict[str, Any], self._signature.shape.read(args))
         return cast(dict[str, Any], decoded(args, self.schema))
 
     def stored(self, value: Any, args: dict[str, Any]) -> Any:
-        """What the log keeps of a value that the body returned for these JSON arguments."""
+        """Choose what the log keeps of a call's output.
+
+        Args:
+            value: What the body returned.
+            args: The call's arguments, as JSON values.
+
+        Returns:
+            The value to store.
+        """
         return value
 
     def restore(self, output: Any) -> Any:
-        """A stored output as the type that the function returns, if it still fits that."""
+        """Read a stored output back.
+
+        Args:
+            output: The output, as JSON values.
+
+        Returns:
+            It as the type that the function returns, if it still fits that, or else unchanged.
+        """
         try:
             return shape.read(output) if (shape := self._returns) else output
         except ToolError:
             return output
 
     async def invoke(self, ctx: Context[Any], args: dict[str, Any]) -> Any:
-        """Run the body with validated arguments; in a thread, unless it is async."""
+        """Run the body; in a thread, unless it is async.
+
+        Args:
+            ctx: The run's context.
+            args: The arguments that `validate` gave.
+
+        Returns:
+            What the body returned.
+        """
         function: Callable[..., Any] = self.function
         positional = () if self.schema is None else (ctx, args)
         if positional:
@@ -243,7 +290,25 @@ def tool(function: Callable[P, R], /, **options: Unpack[Options]) -> Tool[P, R]:
 @overload
 def tool(**options: Unpack[Options]) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
 def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[Options]) -> Any:
-    """Make a function a tool. Use it bare, or with the options that `Tool` describes."""
+    """Make a function a tool. Use it as a decorator, bare or with options.
+
+    Args:
+        function: A sync or async function. Its annotations and docstring describe it to the model.
+        **options: `approval`, `idempotent`, `timeout` and the others that `Tool` describes.
+
+    Returns:
+        The `Tool`, which can still be called as the function. Without `function`, a decorator.
+
+    Raises:
+        InvalidInput: `function` is not one, or hides a `Tool` inside a partial or a decorator.
+
+    Examples:
+        ```python
+        @tool(approval=True, timeout=30)
+        def refund(order: str, cents: int) -> str:
+            return f"Refunded {cents} cents on {order}."
+        ```
+    """
     if function is None:
         return lambda function: tool(function, **options)
     if isinstance(function, Tool):
@@ -282,10 +347,24 @@ class Toolset(ABC):
 
     @abstractmethod
     async def tools(self, ctx: Context[Any]) -> Sequence[Tool]:
-        """The tools for this run. Return the same objects while they do not change."""
+        """Give the tools for a run.
+
+        Args:
+            ctx: The run's context.
+
+        Returns:
+            The tools. Return the same objects while they do not change.
+        """
 
     async def instructions(self, ctx: Context[Any]) -> str:
-        """Text for the system prompt, on how to use the tools. It is asked for after `tools`."""
+        """Say how to use the tools. It is asked for after `tools`.
+
+        Args:
+            ctx: The run's context.
+
+        Returns:
+            Text for the system prompt, which may be empty.
+        """
         return ""
 
     async def aclose(self) -> None:  # noqa: B027

@@ -63,12 +63,14 @@ class Connected:
         return Blocking(self)
 
     def scoped(self, labels: Mapping[str, str], *, owner: str | None = None) -> Self:
-        """The same object, for which only the sessions with these labels exist.
-
-        A session that it begins gets the labels, and they can never be changed.
+        """Keep to the sessions that have some labels, such as one tenant's.
 
         Args:
+            labels: A session that is begun in the scope gets these, and they can never be changed.
             owner: A user whose sessions it also reaches if they only lack a label.
+
+        Returns:
+            A copy of this object, for which other sessions do not exist.
 
         Raises:
             InvalidInput: There is no label, or the object has a scope already.

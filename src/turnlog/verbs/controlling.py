@@ -23,11 +23,16 @@ class Controlling(Connected):
         It returns once the cancel is stored; a running turn ends a moment later.
 
         Args:
+            session: The session's name.
+            user: Whose session it is.
             background: `True` to cancel the background calls too. The ids of some of them cancel
                 those alone, and leave the turn.
 
         Returns:
             Whether there was anything to cancel.
+
+        Raises:
+            UnknownSession: There is no such session.
         """
         key = key_of(user, session)
         async with self._logs.reading(key) as log:
@@ -44,6 +49,15 @@ class Controlling(Connected):
         """Give the model a message at its next step, in whatever process the turn runs.
 
         If no turn runs, the message is kept for the next one.
+
+        Args:
+            text: The message, which counts as the user's.
+            session: The session's name.
+            user: Whose session it is.
+
+        Raises:
+            UnknownSession: There is no such session.
+            InvalidInput: A guard blocked the message.
         """
         key = key_of(user, session)
         page = known(key, await self.store.read(key, 0, 0))
@@ -61,8 +75,18 @@ class Controlling(Connected):
     ) -> None:
         """Add messages, and update `ctx.state`, without calling the model.
 
-        Plain text is an operator's reply, and so the assistant's; pass `Message.user(...)` for
-        the user's words. If messages with this `key` were added before, nothing changes.
+        Args:
+            *messages: Plain text is an operator's reply, which the model reads as its own. For the
+                user's words, pass `Message.user(...)`.
+            session: The session's name. It is made if it does not exist.
+            user: Whose session it is.
+            state: Values to set in `ctx.state`.
+            by: The operator who wrote the reply, for the record.
+            key: Makes it safe to send twice: with a key that was used before, nothing changes.
+
+        Raises:
+            InvalidInput: A guard blocked a message, or a value cannot be stored.
+            SessionBusy: Another caller held the session for `busy_seconds`.
         """
         where, key = key_of(user, session), None if key is None else name_of("key", key)
         said = await self._screened(where, [message_of(m, "assistant", by) for m in messages])
@@ -73,8 +97,15 @@ class Controlling(Connected):
     ) -> None:
         """Add labels to a session, or change them, once no turn runs in it.
 
+        Args:
+            labels: The names and values.
+            session: The session's name.
+            user: Whose session it is.
+
         Raises:
             InvalidInput: It would change a label that came from a scope, or is part of this one.
+            UnknownSession: There is no such session.
+            SessionBusy: Another caller held the session for `busy_seconds`.
         """
         key, values, scope = key_of(user, session), labels_of(labels), self._logs.scope
         if scope and not scope.admits(scope.labels | values):
@@ -94,11 +125,24 @@ class Controlling(Connected):
         operator's answers to waiting calls are taken.
 
         Args:
+            session: The session's name.
+            user: Whose session it is.
             by: The operator's name.
             force: Take it even from another operator.
 
         Raises:
             TakenOver: Another operator has the session.
+            UnknownSession: There is no such session.
+            SessionBusy: Another caller held the session for `busy_seconds`.
+
+        Examples:
+            ```python
+            agent = Agent(ScriptedModel("One moment."))
+            await agent.run("I want a person", session="s1")
+            await agent.takeover("s1", by="ana")
+            await agent.append("This is Ana. How can I help?", session="s1", by="ana")
+            await agent.handback("s1")
+            ```
         """
         await self._apply(key_of(user, session), Assign(name_of("by", by), force))
 
@@ -107,5 +151,13 @@ class Controlling(Connected):
 
         `run` with no input then answers a user who spoke last. Notices, timers and background
         results that came meanwhile are answered by that run, or by the next sweep.
+
+        Args:
+            session: The session's name.
+            user: Whose session it is.
+
+        Raises:
+            UnknownSession: There is no such session.
+            SessionBusy: Another caller held the session for `busy_seconds`.
         """
         await self._apply(key_of(user, session), Assign(None))

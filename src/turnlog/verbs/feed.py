@@ -34,14 +34,17 @@ class Feeding(Connected):
     async def feed(
         self, name: str, *, follow: bool = True
     ) -> AsyncGenerator[list[FeedEvent], None]:
-        """Batches of every session's durable events, and `deleted`, from where this name left off.
+        """Read the durable events of all sessions, from where this name left off.
 
         Each event comes at least once, and in order within its session. Asking for the next batch
-        acknowledges the last. A new name starts from the beginning. While another process reads
-        the name, this waits.
+        acknowledges the last. While another process reads the name, this waits.
 
         Args:
+            name: The reader's name. A new name starts from the beginning.
             follow: Whether to wait for new events for ever. If not, it ends when it has caught up.
+
+        Yields:
+            Batches of events. A session that is deleted gives the event `deleted`.
 
         Raises:
             StoreError: The store is away at the start, or later for `busy_seconds`.
@@ -59,10 +62,14 @@ class Feeding(Connected):
                     return
 
     async def feed_batch(self, name: str, *, receipt: str | None = None) -> FeedBatch:
-        """One batch of `feed`, for a reader that keeps nothing open. It may have no `events`.
+        """Read one batch of `feed`, for a reader that keeps nothing open.
 
         Args:
+            name: The reader's name.
             receipt: That of the batch before. Without it, that batch comes again.
+
+        Returns:
+            The batch's `events`, of which there may be none, and its `receipt`.
 
         Raises:
             SessionBusy: Another process is reading the name.
@@ -73,16 +80,24 @@ class Feeding(Connected):
             return await anext(feed)
 
     async def feeds(self) -> list[str]:
-        """The names under which the feed has been read, those of observers included."""
+        """List the readers of the feed.
+
+        Returns:
+            Their names, those of observers included.
+        """
         self._require_no_scope()
         names = (reader.name for reader in await tracker_of(self._logs).readers())
         return sorted(name for name in names if not name.startswith(OWN_PREFIX))
 
     async def drop_feed(self, name: str) -> None:
-        """Forget a name, and all that the store keeps for it.
+        """Forget a reader of the feed, and all that the store keeps for it.
+
+        Args:
+            name: The reader's name.
 
         Raises:
             SessionBusy: A process is reading it.
+            InvalidInput: There is no such reader.
         """
         logs = self._logs
         if name not in await self.feeds():
@@ -99,10 +114,10 @@ class Feeding(Connected):
         progress: Progress | None = None,
         **filters: Unpack[Filters],
     ) -> list[SessionInfo]:
-        """A page of the sessions that hold every word of the text, latest first.
+        """Find the sessions that hold every word of a text.
 
         It sees all that was committed before it began. The first search of a store builds the
-        index. The other keywords are the `Filters` of `sessions`.
+        index.
 
         Args:
             text: Words, codes or Chinese, in any case. Nothing in it is query syntax.
@@ -111,6 +126,17 @@ class Feeding(Connected):
             failed_tool: Only sessions in which a call of this tool ended as `error` or `unknown`.
                 With this, the text may be empty.
             progress: As for `reindex`, while the index catches up.
+            **filters: The keywords that `Filters` describes.
+
+        Returns:
+            One page of sessions, latest first.
+
+        Examples:
+            ```python
+            agent = Agent(ScriptedModel("I will look into it."))
+            await agent.run("Please move BK-20931 to Friday", session="s1")
+            assert [info.session for info in await agent.search("bk-20931")] == ["s1"]
+            ```
         """
         logs, query = self._logs, query_of(filters)
         conditions = conditions_of(

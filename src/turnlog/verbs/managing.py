@@ -31,10 +31,23 @@ class Managing(Feeding):
         turn: int | None = None,
         to: str | None = None,
     ) -> str:
-        """Copy a session as it was before `turn`, or as it is now. Returns the copy's name.
+        """Copy a session, so that the copy can go on separately.
 
         A turn that is still open is cancelled in the copy, so no approval is live in both. An
         operator's takeover and "always" grants stay with the original. Its labels are copied.
+
+        Args:
+            session: The session's name.
+            user: Whose session it is.
+            turn: Copy only what came before this turn. By default everything.
+            to: The copy's name. By default a new one.
+
+        Returns:
+            The copy's name.
+
+        Raises:
+            UnknownSession: There is no such session.
+            InvalidInput: There is no such turn, or a session named `to` exists.
         """
         key = key_of(user, session)
         entries = await read_known(self.store, key)
@@ -52,11 +65,30 @@ class Managing(Feeding):
 
         Waiting calls are cancelled. The log keeps everything, `ctx.state` stays as it is, and the
         model is told which tools have already run, since their effects cannot be taken back.
+
+        Args:
+            session: The session's name.
+            turn: The first turn to take back. Turns count from 1.
+            user: Whose session it is.
+
+        Raises:
+            UnknownSession: There is no such session.
+            InvalidInput: There is no such turn.
+            SessionBusy: Another caller held the session for `busy_seconds`.
         """
         await self._apply(key_of(user, session), Rewind(turn))
 
     async def delete(self, session: str, *, user: str = DEFAULT_USER) -> None:
-        """Remove a session with its inbox, snapshots and sub-agents, once no turn runs in it."""
+        """Remove a session with its inbox, snapshots and sub-agents, once no turn runs in it.
+
+        Args:
+            session: The session's name.
+            user: Whose session it is.
+
+        Raises:
+            UnknownSession: There is no such session.
+            SessionBusy: Another caller held the session for `busy_seconds`.
+        """
         key = key_of(user, session)
         async with self._holding(key, self._logs.busy_seconds) as page:
             known(key, page)
@@ -65,9 +97,20 @@ class Managing(Feeding):
             await self._remove(key)
 
     async def export(self, session: str, *, user: str = DEFAULT_USER) -> bytes:
-        """The session as JSON Lines, once no turn runs in it. `restore` reads it into any store.
+        """Export a session, once no turn runs in it.
 
         An entry that cannot be read is exported as it is stored, with a warning in the logger.
+
+        Args:
+            session: The session's name.
+            user: Whose session it is.
+
+        Returns:
+            JSON Lines, which `restore` reads into any store.
+
+        Raises:
+            UnknownSession: There is no such session.
+            SessionBusy: Another caller held the session for `busy_seconds`.
         """
         key = key_of(user, session)
         try:
@@ -81,7 +124,19 @@ class Managing(Feeding):
     async def restore(
         self, export: bytes, *, session: str | None = None, user: str | None = None
     ) -> str:
-        """Make a session from an export, under its own names unless others are given."""
+        """Make a session from an export.
+
+        Args:
+            export: The bytes that `export` gave.
+            session: The new session's name. By default the one in the export.
+            user: Its user. By default the one in the export.
+
+        Returns:
+            The session's name.
+
+        Raises:
+            InvalidInput: The export cannot be read, or the session exists.
+        """
         if not isinstance(export, bytes | bytearray):
             raise InvalidInput(f"restore takes an export's bytes, not a {type(export).__name__}.")
         header, parts = transfer.from_lines(export.split(b"\n"))
@@ -94,7 +149,16 @@ class Managing(Feeding):
         return key.session
 
     async def create(self, entries: Iterable[Entry], *, session: str, user: str) -> None:
-        """Make a session from entries, whole or not at all. It never overwrites one."""
+        """Make a session from entries, whole or not at all. It never overwrites one.
+
+        Args:
+            entries: The session's whole log.
+            session: The session's name.
+            user: Whose session it is.
+
+        Raises:
+            InvalidInput: The session exists.
+        """
         await transfer.create(self._logs, key_of(user, session), {"": list(entries)})
 
     async def _remove(self, key: Key) -> None:

@@ -33,13 +33,15 @@ class Privacy(Controlling, Managing):
     """
 
     async def export_user(self, user: str, *, progress: Progress | None = None) -> bytes:
-        """All that is stored of a user, as JSON Lines.
-
-        The first line has `user`, the names of their `sessions`, and their `notes`. Each session
-        follows as `export` writes it, the oldest first.
+        """Export all that is stored of a user.
 
         Args:
+            user: The user's name.
             progress: Told how many sessions have been read so far.
+
+        Returns:
+            JSON Lines. The first line has `user`, the names of their `sessions`, and their `notes`.
+            Each session follows as `export` writes it, the oldest first.
 
         Raises:
             SessionBusy: A turn went on running in one of them for `busy_seconds`.
@@ -60,6 +62,7 @@ class Privacy(Controlling, Managing):
         A turn that is running is cancelled. After an interruption, call it again.
 
         Args:
+            user: The user's name.
             progress: Told how many sessions have been deleted so far.
 
         Returns:
@@ -89,12 +92,16 @@ class Privacy(Controlling, Managing):
         `ctx.state` and forks stay as they are. After an interruption, call it again.
 
         Args:
+            session: The session's name.
             message_id: That of any message, a rewound one or a sub-agent's too. A reply loses the
                 arguments of its calls, and a `tool` message its results. A call's id names both.
+            user: Whose session it is.
 
         Raises:
-            InvalidInput: There is no such message, one of its calls is still open or unresolved,
-                or the store has no `overwrite` method.
+            InvalidInput: There is no such message, one of its calls is still open or unresolved, or
+                the store has no `overwrite` method.
+            UnknownSession: There is no such session.
+            SessionBusy: Another caller held the session for `busy_seconds`.
         """
         key, message_id = key_of(user, session), name_of("message_id", message_id)
         async with writing(self._logs, key) as writer:

@@ -26,8 +26,11 @@ class Rater(Connected):
         It does not wait for a turn that is running, which stores it at its next step.
 
         Args:
+            session: The session's name.
             rating: `"up"` or `"down"`. `None` with no comment withdraws the opinion.
+            comment: What they say of it, in up to 10,000 characters.
             message_id: The reply's id, or its terminal call's. By default the latest reply.
+            user: Whose session it is.
             by: Who gives it, where that is not the session's user.
 
         Raises:
@@ -42,5 +45,16 @@ class Rater(Connected):
         await annotate(self._logs, key, entry, log_id)
 
     async def feedback(self, session: str, *, user: str = DEFAULT_USER) -> list[Feedback]:
-        """Each person's latest opinion of each of the session's replies."""
+        """Read the ratings of a session's replies.
+
+        Args:
+            session: The session's name.
+            user: Whose session it is.
+
+        Returns:
+            Each person's latest opinion of each reply.
+
+        Raises:
+            UnknownSession: There is no such session.
+        """
         return feedback_in(await read_known(self.store, key_of(user, session)))

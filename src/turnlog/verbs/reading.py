@@ -32,7 +32,26 @@ class Reading(Connected):
     async def history(
         self, session: str, *, user: str = DEFAULT_USER, child: str | None = None
     ) -> list[Message]:
-        """The whole conversation; with `child`, that of the sub-agent that ran for that call."""
+        """Read the whole conversation.
+
+        Args:
+            session: The session's name.
+            user: Whose session it is.
+            child: The id of a sub-agent's call, to read that sub-agent's log instead.
+
+        Returns:
+            The messages in order, including those that a summary has replaced for the model.
+
+        Raises:
+            UnknownSession: There is no such session.
+
+        Examples:
+            ```python
+            agent = Agent(ScriptedModel("Hello!"))
+            await agent.run("Hi", session="s1")
+            assert [message.text for message in await agent.history("s1")] == ["Hi", "Hello!"]
+            ```
+        """
         return past.history(await read_known(self.store, key_of(user, session, child)))
 
     async def requests(
@@ -43,29 +62,61 @@ class Reading(Connected):
         turn: int | None = None,
         child: str | None = None,
     ) -> list[LoggedRequest]:
-        """What the model saw: each request in order, rebuilt from the log.
-
-        Turns that were imported, or that turnlog 0.1 ran, have none.
+        """Read what the model saw, rebuilt from the log.
 
         Args:
+            session: The session's name.
+            user: Whose session it is.
             turn: Only the requests of this turn.
             child: Those of the sub-agent that ran for this call.
+
+        Returns:
+            Each request in order. Turns that were imported, or that turnlog 0.1 ran, have none.
+
+        Raises:
+            UnknownSession: There is no such session.
         """
         entries = await read_known(self.store, key_of(user, session, child))
         return list(rebuild(entries, await named_in(self.store, entries), turn))
 
     async def pending(self, session: str, *, user: str = DEFAULT_USER) -> list[Pending]:
-        """The calls that wait for an answer, those of sub-agents and in the background too."""
+        """List a session's calls that wait for an answer.
+
+        Args:
+            session: The session's name.
+            user: Whose session it is.
+
+        Returns:
+            The waits that have not expired, including those of sub-agents and background calls.
+
+        Raises:
+            UnknownSession: There is no such session.
+        """
         async with self._logs.reading(key_of(user, session)) as log:
             waits, now = located(log.state.pending, user, session), log.now()
         return [wait for wait in waits if not wait.expired(now)]
 
     async def now(self) -> float:
-        """The time on the store's clock, in Unix seconds. Deadlines are set and checked by it."""
+        """Read the store's clock, by which deadlines are set and checked.
+
+        Returns:
+            The time in Unix seconds.
+        """
         return await self._logs.now()
 
     async def latest_turn(self, session: str, *, user: str = DEFAULT_USER) -> TurnInfo:
-        """Where the latest turn stands. It does not wait for a turn that is running."""
+        """Say where the latest turn stands. It does not wait for a turn that is running.
+
+        Args:
+            session: The session's name.
+            user: Whose session it is.
+
+        Returns:
+            The turn's number, status, waits and result, and the operator who has the session.
+
+        Raises:
+            UnknownSession: There is no such session.
+        """
         async with self._logs.reading(key_of(user, session)) as log:
             turn = log.state.turn
             ended = turn.result if turn.status != "running" else None
@@ -79,7 +130,18 @@ class Reading(Connected):
             )  # fmt: skip
 
     async def state(self, session: str, *, user: str = DEFAULT_USER) -> dict[str, Any]:
-        """A copy of the session's `ctx.state`."""
+        """Read the session's `ctx.state`.
+
+        Args:
+            session: The session's name.
+            user: Whose session it is.
+
+        Returns:
+            A copy of it.
+
+        Raises:
+            UnknownSession: There is no such session.
+        """
         async with self._logs.reading(key_of(user, session)) as log:
             return dict(Values(log.state.values))
 
@@ -92,7 +154,21 @@ class Reading(Connected):
         limit: int | None = None,
         child: str | None = None,
     ) -> list[Durable]:
-        """The durable events so far whose `seq` is above `after`, up to `limit` of them."""
+        """Read the session's durable events so far.
+
+        Args:
+            session: The session's name.
+            user: Whose session it is.
+            after: Only those whose `seq` is above this.
+            limit: The most events to give. By default all.
+            child: The id of a sub-agent's call, to read that sub-agent's log instead.
+
+        Returns:
+            The events in order.
+
+        Raises:
+            UnknownSession: There is no such session.
+        """
         found: list[Durable] = []
         async for events in event_pages(
             self.store, key_of(user, session, child), after, min(limit or PAGE, PAGE)
@@ -103,17 +179,38 @@ class Reading(Connected):
         return found[:limit]
 
     async def head(self, session: str, *, user: str = DEFAULT_USER) -> int:
-        """The `after` from which `events` and `follow` give only what is yet to happen."""
+        """Find the end of the session's events.
+
+        Args:
+            session: The session's name.
+            user: Whose session it is.
+
+        Returns:
+            The `after` from which `events` and `follow` give only what is yet to happen.
+
+        Raises:
+            UnknownSession: There is no such session.
+        """
         key = key_of(user, session)
         return (known(key, await self.store.read(key, 0, 0)).version + 1) * SEQ_STRIDE - 1
 
     async def follow(
         self, session: str, *, user: str = DEFAULT_USER, after: int = 0, child: str | None = None
     ) -> AsyncGenerator[Durable, None]:
-        """The durable events after `after`, then new ones as any process commits them, for ever.
+        """Read the session's durable events, and then new ones as any process commits them.
 
-        Raises `UnknownSession` if the session does not exist or is deleted, and `StoreError` if
-        the store is away at the start, or later for `busy_seconds`.
+        Args:
+            session: The session's name.
+            user: Whose session it is.
+            after: Begin with the first event whose `seq` is above this.
+            child: The id of a sub-agent's call, to read that sub-agent's log instead.
+
+        Yields:
+            Each event once and in order, until you close the iterator.
+
+        Raises:
+            UnknownSession: The session does not exist, or is deleted meanwhile.
+            StoreError: The store is down at the start, or later for `busy_seconds`.
         """
         key = key_of(user, session, child)
         with watching(self.store, key) as changed:
@@ -124,16 +221,37 @@ class Reading(Connected):
                     yield event
 
     async def sessions(self, **filters: Unpack[Filters]) -> list[SessionInfo]:
-        """A page of the sessions that pass the `Filters`, latest first.
+        """List sessions, latest first.
 
-        For the next page, pass the last session of this one as `after`.
+        Args:
+            **filters: `user`, `labels` and the other keywords that `Filters` describes.
+
+        Returns:
+            One page. For the next, pass its last session as `after`.
+
+        Raises:
+            InvalidInput: A filter cannot be used.
+
+        Examples:
+            ```python
+            agent = Agent(ScriptedModel("Hello!"))
+            await agent.run("Hi", session="s1", labels={"tenant": "acme"})
+            [info] = await agent.sessions(labels={"tenant": "acme"})
+            ```
         """
         return await with_titles(self._logs, await self._logs.find(query_of(filters)))
 
     async def waiting(self, *, user: str | None = None, limit: int | None = None) -> list[Pending]:
-        """All that waits for an answer, latest session first; of all users, unless one is given.
+        """List the calls that wait for an answer, across sessions.
 
         A session whose log cannot be read is left out, with a warning in the `turnlog` logger.
+
+        Args:
+            user: Only this user's. By default everyone's.
+            limit: The most waits to give. By default all.
+
+        Returns:
+            The waits, latest session first.
         """
         found: list[Pending] = []
         async for info in self._logs.scan(Query(user, "waiting")):

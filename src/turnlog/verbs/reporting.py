@@ -25,7 +25,7 @@ class Reporting(Connected):
         since: Time | None = None,
         until: Time | None = None,
     ) -> Usage:
-        """The tokens and dollars that were spent, each request counted once.
+        """Add up the tokens and dollars that were spent, counting each request once.
 
         Rewound turns count. What a fork has inherited counts only in its original.
 
@@ -35,6 +35,9 @@ class Reporting(Connected):
             labels: Only that of the sessions that have all of these labels now.
             since: Only from this time on: Unix seconds, a datetime or a date.
             until: Only before this time.
+
+        Returns:
+            The total. Its `cost` is `None` if any request has no known price.
 
         Raises:
             UnknownSession: There is no such session.
@@ -61,13 +64,21 @@ class Reporting(Connected):
         until: Time | None = None,
         progress: Progress | None = None,
     ) -> Report:
-        """Turns, outcomes, latency, tokens, dollars, tool calls and ratings, in groups.
+        """Report on turns, outcomes, latency, tokens, dollars, tool calls and ratings.
 
         Args:
             by: Any of `"day"` (in UTC), `"model"`, `"purpose"`, `"tool"` and `"label:NAME"`.
+            user: Only this user's sessions. By default everyone's.
+            labels: Only the sessions that have all of these labels now.
+            since: Only from this time on: Unix seconds, a datetime or a date.
+            until: Only before this time.
             progress: Told how many new sessions are read, and of how many, before the report.
 
-        The other arguments are those of `usage`.
+        Returns:
+            A row for each group, and the total.
+
+        Raises:
+            InvalidInput: A grouping or a time cannot be used.
         """
         groupings, chosen = groupings_of(by), self._selection(user, labels, since, until)
         db = await catch_up(self._logs, REPORT_TABLES, progress=progress)

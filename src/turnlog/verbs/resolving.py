@@ -19,11 +19,19 @@ class Resolving(Connected):
     async def unresolved(
         self, *, user: str | None = None, session: str | None = None, limit: int | None = None
     ) -> list[Unresolved]:
-        """The calls that ended `unknown` and have not been resolved, latest session first.
+        """List the calls that ended `unknown` and have not been resolved.
 
         Args:
             user: Only this user's. By default all users', unless `session` is given.
             session: Only those of this session.
+            limit: The most calls to give. By default all.
+
+        Returns:
+            The calls, latest session first. To resolve one, pass a `Resolve` with its `id` to
+            `run`.
+
+        Raises:
+            UnknownSession: `session` does not exist.
         """
         if session is not None:
             key = key_of(DEFAULT_USER if user is None else user, session)

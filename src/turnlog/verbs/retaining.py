@@ -24,9 +24,10 @@ class Retaining(Privacy):
         notes: bool = False,
         progress: Progress | None = None,
     ) -> int:
-        """Delete the idle sessions not written for `older_than` seconds.
+        """Delete the idle sessions that have not been written for some time.
 
         Args:
+            older_than: That time, in seconds.
             user: Only this user's.
             waiting: Also those that wait for an answer or a timer, or whose worker has died.
             notes: Also a user's notes, when the last of their sessions goes.
@@ -34,6 +35,9 @@ class Retaining(Privacy):
 
         Returns:
             How many sessions were deleted.
+
+        Raises:
+            InvalidInput: `older_than` is not a number of seconds.
         """
         if not (isinstance(older_than, int | float) and older_than >= 0):
             raise InvalidInput(f"older_than is a number of seconds, not {older_than!r}.")

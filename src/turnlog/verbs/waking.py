@@ -22,7 +22,13 @@ class Waking(Connected):
         """Store the application's own words for the agent, which answers at a worker's next sweep.
 
         Args:
+            text: What the agent is told. The user does not see it.
+            session: The session's name.
+            user: Whose session it is.
             key: Makes it safe to send twice.
+
+        Returns:
+            `None`, since `Sessions` runs no turn. `Agent.notify` gives the turn's result.
 
         Raises:
             UnknownSession: There is no such session.
@@ -46,7 +52,10 @@ class Waking(Connected):
         """Set a timer. It fires once, as a `notify`, from any worker's `recover`.
 
         Args:
+            text: What the agent is told then. The user does not see it.
             after: Seconds from now.
+            session: The session's name.
+            user: Whose session it is.
             key: Names the timer. One with the same key is replaced.
             unless_reply: Drop it when the user next writes.
 
@@ -56,6 +65,13 @@ class Waking(Connected):
         Raises:
             UnknownSession: There is no such session.
             InvalidInput: A guard blocked the text.
+
+        Examples:
+            ```python
+            agent = Agent(ScriptedModel("It is on its way."))
+            await agent.run("Send it", session="s1")
+            await agent.schedule("Ask whether it came.", after=3 * 86400, session="s1")
+            ```
         """
         where = key_of(user, session)
         page = known(where, await self.store.read(where, 0, 0))
@@ -66,7 +82,19 @@ class Waking(Connected):
         return timer.key
 
     async def unschedule(self, key: str, *, session: str, user: str = DEFAULT_USER) -> bool:
-        """Drop a timer. Returns whether there was one with this key."""
+        """Drop a timer.
+
+        Args:
+            key: The timer's key.
+            session: The session's name.
+            user: Whose session it is.
+
+        Returns:
+            Whether there was such a timer.
+
+        Raises:
+            UnknownSession: There is no such session.
+        """
         where, dropped = key_of(user, session), Unscheduled(name_of("key", key))
         async with self._logs.reading(where) as log:
             command, was_set = SetTimer(log.log_id, dropped), key in log.state.timers
@@ -74,7 +102,18 @@ class Waking(Connected):
         return was_set
 
     async def timers(self, session: str, *, user: str = DEFAULT_USER) -> list[Timer]:
-        """The timers that are set, the earliest first."""
+        """List the timers that are set in a session.
+
+        Args:
+            session: The session's name.
+            user: Whose session it is.
+
+        Returns:
+            The timers, earliest first.
+
+        Raises:
+            UnknownSession: There is no such session.
+        """
         async with self._logs.reading(key_of(user, session)) as log:
             found = [Timer(t.key, t.text, t.due, t.unless_reply) for t in log.state.timers.values()]
         return sorted(found, key=lambda timer: timer.due)

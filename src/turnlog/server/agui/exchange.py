@@ -26,17 +26,38 @@ _input: ContextVar[RunInput | None] = ContextVar("turnlog.agui", default=None)
 
 
 def current_input() -> RunInput | None:
-    """In instructions, tools and middleware: the AG-UI request that began this run, if one did."""
+    """In instructions, tools and middleware: read the AG-UI request that began this run.
+
+    Returns:
+        The request, or `None` if the run was begun in another way.
+    """
     return _input.get()
 
 
 async def endpoint(connection: Connection, service: Service) -> Response:
-    """`POST /agui`."""
+    """Handle `POST /agui`.
+
+    Args:
+        connection: The HTTP request and its caller.
+        service: The agent as that caller may use it.
+
+    Returns:
+        The stream of AG-UI events.
+    """
     return respond(await connection.body(RunInput), connection, service)
 
 
 def respond(request: RunInput, connection: Connection, service: Service) -> Response:
-    """The stream that answers a request."""
+    """Run an AG-UI request that has been read already.
+
+    Args:
+        request: Its body.
+        connection: The HTTP request and its caller.
+        service: The agent as that caller may use it.
+
+    Returns:
+        The stream of AG-UI events.
+    """
     exchange = Exchange(request, service, connection)
     return EventStream(exchange.chunks(), connection, error_frame, until=service.closed)
 

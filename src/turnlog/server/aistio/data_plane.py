@@ -65,7 +65,11 @@ class Aistio:
             import_module("turnlog.server.aistio.stream")  # a missing extra is told of now
 
     async def attend(self, agent: Agent[Any, Any]) -> None:
-        """Register, send heartbeats and report, until cancelled. No failure reaches a turn."""
+        """Register, send heartbeats and report, until cancelled. No failure reaches a turn.
+
+        Args:
+            agent: The agent to report on.
+        """
         instance = self.instance or f"{socket.gethostname()}-{os.getpid()}"
         who = Identity(agent.name, instance, self.namespace, self.tenant, self.token)
         async with asyncio.TaskGroup() as group:

@@ -34,10 +34,13 @@ class RedisStore(FeedStore):
 
     Args:
         url: `redis://` or `rediss://`, with redis-py's connection options and these: `prefix`,
-            `expire` (the seconds after which an idle session is removed), `durable=false` (accept
-            a server that may lose data), `index` (the percent-encoded URL of a SQLite or Postgres
-            database for search and reports; by default a file in `.turnlog/`), `timeout`
-            and `connections`.
+            `expire` (the seconds after which an idle session is removed), `durable=false` (accept a
+            server that may lose data), `index` (the percent-encoded URL of a SQLite or Postgres
+            database for search and reports; by default a file in `.turnlog/`), `timeout` and
+            `connections`.
+
+    Raises:
+        InvalidInput: An option in the URL cannot be used.
     """
 
     any_loop = True

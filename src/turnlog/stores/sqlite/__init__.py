@@ -23,9 +23,12 @@ class SQLiteStore(FeedStore):
     """Keeps sessions in a file. Every append is on the disk before it returns.
 
     Args:
-        path: The file, on a local disk. It is created at first use, readable only by its owner.
-            The default is `.turnlog/sessions.db`, in a folder that git ignores.
+        path: The file, on a local disk. It is created at first use, readable only by its owner. The
+            default is `.turnlog/sessions.db`, in a folder that git ignores.
         timeout: How many seconds to wait while another process holds the file.
+
+    Raises:
+        InvalidInput: `path` is empty or `":memory:"`.
     """
 
     any_loop = True

@@ -69,12 +69,29 @@ class MCPConfig(Toolset):
         return [prefix for server in self.servers.values() for prefix in server.prefixes]
 
     async def tools(self, ctx: Context[Any] | None = None) -> Sequence[Tool]:
-        """The tools of all the servers, which connect at the same time."""
+        """List the tools of all the servers, which connect at the same time.
+
+        Args:
+            ctx: The run's context.
+
+        Returns:
+            The tools.
+
+        Raises:
+            MCPUnavailable: A server's tools have never been listed, and cannot be now.
+        """
         lists = await asyncio.gather(*(server.tools(ctx) for server in self.servers.values()))
         return [tool for tools in lists for tool in tools]
 
     async def instructions(self, ctx: Context[Any] | None = None) -> str:
-        """What the servers say of how to use their tools."""
+        """Collect what the servers say of how to use their tools.
+
+        Args:
+            ctx: The run's context.
+
+        Returns:
+            Text for the system prompt.
+        """
         texts = [await server.instructions(ctx) for server in self.servers.values()]
         return "\n\n".join(filter(None, texts))
 

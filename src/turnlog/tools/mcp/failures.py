@@ -25,6 +25,9 @@ _NO_ANSWER = (
 class MCPUnavailable(TurnlogError):
     """An MCP server is out of reach, or lacks a tool that an option names. Nothing was stored.
 
+    Args:
+        message: The error's text.
+
     Attributes:
         oauth_error: The SDK's error if signing in failed, such as `AuthorizationRequiredError`.
     """

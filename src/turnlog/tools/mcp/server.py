@@ -70,11 +70,24 @@ class MCPServer(Toolset):
 
     Args:
         name: Names the server in errors, and begins the names of its tools.
-        command: The program of a stdio server, with its `args`, `env` and `cwd`.
-        url: The address of an HTTP server, with its `headers` or `auth`.
+        command: The program of a stdio server.
+        args: That program's arguments.
+        env: Its environment variables. It gets only a few basic ones of this process's.
+        cwd: Its working directory.
+        url: The address of an HTTP server.
+        headers: Sent with each request, such as `Authorization`.
+        auth: One of the MCP SDK's OAuth providers.
         sse: The HTTP server speaks the older SSE transport, not streamable HTTP.
+        **options: `approval`, `idempotent` and the others that `ServerOptions` describes.
 
-    The remaining keywords are described under `ServerOptions`.
+    Raises:
+        InvalidInput: It has both a command and a URL, or neither.
+
+    Examples:
+        ```python
+        shop = MCPServer("shop", url="https://shop.example.com/mcp", approval=["refund"])
+        agent = Agent("openai:gpt-6-luna", tools=[shop])
+        ```
     """
 
     def __init__(
@@ -120,7 +133,17 @@ class MCPServer(Toolset):
         return [self._prefix]
 
     async def tools(self, ctx: Context[Any] | None = None) -> Sequence[Tool]:
-        """The tools as they are now. Raises `MCPUnavailable` if they have never been listed."""
+        """List the server's tools.
+
+        Args:
+            ctx: The run's context.
+
+        Returns:
+            The tools as they are now, or as they last were if the server is down.
+
+        Raises:
+            MCPUnavailable: They have never been listed, and cannot be now.
+        """
         listing = await self._connection.listing()
         if listing is not self._offer[0]:
             listed = {each.name: each for each in listing.tools}
@@ -133,7 +156,13 @@ class MCPServer(Toolset):
         return self._offer[1]
 
     async def instructions(self, ctx: Context[Any] | None = None) -> str:
-        """What the server says of how to use its tools, under a line that names it as the source.
+        """Read what the server says of how to use its tools.
+
+        Args:
+            ctx: The run's context.
+
+        Returns:
+            Text for the system prompt, under a line that names the server as its source.
 
         Raises:
             MCPUnavailable: The tools have never been listed.
