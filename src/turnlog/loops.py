@@ -10,6 +10,9 @@ from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
+EXIT_SECONDS = 30.0
+
+_unfinished: set[asyncio.Task[None]] = set()
 _loops: dict[str, asyncio.AbstractEventLoop] = {}
 _inherited: list[object] = []
 
@@ -43,8 +46,25 @@ def _forget_loops() -> None:
     _loops.clear()
 
 
+def finish_before_exit(task: asyncio.Task[None]) -> None:
+    """Have a program that uses the blocking verbs wait for this task, for a while, as it exits."""
+    if task.get_loop() in _loops.values():
+        _unfinished.add(task)
+        task.add_done_callback(_unfinished.discard)
+
+
+async def _finish() -> None:
+    while tasks := [
+        task for task in _unfinished.copy() if task.get_loop() is asyncio.get_running_loop()
+    ]:
+        await asyncio.wait(tasks)
+
+
 @atexit.register
 def _close_resources() -> None:
+    for loop in {task.get_loop() for task in _unfinished.copy()}.intersection(_loops.values()):
+        with suppress(TimeoutError):
+            asyncio.run_coroutine_threadsafe(_finish(), loop).result(EXIT_SECONDS)
     for loop in list(_loops.values()):
         with suppress(TimeoutError):
             asyncio.run_coroutine_threadsafe(loop.shutdown_asyncgens(), loop).result(2)

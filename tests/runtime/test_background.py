@@ -1,6 +1,8 @@
 """The chat goes on beside a background call, which has no result until its real one."""
 
 import asyncio
+import subprocess
+import sys
 
 import pytest
 
@@ -13,6 +15,7 @@ from turnlog import (
     InvalidAnswer,
     InvalidInput,
     Key,
+    Middleware,
     Provide,
     result_text,
     tool,
@@ -208,3 +211,47 @@ async def test_it_has_one_result_and_runs_once_wherever_its_worker_dies(shop, at
 def test_a_tool_cannot_both_end_the_turn_and_go_on(shop):
     with pytest.raises(InvalidInput, match="background"):
         background(shop.respond)
+
+
+async def test_it_sees_the_state_that_later_turns_store():
+    async def count(ctx: Context):
+        ctx.state["own"] = True
+        while "owed" not in ctx.state:
+            await asyncio.sleep(0)
+        ctx.state["owed"] += 1
+
+    async with agent_of(call("count"), then="OK", tools=[background(count)]) as agent:
+        await agent.run("Go", **S)
+        await agent.append(state={"owed": 10}, **S)
+    assert await agent.state("s") == {"own": True, "owed": 11}
+
+
+async def test_a_summary_keeps_its_notice(shop):
+    class Summarise(Middleware):
+        async def on_reasoning(self, ctx, request, next):
+            if request.messages[-1].text == "Well?":
+                ctx.compact("They talked.", len(request.messages) - 1)
+            return await next(request.replace(messages=ctx.messages))
+
+    tools = [background(shop.refund)]
+    agent = agent_of(call("refund", cents=5), then="OK", tools=tools, middleware=[Summarise()])
+    await agent.run("Go", **S)
+    await agent.run("Well?", **S)
+    assert "no result yet: refund" in agent.model.requests[-1].messages[0].text
+
+
+SCRIPT = """
+import sys, time
+from turnlog import Agent, tool
+from turnlog.testing import ScriptedModel, call
+
+slow = tool(lambda: time.sleep(0.3), name="slow", background=True)
+model = ScriptedModel(call("slow"), "Begun", "Done")
+Agent(model, tools=[slow], store=sys.argv[1]).run_sync("Go", session="s")
+"""
+
+
+async def test_a_script_does_not_exit_under_it(sqlite_url):
+    subprocess.run([sys.executable, "-c", SCRIPT, sqlite_url], check=True)
+    async with agent_of(store=sqlite_url) as agent:
+        assert (await statuses(agent), (await texts(agent))[-1]) == ([("slow", "ok")], "Done")

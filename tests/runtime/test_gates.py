@@ -313,3 +313,18 @@ def test_the_body_never_runs_unless_every_gate_that_applies_has_approved(deploy,
 
     asyncio.run(play())
     assert runs in ([], [set()])
+
+
+@pytest.mark.parametrize("where", ["tool", "middleware"])
+async def test_a_users_approval_passes_no_gate_that_a_deploy_has_given_to_staff(where):
+    def deploy(role, *script):
+        approval = where == "tool" and ([Gate(role)] if role else True)
+        stack = [Asks(role=role)] if where == "middleware" else []
+        return agent_of(
+            *script, tools=[refunds(paid, approval=approval)], middleware=stack, store=store
+        )
+
+    paid, store = [], MemoryStore()
+    [wait] = (await deploy("user", call("refund", cents=5)).run("Go", **S)).pending
+    [again] = (await deploy(None).run(Approve(wait.id), **S)).pending
+    assert (again.role, paid) == (None, [])

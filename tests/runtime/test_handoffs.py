@@ -3,7 +3,7 @@
 import pytest
 
 from tests.kit import S, agent_of, statuses
-from turnlog import Approve, InvalidInput, Middleware, tool
+from turnlog import Approve, Deny, InvalidAnswer, InvalidInput, Middleware, tool
 from turnlog.harness import Permissions
 from turnlog.testing import call
 
@@ -99,3 +99,23 @@ async def test_a_background_call_stays_with_its_own_agent_after_a_hand_back(shop
         await desk.run("Refund me", **S)
         await desk.run(Approve((await desk.pending("s"))[0].id), **S)
     assert (shop.ran, (await desk.latest_turn("s")).result.text) == (["refund 5"], "Paid")
+
+
+async def test_the_calls_of_an_agent_that_a_deploy_removed_run_no_other_agents_tool(shop):
+    desk, _ = team([TO_BILLING], [call("refund", cents=5)], shop.tools)
+    [wait] = (await desk.run("Refund me", **S)).pending
+    alone = agent_of("Sorry", name="desk", tools=shop.tools, store=desk.store)
+    with pytest.raises(InvalidAnswer, match="no tool 'refund'"):
+        await alone.run(Approve(wait.id), **S)
+    result = await alone.run(Deny(wait.id), **S)
+    assert (result.agent, result.text, shop.ran) == ("desk", "Sorry", [])
+
+
+async def test_an_always_grant_stays_with_the_agent_that_it_was_given_to(shop):
+    refund = call("refund", cents=5)
+    receiver = agent_of(refund, name="billing", tools=shop.tools)
+    desk = agent_of(
+        refund, TO_BILLING, tools=shop.tools, handoffs=[receiver], middleware=[Permissions()]
+    )
+    result = await desk.run(Approve((await desk.run("Go", **S)).pending[0].id, always=True), **S)
+    assert (result.reason, shop.ran) == ("suspended", ["refund 5"])

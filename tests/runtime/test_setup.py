@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.kit import Process, S, agent_of, on_entry, statuses
+from tests.kit import Gate, Process, S, agent_of, on_entry, statuses
 from turnlog import (
     Agent,
     Approve,
@@ -131,3 +131,19 @@ async def test_an_unnamed_agent_recovers_only_turns_with_its_own_tools_and_rules
     assert await agent_of(call("lookup"), "OK", tools=shop.tools, store=store).recover() == []
     assert len(await deploy(store, "lookup", call("lookup"), "OK").recover()) == 1
     assert shop.ran == []
+
+
+async def test_a_message_with_its_own_model_never_joins_a_turn_that_lacks_it():
+    gate, private = Gate(), ScriptedModel("Private")
+    agent = agent_of(gate.line(call("pay")), "Paid", tools=[paying([])])
+    first = await agent.start("Go", **S)
+    await gate.reached.wait()
+    queued = await agent.start("Secret", model=private, if_running="queue", **S)
+    gate.opened.set()
+    [wait] = (await first.result()).pending
+    assert ((await queued.result()).reason, await agent.recover()) == ("suspended", [])
+    with pytest.raises(InvalidInput, match="cannot be queued"):
+        await agent.run("Another", model=private, if_pending="queue", **S)
+    await agent.run(Approve(wait.id), **S)
+    assert (await agent.run(model=private, **S)).text == "Private"
+    assert "Secret" not in repr(agent.model.requests[-1].messages)

@@ -7,7 +7,17 @@ from itertools import count
 import pytest
 
 from tests.kit import Process, S, agent_of, results_of, statuses
-from turnlog import Context, Deny, InvalidAnswer, Provide, StoreError, ToolError, tool
+from turnlog import (
+    Approve,
+    Context,
+    Deny,
+    InvalidAnswer,
+    Provide,
+    Redact,
+    StoreError,
+    ToolError,
+    tool,
+)
 from turnlog.stores import MemoryStore
 from turnlog.testing import call
 
@@ -118,3 +128,37 @@ async def test_a_misuse_is_an_error_that_names_its_cause(resumable, caplog):
     await agent.run("Go", **S)
     assert await statuses(agent) == [("misuse", "error")]
     assert ("inside a step" if resumable else "resumable=True") in caplog.text
+
+
+async def test_a_question_and_its_answer_pass_the_guards():
+    card = "4111 1111 1111 1111"
+
+    @tool(resumable=True)
+    async def ask(ctx: Context):
+        return await ctx.input(f"Is it {card}?", list[str])
+
+    agent = agent_of(call("ask"), "OK", tools=[ask], middleware=[Redact()])
+    [wait] = (await agent.run("Go", **S)).pending
+    for _ in range(2):
+        assert (await agent.run(Provide(wait.id, [f"No, {card}"]), **S)).text == "OK"
+    assert card.encode() not in await agent.export("s")
+
+
+async def test_a_call_that_has_begun_its_work_cannot_be_edited():
+    async def charge(ctx: Context, cents: int):
+        await ctx.step("charge", lambda: cents)
+        await ctx.input("Receipt?", bool)
+
+    def deploy(version, *script):
+        return agent_of(
+            *script,
+            tools=[tool(charge, resumable=True, approval=True, version=version)],
+            store=store,
+        )
+
+    store = MemoryStore()
+    [wait] = (await deploy(1, call("charge", cents=900)).run("Go", **S)).pending
+    [question] = (await deploy(1).run(Approve(wait.id), **S)).pending
+    [again] = (await deploy(2).run(Provide(question.id, True), **S)).pending
+    with pytest.raises(InvalidAnswer, match="cannot be edited"):
+        await deploy(2).run(Approve(again.id, {"cents": 1}), **S)

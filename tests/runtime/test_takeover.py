@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.kit import S, agent_of, statuses, texts
+from tests.kit import S, agent_of, statuses, texts, until
 from turnlog import Approve, Sessions, TakenOver, UnknownSession
 from turnlog.harness import Permissions
 from turnlog.testing import call
@@ -62,3 +62,15 @@ async def test_a_fork_has_neither_the_takeover_nor_the_grants(shop):
     await agent.takeover("s", by="ann")
     result = await agent.run("Again", session=await agent.fork("s"))
     assert (result.reason, shop.ran) == ("suspended", ["refund 5"])
+
+
+@pytest.mark.parametrize("background", [False, True])
+async def test_a_sub_agent_is_silent_too(shop, background):
+    clerk = agent_of(call("refund", cents=5), call("lookup"), name="clerk", tools=shop.tools)
+    tools = [clerk.as_tool(background=background)]
+    async with agent_of(call("clerk", task="x"), "Begun", tools=tools) as agent:
+        await agent.run("Go", **S)
+        [wait] = (await until(agent, "background_wait" if background else "suspended")).pending
+        await agent.takeover("s", by="ann")
+        await agent.run(Approve(wait.id), by="ann", **S)
+    assert (shop.ran, len(clerk.model.requests)) == (["refund 5"], 1)

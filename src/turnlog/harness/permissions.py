@@ -145,8 +145,8 @@ def _is_on_paths(rule: Rule, tools: Sequence[str]) -> bool:
 def _with_grants(ctx: Context, call: ToolUse, asking: list[Rule]) -> tuple[bool, ToolUse]:
     """Record any "always". Returns whether one answers the rules, and the call as it goes on.
 
-    A grant stands for the tool as it is, the rules that asked, and a command word for word. Only an
-    operator gives one, and only for the gate that they were shown.
+    A grant stands for the agent, its tool as it is, the rules that asked, and a command word for
+    word. Only an operator gives one, and only for the gate that they were shown.
     """
     state, answers = ctx.root.state, (call.approval, call.tool_approval)
     lasting = [bool(answer and answer.always and answer.operator) for answer in answers]
@@ -154,7 +154,9 @@ def _with_grants(ctx: Context, call: ToolUse, asking: list[Rule]) -> tuple[bool,
         return False, call
     commands = [call.args.get(name) for name in COMMAND_ARGUMENTS]
     rules = sorted(rule.fingerprint for rule in asking)
-    at_rules = _digest(call.name, sorted(call.tool.contract.items()), rules, commands)
+    at_rules = _digest(
+        ctx.root.agent, call.name, sorted(call.tool.contract.items()), rules, commands
+    )
     at_tool = _digest(at_rules, "the tool's own approval")
     for grant, is_given in zip((at_rules, at_tool), lasting, strict=True):
         if is_given:

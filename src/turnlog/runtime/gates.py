@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from turnlog.runtime.context import RunContext
 from turnlog.runtime.middleware import Ask
 from turnlog.session.answers import Approve
-from turnlog.session.gates import TOOL_CHANGED, Approvals
+from turnlog.session.gates import TOOL_CHANGED, USER, Approvals
 from turnlog.session.state import Approval, Call
 from turnlog.tools.tool import Tool, resolved
 
@@ -28,10 +28,13 @@ class Gates:
     def shown_to(self, middleware: str) -> Approve | None:
         """The `approval` that a middleware finds on the call.
 
-        After an edit at a gate with a role it finds none, since the new arguments may need another.
+        If that is a user's, or an edit at a gate with a role, the middleware first has to ask for
+        the same role again: by now it may want another.
         """
         approval = self._approvals.given_at(middleware)
-        return None if approval and approval.role and approval.is_edit else _answer(approval)
+        if approval and (approval.role == USER or (approval.role and approval.is_edit)):
+            return None
+        return _answer(approval)
 
     def passing(self, gate: str, ask: Ask) -> Approve | None:
         """The approval that passes a gate, if there is one."""
@@ -39,8 +42,9 @@ class Gates:
 
     def tool_approval(self) -> Approve | None:
         """The approval that was given at the tool's `approval=True` or `approval="reason"`."""
+        approval = self._approvals.given_at(_place(0))
         is_plain = isinstance(self._tool.approval, bool | str)
-        return _answer(self._approvals.given_at(_place(0))) if is_plain else None
+        return _answer(approval) if is_plain and approval and approval.role is None else None
 
     def closed(self, gate: str, ask: Ask) -> Closed:
         """A gate that has to be asked. It says so if an approval was for an older tool."""

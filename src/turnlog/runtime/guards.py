@@ -1,8 +1,9 @@
 """Guards: `on_input` before a message is stored, and `on_output` before text is read."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 from turnlog.errors import InvalidInput, TurnlogError
@@ -11,11 +12,14 @@ from turnlog.runtime.hooks import chain
 from turnlog.runtime.inputs import message_of, split_inputs
 from turnlog.runtime.middleware import Inputs
 from turnlog.runtime.scope import Control, Scope
-from turnlog.session.answers import Answer
+from turnlog.session.answers import Answer, Provide, answers_to
+from turnlog.session.calls import fingerprint
 from turnlog.session.messages import Block, Message, Source, Text, Thinking, ToolCall, with_text
+from turnlog.session.state import State
 from turnlog.session.text import to_json, valid_text
 from turnlog.streaming.attempts import TEXT, THINKING
 from turnlog.streaming.sentences import GuardQueue
+from turnlog.tools.output import as_json
 from turnlog.tools.tool import Tool, resolved
 
 # The session whose `on_agent` is running. What that appends or steers there is its own doing.
@@ -33,8 +37,34 @@ async def guard_inputs(ctx: RunContext, inputs: Inputs) -> Inputs:
             if after != before:
                 is_text = isinstance(item, str) and after.content == (Text(after.text),)
                 item = after.text if is_text else after
+        elif isinstance(item, Provide) and _may_answer_a_question(ctx.scope.state, item):
+            item = item.replace(output=await _each_text(as_json(item.output), partial(_said, ctx)))
+            if ctx.scope.control.stop:
+                return ()
         guarded.append(item)
     return tuple(guarded)
+
+
+def _may_answer_a_question(state: State, answer: Provide) -> bool:
+    """With no wait to go by, it may repeat an answer that the guards had changed."""
+    kinds = [wait.kind for wait in state.pending if answers_to(wait, answer)]
+    if kinds:
+        return kinds == ["input"]
+    return fingerprint(split_inputs([answer], None)[1][0]) not in state.answers
+
+
+async def _said(ctx: RunContext, text: str) -> str:
+    guarded = None if ctx.scope.control.stop else await _guard_message(ctx, message_of(text))
+    return guarded.text if guarded else ""
+
+
+async def _each_text(value: Any, guard: Callable[[str], Awaitable[str]]) -> Any:
+    """A JSON value with every string in it guarded."""
+    if isinstance(value, dict):
+        return {name: await _each_text(item, guard) for name, item in value.items()}
+    if isinstance(value, list):
+        return [await _each_text(item, guard) for item in value]
+    return await guard(value) if isinstance(value, str) else value
 
 
 class Blocked(InvalidInput):
@@ -86,7 +116,7 @@ class _Reached(BaseException):
 
 async def _shown_to_on_agent(ctx: RunContext, message: Message) -> list[Message]:
     guards, reached = ctx.scope.hooks.input_guards, []
-    if not guards or message.role != "user" or within_on_agent.get() == ctx.scope.key[:2]:
+    if not guards or message.role == "assistant" or within_on_agent.get() == ctx.scope.key[:2]:
         return [message]
 
     async def capture(inputs: Inputs) -> Any:
@@ -167,18 +197,12 @@ class OutputGuard:
         if args is None:  # so it will not run, and no guard could read through its escapes
             return call.replace(arguments="{")
         if tool.stream is None or not isinstance(args.get(tool.stream), str):
-            safe = await self._strings(args)
+            safe = await _each_text(args, self._string)
         else:
             safe = args | {tool.stream: await queue.finish(call.id, args[tool.stream])}
         return call.replace(arguments=to_json(safe).decode()) if safe != args else call
 
-    async def _strings(self, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {name: await self._strings(item) for name, item in value.items()}
-        if isinstance(value, list):
-            return [await self._strings(item) for item in value]
-        if not isinstance(value, str):
-            return value
+    async def _string(self, value: str) -> str:
         return await GuardQueue(self._guard, self._ctx.scope.hooks.hold).finish(TEXT, value)
 
     async def _guard(self, text: str) -> str:

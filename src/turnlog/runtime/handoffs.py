@@ -65,9 +65,12 @@ def team_of(lead: AgentConfig) -> dict[str, AgentConfig]:
 
 
 def member_of(lead: AgentConfig, name: str | None) -> AgentConfig:
-    """An agent as it runs under the first one. If a deploy has removed it, the first takes over."""
-    own = team_of(lead).get(name) if name and name != lead.name else None
-    if own is None:
+    """An agent as it runs under the first one. One that a deploy has removed has no tools."""
+    if name is None:
+        return lead
+    if (own := team_of(lead).get(name)) is None:
+        return replace(lead, toolbox=Toolbox([]))
+    if own is lead:
         return lead
     cached = lead.team.get(own.name)
     if cached is None or cached[0] is not own:

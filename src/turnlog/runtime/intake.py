@@ -86,6 +86,8 @@ async def _see_to_the_background(writer: Writer, jobs: Jobs, admission: Admissio
 
 async def _prepare_turn(ctx: RunContext, admission: Admission) -> Intake:
     scope, state = ctx.scope, ctx.scope.state
+    if admission.action == "resume" and admission.submit.messages and not admission.answers:
+        setup.check_joins(scope.request, state.turn.setup)
     if stored := _stored_setup(state, admission):
         if lacking := setup.missing(scope.request, stored, scope.config.toolbox):
             is_denial = all(isinstance(answer, Deny) for answer in admission.answers)

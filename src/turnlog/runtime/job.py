@@ -9,6 +9,7 @@ from turnlog.errors import InvalidInput, StoreError, UnknownSession
 from turnlog.log.cache import Folded
 from turnlog.log.journal import Journal
 from turnlog.log.lease import Lease, next_change, watching
+from turnlog.loops import finish_before_exit
 from turnlog.runtime.lingering import report, report_late, state_around
 from turnlog.runtime.reconciling import Finder
 from turnlog.runtime.scope import Control, Scope
@@ -45,6 +46,7 @@ class Job(Control):
         self._scope, self._call = scope.detached(state, self), state.turn.calls[call.id]
         self._lease, self._now, self._wake = lease, now, wake
         self._added: list[e.Entry] = []
+        self._is_telling = False
         self._bookings: set[asyncio.Task[None]] = set()
         self._in_order = asyncio.Lock()
         loop = asyncio.get_running_loop()
@@ -54,6 +56,7 @@ class Job(Control):
         self.task = loop.create_task(self._main())
         scope.lead.tasks.add(self.task, self._stranded)
         self.task.add_done_callback(self._finished)
+        finish_before_exit(self.task)
 
     def stored(self, is_stored: bool) -> None:
         if not self._stored.done():
@@ -177,13 +180,20 @@ class Job(Control):
         news = Report(
             self._scope.log_id, self._call.id, self._call.epoch, self._call.moves, entries
         )
-        await report(self._scope, news, self._strand)
+        self._is_telling = True  # until then the log is behind its own changes to the state
+        try:
+            await report(self._scope, news, self._strand)
+        finally:
+            self._is_telling = False
         return False
 
     async def _is_still_ours(self) -> bool:
         for pause in pauses(0.05, 2.0):
             try:
                 async with self._scope.logs.reading(self._scope.key) as log:
+                    self._state.values = log.state.values.copy()
+                    if self._values is not None and not self._is_telling:
+                        self._values.take_in(self._state.values)
                     call = log.state.background.get(self._call.id)
                     return call is not None and call.epoch == self._call.epoch
             except UnknownSession:

@@ -16,7 +16,7 @@ from turnlog.runtime.tool_call import ToolCallRunner
 from turnlog.runtime.writer import Writer
 from turnlog.session import steps
 from turnlog.session.answers import Unresolved
-from turnlog.session.entries import Settled, Stopped
+from turnlog.session.entries import HandedOff, Settled, Stopped
 from turnlog.session.messages import ToolResult
 from turnlog.session.state import Call
 from turnlog.tools.tool import resolved
@@ -48,17 +48,20 @@ class Loop:
     async def run(self) -> steps.Finish:
         """Take the turn as far as it goes, and say how it ends. That is left to the caller."""
         supervisor, scope, state = self._supervisor, self._scope, self._scope.state
+        session = scope.root.state  # whose takeover silences its sub-agents too
         if state.unresolved:
             self._unreconciled = tuple(state.unresolved.values())
         while True:
             supervisor.stage_requests()
             turn, restraint = state.turn, self.restraint
-            if state.operator is not None and not restraint:
+            if session.operator is not None and not restraint:
                 restraint = steps.Restraint(Stopped("stopped", _TAKEN_OVER), self.operator_answered)
             reviewed = not scope.hooks.after_acting or self._reviewed == turn.steps
             match step := steps.next_step(turn, scope.config.limits, reviewed, restraint):
                 case steps.CallModel() | steps.RunCalls() if scope.speaker != state.speaker:
                     await supervisor.supervise(equip, [self._ctx])
+                case steps.CallModel() if scope.speaker and scope.speaker != scope.config.name:
+                    self._writer.journal.stage(HandedOff(scope.lead.name, back=True))  # it is gone
                 case steps.CallModel() if self._unreconciled:
                     if await supervisor.commit():
                         calls, self._unreconciled = self._unreconciled, ()

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
+from hashlib import blake2b
 from typing import Any, get_type_hints
 
 from turnlog.errors import InvalidInput
@@ -74,7 +75,7 @@ class Steps:
         from turnlog.tools.schema import Shape  # loads pydantic, which `import turnlog` spares
 
         shape = None if isinstance(kind, dict) else Shape(kind)
-        question.key, question.role = self._key("input", question.reason or ""), role
+        question.key, question.role = self._key("input", _digest(question.reason or "")), role
         question.schema = shape.schema if shape else kind
         if question.key not in self._call.inputs:
             raise question
@@ -90,6 +91,11 @@ class Steps:
             raise InvalidInput(f"ctx.{kind} cannot be used inside a step, which runs only once.")
         self._seen[kind, name] += 1
         return name if (n := self._seen[kind, name]) == 1 else f"{name} (#{n})"
+
+
+def _digest(prompt: str) -> str:
+    """Names a question without its words, which the guards have yet to see."""
+    return blake2b(prompt.encode(errors="replace"), digest_size=8).hexdigest()
 
 
 def _as_annotated(function: Callable[..., Any], value: Any) -> Any:

@@ -62,6 +62,15 @@ def missing(request: RunRequest, setup: TurnSetup, own: Toolbox) -> list[str]:
     return [label for label in setup.unstored if label not in given]
 
 
+def check_joins(request: RunRequest, turn: TurnSetup | None) -> None:
+    """Refuse a message that would be held behind a wait, and then be read by another model."""
+    if (own := setup_of(request)) and not own.fits(turn):
+        raise InvalidInput(
+            "This message has a model= or deps= that the waiting turn has not, so it cannot be "
+            'queued behind it. Answer the waits first, or use if_pending="cancel".'
+        )
+
+
 def refusal(labels: list[str]) -> InvalidAnswer:
     """The error for a caller who would continue a turn without these."""
     return InvalidAnswer(

@@ -339,8 +339,12 @@ class ToolCallRunner:
         return text if isinstance(text, str) else None
 
     async def _guard_answer(self) -> None:
-        """Guard what a terminal tool says, unless the model wrote it: that has been guarded."""
+        """Guard a tool's question, or what a terminal tool says that the model did not write."""
         outcome = self._outcome
+        if isinstance(outcome, Waited) and outcome.kind == "input":
+            self._outcome = cut_off(self.call, "a guard could not read its question")
+            prompt = await OutputGuard(self._ctx).text(outcome.pending[0].reason or "")
+            self._outcome = outcome.replace(pending=(outcome.pending[0].replace(reason=prompt),))
         if not (isinstance(outcome, Settled) and (said := outcome.result.answer)):
             return
         if said not in (self.call.request.args or {}).values():
@@ -390,6 +394,7 @@ class ToolCallRunner:
             call_id=call.id,
             client=call.request.client,
             schema=schema,
+            begun=call.start is not None,
             remind_at=None if remind_after is None else now + remind_after,
         )
         return Waited(call.id, kind, (wait,), self._streamed())

@@ -10,6 +10,7 @@ from typing import Any, Literal
 from turnlog.errors import LimitReached, ModelError, StoreError, TurnlogError
 from turnlog.log import inbox
 from turnlog.log.logs import Logs
+from turnlog.loops import finish_before_exit
 from turnlog.runtime.agent_middleware import AgentMiddlewareRunner
 from turnlog.runtime.config import AgentConfig, RunRequest
 from turnlog.runtime.context import RunContext
@@ -403,6 +404,7 @@ def follow_up(config: AgentConfig, logs: Logs, key: Key, request: RunRequest) ->
     due.deps, due.tools, due.model = request.deps, request.tools, request.model
     run = TurnRunner(config, logs, key, due, None, partial(Writer.open_when_free, logs, key))
     run.unattended()
+    finish_before_exit(run.task)
 
 
 def _spawn(config: AgentConfig, request: RunRequest, caller: Context[Any]) -> ChildRun:

@@ -1,6 +1,7 @@
 """`ctx.state`: a dict whose changes, nested ones too, become entries."""
 
 import logging
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -26,12 +27,15 @@ class Values(dict[str, Any]):
         super().__setitem__(name, value)
 
     def take_in(self, stored: dict[str, Any]) -> None:
-        """Adopt what others have stored. Call `changes` first, or this loses them."""
-        for name in [name for name in self._saved if name not in stored]:
-            del self._saved[name], self[name]
-        for name, value in stored.items():
-            if (data := to_json(value)) != self._saved.get(name):
-                self._saved[name], self[name] = data, msgspec.json.decode(data)
+        """Adopt what others have stored, except where this copy has a change of its own."""
+        for name in self._saved.keys() | stored.keys():
+            data, saved = to_json(stored[name]) if name in stored else None, self._saved.get(name)
+            with suppress(InvalidInput):
+                own = _encoded(name, self[name]) if name in self else None
+                if data is None and own == saved:
+                    del self._saved[name], self[name]
+                elif data is not None and data != saved and own == saved:
+                    self._saved[name], self[name] = data, msgspec.json.decode(data)
 
     def changes(self) -> list[Stored]:
         """An entry for what has changed since the last call, if anything has."""

@@ -121,7 +121,7 @@ def admit(state: State, submit: Submit, now: float, where: tuple[str, str], vet:
     own = submit.messages if asked is None and not is_queued else []
     said = [e.Said(message, None if n else submit.key) for n, message in enumerate(own)]
     is_old = asked is not None and asked <= turn.number
-    if state.backlog and not is_old and (turn.status != "running" or own or is_queued):
+    if state.backlog_may_follow and not is_old and (turn.status != "running" or own or is_queued):
         said[:0] = [e.Said(q.message, q.key, q.message.role == "system") for q in state.backlog]
     answers: list[Answer] = []
     aside: list[Answer] = []

@@ -98,6 +98,11 @@ def _fitted(wait: Pending | None, answer: Answer, now: float) -> Pending:
             f"The call {wait.name} ({wait.id}) is an {wait.kind} wait, which takes "
             f"{_FITS[wait.kind][0].__name__} or Deny, not {type(answer).__name__}."
         )
+    if wait.begun and isinstance(answer, Approve) and answer.args not in (None, wait.args):
+        raise InvalidAnswer(
+            f"The call {wait.name} ({wait.id}) has already done part of its work with these "
+            "arguments, so they cannot be edited. Approve it as it is, or deny it."
+        )
     if wait.kind == "input" and isinstance(answer, Provide) and (answer.error or answer.media):
         raise InvalidAnswer(
             f"The question of {wait.name} takes a plain value. To decline, use Deny."

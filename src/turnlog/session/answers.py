@@ -23,6 +23,7 @@ class Pending(Record, frozen=True):
         schema: For `input`, the JSON Schema of the value that is asked for.
         remind_at: When a `reminder` event is due, if it still waits then.
         background: The call is in the background, so the conversation goes on meanwhile.
+        begun: The call has done some of its work, so its arguments can no longer be edited.
     """
 
     id: str
@@ -41,6 +42,7 @@ class Pending(Record, frozen=True):
     schema: dict[str, Any] | None = None
     remind_at: float | None = None
     background: bool = False
+    begun: bool = False
 
     def __post_init__(self) -> None:
         if not self.call_id:

@@ -43,6 +43,12 @@ class TurnSetup(Record, frozen=True):
     tools: tuple[dict[str, Any], ...] = ()
     unstored: tuple[str, ...] = ()
 
+    def fits(self, turn: "TurnSetup | None") -> bool:
+        """Whether a message that came with this may join that turn: it has its model and deps."""
+        turn = turn or TurnSetup()
+        lacking = {"model=", "deps="}.intersection(self.unstored).difference(turn.unstored)
+        return not lacking and self.model in (None, turn.model)
+
 
 class Began(_Entry, frozen=True):
     """A turn begins. `fingerprint` tells apart the agents that have no name."""

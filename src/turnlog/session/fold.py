@@ -220,7 +220,8 @@ def _compacted(state: State, entry: e.Compacted) -> None:
     require(not state.turn.open, "A compaction cannot touch an open call.")
     require(0 < entry.upto <= len(state.messages), "A compaction replaces messages that exist.")
     require(not kept or kept[0].role != "tool", "A compaction cannot part a call from its result.")
-    state.messages, state.context_tokens = [prompts.summary_note(entry.summary), *kept], 0
+    note = prompts.summary_note(entry.summary, (c.request for c in state.background.values()))
+    state.messages, state.context_tokens = [note, *kept], 0
 
 
 def _withheld(state: State, entry: e.Withheld) -> None:

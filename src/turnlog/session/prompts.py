@@ -77,9 +77,13 @@ def call_text(name: str, arguments: str) -> str:
     return f"{name}({arguments[:500]})"
 
 
-def summary_note(summary: str) -> Message:
-    """Stands for the messages that a compaction replaced."""
-    return Message.user(f"[Summary of the conversation so far]\n{summary}")
+def summary_note(summary: str, background: Iterable[ToolCall] = ()) -> Message:
+    """Stands for the messages that a compaction replaced, with the notices that were among them."""
+    notices = (
+        f"[In the background, with no result yet: {call_text(c.name, c.arguments)}]\n"
+        for c in background
+    )
+    return Message.user(f"[Summary of the conversation so far]\n{''.join(notices)}{summary}")
 
 
 def system_note(message: Message) -> Message:

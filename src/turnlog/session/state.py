@@ -250,7 +250,14 @@ class State(Struct):
     def owes_turn(self) -> bool:
         """Whether something has come that any worker should now put to the model."""
         is_free = self.turn.status == "over" and self.operator is None
-        return bool(self.backlog) or (self.woken and is_free)
+        return self.backlog_may_follow or (self.woken and is_free)
+
+    @property
+    def backlog_may_follow(self) -> bool:
+        """Whether messages are queued, and need not wait for a turn of their own set-up."""
+        turn, setup = self.turn, self.next_setup
+        needs_own_turn = turn.status == "suspended" and setup and not setup.fits(turn.setup)
+        return bool(self.backlog) and not needs_own_turn
 
     @property
     def deadline(self) -> float | None:
