@@ -8,7 +8,7 @@ from pathlib import Path
 import httpx2
 
 from tests.servers import Server
-from turnlog import Agent
+from turnlog import Agent, Provide
 from turnlog.testing import ScriptedModel, call
 from turnlog.tools.mcp import MCPServer
 
@@ -56,9 +56,11 @@ def agent_with(*tools, **options):
 
 
 async def use(agent, name, /, **args):
-    """Have the model call a tool, and return the call's result."""
+    """Have the model call a tool, and return the call's result. Forms keep their defaults."""
     agent.model.script.append(call(name, **args))
     turn = await agent.run("go")
+    if turn.pending and turn.pending[0].kind == "input":
+        await agent.run(Provide(turn.pending[0].id, {}), session=turn.session)
     (result,) = [each for message in await agent.history(turn.session) for each in message.results]
     return result
 

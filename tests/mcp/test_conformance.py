@@ -29,8 +29,6 @@ LENIENT = {
     "auth/basic-cimd": {"allow_fixed_redirect_uri": True},
     "auth/2025-03-26-oauth-metadata-backcompat": {"skip_issuer_metadata_validation": True},
 }
-# The suite fails if one of these passes, as it does if any other fails.
-EXPECTED_FAILURES = ["elicitation-sep1034-client-defaults"]
 
 
 async def auth_for(scenario, url, given):
@@ -105,13 +103,12 @@ async def test_the_client_scenarios(tmp_path):
         finally:
             writer.close()
 
-    (baseline := tmp_path / "baseline.yml").write_text(json.dumps({"client": EXPECTED_FAILURES}))
     async with await asyncio.start_server(play, "127.0.0.1", 0) as listener:
         port = listener.sockets[0].getsockname()[1]
         client = [sys.executable, "-IS", str(Path(__file__).with_name("scenario.py")), str(port)]
         suite = await asyncio.create_subprocess_exec(
             *(NODE, SUITE, "client", "--suite", "all", "--command", shlex.join(client)),
-            *("--expected-failures", baseline, "--timeout", "120000"),
+            *("--timeout", "120000"),
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.STDOUT,
             cwd=tmp_path,

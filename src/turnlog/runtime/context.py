@@ -14,7 +14,7 @@ from turnlog.runtime.hooks import Hook, chain
 from turnlog.runtime.inputs import labels_of, name_of, notice_of, timer_of
 from turnlog.runtime.middleware import Inputs, Next
 from turnlog.runtime.recorder import RequestRecorder
-from turnlog.runtime.resumable import Question, Steps
+from turnlog.runtime.resumable import Question, Steps, running_step
 from turnlog.runtime.scope import ChildRun, Scope
 from turnlog.session.entries import Compacted, Scheduled, Stopped, Unscheduled
 from turnlog.session.events import ToolProgress
@@ -40,7 +40,7 @@ class RunContext(Context[Any]):
 
     child: ChildRun | None = None
     body_lingers = False
-    _stops_parents = False
+    _stops_parents = _may_ask = False
     _steps: Steps | None = None
 
     def __init__(self, scope: Scope, call_id: str | None = None) -> None:
@@ -170,8 +170,8 @@ class RunContext(Context[Any]):
         key: str | None = None,
         unless_reply: bool = False,
     ) -> str:
-        if key is None and self.call_id:  # the same, should the call run again
-            key = f"{self.call_id}_{len(self.timers) + 1}"
+        if key is None and self.call_id and not running_step(self.call_id):
+            key = f"{self.call_id}_{len(self.timers) + 1}"  # the same, should the call run again
         root = self.scope.root
         [notice] = await root.screen(root, [notice_of(text)])
         return self._set(timer_of(notice, after, key, unless_reply, root.control.now()))
@@ -181,7 +181,7 @@ class RunContext(Context[Any]):
 
     def _set(self, timer: Scheduled | Unscheduled) -> str:
         if self.call_id:
-            self.timers.append(timer)
+            (running_step(self.call_id) or self).timers.append(timer)
         else:
             self.scope.root.control.add(timer)
         return timer.key
@@ -202,11 +202,16 @@ class RunContext(Context[Any]):
         question = Question(str(prompt), expires_in=expires_in, remind_after=remind_after)
         return self._resumable("ctx.input").input(question, type, role)
 
+    def allow_questions(self) -> list[Any]:
+        self._may_ask, call = True, self.scope.state.turn.calls.get(self.call_id or "")
+        return [deepcopy(step.value) for step in call.steps.values() if step.done] if call else []
+
     def _resumable(self, what: str) -> Steps:
         call = self.scope.state.turn.calls.get(self.call_id or "")
-        if not (call and call.start and call.start.resumable and call.phase == "started"):
+        is_allowed = call and call.start and (call.start.resumable or self._may_ask)
+        if not (call and is_allowed and call.phase == "started"):
             raise InvalidInput(f"{what} works only in the body of a tool with resumable=True.")
-        self._steps = self._steps or Steps(call, self.scope.control)
+        self._steps = self._steps or Steps(call, self.scope.control, self.scope.root.control)
         return self._steps
 
     def outlived_by(self, thread: Callable[[], Awaitable[Any]], *, is_body: bool = True) -> None:

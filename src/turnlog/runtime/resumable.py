@@ -6,11 +6,11 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from hashlib import blake2b
-from typing import Any, get_type_hints
+from typing import Any, NamedTuple, get_type_hints
 
 from turnlog.errors import InvalidInput
 from turnlog.runtime.scope import Control
-from turnlog.session.entries import Stepped
+from turnlog.session.entries import Scheduled, Stepped, Unscheduled
 from turnlog.session.result import copied
 from turnlog.session.state import Call
 from turnlog.threads import in_thread
@@ -18,7 +18,21 @@ from turnlog.tools.output import as_json
 from turnlog.tools.signals import OutcomeUnknown, Suspend, ToolError
 from turnlog.tools.tool import resolved
 
-_stepping: ContextVar[str | None] = ContextVar("stepping", default=None)  # the id of the call
+
+class RunningStep(NamedTuple):
+    """A step whose function runs. Its timers are stored as it ends, since it will not run again."""
+
+    call_id: str
+    timers: list[Scheduled | Unscheduled]
+
+
+_running: ContextVar[RunningStep | None] = ContextVar("running_step", default=None)
+
+
+def running_step(call_id: str | None) -> RunningStep | None:
+    """The step of this call that the caller is inside, if any."""
+    step = _running.get()
+    return step if step and step.call_id == call_id else None
 
 
 class Question(Suspend):
@@ -32,8 +46,8 @@ class Question(Suspend):
 class Steps:
     """One entry into a body. A name that comes up again, as in a loop, is a further step."""
 
-    def __init__(self, call: Call, control: Control) -> None:
-        self._call, self._control = call, control
+    def __init__(self, call: Call, control: Control, root: Control) -> None:
+        self._call, self._control, self._root = call, control, root
         self._seen = Counter[tuple[str, str]]()
 
     async def step(
@@ -49,7 +63,7 @@ class Steps:
         call, key = self._call, self._key("step", name)
         if key not in call.steps:
             await self._control.record(Stepped(call.id, key))
-            token = _stepping.set(call.id)
+            token = _running.set(running := RunningStep(call.id, []))
             try:
                 if inspect.iscoroutinefunction(function):
                     value = await function(*args)
@@ -60,11 +74,11 @@ class Steps:
             except Exception as error:
                 told = str(error) if isinstance(error, ToolError) else None
                 failure = told or f"The step {name} failed with {type(error).__name__}."
-                await self._control.record(Stepped(call.id, key, True, error=failure))
+                await self._end(running, Stepped(call.id, key, True, error=failure))
                 raise
             finally:
-                _stepping.reset(token)
-            await self._control.record(Stepped(call.id, key, True, as_json(value)))
+                _running.reset(token)
+            await self._end(running, Stepped(call.id, key, True, as_json(value)))
         step = call.steps[key]
         if step.error is not None:
             raise ToolError(step.error)
@@ -86,8 +100,16 @@ class Steps:
             question.reason = f"{question.reason} ({error})"
             raise question from None
 
+    async def _end(self, step: RunningStep, entry: Stepped) -> None:
+        for timer in step.timers:
+            if self._root is self._control:
+                self._control.add(timer)
+            else:  # a sub-agent's timers belong to the session's own log
+                await self._root.record(timer)
+        await self._control.record(entry)
+
     def _key(self, kind: str, name: str) -> str:
-        if _stepping.get() == self._call.id:
+        if running_step(self._call.id):
             raise InvalidInput(f"ctx.{kind} cannot be used inside a step, which runs only once.")
         self._seen[kind, name] += 1
         return name if (n := self._seen[kind, name]) == 1 else f"{name} (#{n})"

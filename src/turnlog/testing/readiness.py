@@ -188,7 +188,7 @@ def _against(call: Call, tool: Tool | None) -> Iterator[tuple[str, bool]]:
         yield "The agent has no such tool.", True
     elif call.child and not isinstance(tool, Subagent):
         yield "It is no longer a sub-agent.", True
-    elif (call.steps or call.inputs or call.phase == "input") and not tool.resumable:
+    elif (call.steps or call.inputs or call.phase == "input") and not tool.takes_steps:
         yield "It has begun its steps, and the tool is no longer resumable.", True
     elif (args := call.request.args if call.edited_args is None else call.edited_args) is not None:
         try:

@@ -255,6 +255,16 @@ class Context(ABC, Generic[DepsT]):
             ```
         """
 
+    def allow_questions(self) -> list[Any]:
+        """For a toolset whose body learns only as it runs that it has to ask, as MCP's does.
+
+        It may then use `step` and `input`, but is not entered again after a crash.
+
+        Returns:
+            The values of the steps that it has finished, in order.
+        """
+        return []
+
     def outlived_by(self, thread: Callable[[], Awaitable[Any]]) -> None:
         """For `Tool.invoke`: say that the call was given up while its thread still runs.
 

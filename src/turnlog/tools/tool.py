@@ -259,6 +259,11 @@ class Tool(Generic[P, R]):
         return value
 
     @property
+    def takes_steps(self) -> bool:
+        """Whether a call of it may have steps and questions."""
+        return self.resumable
+
+    @property
     def _returns(self) -> Shape | None:
         return self._signature.returns if self.schema is None else None
 

@@ -20,6 +20,10 @@ MAX_PROBLEMS = 10
 class CheckedTool(Tool[..., Any]):
     """What cannot be checked here, such as a pattern in another dialect, is left to the server."""
 
+    @property
+    def takes_steps(self) -> bool:
+        return True  # its server may ask a question
+
     def validate(self, args: dict[str, Any]) -> dict[str, Any]:
         args, problems = super().validate(args), []
         if self._validator:

@@ -11,6 +11,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import mcp
@@ -18,8 +19,10 @@ import mcp_types
 
 from turnlog.loops import background_loop
 from turnlog.tools.mcp.address import Address, Exchange, exchange
+from turnlog.tools.mcp.elicitation import Outcome
 from turnlog.tools.mcp.failures import MCPUnavailable, RequestFailed
 from turnlog.tools.mcp.link import Link
+from turnlog.tools.mcp.switchboard import Switchboard
 from turnlog.tools.signals import OutcomeUnknown, ToolError
 
 logger = logging.getLogger("turnlog")
@@ -47,6 +50,7 @@ class Connection:
     def __init__(self, name: str, address: Address, patience: float) -> None:
         self._name, self._address, self._patience = name, address, patience
         self._link: Link | None = None
+        self._switchboard = Switchboard()
         self._listed: Listing | None = None
         self._listing: asyncio.Task[Listing] | None = None
         self._changes = self._waiting = 0
@@ -58,14 +62,20 @@ class Connection:
             return self._listed
         return await _elsewhere(self._shared_listing())
 
-    async def request(self, send: Callable[[mcp.Client], Awaitable[T]], idempotent: bool) -> T:
+    async def request(
+        self, send: Callable[[mcp.Client], Awaitable[Outcome]], idempotent: bool
+    ) -> Outcome:
         """Make a request. It is sent a second time only if it cannot have run, or may run twice.
 
         Raises:
             ToolError: It was refused, or never reached the server.
             OutcomeUnknown: It may have run.
         """
-        return await _elsewhere(self._request(send, idempotent))
+        return await _elsewhere(self._switchboard.call(partial(self._request, send, idempotent)))
+
+    async def answer(self, open_request: str, answer: mcp_types.ElicitResult) -> Outcome:
+        """Go on with a request that is open for the answer to a question. Raises as `request`."""
+        return await _elsewhere(self._switchboard.answer(open_request, answer))
 
     async def aclose(self) -> None:
         """Close the link. The next request opens another."""
@@ -75,6 +85,7 @@ class Connection:
     def drop(self) -> None:
         """Begin to close the link, from any thread."""
         if self._link and self._link.ours:
+            background_loop("mcp").call_soon_threadsafe(self._switchboard.hang_up)
             background_loop("mcp").call_soon_threadsafe(self._link.retire)
 
     async def _close(self, link: Link) -> None:
@@ -83,6 +94,7 @@ class Connection:
             self._listing.cancel()
             self._listing = None
         self._changed()
+        self._switchboard.hang_up()
         link.retire()
         await link.closed()
 
@@ -159,7 +171,7 @@ class Connection:
     async def _client(self) -> AsyncIterator[tuple[Link, mcp.Client]]:
         """A connected client. Whatever goes wrong with it is raised as `RequestFailed`."""
         if self._link is None or self._link.retired or not self._link.ours:
-            self._link = Link(self._address, self._patience, self._changed)
+            self._link = Link(self._address, self._patience, self._changed, self._switchboard)
             self._changed()
         link = self._link
         with link.in_use():

@@ -17,12 +17,30 @@ import mcp_types
 from mcp.client.subscriptions import ListenNotSupportedError, SubscriptionLost
 
 from turnlog.tools.mcp.address import Address, Exchange, exchange
+from turnlog.tools.mcp.switchboard import Switchboard, current_call
 
 logger = logging.getLogger("turnlog")
 
 CLOSE_SECONDS = 10.0
 
 _open: set["Link"] = set()
+
+
+class InputRequired(mcp.MCPError):
+    """A request has ended with questions in place of a result."""
+
+    def __init__(self, result: mcp_types.InputRequiredResult) -> None:
+        super().__init__(mcp_types.INVALID_PARAMS, "it asks for input, which only a tool may do")
+        self.result = result
+
+
+class _Client(mcp.Client):
+    """Hands a server's questions to the caller. The SDK would hold them until they are answered."""
+
+    async def _drive_input_required(self, first: Any, retry: Any) -> Any:
+        if isinstance(first, mcp_types.InputRequiredResult):
+            raise InputRequired(first)
+        return first
 
 
 class Link:
@@ -33,7 +51,14 @@ class Link:
         retired: It takes no new requests, and closes once those that it has are answered.
     """
 
-    def __init__(self, address: Address, patience: float, changed: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        address: Address,
+        patience: float,
+        changed: Callable[[], None],
+        switchboard: Switchboard,
+    ) -> None:
+        self._switchboard = switchboard
         self._address, self._patience, self._changed = address, patience, changed
         self.handshake = Exchange()
         self.retired = False
@@ -98,10 +123,12 @@ class Link:
     async def _hold(self) -> None:
         exchange.set(self.handshake)
         self._scope.deadline = min(self._scope.deadline, self._loop.time() + self._patience)
-        client = mcp.Client(
+        client = _Client(
             self._transport(),
             client_info=mcp_types.Implementation(name="turnlog", version=version("turnlog")),
             message_handler=self._notified,
+            elicitation_callback=self._switchboard.on_question,
+            elicitation_capabilities=mcp_types.ElicitationCapability(),  # forms, and no URLs
             cache=None,
             validate_tool_results=False,  # the tool has run, whatever shape its result has
         )
@@ -135,6 +162,7 @@ class Link:
         async def relay(incoming: Any) -> None:
             with onward, suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
                 async for message in incoming:
+                    self._note_asker(message, incoming)
                     await onward.send(message)
             if self._client:
                 self._changed()
@@ -145,6 +173,14 @@ class Link:
                 group.start_soon(relay, streams[0])
                 yield messages, streams[1]
                 group.cancel_scope.cancel()
+
+    def _note_asker(self, item: Any, stream: Any) -> None:
+        """Over streamable HTTP, a message comes in the context of the request that it is about."""
+        message = getattr(item, "message", None)
+        if isinstance(message, mcp_types.JSONRPCRequest) and message.method == "elicitation/create":
+            context = getattr(stream, "last_context", None)
+            if context and (call := context.get(current_call)):
+                self._switchboard.heard_on[message.id] = call
 
     async def _notified(self, message: object) -> None:
         if isinstance(message, mcp_types.ToolListChangedNotification):

@@ -21,7 +21,9 @@ from turnlog.tools.mcp.address import Address, Command, Url, redacted
 from turnlog.tools.mcp.checking import CheckedTool
 from turnlog.tools.mcp.connection import Connection, Listing
 from turnlog.tools.mcp.content import error_text, output_of
+from turnlog.tools.mcp.elicitation import Answers, Asked, Form, Outcome, converse
 from turnlog.tools.mcp.failures import MCPUnavailable
+from turnlog.tools.mcp.link import InputRequired
 from turnlog.tools.signals import ToolError
 from turnlog.tools.tool import Options, Tool, Toolset
 
@@ -30,7 +32,7 @@ _FLAGS = ("approval", "terminal", "idempotent")
 CONNECT_SECONDS = 60.0
 SIGN_IN_SECONDS = 300.0  # how long the SDK waits for a person at the browser
 
-Send = Callable[[Context[Any], dict[str, Any], mcp.Client], Awaitable[mcp_types.CallToolResult]]
+Send = Callable[..., Awaitable[Outcome]]  # of the context, the arguments and the client
 
 
 class ServerOptions(TypedDict, total=False):
@@ -218,11 +220,12 @@ class MCPServer(Toolset):
             options |= {"idempotent": True, "terminal": False}
         options |= get("options", {}).get(name, {})
         how = options["idempotent"], options["terminal"]
-        body = partial(_call, self._connection, self._address, send, *how)
+        body = partial(_call, self.name, self._connection, self._address, send, *how)
         return CheckedTool(body, schema=listed.input_schema, **options)
 
 
 async def _call(
+    server: str,
     connection: Connection,
     address: Address,
     send: Send,
@@ -231,19 +234,30 @@ async def _call(
     ctx: Context[Any],
     args: dict[str, Any],
 ) -> Any:
-    result = await connection.request(partial(send, ctx, args), idempotent)
+    async def request(asked: Asked | None, answers: Answers) -> Outcome:
+        if asked and asked.open_request:
+            return await connection.answer(asked.open_request, *answers.values())
+        more = {"input_responses": answers or None, "request_state": asked.state} if asked else {}
+        return await connection.request(partial(send, ctx, args, **more), idempotent)
+
+    result = await converse(ctx, server, request)
     if result.is_error:
         raise ToolError(redacted(error_text(result), address))
     return output_of(result, structured=terminal)
 
 
 async def _call_tool(
-    name: str, ctx: Context[Any], args: dict[str, Any], client: mcp.Client
-) -> mcp_types.CallToolResult:
+    name: str, ctx: Context[Any], args: dict[str, Any], client: mcp.Client, **answers: Any
+) -> Outcome:
     async def report(progress: float, total: float | None, message: str | None) -> None:
         ctx.progress(message or "", progress, total)
 
-    return await client.call_tool(name, args, progress_callback=report)
+    try:
+        return await client.call_tool(name, args, progress_callback=report, **answers)
+    except InputRequired as required:
+        requests = required.result.input_requests or {}
+        forms = {key: Form.of(request.params) for key, request in requests.items()}
+        return Asked(forms, required.result.request_state)
 
 
 def _reads_resources(listed: mcp_types.Tool) -> bool:
