@@ -7,8 +7,8 @@ from turnlog.stores.protocol import Key
 
 _USER = "\0call"  # calls' ids are unique across users
 
-# The calls whose threads run on in this process. They may be yet to get their leases.
-lingering: set[str] = set()
+# The calls whose bodies run on in this process, with the leases that are kept for them so far.
+lingering: dict[str, list[Lease]] = {}
 
 
 async def acquire(logs: Logs, call_id: str, patience: float) -> Lease | None:
@@ -22,6 +22,14 @@ async def acquire(logs: Logs, call_id: str, patience: float) -> Lease | None:
             raise
         return None
     return lease
+
+
+async def release(call_id: str, lease: Lease) -> None:
+    """Give up a call's lease: now, or once its body has ended if that lingers."""
+    if call_id in lingering:
+        lingering[call_id].append(lease)
+    else:
+        await lease.release()
 
 
 async def is_running(logs: Logs, call_id: str) -> bool:

@@ -10,7 +10,8 @@ from turnlog.log.cache import Folded
 from turnlog.log.journal import Journal
 from turnlog.log.lease import Lease, next_change, watching
 from turnlog.loops import finish_before_exit
-from turnlog.runtime.lingering import report, report_late, state_around
+from turnlog.runtime import call_leases
+from turnlog.runtime.lingering import outlast, report, report_late, state_around
 from turnlog.runtime.reconciling import Finder
 from turnlog.runtime.scope import Control, Scope
 from turnlog.runtime.supervisor import GRACE_SECONDS
@@ -112,7 +113,8 @@ class Job(Control):
                 work.cancel()
                 work.add_done_callback(self._ended_late)
                 await asyncio.wait([work, *self.children], timeout=GRACE_SECONDS)
-            await self._lease.release()
+                outlast(self._scope, self._call, work)
+            await call_leases.release(self._call.id, self._lease)
 
     async def _outcome(self) -> list[e.Entry]:
         """The entries that end this spell of the call's life, with its outcome last."""
@@ -122,6 +124,8 @@ class Job(Control):
         runner = ToolCallRunner(scope, call)
         runner.prepare()
         if (outcome := await runner.run()) is None:
+            return []
+        if call.child and self._lease.failure:  # its sub-agent's log is another writer's now
             return []
         try:
             e.read_back(e.encode(outcome)[1])
@@ -210,9 +214,8 @@ class Job(Control):
                     await next_change(changed)
 
     def _ended_late(self, work: asyncio.Task[list[e.Entry]]) -> None:
-        entries = [] if work.cancelled() or work.exception() else work.result()
-        if entries and isinstance(outcome := entries[-1], e.Settled):
-            report_late(self._scope, outcome)
+        if not (work.cancelled() or work.exception()) and (entries := work.result()):
+            report_late(self._scope, entries[-1], entries[:-1])
 
     def _strand(self) -> None:
         if not self._stranded.done():

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import suppress
 from copy import copy, deepcopy
 from typing import Any
@@ -14,7 +14,7 @@ from turnlog.runtime.reconciling import Finder
 from turnlog.runtime.scope import Control, Scope
 from turnlog.runtime.writer import send
 from turnlog.session.commands import Report
-from turnlog.session.entries import Settled, Waited
+from turnlog.session.entries import Entry, Settled
 from turnlog.session.state import Call, State, Turn
 from turnlog.tools.signals import Suspend
 
@@ -33,35 +33,40 @@ def linger(scope: Scope, call: Call, thread: Callable[[], Awaitable[Any]], is_bo
     )
 
     async def wait() -> None:
-        lease = None
         try:
             with suppress(StoreError):
-                lease = await call_leases.acquire(scope.logs, call.id, 0)
+                if lease := await call_leases.acquire(scope.logs, call.id, 0):
+                    await call_leases.release(call.id, lease)
             if not is_body:
                 with suppress(Exception, Suspend):
                     await thread()
             elif outcome := await finder.by_waiting(thread):
                 await _report_late(scope, outcome)
         finally:
-            call_leases.lingering.discard(call.id)
-            if lease:
+            for lease in call_leases.lingering.pop(call.id, ()):
                 await lease.release()
 
-    call_leases.lingering.add(call.id)
+    call_leases.lingering.setdefault(call.id, [])
     _begin(wait())
 
 
-def report_late(scope: Scope, outcome: Settled | Waited) -> None:
+def outlast(scope: Scope, call: Call, task: asyncio.Task[Any]) -> None:
+    """`linger` for a task that has been cancelled, if it goes on all the same."""
+    if not task.done() and call.phase == "started":
+        linger(scope, call, lambda: asyncio.wait([task]), False)
+
+
+def report_late(scope: Scope, outcome: Entry, sequels: Sequence[Entry]) -> None:
     """Have the log told how a body ended that would not be cancelled."""
     if isinstance(outcome, Settled):
-        _begin(_report_late(scope, outcome))
+        _begin(_report_late(scope, outcome, sequels))
 
 
-async def _report_late(scope: Scope, outcome: Settled) -> None:
+async def _report_late(scope: Scope, outcome: Settled, sequels: Sequence[Entry] = ()) -> None:
     root = scope.root
     if root is not scope and root.control.children:  # its call is handed up when they have ended
         await asyncio.wait(root.control.children)
-    await report(root, Report(root.log_id, outcome.id, -1, -1, [outcome]))
+    await report(root, Report(root.log_id, outcome.id, -1, -1, [*sequels, outcome]))
 
 
 async def report(scope: Scope, news: Report, on_outage: Callable[[], object] = tuple) -> None:

@@ -1,5 +1,6 @@
 """The loop: do what `next_step` says, until it says to finish."""
 
+import asyncio
 from collections.abc import Callable
 from copy import deepcopy
 from typing import Any, assert_never
@@ -8,7 +9,7 @@ from turnlog.errors import InvalidInput
 from turnlog.runtime.context import RunContext
 from turnlog.runtime.equipment import equip
 from turnlog.runtime.jobs import Jobs
-from turnlog.runtime.lingering import report_late
+from turnlog.runtime.lingering import outlast, report_late
 from turnlog.runtime.model_step import ModelStep
 from turnlog.runtime.reconciling import reconcile_later
 from turnlog.runtime.supervisor import Supervisor
@@ -107,15 +108,18 @@ class Loop:
             await supervisor.commit(busy=True)
         if not supervisor.halted:
             await supervisor.supervise(self._run_call, runners)
+        for runner in runners if supervisor.halted else ():
+            if runner.task:
+                outlast(self._scope, runner.call, runner.task)
 
     async def _run_call(self, runner: ToolCallRunner) -> None:
-        call, journal = runner.call, self._writer.journal
+        call, journal, runner.task = runner.call, self._writer.journal, asyncio.current_task()
         if runner.goes_to_background:
             await self._jobs().defer(call)
         elif (outcome := await runner.run()) is None:
             pass
         elif call.result or journal.closed:  # it outlived a cancel, and was settled without it
-            report_late(self._scope, outcome)
+            report_late(self._scope, outcome, runner.sequels(outcome))
         elif call.child and isinstance(outcome, Settled) and not runner.has_child:
             await self._writer.write([outcome])  # an earlier run left its sub-agent open
         else:

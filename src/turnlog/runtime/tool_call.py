@@ -44,9 +44,11 @@ class ToolCallRunner:
 
     Attributes:
         returned: The very object that a terminal tool returned, in a tuple, if that is its output.
+        task: The task that runs it in a turn.
     """
 
     returned: tuple[Any] | None = None
+    task: asyncio.Task[Any] | None = None
     _outcome: Settled | Waited | None = None
     _began = False  # `started` is staged
     _tool: Tool

@@ -6,12 +6,13 @@ import math
 import time
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
+from copy import copy
 from typing import assert_never
 
-from turnlog.errors import SessionBusy, StoreError, TakenOver
+from turnlog.errors import Conflict, SessionBusy, StoreError, TakenOver
 from turnlog.log import inbox
 from turnlog.log.journal import Journal
-from turnlog.log.lease import RETRY_SECONDS, next_change, watching
+from turnlog.log.lease import RETRY_SECONDS, is_held_here, next_change, watching
 from turnlog.log.logs import Logs, read_known, unknown
 from turnlog.runtime.values import Values
 from turnlog.session import commands as c
@@ -19,6 +20,7 @@ from turnlog.session import entries as e
 from turnlog.session.background import cancelled_entries, reported_entries
 from turnlog.session.history import rewind, standing, start_of
 from turnlog.session.labels import Labels
+from turnlog.session.state import Call, State
 from turnlog.session.steps import closing
 from turnlog.session.subagents import with_account
 from turnlog.session.usage import Usage
@@ -92,11 +94,26 @@ class Writer:
         """
         for entry in entries:
             if type(entry) is e.Settled and (call := self.state.call(entry.id)) and call.child:
-                child = await self.child(entry.id)
-                await child.end_turn(e.Stopped("cancelled"))
-                self._children.append(child)
-                entry = with_account(entry, child.state)
+                entry = with_account(entry, await self._end_child(call))
             self.journal.stage(entry)
+
+    async def _end_child(self, call: Call) -> State:
+        """End a sub-agent's turn: in the next commit, or at once if a worker may be writing it."""
+        child = await self.child(call.id)
+        while call.origin and call.phase in ("started", "orphaned"):
+            version = child.state.version
+            child.journal.lease = lease = copy(self.journal.lease)
+            lease.on_failure = None  # to lose this race must not fail the session's own turn
+            await child.end_turn(e.Stopped("cancelled"))
+            try:
+                await child.commit()
+                return child.state
+            except Conflict:
+                if (child := await self.child(call.id)).state.version == version:
+                    raise
+        await child.end_turn(e.Stopped("cancelled"))
+        self._children.append(child)
+        return child.state
 
     async def end_turn(self, stop: e.Stopped, *, refused: bool = False) -> None:
         """Stage the end of the latest turn, if it is open, with a true result for each call."""
@@ -233,10 +250,10 @@ async def book(logs: Logs, key: Key, usage: Usage, labels: Labels) -> None:
 
 
 async def send(logs: Logs, key: Key, command: c.Posted, patience: float = math.inf) -> None:
-    """`post`, but return only once the command is in the log, or after `patience` seconds.
+    """`post`, but return only once the command is in the log.
 
-    A writer that has not read its inbox by then is in mid-turn, or has died there. Either way the
-    session is due, so the command cannot be overlooked.
+    After `patience` seconds it is enough that the writer is in this process, or in mid-turn, where
+    a sweep finds it if it has died. Nothing would look into the inbox of a session at rest.
     """
     with suppress(SessionBusy):
         async with writing(logs, key, wait=False) as writer:
@@ -245,11 +262,14 @@ async def send(logs: Logs, key: Key, command: c.Posted, patience: float = math.i
         return
     with watching(logs.store, key) as changed:
         place, deadline = await inbox.post(logs.store, key, command), time.monotonic() + patience
-        while time.monotonic() < deadline:
+        while True:
             await deliver(logs, key)
             async with logs.reading(key) as log:
                 if log.log_id != command.log_id or inbox.fetched(log) >= place:
                     return
+                is_attended = log.state.turn.status == "running" or is_held_here(logs.store, key)
+            if is_attended and time.monotonic() >= deadline:
+                return
             await next_change(changed, RETRY_SECONDS)
 
 

@@ -125,7 +125,8 @@ def admit(state: State, submit: Submit, now: float, where: tuple[str, str], vet:
         said[:0] = [e.Said(q.message, q.key, q.message.role == "system") for q in state.backlog]
     answers: list[Answer] = []
     aside: list[Answer] = []
-    if submit.answers:
+    # A sub-agent's turn may have been ended by a parent that then failed to store that.
+    if submit.answers and not (submit.vouched and turn.status == "over"):
         news, repeated = new_answers(state, submit.answers, 0 if submit.vouched else now, vet)
         asked = asked if repeated is None else repeated
         answers = [a for call in turn.open_calls for a in answers_for(call, news)]

@@ -45,12 +45,14 @@ def reported_entries(state: State, report: Report) -> Sequence[e.Entry]:
         return report.entries
     if not (isinstance(last, e.Settled) and last.started_at and last.result.status in _KNOWN):
         return []
-    if call and call.phase in ("started", "orphaned"):
-        return [last.replace(late=True)]
-    return [resolution(last, by=None)] if report.id in state.unresolved else []
+    changes = [entry for entry in report.entries if isinstance(entry, _CHANGES)]
+    if call and call.phase in ("started", "orphaned") and not call.child:
+        return [*changes, last.replace(late=True)]
+    return [*changes, resolution(last, by=None)] if report.id in state.unresolved else []
 
 
 _KNOWN = ("ok", "error")
+_CHANGES = (e.Scheduled, e.Unscheduled, e.Stored, e.Labeled)  # which go with a call's outcome
 
 
 def resolution(outcome: e.Settled, by: str | None, *, happened: bool = True) -> e.Resolved:

@@ -37,15 +37,17 @@ def messages_of(items: Iterable[Item]) -> list[Message]:
     """A conversation in the form of a prompt, where a terminal tool's answer is in its result."""
     said: list[tuple[Message, dict[str, ToolResult]]] = []
     results: dict[str, ToolResult] = {}
+    made: set[str] = set()  # a background call may outlive its reply, which a rewind took back
     for item in items:
         match item:
             case MessageItem(call_id=str(id), message=message):
                 results[id] = results[id].replace(answer=message.text)
             case MessageItem(message=message) if message.calls:
                 said.append((message, results := {}))
+                made = {call.id for call in message.calls}
             case MessageItem(message=message):
                 said.append((message, {}))
-            case CallItem(result=result) if result:
+            case CallItem(result=result) if result and result.id in made:
                 results[result.id] = result
     messages = []
     for message, settled in said:

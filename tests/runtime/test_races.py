@@ -1,0 +1,188 @@
+"""Races between a session's writer and the work that goes on beside it."""
+
+import asyncio
+import threading
+
+import pytest
+
+from tests.kit import Process, S, agent_of, results_of, statuses, until
+from turnlog import Approve, Context, Key, NotDone, StoreError, tool
+from turnlog.runtime import call_leases
+from turnlog.stores import MemoryStore
+from turnlog.testing import call
+
+KEY = Key("default", "s")
+
+
+async def lose_lease(store, id):
+    """Let the lease of a background call run out, as it does when its worker is frozen."""
+    key, owner = next(lease for lease in store.leases if lease[0].session == id)
+    await store.shared.renew(key, owner, 0)
+
+
+class Leasing(Process):
+    leases = ()
+
+    async def lease(self, key, owner, seconds):
+        self.leases += ((key, owner),)
+        return await super().lease(key, owner, seconds)
+
+
+@pytest.mark.parametrize("background", [False, True])
+async def test_a_parent_that_lost_the_end_of_its_sub_agent_is_told_the_truth(shop, background):
+    def desk(*script, store):
+        lines = [call("lookup"), call("refund", cents=5)]
+        clerk = agent_of(*lines, name="clerk", tools=shop.tools)
+        return agent_of(
+            *script, then="OK", tools=[clerk.as_tool(background=background)], store=store
+        )
+
+    store = MemoryStore()
+    async with desk(call("clerk", task="Pay"), store=store) as first:
+        await first.run("Go", **S)
+    dying = Process(store, lambda batch: "die_before" if batch.info else None)
+    with pytest.raises(StoreError):
+        await desk(store=dying).run("Never mind", rewind=1, **S)
+    async with desk(store=store) as agent:
+        await agent.run(Approve((await agent.pending("s"))[0].id), **S)
+    [result] = await results_of(agent)
+    assert result.output == "The sub-agent ended as cancelled. It had run lookup, and that stands."
+    assert shop.ran == ["lookup"]
+
+
+async def test_a_cancel_that_races_with_a_background_sub_agent_still_ends_it(shop):
+    class Overtaken(Process):
+        async def append(self, key, batch):
+            if key.part.startswith("call") and not shop.gate.opened.is_set():
+                shop.gate.opened.set()
+                while (await self.shared.read(key, 0, 0)).version == batch.expected:
+                    await asyncio.sleep(0)
+            return await super().append(key, batch)
+
+    async def forever(request):
+        await asyncio.Future()
+
+    clerk = agent_of(call("slow"), forever, name="clerk", tools=shop.tools)
+    tools = [clerk.as_tool(background=True)]
+    async with agent_of(call("clerk", task="x"), "Begun", tools=tools) as agent:
+        await agent.run("Go", **S)
+        await shop.gate.reached.wait()
+        try:
+            await agent_of(store=Overtaken(agent.store)).cancel("s", background=True)
+        finally:
+            await agent.aclose(timeout=0)
+    [result] = await results_of(agent)
+    assert (result.status, "It had run slow" in result.reason) == ("unknown", True)
+
+
+async def test_a_replaced_worker_does_not_fail_the_sub_agent_that_another_has_taken_over(shop):
+    def desk(*script, clerk, store):
+        tools = [agent_of(clerk, name="clerk").as_tool(background=True)]
+        return agent_of(*script, then="OK", tools=tools, store=store)
+
+    old, new = shop.gate, type(shop.gate)()
+    store = Leasing()
+    store.watch = lambda key, wake: lambda: None  # so it does not hear that it was replaced
+    first = desk(call("clerk", task="x"), clerk=old.line("Stale"), store=store)
+    await first.run("Go", **S)
+    await old.reached.wait()
+    await lose_lease(store, (await until(agent_of(store=store.shared), "deferred")).id)
+    async with desk(clerk=new.line("Fresh"), store=store.shared) as other:
+        await other.recover()
+        await new.reached.wait()
+        old.opened.set()
+        await first.aclose()
+        new.opened.set()
+    assert [result.output for result in await results_of(other)] == ["Fresh"]
+
+
+async def test_a_result_that_comes_from_a_replaced_worker_brings_its_timer(shop):
+    @tool(background=True)
+    async def book(ctx: Context):
+        await ctx.schedule("Check in", after=60)
+        await shop.gate.hold()
+
+    store = Leasing()
+    store.watch = lambda key, wake: lambda: None
+    other = agent_of("OK", tools=[book], store=store.shared)
+    async with agent_of(call("book"), then="OK", tools=[book], store=store) as first:
+        await first.run("Go", **S)
+        await lose_lease(store, (await until(other, "deferred")).id)
+        await other.recover()
+        shop.gate.opened.set()
+    assert (await until(other, "resolved")).happened
+    assert [timer.text for timer in await other.timers("s")] == ["Check in"]
+
+
+async def test_a_timer_that_is_set_in_a_step_outlasts_a_question():
+    @tool(resumable=True)
+    async def book(ctx: Context):
+        await ctx.step("hold", lambda: ctx.schedule("Release the seat", after=60))
+        await ctx.input("Sure?")
+
+    agent = agent_of(call("book"), tools=[book])
+    await agent.run("Go", **S)
+    assert [timer.text for timer in await agent.timers("s")] == ["Release the seat"]
+
+
+async def test_a_timer_is_not_left_in_the_inbox_of_a_writer_that_died_at_rest(monkeypatch):
+    monkeypatch.setattr("turnlog.verbs.waking.SEND_SECONDS", 0.01)
+    agent = agent_of("Hello", "Woken")
+    await agent.run("Hi", **S)
+    await agent.store.lease(KEY, "a writer that has died", 0.5)
+    await agent.schedule("Wake up", after=0, **S)
+    assert [result.text for result in await agent.recover()] == ["Woken"]
+
+
+def never_done(ctx, args):
+    raise NotDone
+
+
+async def test_another_process_knows_that_the_thread_of_a_background_call_runs_on(monkeypatch):
+    release = threading.Event()
+
+    @tool(background=True, timeout=0.05, reconcile=never_done)
+    def charge():
+        release.wait()
+
+    async with agent_of(call("charge"), then="OK", tools=[charge]) as first:
+        await first.run("Pay", **S)
+    other = agent_of("OK", tools=[charge], store=Process(first.store))
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setattr(call_leases, "lingering", {})
+        await other.run("Well?", **S)
+    unresolved = await other.unresolved()
+    release.set()
+    assert ((await until(other, "resolved")).happened, len(unresolved)) == (True, 1)
+
+
+@pytest.mark.parametrize("background", [False, True])
+async def test_not_done_is_ignored_while_a_body_resists_its_cancel(shop, background, monkeypatch):
+    monkeypatch.setattr("turnlog.runtime.supervisor.GRACE_SECONDS", 0)
+    monkeypatch.setattr("turnlog.runtime.job.GRACE_SECONDS", 0)
+
+    @tool(background=background, reconcile=never_done)
+    async def charge():
+        try:
+            await shop.gate.hold()
+        except asyncio.CancelledError:
+            await shop.gate.opened.wait()
+
+    async with agent_of(call("charge"), then="OK", tools=[charge]) as agent:
+        await agent.start("Pay", **S)
+        await shop.gate.reached.wait()
+        await agent.cancel("s", background=True)
+    await agent.run("Well?", **S)
+    shop.gate.opened.set()
+    assert (await until(agent, "resolved")).happened
+
+
+async def test_a_call_that_outlives_a_rewind_is_not_given_to_another_reply(shop):
+    script = [call("lookup"), "Found", call("slow"), "Begun", "Done"]
+    tools = [shop.lookup, tool(shop.slow, background=True)]
+    async with agent_of(*script, tools=tools) as agent:
+        await agent.run("Find", **S)
+        await agent.run("Go", **S)
+        await agent.rewind("s", turn=2)
+        shop.gate.opened.set()
+    assert await statuses(agent) == [("lookup", "ok")]
