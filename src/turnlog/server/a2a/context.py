@@ -38,7 +38,11 @@ class Context:
 
     async def task(self, turn: int) -> Task | None:
         """Read the log back to this turn."""
-        await self.read(lambda log: getattr(log.events[0], "turn", 0) <= turn or turn > log.turns)
+
+        def reaches(log: Thread) -> bool:
+            return any(item.turn is not None and item.turn <= turn for item in log.items)
+
+        await self.read(reaches)
         return self.tasks.get(turn)
 
     def apply(self, event: ev.Durable) -> bool:

@@ -83,7 +83,8 @@ class ChunkEncoder:
     def refresh(self) -> None:
         """Send what has changed in the parts that the client has."""
         for key in list(self._shown):
-            if home := self.transcript.homes.get(key):
+            home = self.transcript.homes.get(key)
+            if home and home.parts[key] is not self._shown.get(key):
                 self._put(home.parts[key])
 
     def take(self, event: Event) -> None:

@@ -118,7 +118,7 @@ class Exchange:
         """A new message ends what its sender was asked, and has left unanswered."""
         waits, key = self._turn.pending, key_of(message, self._log.rewound)
         own = [] if self._turn.operator else await own_waits(self._agent, self._view, waits)
-        answers = list(request.answers(own))
+        answers = list(request.answers(own)) if own else []
         if own and len(own) == len(waits) and not answers:  # a turn of its own can be edited
             return self._send(message, [message], key=key, if_pending="cancel")
         if waits:  # those that go on are not news, and nothing of their reply can be reached
@@ -163,11 +163,12 @@ class Exchange:
         keys = [key for part in held if (key := key_of_part(part))]
 
         def reaches(log: Thread) -> bool:
-            homes = Transcript(self._view, log.items).homes
+            self._log = log
+            homes = self._prime().homes
             return not keys or any(key in homes for key in keys)
 
         await self._read(reaches)
-        homes = self._prime().homes
+        homes = self._encoder.transcript.homes
         replies = list({homes[key].id: homes[key] for key in keys if key in homes}.values())
         if not self._head or (keys and not replies and self._turn.status != "running"):
             raise HTTPError(409, "unknown_message", "This chat has no such reply. Load it again.")
@@ -186,10 +187,6 @@ class Exchange:
         inputs: Sequence[Message | Answer],
         **options: Unpack[RunOptions[Any]],
     ) -> Frames:
-        rewind = options.get("rewind")
-        if rewind and self._turn.status == "running":
-            self._agent.model.check([message])
-            await self._agent.cancel(self._key.session, user=self._key.user)
         async with aclosing(self._run(inputs, **options)) as chunks:
             async for chunk in chunks:
                 yield chunk
@@ -199,7 +196,7 @@ class Exchange:
         elif result.turn:  # another request has run its turn
             await self._read(lambda log: message.id in log.places)
             replies, place = self._replies_to(message), self._log.places.get(message.id)
-            if place is None or (rewind and not replies):
+            if place is None or ("rewind" in options and not replies):
                 raise HTTPError(409, "unknown_message", "That was taken back. Load the chat again.")
             async with aclosing(self._catch_up(replies, result.turn)) as chunks:
                 async for chunk in chunks:
@@ -240,6 +237,9 @@ class Exchange:
         self, inputs: Sequence[Message | Answer], **options: Unpack[RunOptions[Any]]
     ) -> Frames:
         self._connection.store_inputs([*inputs, *self._declared])
+        if "rewind" in options and self._turn.status == "running":
+            self._agent.model.check([each for each in inputs if isinstance(each, Message)])
+            await self._agent.cancel(self._key.session, user=self._key.user)
         options = {
             "session": self._key.session,
             "if_pending": "queue",

@@ -56,29 +56,28 @@ class ChatRequest(Struct, frozen=True, rename="camel"):
     def answers(self, waits: Iterable[Pending]) -> Iterator[Answer]:
         """Its answers to calls that wait now. All else that it says of calls is ignored."""
         replies = (message for message in self.messages if message.role == "assistant")
-        parts = [part for reply in replies for part in reply.parts] if waits else []
+        answered: dict[tuple[str, str], Json] = {}
+        for part in (part for reply in replies for part in reply.parts):
+            match part:
+                case {"state": "approval-responded", "approval": {"id": str(id)} as verdict}:
+                    answered["approval", id] = verdict
+                case {"state": "output-available" | "output-error", "toolCallId": str(id)}:
+                    answered["output", id] = part
         for wait in waits:
-            if answer := next(filter(None, (_answer_in(part, wait) for part in parts)), None):
-                yield answer
+            if wait.kind == "approval":
+                if verdict := answered.get(("approval", wait.id)):
+                    yield _verdict(verdict, wait)
+                continue
+            on_its_call = wait.kind == "external" and answered.get(("output", wait.call_id))
+            if given := answered.get(("output", f"{wait.kind}:{wait.id}")) or on_its_call:
+                yield _output(given, wait)
 
 
-def _answer_in(part: Json, wait: Pending) -> Answer | None:
-    if wait.kind == "approval":
-        match part:
-            case {"state": "approval-responded", "approval": {"id": wait.id} as verdict}:
-                return _verdict(verdict, wait)
-        return None
-    own = wait.call_id if wait.kind == "external" else None
-    if part.get("toolCallId") not in (own or "", f"{wait.kind}:{wait.id}"):
-        return None
-    match part.get("state"):
-        case "output-available":
-            return Provide(wait.id, part.get("output"))
-        case "output-error" if wait.kind == "input":
-            return Deny(wait.id, str(part.get("errorText") or "") or None)
-        case "output-error":
-            return Provide(wait.id, str(part.get("errorText")), error=True)
-    return None
+def _output(part: Json, wait: Pending) -> Answer:
+    if part["state"] == "output-available":
+        return Provide(wait.id, part.get("output"))
+    why = str(part.get("errorText") or "")
+    return Deny(wait.id, why or None) if wait.kind == "input" else Provide(wait.id, why, error=True)
 
 
 def _verdict(verdict: Json, wait: Pending) -> Answer:
