@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 OPENAI = "openai[aiohttp]==3.77.0"
+UVLOOP = "uvloop==0.24.0"
 
 
 class Contender(NamedTuple):
@@ -49,5 +50,10 @@ PEERS = (
         ),
     ),
     Contender("agno", "Agno", ("agno[openai,sqlite]==3.1.10", OPENAI)),
+)
+PYDANTIC_AI = "pydantic-ai-slim[openai]==2.81.0"
+DBOS = Contender("dbos", "Pydantic AI on DBOS", ("dbos==3.9.0", PYDANTIC_AI, OPENAI))
+RESTATE = Contender(
+    "restate", "Pydantic AI on Restate", ("restate-sdk==1.5.5", PYDANTIC_AI, "hypercorn", OPENAI)
 )
 CONTENDERS = (TURNLOG, FLOOR, *PEERS)

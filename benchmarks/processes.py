@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
-from benchmarks.contenders import Contender
+from benchmarks.contenders import UVLOOP, Contender
 
 ROOT = Path(__file__).parent.parent
 CACHE = ROOT / ".cache" / "bench"
@@ -32,12 +32,13 @@ def interpreter(contender: Contender) -> Path:
         return Path(sys.executable)
     home = CACHE / contender.name
     python, stamp = home / "bin" / "python", home / "pins.txt"
-    wanted = "\n".join([sys.version, *contender.pins])
+    pins = [*contender.pins, UVLOOP]
+    wanted = "\n".join([sys.version, *pins])
     if not stamp.exists() or stamp.read_text() != wanted:
         print(f"Installing {contender.title} in {home}", file=sys.stderr)
         venv.create(home, clear=True, symlinks=True, with_pip=True)
         install = [python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
-        subprocess.run([*install, *contender.pins], check=True)
+        subprocess.run([*install, *pins], check=True)
         stamp.write_text(wanted)
     return python
 
