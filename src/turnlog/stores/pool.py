@@ -31,6 +31,14 @@ class ServerFull(ConnectionError):
     """The server has no connection to spare."""
 
 
+def in_doubt(cause: str = "") -> StoreError:
+    """The error for an operation that failed when it was repeated, and may have worked before."""
+    return StoreError(
+        f"The connection broke during an operation{cause}. An append may have been "
+        "written: read the log to find out."
+    )
+
+
 class PoolTerms:
     """What the pools of one store, on all loops, have learned about its server.
 
@@ -146,11 +154,7 @@ class Pool(Generic[C]):
         try:
             return await self._use(await self._connect(), operation)
         except (Conflict, ServerFull) as error:
-            cause = "" if isinstance(error, Conflict) else f" ({error})"
-            raise StoreError(
-                f"The connection broke during an operation{cause}. An append may have been "
-                "written: read the log to find out."
-            ) from None
+            raise in_doubt("" if isinstance(error, Conflict) else f" ({error})") from None
 
     async def _use(self, connection: C, operation: Callable[[C], Awaitable[T]]) -> T:
         sound = False

@@ -23,7 +23,7 @@ SELECT max(id) FROM (SELECT id FROM turnlog_sessions WHERE id > $1 ORDER BY id L
 """
 _MARK_PAGE = """
 INSERT INTO turnlog_feed (reader, session, marked)
-SELECT $1, id, updated_at FROM turnlog_sessions WHERE id > $2 AND id <= $3
+SELECT $1, id, updated_at FROM turnlog_sessions WHERE id > $2 AND id <= $3 ORDER BY id
 ON CONFLICT (reader, session) DO UPDATE
 SET stamp = turnlog_feed.stamp + 1, marked = coalesce(turnlog_feed.marked, excluded.marked)
 """
@@ -90,7 +90,8 @@ class SQLTracker(Tracker):
     async def acknowledge(self, reader: Reader, read: Sequence[Acknowledgement]) -> None:
         name = reader.name
         if self._is_postgres:  # in one statement, so that a client that freezes holds no lock
-            columns = [list(map(str, column)) for column in zip(*read, strict=True)]
+            in_order = sorted(read, key=lambda each: each.id)  # as a batch of appends locks them
+            columns = [list(map(str, column)) for column in zip(*in_order, strict=True)]
             await self._db.fetch(
                 "SELECT turnlog_acknowledge($1, $2, $3, $4, $5, $6)", name, *columns
             )

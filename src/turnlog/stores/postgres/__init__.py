@@ -1,7 +1,7 @@
 """A store in Postgres, reached directly or through a transaction pooler."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Mapping, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from functools import partial
 from itertools import groupby
 from typing import Any, TypeVar
@@ -17,7 +17,16 @@ from turnlog.stores.notifications import Notifications
 from turnlog.stores.pages import PAGE_BYTES, page_of
 from turnlog.stores.pool import Pool, PoolTerms
 from turnlog.stores.postgres import schema
-from turnlog.stores.postgres.connection import FAILURES, LOST, Link, connect, dial, subscribe
+from turnlog.stores.postgres.calls import Arguments, Calls
+from turnlog.stores.postgres.connection import (
+    DEADLOCK,
+    FAILURES,
+    LOST,
+    Link,
+    connect,
+    dial,
+    subscribe,
+)
 from turnlog.stores.postgres.options import take_options
 from turnlog.stores.protocol import Batch, Key, Page, Query, SessionInfo
 from turnlog.stores.renewals import RenewalConnection
@@ -25,15 +34,11 @@ from turnlog.stores.sql_changes import SQLTracker
 
 T = TypeVar("T")
 
-_READ = "SELECT * FROM turnlog_read_page($1, $2, $3, $4, $5, $6, $7)"
 _READ_MANY = """
 SELECT page.*, place FROM unnest($1::text[], $2::text[], $3::text[]::bigint[])
 WITH ORDINALITY AS logs (session, part, start, place),
 turnlog_read_page(session, part, start, $4, $5, NULL, NULL) AS page ORDER BY place, _number
 """
-_APPEND = "SELECT * FROM turnlog_append($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13)"
-_APPEND_LABELED = _APPEND.replace("append", "append_labeled").replace("$13", "$13, $14")
-_OVERWRITE = f"SELECT * FROM turnlog_overwrite({', '.join(f'${n}' for n in range(1, 18))})"
 _LOGS = """
 SELECT session, part FROM turnlog_logs WHERE (session, part) > ($1, $2)
 ORDER BY session, part LIMIT 1000
@@ -85,8 +90,8 @@ class PostgresStore(FeedStore):
     def __init__(self, url: str) -> None:
         self._endpoint = endpoint = Endpoint(url, "Postgres", FAILURES)
         self._options = options = take_options(endpoint)
-        terms = PoolTerms(endpoint)
-        self._pools = PerLoop(lambda: aclosing(Pool(lambda: dial(endpoint, options), LOST, terms)))
+        terms, open_link = PoolTerms(endpoint), partial(dial, endpoint, options)
+        self._calls = PerLoop(lambda: aclosing(Calls(Pool(open_link, LOST, terms))))
         self._renewals = RenewalConnection(lambda: self.renew_many([], 1))
         self._feed = Notifications(endpoint, partial(subscribe, endpoint, options))
 
@@ -98,15 +103,16 @@ class PostgresStore(FeedStore):
 
     async def append(self, key: Key, batch: Batch) -> int:
         if batch.info and batch.info.labels:
-            return await self._write(_APPEND_LABELED, key, batch, label_ids(batch.info.labels))
-        return await self._write(_APPEND, key, batch)
+            labels = label_ids(batch.info.labels)
+            return await self._write("turnlog_append_labeled", key, batch, labels)
+        return await self._write("turnlog_append", key, batch)
 
     async def overwrite(self, key: Key, batch: Batch, entries: Mapping[int, bytes]) -> None:
         labels = label_ids(batch.info.labels) if batch.info else None
         numbers, bodies = list(map(str, entries)), _joined([*entries.values()])
-        await self._write(_OVERWRITE, key, batch, labels, numbers, *bodies)
+        await self._write("turnlog_overwrite", key, batch, labels, numbers, *bodies)
 
-    async def _write(self, statement: str, key: Key, batch: Batch, *more: object) -> int:
+    async def _write(self, function: str, key: Key, batch: Batch, *more: object) -> int:
         values = (
             *(session_id(key), key.part, batch.log_id, batch.expected, batch.owner, batch.release),
             *_joined(batch.entries),
@@ -114,13 +120,13 @@ class PostgresStore(FeedStore):
             *more,
         )
 
-        async def write(link: Link) -> int:
-            [(inbox_version, holder, log_id, version)] = await link.call(statement, *values)
+        def accept(rows: list[Any]) -> int:
+            [(inbox_version, holder, log_id, version, _)] = rows
             if conflict := refusal(batch, holder, log_id, version or 0):
                 raise conflict
             return int(inbox_version)
 
-        return await self._run(write, sum(len(value) for value in values if type(value) is bytes))
+        return await self._call(function, values, accept)
 
     async def lease(self, key: Key, owner: str, seconds: float) -> bool:
         return await self.acquire(key, owner, seconds, 0, 0) is not None
@@ -193,19 +199,26 @@ class PostgresStore(FeedStore):
     async def aclose(self) -> None:
         await self._feed.aclose()
         self._renewals.closed()
-        await self._pools.aclose()
+        await self._calls.aclose()
 
     async def _read(
         self, key: Key, after: int, limit: int, owner: str | None, seconds: float | None
     ) -> Page | None:
         values = session_id(key), key.part, after, limit, PAGE_BYTES, owner, seconds
-        rows = await self._run(lambda link: link.call(_READ, *values))
+        rows = await self._call("turnlog_read_page", values, lambda rows: rows)
         return _page(rows, after, limit) if rows else None
 
     async def _run(self, operation: Callable[[Link], Awaitable[T]], sends: int = 0) -> T:
-        pool = await self._pools.get()
+        calls = await self._calls.get()
         with self._endpoint.explaining():
-            return await pool.run(operation, sends)
+            with suppress(DEADLOCK):  # with a batch, if its rows are not in the order of sessions
+                return await calls.pool.run(operation, sends)
+            return await calls.pool.run(operation, sends)
+
+    async def _call(self, function: str, values: Arguments, accept: Callable[[list[Any]], T]) -> T:
+        calls = await self._calls.get()
+        with self._endpoint.explaining():
+            return await calls.run(function, values, accept)
 
 
 def _joined(entries: Sequence[bytes]) -> tuple[bytes, list[str]]:

@@ -16,6 +16,8 @@ with needs_extra("postgres"):
     import asyncpg
 
 FAILURES = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError)
+REFUSED = asyncpg.PostgresError
+DEADLOCK = asyncpg.DeadlockDetectedError
 LOST = (
     asyncpg.PostgresConnectionError,
     asyncpg.OperatorInterventionError,

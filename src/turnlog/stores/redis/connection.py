@@ -65,7 +65,6 @@ class Link:
     async def evaluate_many(self, operations: Sequence[Operation]) -> list[Any]:
         """Run the script many times in one round trip. An error takes the place of its reply."""
         commands = [("EVALSHA", _DIGEST, *operation.parameters) for operation in operations]
-        commands[0] = ("EVAL", _SCRIPT, *operations[0].parameters)  # the server may not have it
         await self.connection.send_packed_command(self.connection.pack_commands(commands))
         replies = []
         for _ in commands:

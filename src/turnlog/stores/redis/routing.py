@@ -11,6 +11,7 @@ from typing import Any
 
 from turnlog.backoff import pause
 from turnlog.errors import Conflict
+from turnlog.stores.batching import Batcher
 from turnlog.stores.pool import Pool, PoolTerms
 from turnlog.stores.redis.connection import (
     LOST,
@@ -66,6 +67,7 @@ class Router:
     def __init__(self, dialer: Dialer, routes: Routes, terms: PoolTerms) -> None:
         self._dialer, self._routes, self._terms = dialer, routes, terms
         self._pools: dict[Address, Pool[Link]] = {}
+        self._batchers: dict[Address, Batcher[Link, Operation]] = {}
 
     async def run(
         self,
@@ -74,15 +76,11 @@ class Router:
         sends: int = 0,
     ) -> Any:
         """Run the script, and return what `accept` makes of its reply."""
-
-        async def evaluate(link: Link) -> Any:
-            return accept(await link.evaluate(operation))
-
         redirections, deadline = 0, math.inf
         while True:
             try:
                 with self._routes.visit(operation.bucket) as node:
-                    return await self._pool(node).run(evaluate, sends)
+                    return await self._batcher(node).run(operation, accept, sends)
             except (Moved, *UNSETTLED):  # The script did not run. Its slot has moved, or is moving.
                 deadline = min(deadline, time.monotonic() + self._terms.endpoint.timeout)
                 if time.monotonic() >= deadline:
@@ -109,6 +107,11 @@ class Router:
     async def aclose(self) -> None:
         for pool in list(self._pools.values()):
             await pool.aclose()
+
+    def _batcher(self, node: Address) -> Batcher[Link, Operation]:
+        if node not in self._batchers:
+            self._batchers[node] = Batcher(self._pool(node), Link.evaluate, Link.evaluate_many)
+        return self._batchers[node]
 
     def _pool(self, node: Address) -> Pool[Link]:
         if node not in self._pools:

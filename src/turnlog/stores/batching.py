@@ -1,0 +1,107 @@
+"""Requests that are made at the same time share a round trip, and so a sync of the disk."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+from turnlog.errors import Conflict
+from turnlog.stores.pool import C, Pool, in_doubt
+
+Q = TypeVar("Q")
+T = TypeVar("T")
+
+MAX_REQUESTS = 16
+MAX_REQUEST_BYTES = 2**15  # a larger one goes alone, and holds up no other
+SETTLE_SECONDS = 1.0
+
+
+@dataclass(slots=True)
+class _Trip(Generic[Q]):
+    """The requests of one round trip, by the futures of their replies."""
+
+    requests: dict[asyncio.Future[Any], Q] = field(default_factory=dict)
+    task: asyncio.Task[None] = field(init=False)
+    attempts: int = 0
+
+
+class Batcher(Generic[C, Q]):
+    """Gathers requests until a connection is free for them. None waits for others to come.
+
+    Args:
+        send: Makes one request.
+        send_many: Makes several, and gives their replies in order. An error takes the place of
+            the reply to a request that had no effect, which is then made alone.
+    """
+
+    def __init__(
+        self,
+        pool: Pool[C],
+        send: Callable[[C, Q], Awaitable[Any]],
+        send_many: Callable[[C, list[Q]], Awaitable[list[Any]]],
+    ) -> None:
+        self._pool, self._send, self._send_many = pool, send, send_many
+        self._boarding: _Trip[Q] | None = None
+
+    async def run(self, request: Q, accept: Callable[[Any], T], sends: int = 0) -> T:
+        """What `accept` makes of the reply. As in `Pool.run`, the request may be made twice."""
+
+        async def alone(connection: C) -> T:
+            return accept(await self._send(connection, request))
+
+        if sends > MAX_REQUEST_BYTES:
+            return await self._pool.run(alone, sends)
+        trip = self._trip()
+        reply = await self._reply(trip, request)
+        try:
+            return await self._pool.run(alone) if isinstance(reply, Exception) else accept(reply)
+        except Conflict:
+            if trip.attempts > 1:  # it may have conflicted with itself
+                raise in_doubt() from None
+            raise
+
+    def _trip(self) -> _Trip[Q]:
+        if self._boarding is None or len(self._boarding.requests) == MAX_REQUESTS:
+            self._boarding = _Trip()
+            self._boarding.task = asyncio.create_task(self._travel(self._boarding))
+        return self._boarding
+
+    async def _reply(self, trip: _Trip[Q], request: Q) -> Any:
+        future = asyncio.get_running_loop().create_future()
+        trip.requests[future] = request
+        try:
+            return await future
+        except asyncio.CancelledError:
+            if all(each.cancelled() for each in trip.requests):
+                self._depart(trip)
+                trip.task.cancel()
+            elif trip.attempts:  # what the caller sends next, such as a release, must not overtake
+                await asyncio.wait([trip.task], timeout=SETTLE_SECONDS)
+            raise
+
+    async def _travel(self, trip: _Trip[Q]) -> None:
+        async def exchange(connection: C) -> dict[asyncio.Future[Any], Any]:
+            self._depart(trip)
+            trip.attempts += 1
+            futures = [future for future in trip.requests if not future.cancelled()]
+            requests = [trip.requests[future] for future in futures]
+            if len(requests) > 1:
+                return dict(zip(futures, await self._send_many(connection, requests), strict=True))
+            return {f: await self._send(connection, trip.requests[f]) for f in futures}
+
+        try:
+            for future, reply in (await self._pool.run(exchange)).items():
+                if not future.done():
+                    future.set_result(reply)
+        except Exception as error:
+            for future in trip.requests:
+                if not future.done():
+                    future.set_exception(error)
+        finally:
+            self._depart(trip)
+            for future in trip.requests:
+                future.cancel()  # if it has no reply, because the loop is shutting down
+
+    def _depart(self, trip: _Trip[Q]) -> None:
+        if self._boarding is trip:
+            self._boarding = None

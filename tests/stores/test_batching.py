@@ -1,0 +1,80 @@
+"""Requests that are made together share a round trip, and each still has its own outcome."""
+
+import asyncio
+
+import pytest
+
+from tests.stores.relay import Relay
+from turnlog import Batch, Conflict, Key, StoreError
+
+KEYS = [Key("ann", f"s{number}") for number in range(12)]
+
+
+@pytest.fixture(params=["redis_server", "postgres_server"])
+def url(request):
+    return request.getfixturevalue(request.param).empty_store()
+
+
+def first(key):
+    return Batch("log", 0, [key.session.encode()])
+
+
+def append_to_all(store, keys=KEYS):
+    return asyncio.gather(*(store.append(key, first(key)) for key in keys), return_exceptions=True)
+
+
+async def stored(store, keys=KEYS):
+    pages = await asyncio.gather(*(store.read(key, 0, 9) for key in keys))
+    return [b"".join(page.entries).decode() for page in pages]
+
+
+async def test_appends_share_a_round_trip(url, connect):
+    with Relay(url) as relay:
+        store = connect(relay.url)
+        await append_to_all(store, [key._replace(user="bob") for key in KEYS])
+        before = relay.round_trips
+        assert await append_to_all(store) == [0] * len(KEYS)
+        assert relay.round_trips - before == 1
+        assert await stored(store) == [key.session for key in KEYS]
+
+
+async def test_a_conflict_fails_only_its_own_append(url, connect):
+    store = connect(url)
+    *others, again = await append_to_all(store, [*KEYS, KEYS[3]])
+    assert others == [0] * len(KEYS) and isinstance(again, Conflict)
+    assert await stored(store) == [key.session for key in KEYS]
+
+
+async def test_a_request_that_postgres_refuses_fails_alone(postgres_server, connect):
+    store = connect(postgres_server.empty_store())
+    refused, *others = await append_to_all(store, [Key("ann", "s", "nul\0"), *KEYS])
+    assert isinstance(refused, StoreError) and others == [0] * len(KEYS)
+    assert await stored(store) == [key.session for key in KEYS]
+
+
+async def test_an_append_that_is_cancelled_before_it_leaves_is_not_sent(url, connect):
+    store = connect(url)
+    await stored(store)
+    cancelled, *others = [asyncio.create_task(store.append(key, first(key))) for key in KEYS]
+    await asyncio.sleep(0)
+    cancelled.cancel()
+    await asyncio.gather(*others)
+    assert await stored(store) == ["", *(key.session for key in KEYS[1:])]
+
+
+async def test_a_lost_reply_is_never_reported_as_a_conflict(url, connect):
+    with Relay(url) as relay:
+        store = connect(relay.url)
+        await append_to_all(store, [Key("bob", f"t{number}") for number in range(len(KEYS))])
+        relay.lose_reply_to = b"s11"
+        for error in await append_to_all(store):
+            assert type(error) is StoreError and "may have been written" in str(error)
+        assert await stored(store) == [key.session for key in KEYS]
+
+
+async def test_batches_in_opposite_orders_both_finish(url, connect):
+    one, other = connect(url), connect(url)
+    await asyncio.gather(stored(one), stored(other))
+    outcomes = await asyncio.gather(append_to_all(one), append_to_all(other, KEYS[::-1]))
+    assert sum(outcome.count(0) for outcome in outcomes) == len(KEYS)
+    assert await stored(one) == [key.session for key in KEYS]
