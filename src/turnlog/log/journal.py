@@ -194,7 +194,7 @@ class Journal:
     async def close(self) -> None:
         """Stop writing, and drop what is still staged. The session's own log frees the lease."""
         self.closed = True
-        self.listeners = []
+        self.listeners, self.on_outage = [], None  # they lead back here, and would make a cycle
         try:
             if self._committed == self.state.version:
                 await self._keep_snapshot()

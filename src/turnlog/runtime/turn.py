@@ -23,6 +23,7 @@ from turnlog.runtime.lingering import linger
 from turnlog.runtime.loop import Loop
 from turnlog.runtime.middleware import Inputs
 from turnlog.runtime.model_step import is_refusal
+from turnlog.runtime.pacing import wait_in_line
 from turnlog.runtime.queueing import open_or_queue
 from turnlog.runtime.scope import ChildRun, Control, Scope
 from turnlog.runtime.supervisor import Supervisor
@@ -124,6 +125,8 @@ class TurnRunner:
 
     async def _main(self, writer: Writer | Callable[[], Awaitable[Writer]] | None) -> None:
         try:
+            if not (writer or self._caller):
+                await wait_in_line()
             if self._request.queues:
                 writer = await open_or_queue(
                     self._config, self._logs, self.key, self._request, self._queued
@@ -175,6 +178,7 @@ class TurnRunner:
             journal.listeners.append(self._tell)
         await put_in_charge(scope, scope.state.speaker)
         self._ctx, self._on_finish = RunContext(scope), scope.hooks.finish
+        self._jobs = partial(Jobs, writer, self._supervisor, scope, follow_up)
         self._loop = Loop(writer, self._supervisor, self._ctx, self._jobs)
         if scope.hooks.event:
             journal.listeners.append(partial(self._call, scope.hooks.event))
@@ -249,9 +253,6 @@ class TurnRunner:
         self.turn = turn
         if self.accepted:
             self.accepted()
-
-    def _jobs(self) -> Jobs:
-        return Jobs(self._writer, self._supervisor, self._scope, follow_up)
 
     async def _take_steps(self) -> None:
         try:
