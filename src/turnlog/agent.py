@@ -3,14 +3,14 @@
 import asyncio
 import dataclasses
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, Generic, Literal, Unpack
 
 from typing_extensions import TypedDict
 
 from turnlog.errors import InvalidInput, SessionBusy, check_seconds
 from turnlog.models.protocol import Model, Settings
-from turnlog.runtime.config import AgentConfig, RunRequest, Toolbox, fingerprint_of
+from turnlog.runtime.config import AgentConfig, Reader, RunRequest, Toolbox, fingerprint_of
 from turnlog.runtime.handoffs import Handoff
 from turnlog.runtime.hooks import Hooks
 from turnlog.runtime.inputs import key_of, labels_of, name_of
@@ -324,7 +324,13 @@ class Agent(Sessions, Generic[DepsT, OutputT]):
         return block_on(lambda: self.run(*inputs, **options))
 
     async def notify(
-        self, text: str, *, session: str, user: str = DEFAULT_USER, key: str | None = None
+        self,
+        text: str,
+        *,
+        session: str,
+        user: str = DEFAULT_USER,
+        key: str | None = None,
+        wait: bool = True,
     ) -> Result[OutputT] | None:
         """Wake the agent with the application's own words, which the user does not see.
 
@@ -333,6 +339,7 @@ class Agent(Sessions, Generic[DepsT, OutputT]):
             session: The session's name.
             user: Whose session it is.
             key: Makes it safe to send twice.
+            wait: If false, it returns `None` once the notice is stored, and the turn goes on.
 
         Returns:
             The result of the turn that it begins. If a turn is running it returns `None` at once,
@@ -351,9 +358,10 @@ class Agent(Sessions, Generic[DepsT, OutputT]):
         """
         await super().notify(text, session=session, user=user, key=key)
         where, request = key_of(user, session), RunRequest(key=key, due=True)
-        try:
-            writer = await Writer.open(self._logs, where, wait=False)
-        except SessionBusy:
+        writer = None
+        with suppress(SessionBusy):
+            writer = await Writer.open(self._logs, where, wait=False) if wait else None
+        if writer is None:
             follow_up(self._config, self._logs, where, request)
             return None
         run = self._begin(where, request, None, writer)
@@ -439,6 +447,22 @@ class Agent(Sessions, Generic[DepsT, OutputT]):
             yield self
         finally:
             self._config, self._logs = before
+
+    @contextmanager
+    def streaming_to(self, reader: Reader) -> Iterator[None]:
+        """Within a `with` block, stream the turns that no caller began. It is for a server.
+
+        Those are the turns of a sweep, a notice or a background result in this process.
+
+        Args:
+            reader: Called with each run's `Key` and the future of its result. It returns the
+                function that takes the run's events, or `None`.
+        """
+        (readers := self._config.readers).append(reader)
+        try:
+            yield
+        finally:
+            readers.remove(reader)
 
     async def aclose(self, *, timeout: float | None = None) -> None:
         """Let running turns and background calls end, then close connections.

@@ -182,7 +182,7 @@ async def test_the_document_is_valid_and_every_operation_does_as_it_says(shop):
             operation = document["paths"][path][method]
             (status, response), (_, refusal) = operation["responses"].items()
             url = path.replace("{session}", "s") + ("?user=default" if "/user" in path else "")
-            url = url.replace("search", "search?q=well")
+            url = url.replace("search", "search?q=well").replace("timers", "timers?key=k")
             if body:
                 check(body, operation["requestBody"]["content"])
             if url.endswith(("stream", "changes")):
@@ -214,6 +214,11 @@ async def test_the_document_is_valid_and_every_operation_does_as_it_says(shop):
             await attempt("post", path)
         for path in ("/steer", "/replies"):
             await attempt("post", path, {"text": "hi"})
+        await attempt("post", "/timers", {"text": "Ask", "after": 60, "key": "k"})
+        for path in ("/timers", "/unresolved", "/api/unresolved"):
+            await attempt("get", path)
+        await attempt("delete", "/timers")
+        await attempt("post", "/notices", {"text": "Shipped"})
         await attempt("post", "/feedback", {"rating": "up", "comment": "Quick"})
         for path in ("/messages", "/conversation", "/events", "/stream", "/feedback", "/requests"):
             await attempt("get", path)

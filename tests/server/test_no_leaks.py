@@ -13,14 +13,14 @@ from tests.kit import agent_of
 from tests.observe.sinks import Telemetry, receiving
 from tests.server.agui.tabs import user
 from tests.server.live import by_header, served
-from turnlog import Context, Message, Middleware, ModelError, Text, Thinking, tool
+from turnlog import Context, Message, Middleware, ModelError, OutcomeUnknown, Text, Thinking, tool
 from turnlog.observe import Webhook
 from turnlog.server import Policy, create_app
 from turnlog.testing import call
 
 S = "/api/sessions/s"
 CARD = "4417123456789113"
-TOOLS = ["plain", "gated", "outside", "clerk", "respond"]
+TOOLS = ["plain", "gated", "outside", "clerk", "respond", "later", "lost"]
 
 
 class Mask(Middleware):
@@ -44,6 +44,11 @@ def respond(content: str, note: str) -> str:
     return "<results respond>"
 
 
+async def lost(ctx: Context, note: str) -> str:
+    await ctx.schedule("<operator>", after=60, key="<operator>", unless_reply=True)
+    raise OutcomeUnknown("<results lost>")
+
+
 def agent_for(dice, **options):
     """Whatever may be hidden is marked with the grant that shows it, as `<results plain>`."""
 
@@ -52,7 +57,7 @@ def agent_for(dice, **options):
 
     def line(request):
         talk = [Thinking(f"<reasoning> on {CARD}."), f"Your card is {CARD}. 卡号{CARD}。"]
-        calls = [*map(asking, TOOLS[:3]), call("clerk", task="<arguments clerk>")]
+        calls = [*map(asking, TOOLS[:3] + TOOLS[5:]), call("clerk", task="<arguments clerk>")]
         calls += [asking("once")] * any(spec.name == "once" for spec in request.tools) * 4
         answer = call("respond", content=f"It is {CARD}.", note="<arguments respond>")
         failure = ModelError("<operator> account closed", "auth")
@@ -63,7 +68,8 @@ def agent_for(dice, **options):
 
     tools = [tool_named("plain"), tool_named("gated", approval=True)]
     child = agent_of(then=clerk, name="clerk", tools=tools)
-    tools += [tool_named("outside", external=True), respond, child]
+    tools += [tool_named("outside", external=True), respond, child, lost]
+    tools += [tool_named("later", approval=True, background=True, remind_after=0.001)]
     return agent_of(then=line, tools=tools, max_steps=4, **options)
 
 
@@ -71,7 +77,7 @@ def policy_for(dice):
     lists = {
         name: dice.sample(TOOLS, dice.choice([0, 0, 1, 3])) for name in ("arguments", "results")
     }
-    answer = dice.sample(["gated", "outside"], dice.choice([0, 0, 1]))
+    answer = dice.sample(["gated", "outside", "later"], dice.choice([0, 0, 1]))
     return Policy(**lists, answer=answer, reasoning=dice.random() < 0.3, steer=True)
 
 
@@ -103,9 +109,9 @@ class Reader:
             self.got.append(readable((await frames.response.content.read()).decode()))
 
     async def look_everywhere(self):
-        for part in ("", "/messages", "/conversation", "/events"):
+        for part in ("", "/messages", "/conversation", "/events", "/timers", "/unresolved"):
             await self.ask("GET", S + part)
-        for path in ("/api/sessions", "/api/waiting"):
+        for path in ("/api/sessions", "/api/waiting", "/api/unresolved"):
             await self.ask("GET", path)
         for path in ("/ai-sdk/s/messages", "/ai-sdk/s/stream"):
             await self.ask("GET", path)
@@ -126,7 +132,18 @@ async def move(dice, agent, mei, boss):
     text, where = f"My card is {CARD}", {"session": "s", "user": "mei"}
     waits = await agent.pending(**where)
     sends = ["say", "agui", "ai-sdk", "a2a", "steer", "python"]
-    match dice.choice([*sends, "snapshot", "cancel", *["answer"] * 4]):
+    match dice.choice([*sends, "snapshot", "cancel", "wake", "burst", "resolve", *["answer"] * 4]):
+        case "wake":
+            await boss.ask("POST", f"{S}/timers", {"text": f"<operator> {CARD}", "after": 0})
+            await agent.recover()
+        case "burst":
+            for _ in range(2):
+                await mei.ask("POST", f"{S}/messages", {"text": text})
+                await boss.ask("POST", f"{S}/notices", {"text": f"<operator> {CARD}"})
+            await mei.ask("POST", f"{S}/messages", {"text": text, "wait": True})
+        case "resolve" if unknown := await agent.unresolved(**where):
+            found = {"type": "resolve", "happened": True, "output": "<results lost>"}
+            await boss.ask("POST", f"{S}/answers", {"answers": [found | {"id": unknown[0].id}]})
         case "answer" if waits:
             wait = dice.choice(waits)
             yes = {"type": "approve", "args": {"note": f"<arguments {wait.name}>!"}}
@@ -173,6 +190,7 @@ async def test_no_reader_gets_what_a_guard_removed_or_the_policy_hides(seed):
             for _ in range(16):
                 await move(dice, agent, mei, boss)
                 await mei.look_everywhere()
+            await mei.ask("POST", f"{S}/messages", {"text": CARD, "wait": True})
             await mei.agui()
             await boss.look_everywhere()
             await agent.delete("s", user="mei")  # which ends the streams

@@ -16,12 +16,15 @@ from tests.server.live import by_header, served
 from turnlog import (
     Agent,
     Approve,
+    Context,
     Deny,
     Gate,
     InvalidInput,
     Middleware,
     ModelError,
+    OutcomeUnknown,
     Provide,
+    Resolve,
     tool,
 )  # fmt: skip
 from turnlog.cli import main
@@ -47,18 +50,33 @@ class Life(Middleware):
         def wire() -> str:
             return "wired"
 
+        @tool(approval=[Gate("user"), Gate("supervisor")], background=True)
+        def later() -> str:
+            return "at last"
+
+        @tool(resumable=True)
+        async def ask(ctx: Context) -> str:
+            await ctx.schedule("Follow up", after=3600, key="nudge", unless_reply=True)
+            return await ctx.input("When?")
+
+        def charge() -> str:
+            raise OutcomeUnknown("the line went dead")
+
         def clerk(request):
             return "done" if request.messages[-1].results else [call("lookup"), call("wire")]
 
         child = kit.agent_of(then=clerk, name="clerk", tools=[shop.lookup, wire])
         model = Halting(self, then=self.line)
+        tools = [*shop.tools, wire, later, ask, charge, child]
         self.agent = Agent(
-            model, store=store, tools=[*shop.tools, wire, child], middleware=[self],
+            model, store=store, tools=tools, middleware=[self],
+            handoffs=[Agent(model, name="billing", tools=tools)],
             observers=[Webhook(url)],
         )  # fmt: skip
 
     def line(self, request):
         calls = [call("lookup"), call("wire"), call("pick_date"), call("clerk", task="pay")]
+        calls += map(call, ["later", "later", "ask", "charge", "transfer_to_billing"])
         return self.random.choice([
             next(self.words), call("respond", content=next(self.words)), ModelError("no", "auth"),
             self.random.sample(calls, 2), [next(self.words), self.random.choice(calls)],
@@ -66,32 +84,49 @@ class Life(Middleware):
 
     async def on_agent(self, ctx, inputs, next):
         result = await next(inputs)
-        is_revised = result.reason != "taken_over" and not result.pending
+        is_revised = result.reason not in ("taken_over", "accepted") and not result.pending
         if is_revised and self.random.random() < 0.4:
             return result.replace(text=self.words.__next__())
         return result
 
     async def run(self, *inputs, **options):
-        self.streamed.clear()
-        running = asyncio.create_task(self.agent.run(*inputs, **AT, **options))
-        halted = asyncio.create_task(self.streamed.wait())
-        await asyncio.wait([running, halted], return_when=asyncio.FIRST_COMPLETED)
-        if halted.done():
-            await self.agent.cancel(**AT)
-        halted.cancel()
+        await self.attend(self.agent.run(*inputs, **AT, **options))
+
+    async def attend(self, work):
+        """See the work through, and all the turns that follow from it."""
+        running, turn = asyncio.create_task(work), None
+        while not running.done() or (turn := await self.agent.latest_turn(**AT)).due == 0:
+            if turn and turn.owes_turn:
+                break
+            if self.streamed.is_set():
+                self.streamed.clear()
+                for _ in range(self.random.randrange(3)):
+                    await self.agent.start(next(self.words), **AT, if_running="queue")
+                await self.agent.cancel(**AT)
+            await asyncio.sleep(0.002)
         with suppress(ModelError, InvalidInput):  # the second, for a retry with nothing to retry
             await running
+        if turn.owes_turn:  # which is left to a sweep
+            await self.attend(self.agent.recover())
 
     async def step(self):
         agent, pick = self.agent, self.random.choice
         turn = await agent.latest_turn(**AT)
-        move = pick(["say"] * 3 + ["answer"] * 4 + ["cancel", "retry", "rewind", "reply", "swap"])
-        if move == "answer" and turn.pending:
-            wait = pick(turn.pending)
+        rare = ["cancel", "retry", "rewind", "reply", "swap", "notify", "timer", "resolve"]
+        move = pick(["say"] * 4 + ["answer"] * 6 + rare)
+        if move == "answer" and (waits := await agent.pending(**AT)):
+            wait = pick(waits)
             yes = Approve(wait.id) if wait.kind == "approval" else Provide(wait.id, "May")
             await self.run(pick([yes, yes, Deny(wait.id)]), by="ann")
         elif move == "cancel":
-            await agent.cancel(**AT)
+            await agent.cancel(**AT, background=pick([True, False]))
+        elif move == "notify":
+            await self.attend(agent.notify("It has shipped", **AT))
+        elif move == "timer":
+            await agent.schedule("Ask again", **AT, after=pick([0, 3600]), unless_reply=True)
+            await self.attend(agent.recover())
+        elif move == "resolve" and (unknown := await agent.unresolved(**AT)):
+            await self.run(Resolve(unknown[0].id, "charged", pick([True, False])))
         elif move == "retry":
             await self.run()
         elif move == "rewind" and (turns := standing_turns(await agent.events(**AT))):
@@ -100,6 +135,7 @@ class Life(Middleware):
             await agent.append(next(self.words), **AT, by="ann")
         elif move == "swap":
             await (agent.handback(**AT) if turn.operator else agent.takeover(**AT, by="ann"))
+            await self.attend(agent.recover())
         else:
             await self.run(next(self.words), if_pending=pick(["queue", "cancel"]))
 
@@ -142,15 +178,20 @@ class Story:
         self.facts = dict(list(self.facts.items())[: self.starts[turn]])
 
     def say(self, id, role, text, interrupted=False):
-        if text:
+        if text and role != "system":
             self.facts["said", id] = role, text, bool(interrupted)
+
+    def defer(self, id):
+        self.facts["call", id] = None  # its result belongs here, whenever that comes
 
     def settle(self, id, status, partial):
         self.facts["call", id] = status, bool(partial)
 
     def told(self):
         said = sorted(fact for (kind, _), fact in self.facts.items() if kind == "said")
-        return said, {id: fact for (kind, id), fact in self.facts.items() if kind == "call"}
+        return said, {
+            id: fact for (kind, id), fact in self.facts.items() if kind == "call" and fact
+        }
 
     @property
     def words(self):
@@ -189,6 +230,8 @@ def of_events(events):
                 story.say(event["message_id"], "user", event["text"])
             case "agent.message":
                 story.say(event["message_id"], "assistant", event["text"], event["interrupted"])
+            case "agent.tool_deferred":
+                story.defer(event["tool_use_id"])
             case "agent.tool_result":
                 story.settle(event["tool_use_id"], event["status"], event["partial"])
     return story
@@ -229,6 +272,8 @@ def of_webhook(notices, events):
                 story.rewind(notice["turn"])
             case "message":
                 story.say(*(notice[name] for name in ("message_id", "role", "text", "interrupted")))
+            case "deferred":
+                story.defer(notice["call_id"])
             case "tool_result":
                 story.settle(notice["call_id"], notice["status"], notice["partial"])
     return story
@@ -248,7 +293,7 @@ def of_terminal(printed):
             del story.facts["said", reply]
         elif line == "! the reply was interrupted":
             story.say(reply, *story.facts["said", reply][:2], True)
-        elif found := re.match(r"← \w+ (\w+)", line):
+        elif found := re.match(r"← (?!later)\w+ (\w+)", line):
             story.settle(n, found[1], "what it did stands" in line)
     return story
 
@@ -280,6 +325,11 @@ async def kept_up(client, agent, page):
             if frame["type"] == "session.rewound":
                 return None
             if frame["type"].startswith("item."):
+                if (
+                    frame["type"] == "item.message"
+                    and items.get(frame["id"], frame)["at"] != frame["at"]
+                ):
+                    del items[frame["id"]]
                 items[frame["id"]] = frame
     return list(items.values())
 
@@ -328,6 +378,7 @@ async def test_every_front_end_tells_the_same_story(seed, tmp_path):
         (await asyncio.to_thread(CliRunner().invoke, main, show)).stdout
     ).told()
     answers = {item["call_id"] for item in items if item["type"] == "item.message"}
+    answers |= {item["call_id"] for item in items if item.get("name") == "later"}
     assert said == truth.told()[0]
     assert sorted(calls.values()) == sorted(
         fact for id, fact in truth.told()[1].items() if id not in answers
@@ -339,4 +390,5 @@ async def test_every_front_end_tells_the_same_story(seed, tmp_path):
     assert len(truth.words) == len(set(truth.words))
     waits = [i["wait"]["id"] for i in items if i["type"] == "item.wait" and i["status"] == "open"]
     assert sorted(waits) == sorted(wait.id for wait in await agent.pending(**AT))
+    assert not any(item.get("held") for item in items) or (await agent.latest_turn(**AT)).pending
     await agent.aclose()

@@ -9,6 +9,8 @@ from turnlog.server.api import OPERATIONS
 from turnlog.testing import call
 
 BODIES = {
+    "notices": {"text": "Hi"},
+    "timers": {"text": "Hi", "after": 5},
     "redactions": {"message_id": "msg_1"},
     "messages": {"text": "Hi"},
     "notes": {"text": "Hi"},

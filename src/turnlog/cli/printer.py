@@ -6,13 +6,13 @@ from typing import Any, assert_never
 from turnlog import Answer, Approve, Deny, Media, Pending, Provide, Result, Source, ToolResult
 from turnlog import events as ev
 from turnlog.cli.screen import Screen
-from turnlog.cli.text import json_text, one_line
+from turnlog.cli.text import json_text, one_line, when
 from turnlog.session import conversation as c
 
 BRIEF = 300  # characters of a call's arguments or output
 
 _ANSWERED = {Approve: "approved", Deny: "denied", Provide: "answered"}
-_AWAITED = {"approval": "approval", "external": "an external result"}
+_AWAITED = {"approval": "approval", "external": "an external result", "input": "an answer"}
 _RESUMED = {"crash": "its process died", "retry": "it failed", "deadline": "a deadline passed"}
 
 
@@ -77,6 +77,7 @@ class Printer:
         """Print calls that wait."""
         for wait in pending:
             awaited = _AWAITED[wait.kind] + (f" by the role {wait.role!r}" if wait.role else "")
+            awaited += " in the background" if wait.background else ""
             reason = f": {wait.reason}" if wait.reason else ""
             self._line(one_line(f"? {waiting_call(wait)}"), "bold yellow")
             self._line("  " + one_line(f"{wait.id} waits for {awaited}{reason}"), "dim")
@@ -96,8 +97,11 @@ class Printer:
             self._screen.keep()
             if event.result.text and not self._projection.reply:  # a repeat's, or a guard's
                 self._line(event.result.text)
+        elif isinstance(event, ev.QueuedEvent):
+            self._note(f"a {event.message.role} message is queued behind the running turn")
         for item in items:
-            self._item(item)
+            if c.is_news(item, event):
+                self._item(item)
 
     def _item(self, item: c.Item) -> None:
         match item:
@@ -106,6 +110,8 @@ class Printer:
             case c.CallItem(result=result):
                 if result:
                     self._result(result)
+                elif item.background:
+                    self._note(f"{item.name} goes on in the background, as {item.call_id}")
                 elif item.terminal:  # its argument may be the reply itself
                     self._held[item.call_id] = item
                 else:
@@ -126,6 +132,15 @@ class Printer:
                 who = "the user" if item.by is None else repr(item.by)
                 opinion = ", ".join(filter(None, (item.rating, item.comment))) or "withdrawn"
                 self._note(f"feedback from {who} on {item.message_id}: {opinion}")
+            case c.HandoffItem():
+                self._note(f"handed off to {item.agent!r}")
+            case c.TimerItem(due=due):
+                status = item.status if due is None else f"set for {when(due)}: {item.text}"
+                self._note(self._brief(f"timer {item.key!r} {status}"))
+            case c.ReminderItem(wait=wait):
+                self._note(f"reminder: {wait.name} ({wait.id}) still waits")
+            case c.ResolutionItem():
+                self._resolution(item)
             case c.EndItem():
                 self._finish(item.result)
             case _:
@@ -194,6 +209,12 @@ class Printer:
             text += f", with the arguments {json_text(answer.args)}"
         self._note(text)
 
+    def _resolution(self, item: c.ResolutionItem) -> None:
+        found = "failed" if item.failed else "happened" if item.happened else "did not happen"
+        found += f", says {item.by!r}" if item.by else ""
+        found += "" if item.output is None else f": {json_text(item.output)}"
+        self._note(self._brief(f"{item.name} ({item.call_id}) {found}"))
+
     def _child(self, event: ev.SubagentEvent) -> "Printer":
         if call := self._held.pop(event.id, None):
             self._call(call)
@@ -207,7 +228,7 @@ class Printer:
             self._note(f"ended by {result.tool}")
         elif result.reason == "taken_over":
             self._note("an operator has this session, and will read the message")
-        elif result.reason != "completed":
+        elif result.reason not in ("completed", "accepted"):
             # In a running turn a failure is raised next, and that says why.
             detail = result.stop_reason if self._said or result.reason != "failed" else None
             text = f"! the turn ended: {result.reason}" + (f" ({detail})" if detail else "")

@@ -3,6 +3,7 @@
 from typing import Any
 
 from turnlog import Reply, Request, Result
+from turnlog import events as ev
 
 Attributes = dict[str, Any]
 
@@ -111,3 +112,29 @@ def ending_of(result: Result[Any]) -> Attributes:
 
 def _known(attributes: Attributes) -> Attributes:
     return {name: value for name, value in attributes.items() if value is not None}
+
+
+def facts_of(event: ev.Durable) -> Attributes | None:
+    """The attributes of the span event that stands for an event, if one does. None is content."""
+    match event:
+        case ev.DeferredEvent():
+            return _call(event.id, event.name)
+        case ev.ResolvedEvent():
+            return _call(event.id, event.name) | {"turnlog.happened": event.happened}
+        case ev.ReminderEvent():
+            return _call(event.wait.call_id, event.wait.name)
+        case ev.BackgroundWait():
+            return {"gen_ai.tool.call.id": event.id}
+        case ev.HandoffEvent():
+            return {"gen_ai.agent.name": event.agent}
+        case ev.ScheduledEvent():
+            return {"turnlog.timer.due": event.due}
+        case ev.UnscheduledEvent():
+            return {"turnlog.timer.fired": event.fired}
+        case ev.QueuedEvent():
+            return {"turnlog.message.role": event.message.role}
+    return None
+
+
+def _call(id: str, name: str) -> Attributes:
+    return {"gen_ai.tool.call.id": id, "gen_ai.tool.name": name}

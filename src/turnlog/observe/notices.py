@@ -6,7 +6,7 @@ from typing import Any, assert_never
 
 import msgspec
 
-from turnlog import Event, Source
+from turnlog import Event, Pending, Source
 from turnlog import events as ev
 from turnlog.session import conversation as c
 
@@ -85,9 +85,16 @@ def _facts(event: ev.Durable, items: list[c.Item], *, is_child: bool) -> Iterato
         yield "rewind", {"turn": event.turn}
     elif isinstance(event, ev.RedactionEvent) and not is_child:
         yield "redaction", {"message_id": event.message_id}
+    elif isinstance(event, ev.QueuedEvent):  # its text is told once, when it is said
+        yield "queued", {"message_id": event.message.id, "role": event.message.role}
     for item in items:
         # The session's own log lists the waits of its sub-agents.
-        if not (is_child and isinstance(item, c.WaitItem)) and (fact := _fact(item)):
+        if is_child and isinstance(item, c.WaitItem):
+            continue
+        # Whether a message drops a timer is not known in every run, and a repeat must be the same.
+        if isinstance(item, c.TimerItem) and isinstance(event, ev.MessageEvent | ev.QueuedEvent):
+            continue
+        if c.is_news(item, event) and (fact := _fact(item)):
             yield fact
 
 
@@ -98,15 +105,26 @@ def _fact(item: c.Item) -> tuple[str, Json] | None:
             said |= _cited(m.sources)
             marks = {"revised": item.revised, "interrupted": m.interrupted}
             return ("message", said | marks) if m.text or item.revised or m.role == "user" else None
+        case c.CallItem(result=None, background=True):
+            return "deferred", _fields(item, "call_id", "name")
         case c.CallItem(result=None):
             return "tool_call", _fields(item, "call_id", "name", "args")
         case c.CallItem():
             outcome = _fields(item.result, "status", "output", "reason", "partial", "edited_args")
             return "tool_result", _fields(item, "call_id", "name", "started_at") | outcome
         case c.WaitItem(wait=wait):
-            about = _fields(wait, "call_id", "name", "args", "path", "kind", "role", "reason")
-            about |= {"wait_id": wait.id, "at": wait.created_at, "expires_at": wait.expires_at}
-            return ("wait", about) if item.status == "open" else None
+            return (
+                ("wait", _wait(wait) | {"at": wait.created_at}) if item.status == "open" else None
+            )
+        case c.ReminderItem(wait=wait):
+            return "reminder", _wait(wait) | {"waiting_since": wait.created_at}
+        case c.ResolutionItem():
+            fields = _fields(item, "call_id", "name", "happened", "failed", "output", "by")
+            return "resolved", fields
+        case c.HandoffItem():
+            return "handoff", {"agent": item.agent}
+        case c.TimerItem():
+            return "timer", _fields(item, "key", "status", "text", "due", "unless_reply")
         case c.TakeoverItem(operator=operator):
             return ("handback", {}) if operator is None else ("takeover", {"by": operator})
         case c.RatingItem():
@@ -119,6 +137,11 @@ def _fact(item: c.Item) -> tuple[str, Json] | None:
             return None
         case _:
             assert_never(item)
+
+
+def _wait(wait: Pending) -> Json:
+    about = _fields(wait, "call_id", "name", "args", "path", "kind", "role", "reason")
+    return about | {"wait_id": wait.id} | _fields(wait, "expires_at", "background", "schema")
 
 
 def _fields(record: object, *names: str) -> Json:

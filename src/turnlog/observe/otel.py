@@ -38,12 +38,17 @@ CAPTURE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 
 @dataclass
 class _Work:
-    """A span, and the attributes that its duration is measured under."""
+    """A span, and the attributes that its duration is measured under.
+
+    A call that `runs` when its run ends is in the background, and so `outlives` that.
+    """
 
     span: trace.Span
     labels: Attributes
     began: int
     ended: int | None = None
+    runs: bool = False
+    outlives: bool = False
 
 
 @dataclass
@@ -148,8 +153,15 @@ class OpenTelemetry(Middleware[Any]):
         work = calls[call.id] = calls.get(call.id) or self._begin_call(ctx, call.id, call.name)
         if self._captures(work):
             work.span.set_attributes(content.of_arguments(ctx, call))
-        with _within(work):
-            return await next(call)
+        try:
+            with _within(work):
+                result = await next(call)
+            if work.outlives:
+                _note_status(work, result.status)
+            return result
+        finally:
+            if work.outlives:
+                self._end(work)
 
     def on_event(self, ctx: Context[Any], event: ev.Durable) -> None:
         if isinstance(event, ev.TurnFinished):
@@ -168,12 +180,16 @@ class OpenTelemetry(Middleware[Any]):
                 current.run.span.set_attributes(conventions.ending_of(result))
                 if self._captures(current.run) and result.text:
                     current.run.span.set_attributes(content.of_result(result))
+            case _ if (facts := conventions.facts_of(event)) is not None:
+                current.run.span.add_event(f"turnlog.{event.type}", facts)
 
     def on_finish(self, ctx: Context[Any]) -> None:
         if current := self._traces.pop(ctx, None):
             self._end_request(current)
-            for call in current.calls.values():  # these wait, or were cut off with the run
-                call.span.end(call.ended)
+            for call in current.calls.values():
+                call.outlives = call.runs
+                if not call.runs:  # it waits, or was cut off with the run
+                    call.span.end(call.ended)
             current.run.ended = time.time_ns()
             self._end(current.run)
 
@@ -200,11 +216,9 @@ class OpenTelemetry(Middleware[Any]):
         if work is None:  # an answer, a stop or a deadline settled it, and nothing ran
             with trace.use_span(current.run.span):
                 work = self._begin_call(ctx, event.id, event.name)
-        work.span.set_attribute("turnlog.tool.status", event.status)
+        _note_status(work, event.status)
         if self._captures(work):
             work.span.set_attributes(content.of_tool_result(ctx, event))
-        if event.status in ("error", "unknown"):
-            _blame(work, f"tool_{event.status}")
         self._end(work)
 
     def _begin_call(self, ctx: Context[Any], id: str, name: str) -> _Work:
@@ -234,6 +248,7 @@ class OpenTelemetry(Middleware[Any]):
 @contextmanager
 def _within(work: _Work) -> Iterator[None]:
     """Make the span current. An error's text may quote content, so only its type is kept."""
+    work.runs = True
     try:
         with trace.use_span(work.span, record_exception=False, set_status_on_exception=False):
             yield
@@ -241,7 +256,13 @@ def _within(work: _Work) -> Iterator[None]:
         _blame(work, error.kind if isinstance(error, ModelError) else type(error).__name__)
         raise
     finally:
-        work.ended = time.time_ns()
+        work.ended, work.runs = time.time_ns(), False
+
+
+def _note_status(work: _Work, status: str) -> None:
+    work.span.set_attribute("turnlog.tool.status", status)
+    if status in ("error", "unknown"):
+        _blame(work, f"tool_{status}")
 
 
 def _blame(work: _Work, kind: str) -> None:

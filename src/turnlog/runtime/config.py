@@ -1,5 +1,6 @@
 """What a run is given: an agent's configuration, and one caller's request."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -19,8 +20,12 @@ from turnlog.session.answering import Vet
 from turnlog.session.commands import IfPending
 from turnlog.session.steps import TurnLimits
 from turnlog.session.text import to_json, valid_text
+from turnlog.stores.protocol import Key
+from turnlog.streaming.deltas import Emit
 from turnlog.tools.context import Context
 from turnlog.tools.tool import Tool, Toolset
+
+Reader = Callable[[Key, asyncio.Future[Any]], Emit | None]
 
 
 class Toolbox:
@@ -71,6 +76,7 @@ class AgentConfig:
     Attributes:
         fingerprint: Tells an agent that has no name from others.
         tasks: Its runs and background calls in this process.
+        readers: The last of them gets the events of the runs that no caller streams.
         team: A cache: each agent that it has handed off to, alone and as it runs under this one.
     """
 
@@ -89,6 +95,7 @@ class AgentConfig:
     aclose: Callable[[], Awaitable[None]]
     tasks: Tasks
     hands_off: bool
+    readers: list[Reader] = field(default_factory=list)
     team: dict[str, tuple["AgentConfig", "AgentConfig"]] = field(default_factory=dict, init=False)
 
     @cached_property

@@ -55,22 +55,29 @@ async def open_or_queue(
     if answers or not messages or request.rewind is not None or needs_a_run:
         return await Writer.open(logs, key)
     with watching(logs.store, key) as changed:
-        while not (place := await _place(logs, key)):  # its first writer has yet to commit
+        while not (
+            place := await _place(logs, key, request.key)
+        ):  # its first writer has yet to commit
             with suppress(SessionBusy):
                 return await Writer.open(logs, key, wait=False)
             await next_change(changed, RETRY_SECONDS)
+    log_id, turn, is_repeat = place
+    if is_repeat:
+        queued([], turn)
+        return await Writer.open_when_free(logs, key)
     messages = await screened(config, logs, key, request, messages)
     config.models.get(request.model or config.model).check(messages)
     request.inputs, request.key, request.due = (), request.key or messages[0].id, True
-    await send(logs, key, Queue(place[0], messages, request.key, setup_of(request)), SEND_SECONDS)
-    queued(messages, place[1])
+    await send(logs, key, Queue(log_id, messages, request.key, setup_of(request)), SEND_SECONDS)
+    queued(messages, turn)
     return await Writer.open_when_free(logs, key)
 
 
-async def _place(logs: Logs, key: Key) -> tuple[str, int] | None:
-    """The id of the session's log, and the number of its next turn."""
+async def _place(logs: Logs, key: Key, once: str | None) -> tuple[str, int, bool] | None:
+    """The id of the log, the turn for a message with this key, and whether that has it already."""
     with suppress(UnknownSession):
         async with logs.reading(key) as log:
-            return log.log_id, log.state.turn.number + 1
+            had = None if once is None else log.state.keys.get(once)
+            return log.log_id, had or log.state.turn.number + 1, had is not None
     await logs.check(key)
     return None

@@ -84,10 +84,13 @@ class TurnRunner:
         writer: Writer | Callable[[], Awaitable[Writer]] | None = None,
         caller: RunContext | None = None,
     ) -> None:
-        self.key, self.events = key, EventDispatcher(emit)
-        self._config, self._logs, self._request, self._caller = config, logs, request, caller
+        self.key, self._config, self._logs = key, config, logs
+        self._request, self._caller = request, caller
         loop = asyncio.get_running_loop()
         self.outcome: asyncio.Future[Result[Any]] = loop.create_future()
+        if request.due and config.readers:
+            emit = config.readers[-1](key, self.outcome)
+        self.events = EventDispatcher(emit)
         self._stranded: asyncio.Future[None] = loop.create_future()
         self.task = loop.create_task(self._main(writer))
         self.task.add_done_callback(self._finished)

@@ -42,7 +42,10 @@ async def serving(
     await service.agent.__aenter__()  # the drain closes it
     attending = loop.create_task(attend())
     try:
-        with _told_of_signals(lambda: loop.call_soon_threadsafe(service.closing.set)):
+        with (
+            _told_of_signals(lambda: loop.call_soon_threadsafe(service.closing.set)),
+            service.sharing_woken_turns(),
+        ):
             yield
     finally:
         service.closing.set()

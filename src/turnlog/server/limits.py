@@ -23,6 +23,8 @@ class Limits:
         inputs: The new messages, answers and client's tools of one request. Past it: 413.
         runs: Turns that run at once. Past it: 429.
         runs_per_user: How many of those one user may hold. Past it: 429.
+        queued_per_session: The requests that may wait behind one session's running turn. They
+            count as that one turn. Past it: 429.
         requests_per_second: A user's requests, in bursts of ten seconds' worth. Past it: 429.
         streams_per_user: A user's open streams. Past it: 429.
         buffered_bytes_per_user: The large bodies and unread responses that a user's requests may
@@ -40,6 +42,7 @@ class Limits:
     inputs: int = 1000
     runs: int = 2000
     runs_per_user: int = 32
+    queued_per_session: int = 200
     requests_per_second: float = 30.0
     streams_per_user: int = 16
     buffered_bytes_per_user: int = 64 * 2**20

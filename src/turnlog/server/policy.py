@@ -171,13 +171,15 @@ class View:
     def durable(self, event: ev.Durable) -> ev.Durable | None:
         """`event`, for one that is in the log."""
         match event:
-            case ev.TurnStarted() | ev.TurnResumed() | ev.RewindEvent() | ev.HandbackEvent():
+            case ev.TurnStarted():
+                return event if self.caller.operator else event.replace(timers=())
+            case ev.TurnResumed() | ev.RewindEvent() | ev.HandbackEvent():
                 return event
             case ev.RatingEvent():  # an operator's opinion is not for the user
                 return event if self.caller.operator or event.by is None else None
             case ev.TakeoverEvent() | ev.RedactionEvent():
                 return event
-            case ev.MessageEvent(message=message):
+            case ev.MessageEvent(message=message) | ev.QueuedEvent(message=message):
                 if message.role == "system" and not self.caller.operator:
                     return None
                 content = tuple(filter(None, map(self._block, message.content)))
@@ -201,13 +203,12 @@ class View:
                 return event
             case ev.BackgroundWait():
                 return event.replace(pending=[self.wait(wait) for wait in event.pending])
-            case (
-                ev.ReminderEvent()
-                | ev.ResolvedEvent()
-                | ev.QueuedEvent()
-                | ev.ScheduledEvent()
-                | ev.UnscheduledEvent()
-            ):
+            case ev.ReminderEvent():
+                return event if self.caller.operator or self.may_answer(event.wait) else None
+            case ev.ResolvedEvent():
+                event = event if self.caller.operator else event.replace(by=None)
+                return event if self._sees_results(event.name) else event.replace(output=None)
+            case ev.ScheduledEvent() | ev.UnscheduledEvent():  # the application's own words
                 return event if self.caller.operator else None
             case ev.CompactionEvent():  # a summary quotes arguments and results
                 return event if self.caller.operator else None

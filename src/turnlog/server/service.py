@@ -3,10 +3,12 @@
 import asyncio
 from collections import Counter
 from collections.abc import AsyncGenerator, Sequence
+from contextlib import AbstractContextManager
 from copy import copy
 from typing import Any, Unpack
 
-from turnlog import Agent, Answer, Approve, Event, Key, Message, RunOptions, Store
+from turnlog import Agent, Answer, Approve, Event, Key, Message, Resolve, RunOptions, Store
+from turnlog import events as ev
 from turnlog.log.logs import unknown
 from turnlog.server.access import Caller
 from turnlog.server.draft_log import DraftWriter
@@ -15,6 +17,7 @@ from turnlog.server.errors import HTTPError, http_error_of
 from turnlog.server.limits import Accounts, Limits
 from turnlog.server.policy import Policy, View
 from turnlog.server.worklist import SharedWorklist
+from turnlog.streaming.deltas import Emit
 
 
 class Service:
@@ -33,7 +36,8 @@ class Service:
         self.closing, self.closed = asyncio.Event(), asyncio.Event()
         self.worklist = SharedWorklist()
         self._unscoped = agent
-        self._pumps: set[asyncio.Task[None]] = set()
+        self._pumps: dict[Key, set[asyncio.Task[None]]] = {}
+        self._holders: dict[Key, str] = {}  # whose limit each of those sessions counts against
         self._held: Counter[str] = Counter()
 
     @property
@@ -65,32 +69,44 @@ class Service:
         options = {"user": caller.user, "by": caller.user, **options}
         user = options["user"]
         options["authorize"] = lambda wait, answer: view.authorize(wait.replace(user=user), answer)
+        if not caller.operator and any(type(each) is Resolve for each in inputs):
+            raise HTTPError(403, "forbidden", "Only an operator may resolve an unknown call.")
         given = [i.replace(operator=caller.operator) if type(i) is Approve else i for i in inputs]
         if caller.scope and user != caller.user:
             await self._check_user(user, session)
-        self._check_room(caller)
-        relay = Relay()
-        work = self._pump(Key(user, session), given, options, relay)
-        self._hold(caller.user, asyncio.create_task(work))
+        key, relay = Key(user, session), Relay()
+        self._check_room(caller, key)
+        self._hold(caller.user, key, asyncio.create_task(self._pump(key, given, options, relay)))
         try:
             while batch := await relay.take():
                 yield batch
         finally:
             relay.leave()
 
+    def sharing_woken_turns(self) -> AbstractContextManager[None]:
+        """Within the block, followers also get the deltas of turns that no request began."""
+        loop = asyncio.get_running_loop()
+
+        def reader(key: Key, outcome: asyncio.Future[Any]) -> Emit | None:
+            if outcome.get_loop() is not loop:
+                return None
+            shared = SharedRun(self.drafts, self.store, key)
+            outcome.add_done_callback(lambda _: shared.end())
+            return lambda event: shared.note([event])
+
+        return self.agent.streaming_to(reader)
+
     async def _pump(
         self, key: Key, inputs: Sequence[Message | Answer], options: RunOptions[Any], relay: "Relay"
     ) -> None:
         """Read a run to its end, whether anyone else does or not."""
-        drafts, sharing = RunDrafts(), None
+        shared = SharedRun(self.drafts, self.store, key)
         failure: HTTPError | None = _shutting_down()  # nothing else cancels a run
         try:
             stream, began = self.agent.stream(*inputs, **options), False
             async for first in stream:
                 batch = [first, *stream.ready()]
-                self.drafts.note(key, drafts, batch)
-                if drafts.open and sharing is None:
-                    sharing = asyncio.create_task(DraftWriter(self.store, key, drafts).run())
+                shared.note(batch)
                 began = began or any(map(_is_of_a_turn, batch))
                 if began:
                     await relay.give(batch)
@@ -98,11 +114,10 @@ class Service:
         except Exception as error:
             failure = http_error_of(error)
         finally:
-            self.drafts.end(key, drafts)
+            shared.end()
             relay.end(failure)
-            if sharing:
-                sharing.cancel()
-                await asyncio.wait([sharing])
+            if shared.writing:
+                await asyncio.wait([shared.writing])
 
     async def _check_user(self, user: str, session: str) -> None:
         """Refuse a turn for another tenant's user: it would have that user's notes and deps."""
@@ -110,11 +125,15 @@ class Service:
         if not ours and await self._unscoped.sessions(user=user, limit=1):
             raise unknown(Key(user, session))
 
-    def _check_room(self, caller: Caller) -> None:
+    def _check_room(self, caller: Caller, key: Key) -> None:
         if self.closing.is_set():
             raise _shutting_down()
         limits = self.limits
-        if len(self._pumps) >= limits.runs:
+        if key in self._pumps:  # a session runs one turn at a time, however many requests wait
+            if len(self._pumps[key]) <= limits.queued_per_session:
+                return
+            full = f"The session has {limits.queued_per_session} requests queued"
+        elif len(self._pumps) >= limits.runs:
             full = f"The server runs {limits.runs} turns"
         elif not caller.operator and self._held[caller.user] >= limits.runs_per_user:
             full = f"You have {limits.runs_per_user} turns running"
@@ -122,16 +141,46 @@ class Service:
             return
         raise HTTPError(429, "too_many_runs", f"{full}, which is the limit. Try again shortly.")
 
-    def _hold(self, user: str, pump: asyncio.Task[None]) -> None:
+    def _hold(self, user: str, key: Key, pump: asyncio.Task[None]) -> None:
         def release(pump: asyncio.Task[None]) -> None:
-            self._pumps.remove(pump)
-            self._held[user] -= 1
-            if not self._held[user]:
-                del self._held[user]
+            self._pumps[key].remove(pump)
+            if not self._pumps[key]:
+                del self._pumps[key]
+                holder = self._holders.pop(key)
+                self._held[holder] -= 1
+                if not self._held[holder]:
+                    del self._held[holder]
 
-        self._pumps.add(pump)
-        self._held[user] += 1
+        if key not in self._pumps:
+            self._pumps[key], self._holders[key] = set(), user
+            self._held[user] += 1
+        self._pumps[key].add(pump)
         pump.add_done_callback(release)
+
+
+class SharedRun:
+    """Shows one run's drafts to its followers, on this replica and on others."""
+
+    def __init__(self, drafts: Drafts, store: Store, key: Key) -> None:
+        self._all, self._own, self._store, self._key = drafts, RunDrafts(), store, key
+        self._began = False
+        self.writing: asyncio.Task[None] | None = None
+
+    def note(self, events: Sequence[Event]) -> None:
+        """Take in its next events. Until it has a turn, the session's drafts are another run's."""
+        self._began = self._began or any(
+            isinstance(event, ev.TurnStarted | ev.TurnResumed) for event in events
+        )
+        if self._began:
+            self._all.note(self._key, self._own, events)
+        if self._own.open and self.writing is None:
+            self.writing = asyncio.create_task(DraftWriter(self._store, self._key, self._own).run())
+
+    def end(self) -> None:
+        """The run is over."""
+        self._all.end(self._key, self._own)
+        if self.writing:
+            self.writing.cancel()
 
 
 class Relay:

@@ -35,6 +35,8 @@ def result_id(call_id: str) -> str:
 def line_of(item: Item) -> Line | None:
     """The message that stands for an item, if a client shows one."""
     match item:
+        case MessageItem(held="turn"):
+            return None
         case MessageItem(call_id=str(id)) if item.message.text:
             return Line(item.message.replace(id=answer_id(id)), item.turn, item.seq)
         case MessageItem(message=message):
@@ -51,6 +53,7 @@ class Thread:
 
     Attributes:
         events: What it was made from, and `items` what stands after those.
+        queued: The user's messages that are to follow the running turn, and are no lines yet.
         turns: The number of the latest turn, rewound or not.
         places: Where in `lines` each id is.
         rewound: The latest line under each id that a rewind took back.
@@ -64,6 +67,8 @@ class Thread:
         self.items = conversation.items
         every = [*conversation.rewound, *conversation.items]
         self.lines = _lines(conversation.items)
+        held = (i.message for i in self.items if isinstance(i, MessageItem) and i.held == "turn")
+        self.queued = [message for message in held if message.role == "user"]
         self.places = {line.message.id: place for place, line in enumerate(self.lines)}
         self.rewound = {line.message.id: line for line in _lines(conversation.rewound)}
         self.waits = [item for item in every if isinstance(item, WaitItem)]

@@ -72,7 +72,7 @@ class Admission(Record, frozen=True):
 
     def entries(self, state: State) -> Iterator[e.Entry]:
         """The entries that take the inputs in. Apply each before taking the next."""
-        turn, submit = state.turn, self.submit
+        turn = state.turn
         if self.action == "give_up":
             why = f"it lost {turn.crashes + 1} workers in a row"
             yield from closing(turn, e.Stopped("failed", why))
@@ -87,8 +87,14 @@ class Admission(Record, frozen=True):
             yield from [settled(c, "expired") for c in turn.open_calls if is_late(c, self.now)]
             yield from closing(turn, e.Stopped("cancelled", _SUPERSEDED))
         if self.action in ("begin", "supersede"):
-            yield e.Began(turn.number + 1, submit.agent, submit.fingerprint, self.setup)
+            yield self._began(state)
         yield from self.said
+
+    def _began(self, state: State) -> e.Began:
+        submit, overlaps = self.submit, bool(state.background or state.backlog)
+        timers = tuple(key for key, timer in state.timers.items() if timer.unless_reply)
+        number = state.turn.number + 1
+        return e.Began(number, submit.agent, submit.fingerprint, self.setup, overlaps, timers)
 
     def _resumed(self, turn: Turn, cause: e.Cause) -> e.Resumed:
         submit = self.submit

@@ -33,9 +33,13 @@ class _Item(Record, frozen=True, gc=False):
 
 
 class StartItem(_Item, frozen=True):
-    """A turn begins, with the cause `start`; or goes on, for a cause that `TurnResumed` names."""
+    """A turn begins, with the cause `start`; or goes on, for a cause that `TurnResumed` names.
+
+    If it `overlaps`, items from before it may yet change.
+    """
 
     cause: str
+    overlaps: bool = False
 
 
 class MessageItem(_Item, frozen=True):
@@ -45,6 +49,8 @@ class MessageItem(_Item, frozen=True):
         usage: What the model spent on it, as `started_at` is when its request began.
         call_id: The terminal call whose answer it is.
         revised: Its text comes from the turn's result: a middleware changed or supplied it.
+        held: The model cannot read it yet, since it is queued behind the running `turn` or behind
+            a `wait`. After the first, it is the one item that moves: to where it is said.
     """
 
     message: Message
@@ -52,6 +58,7 @@ class MessageItem(_Item, frozen=True):
     started_at: float | None = None
     call_id: str | None = None
     revised: bool = False
+    held: Literal["turn", "wait"] | None = None
 
 
 class CallItem(_Item, frozen=True):
@@ -104,6 +111,42 @@ class RatingItem(_Item, frozen=True):
     by: str | None
 
 
+class HandoffItem(_Item, frozen=True):
+    """This agent is in charge from here on."""
+
+    agent: str
+
+
+class TimerItem(_Item, frozen=True):
+    """A timer is set, in place of any with its key; or it has fired, or is dropped.
+
+    Each of those is an item of its own. Only the first has `text`, `due` and `unless_reply`.
+    """
+
+    key: str
+    status: Literal["set", "fired", "dropped"]
+    text: str | None = None
+    due: float | None = None
+    unless_reply: bool = False
+
+
+class ReminderItem(_Item, frozen=True):
+    """A wait has gone unanswered for its `remind_after`."""
+
+    wait: Pending
+
+
+class ResolutionItem(_Item, frozen=True):
+    """What became of a call whose result is, and stays, `unknown`."""
+
+    call_id: str
+    name: str
+    happened: bool
+    failed: bool
+    output: Any
+    by: str | None
+
+
 class EndItem(_Item, frozen=True):
     """A turn is over. One that is only suspended has open waits instead."""
 
@@ -112,7 +155,7 @@ class EndItem(_Item, frozen=True):
 
 Item = (
     StartItem | MessageItem | CallItem | WaitItem | SummaryItem | TakeoverItem | RatingItem
-    | EndItem
+    | HandoffItem | TimerItem | ReminderItem | ResolutionItem | EndItem
 )  # fmt: skip
 
 
@@ -133,6 +176,8 @@ class Projection:
         self._sources: tuple[Source, ...] = ()  # of the latest reply, for its terminal call
         self._supplied: MessageItem | None = None  # a last message that may be a middleware's
         self._owners: dict[str, str] = {}  # the background call that each such wait is within
+        self._held: dict[str, MessageItem] = {}  # by their own id; if queued, by their message's
+        self._timers: dict[str, None] = {}  # the keys of those that a user's message drops
         self._knows_reply = False  # so that a `reply` of None is not just for lack of events
         for event in events:
             self.apply(event)
@@ -141,7 +186,11 @@ class Projection:
         """Take in the next event. Returns the items that it added or changed, as they now are."""
         match event:
             case ev.MessageEvent():
-                return [self._said(event)]
+                return self._said(event)
+            case ev.QueuedEvent(message=message):
+                item = MessageItem(*self._head("message", event), message, held="turn")
+                self._held[message.id] = item
+                return [item, *self._drop_timers(event)]
             case ev.ToolCallEvent(id=id):
                 head = self._head("call", event)
                 self._calls[id] = CallItem(*head, id, event.name, event.args, event.terminal)
@@ -150,7 +199,8 @@ class Projection:
                 return self._settled(event)
             case ev.TurnStarted():
                 self.turn, self.reply, self._knows_reply = event.turn, None, True
-                return [StartItem(*self._head("start", event), "start")]
+                self._timers = dict.fromkeys(event.timers)
+                return [StartItem(*self._head("start", event), "start", event.overlaps)]
             case ev.TurnResumed():
                 self.turn = event.turn
                 return [StartItem(*self._head("start", event), event.cause)]
@@ -172,18 +222,19 @@ class Projection:
             case ev.DeferredEvent(id=id):
                 call = self._calls.get(id) or CallItem(*self._head("call", event), id, event.name)
                 self._calls[id] = call.replace(background=True)
-                return [self._calls[id]]
+                return [self._calls[id], *self._release()]
             case ev.BackgroundWait():
                 return self._waiting(event, event.id)
-            case (
-                ev.ReminderEvent()
-                | ev.ResolvedEvent()
-                | ev.QueuedEvent()
-                | ev.HandoffEvent()
-                | ev.ScheduledEvent()
-                | ev.UnscheduledEvent()
-            ):
-                return []
+            case ev.ReminderEvent():
+                return [ReminderItem(*self._head("reminder", event), event.wait)]
+            case ev.ResolvedEvent():
+                found = event.happened, event.failed, event.output, event.by
+                head = self._head("resolution", event)
+                return [ResolutionItem(*head, event.id, event.name, *found)]
+            case ev.HandoffEvent():
+                return [HandoffItem(*self._head("handoff", event), event.agent)]
+            case ev.ScheduledEvent() | ev.UnscheduledEvent():
+                return [self._timer(event)]
             case ev.RewindEvent():
                 self.reply = None
                 return []
@@ -192,15 +243,50 @@ class Projection:
             case _:
                 assert_never(event)
 
-    def _said(self, event: ev.MessageEvent) -> Item:
+    def _said(self, event: ev.MessageEvent) -> list[Item]:
         head = self._head("message", event)
         item = MessageItem(*head, event.message, event.usage, event.started_at)
+        if event.role != "assistant":
+            self._supplied = None
+            return self._heard(item, event)
         if event.usage is not None:  # the model's own, and not an operator's
             self.reply, self._knows_reply = None if event.message.calls else item, True
             self._sources = event.message.sources
-        is_supplied = event.role == "assistant" and event.usage is None and not event.message.by
+        is_supplied = event.usage is None and not event.message.by
         self._supplied = item if is_supplied and self.turn else None
-        return item
+        return [item]
+
+    def _heard(self, item: MessageItem, event: ev.MessageEvent) -> list[Item]:
+        id = event.message.id
+        queued = self._held.pop(id) if id in self._held and self._held[id].held == "turn" else None
+        if queued:
+            item = item.replace(id=queued.id)
+        if self._waits and self._waits_of(None):
+            item = item.replace(held="wait")
+            self._held[item.id] = item
+        return [item] if queued else [item, *self._drop_timers(event)]
+
+    def _release(self) -> list[Item]:
+        """The messages behind a wait go to the model once the turn has no open call."""
+        if not self._held or not all(call.background for call in self._calls.values()):
+            return []
+        ids = [id for id, item in self._held.items() if item.held == "wait"]
+        return [self._held.pop(id).replace(held=None) for id in ids]
+
+    def _timer(self, event: ev.ScheduledEvent | ev.UnscheduledEvent) -> TimerItem:
+        head = self._head("timer", event)
+        self._timers.pop(event.key, None)
+        if isinstance(event, ev.UnscheduledEvent):
+            return TimerItem(*head, event.key, "fired" if event.fired else "dropped")
+        if event.unless_reply:
+            self._timers[event.key] = None
+        return TimerItem(*head, event.key, "set", event.text, event.due, event.unless_reply)
+
+    def _drop_timers(self, event: ev.MessageEvent | ev.QueuedEvent) -> list[Item]:
+        if event.message.role != "user":
+            return []
+        keys, self._timers = self._timers, {}
+        return [TimerItem(*self._head(f"timer:{key}", event), key, "dropped") for key in keys]
 
     def _settled(self, event: ev.ToolResultEvent) -> list[Item]:
         call = self._calls.pop(event.id, None)
@@ -220,7 +306,9 @@ class Projection:
             message = Message.assistant(event.answer, id=event.id).replace(sources=sources)
             self.reply = MessageItem(*self._head("message", event), message, call_id=event.id)
             changed.append(self.reply)
-        return changed
+        if call.background:
+            self._owners = {id: owner for id, owner in self._owners.items() if owner != event.id}
+        return changed + self._release()
 
     def _waiting(self, event: ev.Suspended | ev.BackgroundWait, owner: str | None) -> list[Item]:
         """It lists all that waits in the turn, or in one background call, so the rest has ended."""
@@ -293,6 +381,8 @@ class Conversation:
         self.rewound: list[Item] = []
         for event in events:
             for item in projection.apply(event):
+                if _is_queued(items.get(item.id)):
+                    del items[item.id]
                 items[item.id] = item
             if isinstance(event, ev.RewindEvent):
                 self.rewound += _take_back(items, event.turn)
@@ -305,8 +395,27 @@ def reasoning_of(message: Message) -> str:
 
 
 def begins_turn(item: Item) -> bool:
-    """Whether the item is a turn's first. Nothing before it changes any more, but by a rewind."""
+    """Whether the item is a turn's first."""
     return isinstance(item, StartItem) and item.cause == "start"
+
+
+def begins_afresh(item: Item) -> bool:
+    """Whether the item is a turn's first, and nothing before it changes, but by a rewind."""
+    return isinstance(item, StartItem) and begins_turn(item) and not item.overlaps
+
+
+def is_news(item: Item, event: ev.Durable) -> bool:
+    """For a reader that cannot take back what it has shown: whether to show this event's item.
+
+    That is so for all but a message, which is news once, when it is said, and if it is revised.
+    """
+    if not isinstance(item, MessageItem):
+        return True
+    return item.revised or (item.seq == event.seq and item.held != "turn")
+
+
+def _is_queued(item: Item | None) -> bool:
+    return isinstance(item, MessageItem) and item.held == "turn"
 
 
 def _take_back(items: dict[str, Item], turn: int) -> list[Item]:
@@ -316,7 +425,9 @@ def _take_back(items: dict[str, Item], turn: int) -> list[Item]:
         taken.append(items.popitem()[1])
     gone = {item.message.id for item in taken if isinstance(item, MessageItem)}
     for item in reversed(taken):  # an earlier reply may have been rated since
-        if isinstance(item, RatingItem) and item.message_id not in gone:
+        is_rating = isinstance(item, RatingItem) and item.message_id not in gone
+        still_waits = isinstance(item, WaitItem) and item.status == "open" and item.wait.background
+        if is_rating or still_waits or _is_queued(item):
             items[item.id] = item
     return [item for item in reversed(taken) if item.id not in items]
 

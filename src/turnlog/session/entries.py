@@ -51,12 +51,20 @@ class TurnSetup(Record, frozen=True):
 
 
 class Began(_Entry, frozen=True):
-    """A turn begins. `fingerprint` tells apart the agents that have no name."""
+    """A turn begins. `fingerprint` tells apart the agents that have no name.
+
+    Attributes:
+        overlaps: A background call or a queued message from before it is still open.
+        timers: The keys of those that a user's message would drop. With `overlaps`, it is all that
+            a reader who begins here has to know of earlier entries.
+    """
 
     turn: int
     agent: str
     fingerprint: str | None = None
     setup: TurnSetup | None = None
+    overlaps: bool = False
+    timers: tuple[str, ...] = ()
 
 
 class Resumed(_Entry, frozen=True):

@@ -27,10 +27,17 @@ class DurableEvent(_Event, frozen=True):
 
 
 class TurnStarted(DurableEvent, frozen=True):
-    """A new turn begins."""
+    """A new turn begins.
+
+    Attributes:
+        overlaps: A background call or a queued message from before it is still open.
+        timers: The keys of those that are set, and that a user's message would drop.
+    """
 
     turn: int
     agent: str
+    overlaps: bool = False
+    timers: tuple[str, ...] = ()
     type: Literal["turn_started"] = "turn_started"
 
 
@@ -328,7 +335,7 @@ def events_of(entry: e.Entry, position: int, user: str, session: str) -> list[Du
             more = (r.partial, r.edited_args, r.client)
             return [ToolResultEvent(*(*head, *fields, entry.started_at, *more))]
         case e.Began():
-            return [TurnStarted(*head, entry.turn, entry.agent)]
+            return [TurnStarted(*head, entry.turn, entry.agent, entry.overlaps, entry.timers)]
         case e.Ended():
             result = entry.result.located(user, session)
             finished = TurnFinished(seq + 1, *head[1:], result)

@@ -34,27 +34,31 @@ def history(entries: Iterable[e.Entry]) -> list[Message]:
 
 
 def messages_of(items: Iterable[Item]) -> list[Message]:
-    """A conversation in the form of a prompt, where a terminal tool's answer is in its result."""
+    """A conversation in the form of a prompt, where a terminal tool's answer is in its result.
+
+    A background call's result follows its reply once there is one, and queued messages come last.
+    """
     said: list[tuple[Message, dict[str, ToolResult]]] = []
-    results: dict[str, ToolResult] = {}
-    made: set[str] = set()  # a background call may outlive its reply, which a rewind took back
+    queued: list[Message] = []
+    places: dict[str, dict[str, ToolResult]] = {}  # for each call, the results of its reply
     for item in items:
         match item:
             case MessageItem(call_id=str(id), message=message):
-                results[id] = results[id].replace(answer=message.text)
-            case MessageItem(message=message) if message.calls:
-                said.append((message, results := {}))
-                made = {call.id for call in message.calls}
+                places[id][id] = places[id][id].replace(answer=message.text)
+            case MessageItem(held="turn"):
+                queued.append(item.message)
             case MessageItem(message=message):
-                said.append((message, {}))
-            case CallItem(result=result) if result and result.id in made:
-                results[result.id] = result
+                results: dict[str, ToolResult] = {}
+                said.append((message, results))
+                places |= {call.id: results for call in message.calls}
+            case CallItem(result=result) if result:  # its reply may have been rewound
+                places.setdefault(result.id, {})[result.id] = result
     messages = []
     for message, settled in said:
         messages.append(message)
         if settled:
             messages.append(Message("tool", tuple(settled.values()), results_id(message)))
-    return messages
+    return messages + queued
 
 
 def start_of(entries: Sequence[e.Entry], turn: int) -> int:

@@ -91,6 +91,8 @@ class TurnInfo(Record, frozen=True):
         background: The ids and names of the session's background calls that have no result yet.
         background_pending: Their waits.
         due: When a sweep next has work here, in Unix seconds; 0 while something runs.
+        deadline: When the next timer, reminder or expiry is, whatever runs meanwhile.
+        owes_turn: A queued message, a notice or a background result has yet to be answered.
     """
 
     number: int
@@ -102,6 +104,8 @@ class TurnInfo(Record, frozen=True):
     background: dict[str, str] = {}
     background_pending: list[Pending] = []
     due: float | None = None
+    deadline: float | None = None
+    owes_turn: bool = False
 
 
 def located(pending: Iterable[Pending], user: str, session: str) -> list[Pending]:

@@ -126,7 +126,8 @@ class Reading(Connected):
             return TurnInfo(
                 turn.number, turn.status, waits, turn.crashes, result, state.operator,
                 {id: call.request.name for id, call in state.background.items()},
-                located(state.background_pending, user, session), state.due,
+                located(state.background_pending, user, session), state.due, state.deadline,
+                state.owes_turn,
             )  # fmt: skip
 
     async def state(self, session: str, *, user: str = DEFAULT_USER) -> dict[str, Any]:

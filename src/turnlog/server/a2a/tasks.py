@@ -15,7 +15,7 @@ from turnlog.server.a2a.request import State
 from turnlog.server.errors import HTTPError
 from turnlog.server.policy import View
 from turnlog.server.wire import Json, present
-from turnlog.session.conversation import CallItem, Item, MessageItem, Projection, WaitItem
+from turnlog.session.conversation import CallItem, Item, MessageItem, Projection, WaitItem, is_news
 
 REPLY = "reply"  # the id of the artifact that holds the agent's latest words
 
@@ -173,7 +173,7 @@ class Tasks(dict[int, Task]):
             task, self._latest = self._task(shown.turn, shown.at), shown.turn
             task.state, task.result, task.at = "TASK_STATE_WORKING", None, shown.at
         for item in self._projection.apply(shown):
-            if owner := self._owner(item):
+            if is_news(item, shown) and (owner := self._owner(item)):
                 owner.add(item)
         if isinstance(shown, ev.TurnFinished) and (ended := self.get(shown.result.turn)):
             ended.end_run(shown.result, shown.at)

@@ -15,7 +15,7 @@ from turnlog.server.errors import HTTPError
 from turnlog.server.policy import View
 from turnlog.server.thread import Thread, line_of
 from turnlog.server.wire import Json, frame, present
-from turnlog.session.conversation import Item
+from turnlog.session.conversation import Item, is_news
 
 # A snapshot with this takes down the statuses, and leaves the client's other activities alone.
 _OWNS_STATUSES = {"@ag-ui/client": {"authoritativeActivityTypes": [STATUS]}}
@@ -29,6 +29,8 @@ class ClientState:
         last: The id of the latest message of the log that it has been shown.
         sent: The messages that its request adds, by id.
         watched: The calls whose waits it shows as statuses.
+        queued: The ids of the queued messages that it shows, and that have yet to be said.
+        has_background: Whether the run has told of a background call.
         began: Whether a turn has started or resumed.
         finished: The end of the latest run that it has been shown.
     """
@@ -41,10 +43,12 @@ class ClientState:
         self.last: str | None = None
         self.sent: dict[str, Message] = {}
         self.watched: set[str] = set()
-        self.began = False
+        self.queued: set[str] = set()
+        self.began = self.has_background = False
         self.finished: ev.TurnFinished[Any] | None = None
         self._marked = request.seen
         self._output = None
+        self._misplaced: set[str] = set()  # shown while queued, so before what was said meanwhile
         self._ids = {"threadId": request.thread_id, "runId": request.run_id}
         self.buffer.out.append(frame("RUN_STARTED", **self._ids, protocolVersion="1.0"))
 
@@ -76,21 +80,23 @@ class ClientState:
         """Replace the client's messages with the log's, and those that are still being written."""
         messages = [each for message in log.messages for each in messages_json(message)]
         messages += self.encoder.unlogged()
+        messages += [each for message in log.queued for each in messages_json(message)]
+        self.queued = {message.id for message in log.queued}
         # A result that the client made has an id of its choosing. Under another it would move.
         given = {m.tool_call_id: m.id for m in self._request.conversation if m.role == "tool"}
         for message in messages:
             if message["role"] == "tool":
                 message["id"] = given.get(message["toolCallId"], message["id"])
         # A client keeps its own order and puts what it lacks last, so first cut it back to the gap.
-        held = self.buffer.held
+        held = self.buffer.held - self._misplaced
         start = list(takewhile(lambda m: m["id"] in held or m["role"] == "tool", messages))
-        if any(message["id"] in held for message in messages[len(start) :]):
+        if any(message["id"] in self.buffer.held for message in messages[len(start) :]):
             self.buffer.out.append(frame("MESSAGES_SNAPSHOT", messages=start))
         self.buffer.out.append(
             frame("MESSAGES_SNAPSHOT", messages=messages, metadata=_OWNS_STATUSES)
         )
         self.buffer.held, self.buffer.stale = {message["id"] for message in messages}, False
-        self.last = log.last
+        self.last, self._misplaced = log.last, set()
 
     def mark(self) -> None:
         """Note in the client's state how far it has been shown, which it will send back."""
@@ -128,7 +134,7 @@ class ClientState:
         self.buffer.out.append(error_frame(refusal))
 
     def _note(self, event: ev.Durable, items: list[Item]) -> None:
-        for message, *_ in filter(None, map(line_of, items)):
+        for message, *_ in filter(None, (line_of(i) for i in items if is_news(i, event))):
             self.last = message.id
             if message.role == "user":  # someone else's, or one that a middleware changed
                 sent = self.sent.get(message.id)
@@ -136,6 +142,15 @@ class ClientState:
         match event:
             case ev.TurnStarted() | ev.TurnResumed():
                 self.began = True
+            case ev.MessageEvent(message=message) if message.id in self.queued:
+                self.queued.remove(message.id)
+                self.finished = None  # its reply is yet to come
+                self.buffer.stale = True
+                self._misplaced.add(message.id)
+            case ev.TakeoverEvent():
+                self.queued.clear()
+            case ev.DeferredEvent() | ev.BackgroundWait():
+                self.has_background = True
             case ev.ToolResultEvent():
                 self.buffer.stale |= event.id in self.watched
                 self._output = event.output if event.status == "ok" else self._output

@@ -12,7 +12,14 @@ from turnlog.server.agui import frames
 from turnlog.server.agui.waits import wait_id_of
 from turnlog.server.thread import answer_id
 from turnlog.server.wire import Json, delta_frame, frame, present
-from turnlog.session.conversation import CallItem, Item, MessageItem, Projection, reasoning_of
+from turnlog.session.conversation import (
+    CallItem,
+    HandoffItem,
+    Item,
+    MessageItem,
+    Projection,
+    reasoning_of,
+)
 
 Role = Literal["assistant", "reasoning"]
 
@@ -110,6 +117,12 @@ class EventEncoder:
                     self.reply(message)
                 case CallItem(result=result) if result:
                     self._result(result)
+                case CallItem(background=True):
+                    self._send(
+                        "CUSTOM", name="turnlog.deferred", value={"toolCallId": item.call_id}
+                    )
+                case HandoffItem():
+                    self._send("CUSTOM", name="turnlog.handoff", value={"agent": item.agent})
         if isinstance(event, ev.ToolResultEvent):
             self._settle(event.id)
         return items

@@ -114,7 +114,7 @@ class Exchange:
         log, self._client.seq, self._turn = await read_until(self._agent, key, enough)
         self._client.last = log.last
         logged = {item.wait.id for item in log.waits if item.status == "open"}
-        offered = [wait for wait in self._turn.pending if wait.id in logged]
+        offered = [wait for wait in self._pending if wait.id in logged]
         waits = await self._waits(offered)
         return intent_of(self._request, log, waits, taken_over=self._turn.operator is not None)
 
@@ -135,14 +135,14 @@ class Exchange:
             await self._agent.cancel(self._session, user=self._user)
         client.sent = {message.id: message for message in intent.messages}
         provided = {answer.id for answer in intent.answers if isinstance(answer, Provide)}
-        waits = await self._waits(self._turn.pending)
+        waits = await self._waits(self._pending)
         buffer.given = {wait.call_id for wait in waits.frontend if wait.id in provided}
         buffer.stale, client.watched = intent.stale, {w.call_id for w in waits.statuses}
         tools = tools_for(self._agent, declared)
         run = self._service.run(
             self._view, *intent.answers, *intent.messages,
             session=self._session, key=intent.key, rewind=intent.rewind, tools=tools,
-            if_pending="queue",
+            if_pending="queue", if_running="queue",
         )  # fmt: skip
         yield client.flush()
         async with aclosing(run) as batches:
@@ -161,7 +161,7 @@ class Exchange:
         """The events without the end of the turn that an edit takes back: the client dropped it."""
         for place, event in enumerate(batch):
             if isinstance(event, ev.RewindEvent):
-                self._turn = NO_TURN
+                self._turn = NO_TURN.replace(background=self._turn.background)
                 return batch[place + 1 :]
         return batch
 
@@ -171,18 +171,18 @@ class Exchange:
         if finished is None:
             if client.buffer.stale:
                 await self._look_again()
-            client.finish(None, await self._waits(self._turn.pending), None)
+            client.finish(None, await self._last_waits(self._turn.pending), None)
             return
         result, before = self._view.result(finished.result), self._turn.result
         if not client.began:
             await self._look_again()
             client.encoder.reply(Message.assistant(result.text, id=f"reply:{self._request.run_id}"))
-            client.finish(result, await self._waits(self._turn.pending), None)
+            client.finish(result, await self._last_waits(self._turn.pending), None)
             return
         usage = result.usage
         if before and before.turn == result.turn:  # earlier runs of the turn have told their part
             usage -= before.usage
-        client.finish(result, await self._waits(result.pending), usage)
+        client.finish(result, await self._last_waits(result.pending), usage)
 
     async def _catch_up(self) -> Frames:
         """Show the log as it is, and then the rest of a turn that is running, in any process."""
@@ -205,11 +205,11 @@ class Exchange:
                 raise HTTPError(502, "turn_failed", "The turn failed. Send it again to retry.")
             if client.buffer.stale or (result and result.pending):
                 await self._snapshot()
-        waits = await self._waits(result.pending if result else ())
+        waits = await self._last_waits(result.pending if result else ())
         client.finish(result and self._view.result(result), waits, None)
 
     async def _follow(self) -> Frames:
-        """The rest of the running turn."""
+        """The rest of the running turn, and the reply to what is queued behind it."""
         client, key = self._client, Key(self._user, self._session)
 
         def encode(event: ev.Event) -> bytes:
@@ -217,7 +217,8 @@ class Exchange:
             return client.flush()
 
         def is_over() -> object:
-            return client.finished and client.finished.result.turn >= self._turn.number
+            ended = client.finished and client.finished.result.turn >= self._turn.number
+            return ended and not client.queued
 
         past = await anext(tails(self._agent, key, client.seq))
         follower = Follower(self._service, key, client.seq, past, encode, deltas=True)
@@ -235,6 +236,17 @@ class Exchange:
         async with self._connection.reading():
             events = await self._agent.events(self._session, user=self._user) if client.seq else []
         client.snapshot(Thread(self._view.events(e for e in events if e.seq <= client.seq)))
+
+    @property
+    def _pending(self) -> list[Pending]:
+        return [*self._turn.background_pending, *self._turn.pending]
+
+    async def _last_waits(self, of_the_turn: Sequence[Pending]) -> Waits:
+        """The waits that a run ends on, with those that are in the background by now."""
+        if not (self._turn.background or self._client.has_background):
+            return await self._waits(of_the_turn)
+        turn = await self._agent.latest_turn(self._session, user=self._user)
+        return await self._waits([*turn.background_pending, *of_the_turn])
 
     async def _waits(self, pending: Sequence[Pending]) -> Waits:
         return Waits(pending, self._view, self._declared, await self._now(pending))

@@ -48,12 +48,14 @@ def intent_of(request: RunInput, log: Thread, waits: Waits, *, taken_over: bool)
     """
     theirs = request.conversation
     shared, anchor = _last_shared(theirs, log)
-    new = _new_messages(theirs[shared + 1 :])
+    queued = {message.id for message in log.queued}
+    new = [each for each in _new_messages(theirs[shared + 1 :]) if each.id not in queued]
     answers = _answers(request, log, waits)
     # A client cannot send an edit past an open interrupt without cancelling that.
     resolves = any(resume.status == "resolved" for resume in request.resume or ())
     goes_on = resolves or any(isinstance(answer, Provide) for answer in answers)
-    if anchor is not None and not (taken_over or goes_on):
+    is_queued = any(message.id in queued for message in theirs)
+    if anchor is not None and not (taken_over or goes_on or is_queued):
         edited = _edited(request, theirs[shared:], log, anchor)
         redo = (
             _redo(request, theirs[shared:], log, anchor, new)
@@ -90,7 +92,7 @@ def _last_shared(theirs: list[ClientMessage], log: Thread) -> tuple[int, int | N
             continue
         if (role := log.lines[place].message.role) != theirs[index].role:
             raise InvalidInput(f"The id {theirs[index].id!r:.80} belongs to a {role} message.")
-        if role == "tool":  # a client keeps a step's results in an order of its own
+        if role != "user":  # a client keeps results in an order of its own
             results = {_id_in_log(message) for message in theirs if message.role == "tool"}
             while place + 1 < len(log.lines) and log.lines[place + 1].message.id in results:
                 place += 1
@@ -188,7 +190,7 @@ def _from(log: Thread, place: int, anchor: int, messages: list[Message]) -> Inte
 
 def _answers(request: RunInput, log: Thread, waits: Waits) -> list[Answer]:
     """Answers to calls that wait now. No other is passed on: its call might come to wait."""
-    open_ids = {interrupt_id(wait) for wait in waits.interrupts}
+    open_ids = {interrupt_id(wait) for wait in (*waits.interrupts, *waits.optional)}
     answers: list[Answer] = []
     for resume in request.resume or ():
         if resume.interrupt_id in open_ids:

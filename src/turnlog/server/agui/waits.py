@@ -17,7 +17,11 @@ STATUS = "turnlog.wait"
 # approval must not pass for that.
 _EXTERNAL = ":external"
 
-_DEFAULT_MESSAGE = {"approval": "{} needs approval.", "external": "{} is waiting for a result."}
+_DEFAULT_MESSAGE = {
+    "approval": "{} needs approval.",
+    "external": "{} is waiting for a result.",
+    "input": "{} has a question.",
+}
 _VERDICT = {
     "approved": {"type": "boolean"},
     "reason": {"type": "string", "description": "Why it is denied."},
@@ -40,7 +44,9 @@ class Waits:
     Attributes:
         interrupts: The server's waits that this caller may answer.
         frontend: Those that a client's tool answers.
-        statuses: Those that only someone else may answer.
+        statuses: Those that only someone else may answer, and those in the background: an
+            interrupt would keep the client from going on with the chat.
+        optional: Those of the statuses that this caller may answer, in any later run.
     """
 
     def __init__(
@@ -50,12 +56,16 @@ class Waits:
         self.interrupts: list[Pending] = []
         self.frontend: list[Pending] = []
         self.statuses: list[Pending] = []
+        self.optional: list[Pending] = []
         for wait in pending:
             if wait.expired(now):
                 continue
             external = wait.kind == "external" and not wait.path
             mine = view.may_answer(wait)
-            if is_for_client(wait) or (external and mine and wait.name in declared):
+            if wait.background:
+                self.statuses.append(wait)
+                self.optional += [wait] if mine else []
+            elif is_for_client(wait) or (external and mine and wait.name in declared):
                 self.frontend.append(wait)
             else:
                 (self.interrupts if mine else self.statuses).append(wait)
@@ -69,7 +79,7 @@ class Waits:
         return present(type="success", pendingToolCallIds=calls or None)
 
     def status_frames(self) -> bytes:
-        """An activity for each wait that the caller can only watch."""
+        """An activity for each wait that is no interrupt."""
         return b"".join(
             frame(
                 "ACTIVITY_SNAPSHOT",
@@ -80,6 +90,8 @@ class Waits:
                     toolName=wait.name,
                     message=_message(wait),
                     role=wait.role,
+                    background=wait.background or None,
+                    interrupt=self._interrupt(wait, None) if wait in self.optional else None,
                 ),
             )
             for wait in self.statuses
@@ -92,10 +104,10 @@ class Waits:
         schema = {"type": "object", "properties": fields, "required": ["approved"]}
         return present(
             id=interrupt_id(wait),
-            reason="tool_call",
+            reason="input_required" if wait.kind == "input" else "tool_call",
             message=_message(wait),
             toolCallId=wait.call_id,
-            responseSchema=schema if wait.kind == "approval" else None,
+            responseSchema=schema if wait.kind == "approval" else wait.schema,
             expiresAt=deadline,
             subagentRunId=owner,
             metadata=present(kind=wait.kind, toolName=wait.name, toolInput=args, role=wait.role),

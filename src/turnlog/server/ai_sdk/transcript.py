@@ -62,6 +62,7 @@ class Transcript:
         self.homes: dict[str, UIMessage] = {}
         self.step, self.reply_id = 0, "reply:0"
         self._view = view
+        self._spoken: set[str] = set()
         self._calls: dict[str, CallItem] = {}
         self._asked: dict[str, WaitItem] = {}  # by call: the wait that its own part carries
         self._questions_at: int | None = None  # the `seq` of the latest step, if it holds questions
@@ -71,6 +72,8 @@ class Transcript:
     def add(self, item: Item) -> list[Part]:
         """Take in an item, new or changed. Returns the parts that it adds or changes."""
         match item:
+            case MessageItem() if item.held == "turn" or item.id in self._spoken:
+                pass  # a person's message takes its place once, when it is said
             case MessageItem():
                 return self._put(self._said(item), item)
             case CallItem():
@@ -86,6 +89,7 @@ class Transcript:
     def _said(self, item: MessageItem) -> Iterable[Json]:
         message = item.message
         if message.role == "user" or message.by:
+            self._spoken.add(item.id)
             self.messages.append(self._whole(message, item.turn))
             self.reply_id = f"reply:{item.seq}"
         elif message.role == "assistant":

@@ -5,7 +5,14 @@ from typing import Any, Literal, NamedTuple
 
 from turnlog import ToolResult, Usage, result_text
 from turnlog import events as ev
-from turnlog.session.conversation import CallItem, Item, MessageItem, Projection, SummaryItem
+from turnlog.session.conversation import (
+    CallItem,
+    Item,
+    MessageItem,
+    Projection,
+    SummaryItem,
+    is_news,
+)
 
 
 class Row(NamedTuple):
@@ -56,6 +63,8 @@ class Numbering:
         rows = [] if self.seq else [Row("session_start", event.at)]
         self.seq = event.seq
         for item in self._projection.apply(event):
+            if not is_news(item, event):
+                continue
             if isinstance(item, MessageItem) and item.usage and not item.revised:
                 self._usage = item.usage
             is_repeat = isinstance(item, CallItem) and not isinstance(event, ev.ToolCallEvent)

@@ -15,6 +15,7 @@ from turnlog import (
     Media,
     Message,
     Provide,
+    Resolve,
     RunOptions,
     TakenOver,
     UnknownSession,
@@ -23,6 +24,7 @@ from turnlog import events as ev
 from turnlog.server.api.events import STRIDE, Ending, ending_of
 from turnlog.server.api.operation import Call, Operations
 from turnlog.server.errors import HTTPError
+from turnlog.session.messages import new_id
 
 operations = Operations()
 
@@ -30,7 +32,7 @@ RECENT = 250  # how many entries back a retried message is looked for
 
 Patience = Annotated[bool, Meta(description="Respond only when the run has ended.")]
 
-_ONCE = ("Idempotency-Key", "Within a session, the same key is the same request, done once.")
+ONCE = ("Idempotency-Key", "Within a session, the same key is the same request, done once.")
 
 
 class _Body(Struct, forbid_unknown_fields=True):
@@ -55,13 +57,16 @@ class Accepted(Struct):
     """The input is stored. The run's events are those past the id `after`.
 
     `result` is set if the run has ended, as that of a repeated request has. `turn` is null if no
-    turn runs, because an operator has the session.
+    turn runs, because an operator has the session or the answers needed none. A message that is
+    `queued` came while a turn ran: `turn` is the one that is to follow, and the events past `after`
+    include the rest of the running one.
     """
 
     session: str
     turn: int | None = None
     after: int = 0
     result: Ending | None = None
+    queued: bool = False
 
 
 class _Receipt:
@@ -69,15 +74,25 @@ class _Receipt:
 
     def __init__(self, call: Call) -> None:
         self.accepted, self.begun = Accepted(call.key.session), False
-        self._view = call.view
+        self._view, self._first = call.view, 0
+
+    @property
+    def is_stored(self) -> bool:
+        return self.begun or self.accepted.queued
 
     def note(self, batch: list[ev.Event]) -> None:
         for event in batch:
-            if isinstance(event, ev.TurnStarted | ev.TurnResumed):
+            if isinstance(event, ev.DurableEvent):
+                self._first = self._first or _before(event)
+            if isinstance(event, ev.QueuedEvent) and not event.seq:  # this request's own
+                self.accepted.queued = True
+            elif isinstance(event, ev.TurnStarted | ev.TurnResumed):
                 self.accepted = Accepted(event.session, event.turn, _before(event))
                 self.begun = True
             elif isinstance(event, ev.TurnFinished):  # or of a turn that this input ended
-                if not self.begun:
+                if event.result.reason in ("accepted", "taken_over"):
+                    self.accepted = Accepted(event.session, None, self._first)
+                elif not self.begun:
                     self.accepted = Accepted(event.session, event.result.turn, _before(event))
                 self.accepted.result = ending_of(event.result, self._view)
 
@@ -92,10 +107,10 @@ async def _begin(
         async with aclosing(call.service.run(call.view, *inputs, **options)) as batches:
             async for batch in batches:
                 receipt.note(batch)
-                if receipt.begun and not wait:
+                if receipt.is_stored and not wait:
                     break
     except HTTPError as refusal:
-        if not (receipt.begun and refusal.status == 503):  # to try again would say it twice
+        if not (receipt.is_stored and refusal.status == 503):  # to try again would say it twice
             raise
     return receipt.accepted
 
@@ -116,31 +131,50 @@ class Sending(Words):
     wait: Patience = False
 
 
-@operations.at("POST", "/sessions/{session}/messages", 202, _ONCE)
+@operations.at("POST", "/sessions/{session}/messages", 202, ONCE)
 async def send_message(call: Call, body: Sending) -> Accepted:
-    """Send a message, which makes the session if it is new. The turn outlives the request."""
-    key = call.request.headers.get(_ONCE[0]) or None
-    message = _users(call, body)
-    if key:
-        message = message.replace(id=f"msg_{sha256(key.encode()).hexdigest()[:16]}")
-        if not body.wait and (accepted := await _under_way(call, message)):
-            return accepted
-    return await _begin(call, message, wait=body.wait, key=key, if_pending=body.if_pending)
+    """Send a message, which makes the session if it is new. The turn outlives the request.
+
+    While a turn runs it is stored at once, and all that come meanwhile get one reply afterwards.
+    """
+    key = call.request.headers.get(ONCE[0]) or None
+    id = f"msg_{sha256(key.encode()).hexdigest()[:16]}" if key else new_id("msg")
+    message = _users(call, body).replace(id=id)
+    if key and not body.wait and (accepted := await _accepted_before(call, message)):
+        return accepted
+    accepted = await _begin(
+        call, message, wait=body.wait, key=key, if_pending=body.if_pending, if_running="queue"
+    )
+    return (accepted.queued and await _place_of(call, message, queued=True)) or accepted
 
 
-async def _under_way(call: Call, message: Message) -> Accepted | None:
-    """The running turn that has this message. The key alone would wait for that turn's end."""
+async def _accepted_before(call: Call, message: Message) -> Accepted | None:
+    """What a retry is told while a turn runs. The key alone would wait for that turn's end."""
     with suppress(UnknownSession):
-        turn, begun = await call.agent.latest_turn(**call.where), None
-        if turn.status != "running":
-            return None
-        after = max(await call.agent.head(**call.where) - RECENT * ev.SEQ_STRIDE, 0)
-        for event in await call.agent.events(**call.where, after=after):
-            if isinstance(event, ev.TurnStarted | ev.TurnResumed) and event.turn == turn.number:
-                begun = event
-            elif begun and isinstance(event, ev.MessageEvent) and event.message.id == message.id:
-                return Accepted(event.session, turn.number, _before(begun))
+        if (await call.agent.latest_turn(**call.where)).status == "running":
+            return await _place_of(call, message, queued=False)
     return None
+
+
+async def _place_of(call: Call, message: Message, *, queued: bool) -> Accepted | None:
+    """Where a message stands among recent events. One that is `queued` may be in the inbox yet."""
+    head = await call.agent.head(**call.where)
+    next_turn = (await call.agent.latest_turn(**call.where)).number + 1
+    session, begun = call.key.session, None
+    found = Accepted(session, next_turn, (head + 1) * STRIDE - 1, queued=True) if queued else None
+    for event in await call.agent.events(**call.where, after=max(head - RECENT * ev.SEQ_STRIDE, 0)):
+        match event:
+            case ev.TurnStarted() | ev.TurnResumed():
+                begun = event
+            case ev.QueuedEvent() if event.message.id == message.id:
+                found = Accepted(session, next_turn, _before(event), queued=True)
+            case ev.MessageEvent() if begun and event.message.id == message.id:
+                found = Accepted(session, begun.turn, _before(begun))
+            case ev.TurnFinished(result=result):
+                begun = None
+                if found and not found.queued and found.turn == result.turn:
+                    found.result = ending_of(result, call.view)
+    return found
 
 
 class Approval(_Body, tag="approve"):
@@ -159,20 +193,33 @@ class Denial(_Body, tag="deny"):
 
 
 class Provision(_Body, tag="provide"):
-    """Give an external call its result, or with `error` its failure."""
+    """Give an external call its result, or with `error` its failure; or answer a question."""
 
     id: str
     output: Any
     error: bool = False
 
 
-_ANSWERS: dict[type, type[Answer]] = {Approval: Approve, Denial: Deny, Provision: Provide}
+class Resolution(_Body, tag="resolve"):
+    """Say what became of the unknown call `id`. It never runs the call. Operators only."""
+
+    id: str
+    happened: bool
+    output: Any = None
+
+
+_ANSWERS: dict[type, type[Answer]] = {
+    Approval: Approve,
+    Denial: Deny,
+    Provision: Provide,
+    Resolution: Resolve,
+}
 
 
 class Answering(_Body):
     """Answers to any of the calls that wait."""
 
-    answers: Annotated[list[Approval | Denial | Provision], Meta(min_length=1)]
+    answers: Annotated[list[Approval | Denial | Provision | Resolution], Meta(min_length=1)]
     wait: Patience = False
 
     def values(self) -> list[Answer]:
@@ -201,16 +248,22 @@ async def continue_turn(call: Call, body: Continuing) -> Accepted:
     return accepted
 
 
+class Cancelling(Struct):
+    background: Annotated[bool, Meta(description="Cancel all background calls too.")] = False
+    call: Annotated[str, Meta(description="Cancel only this background call.")] | None = None
+
+
 class Cancelled(Struct):
-    """Whether there was a turn to cancel."""
+    """Whether there was anything to cancel."""
 
     cancelled: bool
 
 
 @operations.at("POST", "/sessions/{session}/cancel")
-async def cancel_turn(call: Call) -> Cancelled:
-    """Cancel the turn that runs or waits, on whatever replica."""
-    return Cancelled(await call.agent.cancel(**call.where))
+async def cancel_turn(call: Call, query: Cancelling) -> Cancelled:
+    """Cancel the turn that runs or waits, on whatever replica. Background calls go on."""
+    background = query.background if query.call is None else [query.call]
+    return Cancelled(await call.agent.cancel(**call.where, background=background))
 
 
 @operations.at("POST", "/sessions/{session}/steer", 204)
@@ -277,20 +330,24 @@ async def take_over(call: Call, body: Taking) -> None:
     await call.agent.takeover(**call.where, by=call.caller.user, force=body.force)
 
 
-@operations.at("POST", "/sessions/{session}/replies", 204, _ONCE)
+@operations.at("POST", "/sessions/{session}/replies", 204, ONCE)
 async def reply(call: Call, body: Words) -> None:
     """Reply in the agent's place. Operators only."""
     call.require_operator("reply in the agent's place")
     await call.agent.head(**call.where)  # an append would make an unknown session
     message = Message.assistant(*body.parts(), by=call.caller.user)
-    await call.agent.append(message, **call.where, key=call.request.headers.get(_ONCE[0]) or None)
+    await call.agent.append(message, **call.where, key=call.request.headers.get(ONCE[0]) or None)
 
 
 @operations.at("POST", "/sessions/{session}/handback", 204)
 async def hand_back(call: Call) -> None:
-    """Give a session back to the agent, which answers a user who spoke last. Operators only."""
+    """Give a session back to the agent. Operators only.
+
+    It answers a user who spoke last, and the notices and results that came meanwhile.
+    """
     call.require_operator("hand a session back")
     await call.agent.handback(**call.where)
+    turn = await call.agent.latest_turn(**call.where)
     messages = await call.agent.history(**call.where)
-    if messages and messages[-1].role == "user" and not await call.agent.pending(**call.where):
+    if turn.owes_turn or (messages and messages[-1].role == "user" and not turn.pending):
         await _begin(call, wait=False)

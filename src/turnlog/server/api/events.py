@@ -21,8 +21,16 @@ from turnlog import (
 from turnlog import events as ev
 from turnlog.server.policy import View
 from turnlog.server.tail import tails
-from turnlog.session.conversation import Item, MessageItem, Projection, WaitItem, reasoning_of
+from turnlog.session.conversation import (
+    Item,
+    MessageItem,
+    Projection,
+    WaitItem,
+    is_news,
+    reasoning_of,
+)
 from turnlog.session.entries import Rating
+from turnlog.session.messages import Role
 from turnlog.session.usage import Tokens
 
 STRIDE = 10  # an `event_id` is the `seq` of its source times this, plus its place among those
@@ -101,6 +109,12 @@ class SystemMessage(_Said, tag="system.message"):
     """A note from the application. Only operators get it."""
 
 
+class MessageQueued(_Said, tag="session.message_queued"):
+    """A message came while a turn ran. It follows that turn, with the same `message_id`."""
+
+    role: Role
+
+
 class AgentThinking(_Event, tag="agent.thinking"):
     """The model's reasoning."""
 
@@ -133,6 +147,49 @@ class ToolOutcome(_Event, tag="agent.tool_result"):
     withheld: bool
     started_at: float | None
     partial: bool
+
+
+class ToolDeferred(_Event, tag="agent.tool_deferred"):
+    """A call goes on in the background. Its one `agent.tool_result` comes later."""
+
+    tool_use_id: str
+    name: str
+
+
+class ToolResolved(_Event, tag="agent.tool_resolved"):
+    """What became of a call whose result was `unknown`. With `failed`, its body raised."""
+
+    tool_use_id: str
+    name: str
+    happened: bool
+    failed: bool
+    output: Any
+    by: str | None
+
+
+class HandedOff(_Event, tag="agent.handed_off"):
+    """This agent is in charge of the session from now on."""
+
+    agent: str
+
+
+class TimerChanged(_Event, tag="session.timer"):
+    """A timer is set, has fired, or is dropped by name. Only operators get it.
+
+    A user's message drops those that have `unless_reply`, with no event of this kind.
+    """
+
+    key: str
+    status: Literal["set", "fired", "dropped"]
+    text: str | None = None
+    due: float | None = None
+    unless_reply: bool = False
+
+
+class Reminder(_Event, tag="session.reminder"):
+    """A wait has gone unanswered for its `remind_after`."""
+
+    wait: Wait
 
 
 class ToolConfirmation(_Event, tag="user.tool_confirmation"):
@@ -237,7 +294,8 @@ class Retraction(Struct, tag="agent.retracted"):
 SessionEvent = (
     UserMessage | AgentMessage | SystemMessage | AgentThinking | ToolUse | ToolOutcome
     | ToolConfirmation | CustomToolResult | RequiresAction | Running | Idle | Compacted | Rewound
-    | OperatorChanged | Rated | Redacted | RequestStart | RequestEnd
+    | OperatorChanged | Rated | Redacted | RequestStart | RequestEnd | MessageQueued
+    | ToolDeferred | ToolResolved | HandedOff | TimerChanged | Reminder
 )  # fmt: skip
 Provisional = Delta | Retraction
 
@@ -275,7 +333,8 @@ class SessionEvents:
 
 def _mapped(event: ev.Durable, items: list[Item], view: View) -> Iterator[SessionEvent | None]:
     """A `None` keeps the place of what is absent, so an event has the same id for every caller."""
-    said = next((_said(item) for item in items if isinstance(item, MessageItem)), None)
+    news = (item for item in items if isinstance(item, MessageItem) and is_news(item, event))
+    said = next(map(_said, news), None)
     match event:
         case ev.MessageEvent(message=message, usage=usage):
             thinking = reasoning_of(message)
@@ -289,7 +348,7 @@ def _mapped(event: ev.Durable, items: list[Item], view: View) -> Iterator[Sessio
             outcome = event.status, event.output, event.reason, event.media, event.withheld
             yield ToolOutcome(event.id, event.name, *outcome, event.started_at, event.partial)
             yield said
-        case ev.Suspended():
+        case ev.Suspended() | ev.BackgroundWait():
             yield RequiresAction([wait_of(wait, view) for wait in event.pending])
         case ev.AnswerEvent(answer=answer):
             calls = (item.wait.call_id for item in items if isinstance(item, WaitItem))
@@ -311,18 +370,21 @@ def _mapped(event: ev.Durable, items: list[Item], view: View) -> Iterator[Sessio
             yield OperatorChanged(event.by)
         case ev.HandbackEvent():
             yield OperatorChanged(None)
-        case ev.BackgroundWait():
-            yield RequiresAction([wait_of(wait, view) for wait in event.pending])
-        case (
-            ev.DeferredEvent()
-            | ev.ReminderEvent()
-            | ev.ResolvedEvent()
-            | ev.QueuedEvent()
-            | ev.HandoffEvent()
-            | ev.ScheduledEvent()
-            | ev.UnscheduledEvent()
-        ):
-            pass
+        case ev.QueuedEvent(message=m):
+            yield MessageQueued(m.id, m.text, media_of(m), m.by, m.role)
+        case ev.DeferredEvent():
+            yield ToolDeferred(event.id, event.name)
+        case ev.ResolvedEvent():
+            found = event.happened, event.failed, event.output, event.by
+            yield ToolResolved(event.id, event.name, *found)
+        case ev.HandoffEvent():
+            yield HandedOff(event.agent)
+        case ev.ScheduledEvent():
+            yield TimerChanged(event.key, "set", event.text, event.due, event.unless_reply)
+        case ev.UnscheduledEvent():
+            yield TimerChanged(event.key, "fired" if event.fired else "dropped")
+        case ev.ReminderEvent():
+            yield Reminder(wait_of(event.wait, view))
         case ev.RatingEvent():
             yield Rated(event.message_id, event.rating, event.comment, event.by)
         case _:

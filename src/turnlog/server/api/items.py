@@ -29,7 +29,8 @@ class MessageItem(_Item, tag="item.message"):
     """Something that was said. It replaces the deltas with its `message_id`.
 
     `call_id` is set for a terminal tool's answer, and `by` for an operator's words. A reply that
-    holds only calls has no text. One that is `interrupted` was cut short.
+    holds only calls has no text. One that is `interrupted` was cut short. One that is `held` is
+    queued behind the running turn or a wait. If it comes again with a new `at`, it moves last.
     """
 
     message_id: str
@@ -44,10 +45,14 @@ class MessageItem(_Item, tag="item.message"):
     usage: Tokens | None
     started_at: float | None
     sources: tuple[Source, ...]
+    held: bool
 
 
 class CallItem(_Item, tag="item.call"):
-    """A tool call. `args` is null if hidden or broken, and `result` while it runs or waits."""
+    """A tool call. `args` is null if hidden or broken, and `result` while it runs or waits.
+
+    One in the `background` goes on beside the conversation, and may get its result turns later.
+    """
 
     call_id: str
     name: str
@@ -56,6 +61,7 @@ class CallItem(_Item, tag="item.call"):
     result: ToolResult | None
     started_at: float | None
     settled_at: float | None
+    background: bool
 
 
 class WaitItem(_Item, tag="item.wait"):
@@ -88,6 +94,39 @@ class RatingItem(_Item, tag="item.rating"):
     by: str | None
 
 
+class HandoffItem(_Item, tag="item.handoff"):
+    """This agent is in charge from here on."""
+
+    agent: str
+
+
+class TimerItem(_Item, tag="item.timer"):
+    """A timer is set, has fired or is dropped; each is an item. Only operators get it."""
+
+    key: str
+    status: Literal["set", "fired", "dropped"]
+    text: str | None
+    due: float | None
+    unless_reply: bool
+
+
+class ReminderItem(_Item, tag="item.reminder"):
+    """A wait has gone unanswered for its `remind_after`."""
+
+    wait: Wait
+
+
+class ResolutionItem(_Item, tag="item.resolution"):
+    """What became of a call whose result is `unknown`. With `failed`, its body raised."""
+
+    call_id: str
+    name: str
+    happened: bool
+    failed: bool
+    output: Any
+    by: str | None
+
+
 class EndItem(_Item, tag="item.end"):
     """A turn is over."""
 
@@ -96,7 +135,7 @@ class EndItem(_Item, tag="item.end"):
 
 Item = (
     StartItem | MessageItem | CallItem | WaitItem | SummaryItem | TakeoverItem | RatingItem
-    | EndItem
+    | HandoffItem | TimerItem | ReminderItem | ResolutionItem | EndItem
 )  # fmt: skip
 
 
@@ -110,14 +149,14 @@ def item_of(item: c.Item, view: View) -> Item:
             return MessageItem(
                 *head, m.id, m.role, m.text, c.reasoning_of(m), media_of(m), m.by, item.call_id,
                 m.interrupted, m.model, item.usage and item.usage.tokens, item.started_at,
-                m.sources,
+                m.sources, item.held is not None,
             )  # fmt: skip
         case c.CallItem():
             # What a terminal tool said is an item of its own, which a middleware may revise.
             result = item.result and item.result.replace(answer=None)
             return CallItem(
                 *head, item.call_id, item.name, item.args, item.terminal, result,
-                item.started_at, item.settled_at,
+                item.started_at, item.settled_at, item.background,
             )  # fmt: skip
         case c.WaitItem():
             wait = wait_of(item.wait, view)
@@ -128,6 +167,16 @@ def item_of(item: c.Item, view: View) -> Item:
             return TakeoverItem(*head, item.operator)
         case c.RatingItem():
             return RatingItem(*head, item.message_id, item.rating, item.comment, item.by)
+        case c.HandoffItem():
+            return HandoffItem(*head, item.agent)
+        case c.TimerItem():
+            return TimerItem(*head, item.key, item.status, item.text, item.due, item.unless_reply)
+        case c.ReminderItem():
+            return ReminderItem(*head, wait_of(item.wait, view))
+        case c.ResolutionItem():
+            return ResolutionItem(
+                *head, item.call_id, item.name, item.happened, item.failed, item.output, item.by
+            )
         case c.EndItem():
             return EndItem(*head, ending_of(item.result, view))
         case _:

@@ -24,7 +24,7 @@ from turnlog.server.following import Follower
 from turnlog.server.policy import Verb
 from turnlog.server.sse import Frames
 from turnlog.server.tail import tails
-from turnlog.session.conversation import Conversation, begins_turn
+from turnlog.session.conversation import Conversation, begins_afresh
 from turnlog.session.history import messages_of
 
 operations = Operations()
@@ -73,7 +73,8 @@ class Session(Struct):
     """Where a session stands.
 
     `result` is how its latest run ended, and `operator` who has taken it over. `allowed` is what
-    this caller may do with it. Events past the id `head` are yet to happen.
+    this caller may do with it. Events past the id `head` are yet to happen. `background`
+    has the id and name of each background call with no result yet; their waits are in `pending`.
     """
 
     session: str
@@ -84,6 +85,7 @@ class Session(Struct):
     result: Ending | None
     operator: str | None
     allowed: list[Verb]
+    background: dict[str, str]
     head: int
 
 
@@ -103,10 +105,11 @@ async def get_session(call: Call) -> Session:
         **call.where,
         status=_STATUS[turn.status],
         turn=turn.number,
-        pending=[wait_of(wait, call.view) for wait in turn.pending],
+        pending=[wait_of(wait, call.view) for wait in (*turn.background_pending, *turn.pending)],
         result=ending_of(turn.result, call.view) if turn.result else None,
         operator=turn.operator,
         allowed=[verb for verb in get_args(Verb) if call.view.may(verb)],
+        background=turn.background,
         head=head,
     )
 
@@ -155,7 +158,7 @@ async def get_conversation(call: Call, query: Earlier) -> ConversationPage:
     async for tail in tails(call.agent, key, end):
         items = Conversation(call.view.events(tail)).items
         earlier = range(len(items) - query.limit, 0, -1)
-        if start := next((place for place in earlier if begins_turn(items[place])), 0):
+        if start := next((place for place in earlier if begins_afresh(items[place])), 0):
             break
     page = [item_of(item, call.view) for item in items[start:]]
     return ConversationPage(page, items[start].seq if start else None, head)
