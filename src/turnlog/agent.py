@@ -457,6 +457,9 @@ class Agent(Sessions, Generic[DepsT, OutputT]):
         Args:
             reader: Called with each run's `Key` and the future of its result. It returns the
                 function that takes the run's events, or `None`.
+
+        Yields:
+            Nothing. The reader is dropped when the block ends.
         """
         (readers := self._config.readers).append(reader)
         try:

@@ -3,7 +3,7 @@
 import asyncio
 from pathlib import Path
 
-from turnlog import Agent, Context, Gate, ModelError, tool
+from turnlog import Agent, Context, Gate, ModelError, OutcomeUnknown, tool
 from turnlog.demo import agent as support
 from turnlog.testing import ScriptedModel, call
 
@@ -35,15 +35,38 @@ def boom() -> None:
     raise RuntimeError(HOSTILE)
 
 
+@tool(background=True)
+async def crawl() -> str:
+    while not Path("go").exists():
+        await asyncio.sleep(0.01)
+    return "crawled"
+
+
+@tool(background=True, approval=True)
+def repay() -> str:
+    return "repaid"
+
+
+@tool(resumable=True)
+async def seats(ctx: Context) -> list:
+    return [await ctx.input("How many?", int), await ctx.input("Together?", bool)]
+
+
+def charge() -> None:
+    raise OutcomeUnknown("no reply")
+
+
 def reply(request):
     last = request.messages[-1]
     if last.results:
         return "got " + ", ".join(f"{r.status} {r.output or r.reason!r}" for r in last.results)
+    if last.text.startswith("["):  # a notice, or a background result
+        return f"heard {last.text.splitlines()[-1]}"
     first_try = sum(each.messages == request.messages for each in model.requests) == 1
     match last.text.split():
         case ["pay", *amounts]:
             return [call("pay", cents=int(cents)) for cents in amounts]
-        case ["pick" | "wire" | "hang" | "boom" as name]:
+        case ["pick" | "wire" | "hang" | "boom" | "crawl" | "repay" | "seats" | "charge" as name]:
             return call(name)
         case ["delegate"]:
             return call("support", task="refund A1001")
@@ -57,4 +80,5 @@ def reply(request):
 
 
 model = ScriptedModel(then=reply)
-agent = Agent(model, tools=[pay, wire, pick, hang, boom, support], lease_seconds=2)
+tools = [pay, wire, pick, hang, boom, crawl, repay, seats, charge, support]
+agent = Agent(model, tools=tools, lease_seconds=2)

@@ -80,3 +80,13 @@ def test_an_edit_begins_with_the_arguments_and_a_slip_is_asked_again(terminal):
     terminal.type("\x1b[A", until=[prompt + ' {"cents": 500}'])
     terminal.type("\x7f\x7f}\r", until=["got ok 'paid 50'", "user>"])
     assert Path("ledger").read_text() == "50\n"
+
+
+def test_a_later_reply_appears_above_the_line_that_is_being_typed(terminal, stored):
+    terminal.type("crawl\r", until=["got deferred None", "user>"])
+    terminal.type("hel", until=["user> hel"])
+    Path("go").touch()
+    terminal.until("← crawl ok: crawled", "heard crawled", "user> hel")
+    stored.schedule("wake up", after=0, session="s")
+    terminal.until("heard wake up", "user> hel")
+    terminal.type("lo\r", until=["user> hello", "echo hello", "user>"])

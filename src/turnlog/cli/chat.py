@@ -1,7 +1,7 @@
 """`turnlog chat`."""
 
 import os
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ from turnlog.cli.printer import Printer
 from turnlog.cli.screen import Screen
 from turnlog.cli.target import load_agent
 from turnlog.cli.text import explain, one_line
-from turnlog.cli.watching import watch
+from turnlog.cli.watching import Watcher
 from turnlog.session.messages import new_id
 
 
@@ -31,7 +31,8 @@ def chat(
     """Talk to an agent, or to the model that --model or TURNLOG_MODEL names.
 
     Ctrl-C cancels the turn and keeps the session. Ctrl-D or /quit leaves; a call that waits goes
-    on waiting. /retry goes on with a turn that failed, or whose process died.
+    on waiting. /retry goes on with a turn that failed, or whose process died. /answer asks
+    again about the calls that wait in the background.
     """
     if target is not None:
         agent = load_agent(target)
@@ -58,13 +59,19 @@ class Chat:
     screen: Screen
     keyboard: Keyboard
 
+    def __post_init__(self) -> None:
+        self._watcher = Watcher(self.agent, self.screen, self.session, self.user)
+        self._put_off = self._watcher.late_waits  # or a line meant as a message would answer one
+
     def run(self) -> None:
-        """Talk until the input ends."""
+        """Talk until the input ends, and then until its background calls have."""
         click.secho(one_line(f"{self.agent.model.id}, session {self.session}"), dim=True, err=True)
         Printer(self.screen).waits(self._pending())
         with suppress(EOFError):
             while True:
-                self._attempt(self._pending())
+                self._watcher.catch_up()
+                self._attempt([wait for wait in self._pending() if wait.id not in self._put_off])
+        self._watcher.finish()
         if self.keyboard.interactive or self._pending():
             hint = f"To go on, add: --session {self.session}"
             click.secho(one_line(hint), dim=True, err=True)
@@ -87,32 +94,43 @@ class Chat:
                 self.screen.line(f"Error: {explain(error)}", "red")
 
     def _say(self) -> None:
+        attended = self._watcher.meanwhile(self.keyboard.set_aside)
         try:
-            line = self.keyboard.read("user> ")
+            with attended if self.keyboard.interactive else nullcontext():
+                line = self.keyboard.read("user> ")
         except KeyboardInterrupt:
             if self.keyboard.interactive:
                 self.screen.line("Ctrl-D or /quit leaves.", "dim")
             raise
-        self._send(*([] if line.lower() == "/retry" else [line]))
+        if line.lower() == "/answer":
+            self._watcher.catch_up()
+            self._put_off.clear()
+        else:
+            self._send(*([] if line.lower() == "/retry" else [line]))
 
     def _answer(self, waits: list[Pending]) -> None:
         """Ask about each wait, and go on with all the answers in one run."""
         answers: list[Input] = []
         try:
             for wait in waits:
-                answers.append(self.keyboard.answer(wait).replace(by=self.user))
+                if answer := self.keyboard.answer(wait):
+                    answers.append(answer.replace(by=self.user))
+                else:
+                    self._put_off.add(wait.id)
         except KeyboardInterrupt:
+            self._put_off |= {wait.id for wait in waits if wait.background}
             if self.agent.sync.cancel(self.session, user=self.user):
-                self.screen.line("! the turn ended: cancelled", "yellow")
+                self._watcher.catch_up()
             raise
         except (EOFError, InvalidInput):  # the answers so far still count
             if answers:
                 self._send(*answers)
             raise
-        self._send(*answers)
+        if answers:
+            self._send(*answers)
 
     def _send(self, *inputs: Input) -> None:
-        watch(self.agent, self.screen, *inputs, session=self.session, user=self.user)
+        self._watcher.run(*inputs)
 
     def _pending(self) -> list[Pending]:
         try:

@@ -9,7 +9,7 @@ import click
 from turnlog import InvalidInput, Pending
 from turnlog.cli.options import opened_agent, store_option
 from turnlog.cli.screen import Screen
-from turnlog.cli.watching import watch
+from turnlog.cli.watching import Watcher
 from turnlog.demo import agent
 from turnlog.demo.script import SupportScript
 from turnlog.session.messages import new_id
@@ -33,7 +33,7 @@ def demo(store: str | None) -> None:
         screen.line(_introduction(), NARRATION)
         screen.line(f"\n1. Process {os.getpid()} takes a customer's message.\n", NARRATION)
         screen.line(f"user> {MESSAGE}", "bold")
-        waits = watch(agent, screen, MESSAGE, session=session, user=DEFAULT_USER).pending
+        waits = Watcher(agent, screen, session, DEFAULT_USER).run(MESSAGE).pending
         if not waits:
             screen.line("\nThe model asked for no refund, so nothing waits.", NARRATION)
         step = 2

@@ -3,13 +3,16 @@
 import io
 import json
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from typing import Any
 
 from turnlog import Answer, Approve, Deny, InvalidInput, Pending, Provide
 from turnlog.cli.screen import Screen
 from turnlog.cli.text import json_text, one_line
+
+_YES_OR_NO = {"y": True, "yes": True, "true": True, "n": False, "no": False, "false": False}
 
 
 class Keyboard:
@@ -18,6 +21,7 @@ class Keyboard:
     def __init__(self, screen: Screen) -> None:
         self._screen = screen
         self._editor: Any = None
+        self._prompt = ""
         self.interactive = sys.stdin.isatty()
         if isinstance(sys.stdin, io.TextIOWrapper):
             encoding = None if self.interactive else "utf-8-sig"
@@ -39,14 +43,28 @@ class Keyboard:
             raise EOFError
         return line.strip()
 
-    def answer(self, wait: Pending) -> Answer:
-        """Ask what is to become of a waiting call. Raises `InvalidInput` if that is not clear."""
-        name = one_line(wait.name)
+    @contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """From another thread: take the line that is being typed away, and put it back after."""
+        self._screen.erase_echo()
+        yield
+        typed = self._editor.get_line_buffer() if self._editor else ""
+        print(self._prompt + ("" if typed.endswith("\n") else typed), end="", flush=True)
+
+    def answer(self, wait: Pending) -> Answer | None:
+        """Ask what is to become of a waiting call. One in the background may be left for later.
+
+        Raises:
+            InvalidInput: The answer is not clear.
+        """
+        name, later = one_line(wait.name), ", /later" if wait.background else ""
         if wait.kind == "external":
-            line = self.read(f"result of {name} (or /error TEXT, /deny REASON)> ")
+            line = self.read(f"result of {name} (or /error TEXT, /deny REASON{later})> ")
+        elif wait.kind == "input":
+            line = self.read(f"answer to {name} (or /deny REASON{later})> ")
         else:
             role = f" as {one_line(wait.role)}" if wait.role else ""
-            line = self.read(f"approve {name}{role}? (y)es, (n)o [reason], (e)dit> ")
+            line = self.read(f"approve {name}{role}? (y)es, (n)o [reason], (e)dit{later}> ")
         word, _, rest = line.partition(" ")
         match wait.kind, word.lower(), rest.strip():
             case "approval", "y" | "yes", "":
@@ -56,12 +74,16 @@ class Keyboard:
             case "approval", "e" | "edit", args:
                 args = args or self._edit(json_text(wait.args))
                 return Approve(wait.id, arguments(args))
+            case _, "/later", "" if wait.background:
+                return None
+            case _, "/later", "":
+                raise InvalidInput(f"The turn cannot go on until {name} has an answer.")
             case _, "/retry", "":
                 raise InvalidInput(f"{name} waits for an answer, so there is nothing to retry.")
             case "external", "/error", text:
                 return Provide(wait.id, text, error=True)
-            case "external", _, _:
-                return Provide(wait.id, line)
+            case "external" | "input", _, _:
+                return Provide(wait.id, typed_value(line, wait))
         raise InvalidInput(f"{name} waits for approval, and {line!r:.60} is not y, n or e.")
 
     def _edit(self, text: str) -> str:
@@ -71,6 +93,7 @@ class Keyboard:
         return self.read("arguments (Up to edit the model's)> ")
 
     def _typed(self, prompt: str) -> str:
+        self._prompt = prompt
         try:
             return input(prompt)
         except (EOFError, KeyboardInterrupt):
@@ -84,6 +107,19 @@ def json_value(text: str) -> Any:
         return json.loads(text)
     except ValueError as error:
         raise InvalidInput(f"{text!r:.80} is not JSON: {error}.") from error
+
+
+def typed_value(text: str, wait: Pending | None) -> Any:
+    """What a person means by this answer: text, unless a question asks for another type."""
+    schema = (wait and wait.schema) or {"type": "string"}
+    types = [each.get("type") for each in schema.get("anyOf", [schema]) if type(each) is dict]
+    kinds = [kind for each in types for kind in (each if type(each) is list else [each])]
+    if "boolean" in kinds and text.lower() in _YES_OR_NO:
+        return _YES_OR_NO[text.lower()]
+    if "string" not in kinds:
+        with suppress(InvalidInput):  # the schema's own check says what is wrong with it
+            return json_value(text)
+    return text
 
 
 def arguments(text: str) -> dict[str, Any]:

@@ -15,13 +15,18 @@ _operator_option = click.option(
 
 @click.command()
 @click.argument("session")
+@click.option("--background", is_flag=True, help="Cancel its background calls too.")
+@click.option("--call", "calls", metavar="ID", multiple=True, help="Only this background call.")
 @user_option
 @store_option
-def cancel(session: str, user: str, store: str | None) -> None:
+def cancel(
+    session: str, background: bool, calls: tuple[str, ...], user: str, store: str | None
+) -> None:
     """Cancel the turn that runs or waits in SESSION, in whatever process."""
     with opened_store(store) as opened:
-        cancelled = opened.sync.cancel(session, user=user)
-    click.echo("Cancelled." if cancelled else "No turn runs or waits.", err=True)
+        cancelled = opened.sync.cancel(session, user=user, background=calls or background)
+    nothing = "No such call is in the background." if calls else "No turn runs or waits."
+    click.echo("Cancelled." if cancelled else nothing, err=True)
 
 
 @click.command()

@@ -164,6 +164,7 @@ class Printer:
         media = [f"[{m.name or m.mime_type}]" for m in message.content if isinstance(m, Media)]
         text = "" if message.id in self._streamed and not item.revised else message.text
         text = " ".join(filter(None, [text, *media]))
+        is_task = self._margin and message.role == "user"
         if message.role == "assistant" and not message.by:
             self._last = message.id
             if text:
@@ -172,7 +173,7 @@ class Printer:
                 self._note(_citation(source))
             if message.interrupted:
                 self._line("! the reply was interrupted", "yellow")
-        elif self._said and not (self._margin and message.role == "user"):  # that is its task
+        elif message.role == "assistant" or (self._said and not is_task):
             self._line(f"{message.by or message.role}> {text}", "bold")
 
     def _call(self, call: c.CallItem) -> None:

@@ -1,4 +1,4 @@
-"""The commands that only read: `pending` and `show`."""
+"""The commands that only read: `pending`, `unresolved` and `show`."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from typing import Any, cast
 import click
 import msgspec
 
-from turnlog import Sessions, UnknownSession
+from turnlog import Pending, Sessions, UnknownSession
 from turnlog import events as ev
 from turnlog.cli.options import (
     any_user_option,
@@ -17,7 +17,7 @@ from turnlog.cli.options import (
     store_option,
     user_option,
 )
-from turnlog.cli.printer import Printer, waiting_call
+from turnlog.cli.printer import Printer, signature, waiting_call
 from turnlog.cli.requests import print_requests
 from turnlog.cli.screen import Screen
 from turnlog.cli.text import json_text, one_line, when
@@ -41,12 +41,41 @@ def pending(session: str | None, user: str | None, as_json: bool, store: str | N
     elif waits:
         head = ["SESSION", "USER", "ID", "KIND", "ROLE", "SINCE", "CALL"]
         rows = [
-            [w.session, w.user, w.id, w.kind, w.role or "-", when(w.created_at), waiting_call(w)]
+            [w.session, w.user, w.id, _kind(w), w.role or "-", when(w.created_at), _asked(w)]
             for w in waits
         ]
         Screen().table(head, rows)
     else:
         click.echo("Nothing waits.", err=True)
+
+
+def _kind(wait: Pending) -> str:
+    return f"{wait.kind} (background)" if wait.background else wait.kind
+
+
+def _asked(wait: Pending) -> str:
+    return waiting_call(wait) + (f" asks: {wait.reason}" if wait.kind == "input" else "")
+
+
+@click.command()
+@click.argument("session", required=False)
+@any_user_option
+@json_option
+@store_option
+def unresolved(session: str | None, user: str | None, as_json: bool, store: str | None) -> None:
+    """List the calls that were cut off and may have happened: in SESSION, or in all sessions."""
+    with opened_store(store) as opened:
+        calls = opened.sync.unresolved(user=user, session=session)
+    if as_json:
+        click.echo(json_text([msgspec.structs.asdict(call) for call in calls], indent=2))
+    elif calls:
+        rows = [
+            [c.session, c.user, c.id, when(c.at), " › ".join([*c.path, signature(c.name, c.args)])]
+            for c in calls
+        ]
+        Screen().table(["SESSION", "USER", "ID", "SINCE", "CALL"], rows)
+    else:
+        click.echo("No call is unknown.", err=True)
 
 
 @click.command()

@@ -1,4 +1,4 @@
-"""The commands that make a turn go on, and so need its agent: the three answers, and `recover`."""
+"""The commands that make a turn go on, and so need its agent: the four answers, and `recover`."""
 
 import signal
 from collections.abc import Callable
@@ -7,8 +7,8 @@ from typing import Any
 
 import click
 
-from turnlog import Answer, Approve, Deny, Provide
-from turnlog.cli.keyboard import arguments, json_value
+from turnlog import Answer, Approve, Deny, Pending, Provide, Resolve
+from turnlog.cli.keyboard import arguments, json_value, typed_value
 from turnlog.cli.options import (
     Duration,
     model_option,
@@ -20,7 +20,7 @@ from turnlog.cli.options import (
 from turnlog.cli.screen import Screen
 from turnlog.cli.target import load_agent
 from turnlog.cli.text import one_line
-from turnlog.cli.watching import watch
+from turnlog.cli.watching import Watcher
 
 
 def _answering(function: Callable[..., None]) -> click.Command:
@@ -35,14 +35,15 @@ def _answering(function: Callable[..., None]) -> click.Command:
 @click.option("--args", metavar="JSON", help="Replaces all of the call's arguments.")
 def approve(id: str, args: str | None, **where: Any) -> None:
     """Let the waiting call ID run, and go on with its turn. Saying so twice runs it once."""
-    _resume(Approve(id, None if args is None else arguments(args)), **where)
+    approval = Approve(id, None if args is None else arguments(args))
+    _resume(lambda _: approval, **where)
 
 
 @_answering
 @click.option("--reason", help="What the model is told.")
 def deny(id: str, reason: str | None, **where: Any) -> None:
     """Refuse the waiting call ID, and go on with its turn."""
-    _resume(Deny(id, reason), **where)
+    _resume(lambda _: Deny(id, reason), **where)
 
 
 @_answering
@@ -50,12 +51,33 @@ def deny(id: str, reason: str | None, **where: Any) -> None:
 @click.option("--json", "is_json", is_flag=True, help="OUTPUT is JSON, not text.")
 @click.option("--error", is_flag=True, help="The call failed, and OUTPUT says how.")
 def provide(id: str, output: str, is_json: bool, error: bool, **where: Any) -> None:
-    """Give the external call ID its result, and go on with its turn."""
-    _resume(Provide(id, json_value(output) if is_json else output, error), **where)
+    """Give the external call ID its result, or answer the question ID, and go on."""
+
+    def provision(waits: list[Pending]) -> Answer:
+        wait = next((wait for wait in waits if wait.id == id), None)
+        return Provide(id, json_value(output) if is_json else typed_value(output, wait), error)
+
+    _resume(provision, **where)
+
+
+@_answering
+@click.argument("output", required=False)
+@click.option("--happened/--not-happened", default=None, help="Whether the call took effect.")
+@click.option("--json", "is_json", is_flag=True, help="OUTPUT is JSON, not text.")
+def resolve(
+    id: str, output: str | None, happened: bool | None, is_json: bool, **where: Any
+) -> None:
+    """Say what became of the unknown call ID, and with OUTPUT what it returned. It is not run."""
+    if happened is None and output is None:
+        raise click.UsageError("Give the call's OUTPUT, --happened or --not-happened.")
+    if happened is False and output is not None:
+        raise click.UsageError("A call that did not happen has no OUTPUT.")
+    value = json_value(output) if is_json and output is not None else output
+    _resume(lambda _: Resolve(id, value, happened is not False), **where)
 
 
 def _resume(
-    answer: Answer,
+    answer: Callable[[list[Pending]], Answer],
     target: str,
     session: str,
     by: str | None,
@@ -64,8 +86,10 @@ def _resume(
     store: str | None,
 ) -> None:
     with opened_agent(load_agent(target), store, model) as agent:
-        agent.sync.pending(session, user=user)  # a wrong name is the likelier mistake, so say that
-        watch(agent, Screen(), answer.replace(by=by), session=session, user=user)
+        waits = agent.sync.pending(session, user=user)
+        watcher = Watcher(agent, Screen(), session, user)
+        watcher.run(answer(waits).replace(by=by))
+        watcher.finish()
 
 
 @click.command()
@@ -74,7 +98,7 @@ def _resume(
 @model_option
 @store_option
 def recover(target: str, every: float | None, model: str | None, store: str | None) -> None:
-    """Finish the agent's turns whose process died, or whose wait has passed its deadline.
+    """Finish the agent's work whose process died, settle expired waits, and fire timers.
 
     Any number of these may run at once. On Ctrl-C or SIGTERM, turns already taken over run to
     their end; a second signal leaves them for the next sweep.
