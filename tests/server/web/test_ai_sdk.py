@@ -22,7 +22,7 @@ from turnlog import (
     Thinking,
     tool,
 )  # fmt: skip
-from turnlog.server import Policy
+from turnlog.server import Caller, Policy
 from turnlog.testing import ScriptedModel, call
 
 AT = {"session": "s", "user": "mei"}
@@ -248,9 +248,11 @@ async def test_a_message_sent_while_a_turn_runs_is_answered_after_it(serve, page
     async for event in agent.follow(**AT):
         if event.type == "queued":
             break
+    assert (await (await page(client)).load()).words == ["Hi", "Wait.", "More"]
     shop.gate.opened.set()
     assert (await one.do("await sending")).words == ["Hi", "Wait.", "First."]
     assert (await two.do("await later")).words == ["More", "Second."]
+    assert (await two.load()).words == ["Hi", "Wait.", "First.", "More", "Second."]
 
 
 async def test_editing_and_regenerating_take_effect_once(serve, page):
@@ -354,6 +356,21 @@ async def test_only_the_last_message_is_taken_from_the_client_and_only_once(serv
             assert response.headers["x-vercel-ai-ui-message-stream"] == "v1"
             assert '"delta":"Hello"' in await response.text()
     assert [message.text for message in await agent.history(**AT)] == ["Hi", "Hello"]
+
+
+async def test_a_scope_holds(serve):
+    def tenant(request):
+        return Caller("ann", operator=True, scope={"tenant": request.headers["x-user"]})
+
+    agent, client = await serve(call("refund", cents=5), app={"authenticate": tenant})
+    await agent.run("Refund me", session="s", user="ann", labels={"tenant": "a"})
+    other, body = client.of("b"), {"id": "s", "messages": [said(text("Hi"))]}
+    assert await other.get("/ai-sdk/s/messages") == []
+    await other.get("/ai-sdk/s/stream", 204)
+    async with other.request("POST", "/ai-sdk", json=body) as response:
+        assert "unknown_session" in await response.text()
+    assert await other.post("/copilotkit/agent/default/stop/s") == {"stopped": False}
+    assert len(await client.of("a").get("/ai-sdk/s/messages")) == 2
 
 
 @pytest.mark.parametrize(

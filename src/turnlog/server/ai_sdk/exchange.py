@@ -54,7 +54,8 @@ async def history(connection: Connection, service: Service) -> Response:
     async with connection.reading():
         with suppress(UnknownSession):
             events = await service.agent.events(chat, user=caller.user)
-        messages = Transcript(view, Conversation(view.events(events)).items).messages
+        transcript = Transcript(view, Conversation(view.events(events)).items)
+    messages = transcript.messages + transcript.queued
     return Json([message.json() for message in messages if message.parts])
 
 

@@ -52,6 +52,7 @@ class Transcript:
     """Folds items that a caller's view has let through.
 
     Attributes:
+        queued: The user's messages that came as items still behind the running turn.
         homes: The message that each part is in, by the part's key.
         step: The latest step.
         reply_id: The id of the reply that is being written, or that would come next.
@@ -59,6 +60,7 @@ class Transcript:
 
     def __init__(self, view: View, items: Iterable[Item] = ()) -> None:
         self.messages: list[UIMessage] = []
+        self.queued: list[UIMessage] = []
         self.homes: dict[str, UIMessage] = {}
         self.step, self.reply_id = 0, "reply:0"
         self._view = view
@@ -72,6 +74,8 @@ class Transcript:
     def add(self, item: Item) -> list[Part]:
         """Take in an item, new or changed. Returns the parts that it adds or changes."""
         match item:
+            case MessageItem(held="turn") if item.message.role == "user":
+                self.queued.append(self._whole(item.message, None))
             case MessageItem() if item.held == "turn" or item.id in self._spoken:
                 pass  # a person's message takes its place once, when it is said
             case MessageItem():
