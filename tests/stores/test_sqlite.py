@@ -1,6 +1,7 @@
 """What is particular to a file."""
 
 import asyncio
+import fcntl
 import sqlite3
 import subprocess
 from contextlib import closing
@@ -23,6 +24,17 @@ async def store(tmp_path, connect):
 def outsider(store):
     with closing(sqlite3.connect(store.path, isolation_level=None)) as db:
         yield db
+
+
+async def test_no_commit_runs_beside_another_processs_checkpoint(store, connect):
+    with store.path.with_name("sessions.db-wal").open("rb") as wal:
+        fcntl.flock(wal, fcntl.LOCK_EX)
+        patient = asyncio.create_task(store.append(KEY, Batch("log", 1, [b"patient"])))
+        with pytest.raises(StoreError, match="Another process has held"):
+            await write(connect(SQLiteStore(store.path, timeout=0.1)))
+        assert await entries(store) == [b"entry"]
+    await patient
+    assert await entries(store) == [b"entry", b"patient"]
 
 
 async def test_a_held_file_fails_writes_in_time_and_still_serves_reads(store, outsider, connect):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from turnlog.stores import migrations
 from turnlog.stores.forks import fork_safe_lock
+from turnlog.stores.sqlite.wal_lock import wal_in_use
 
 logger = logging.getLogger("turnlog")
 
@@ -61,9 +62,7 @@ def empty_wal(db: sqlite3.Connection) -> None:
     """Move the WAL into the file, or fail as busy while another process has a transaction open."""
     [(busy, _, _)] = db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
     if busy:
-        error = sqlite3.OperationalError("the WAL is in use")
-        error.sqlite_errorcode = sqlite3.SQLITE_BUSY
-        raise error
+        raise wal_in_use()
 
 
 def _migrate(db: sqlite3.Connection, path: Path) -> None:

@@ -6,7 +6,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
@@ -19,6 +19,7 @@ from turnlog.errors import Conflict, StoreError
 from turnlog.stores.forks import around_fork
 from turnlog.stores.sqlite import file, tables
 from turnlog.stores.sqlite.headroom import Headroom
+from turnlog.stores.sqlite.wal_lock import WALLock
 from turnlog.stores.watchers import Watchers, call_on
 
 T = TypeVar("T")
@@ -66,6 +67,7 @@ class Worker:
         self._running = False
         self._in_use = threading.Lock()
         self._db: sqlite3.Connection | None = None
+        self._wal_lock: WALLock | None = None
         self._synced = True
         self._seen: int | None = None
         self._next_poll, self._failed_polls = 0.0, 0
@@ -150,7 +152,8 @@ class Worker:
     def _attempt(self, jobs: list[_Job]) -> list[_Job]:
         """Run jobs as one transaction. Returns those that wait for another process."""
         try:
-            self._transact_with_room(jobs)
+            with nullcontext() if jobs[0].access is Access.READ else self._writing():
+                self._transact_with_room(jobs)
         except Exception as error:
             busy = _code(error) == sqlite3.SQLITE_BUSY
             if not busy:
@@ -249,7 +252,15 @@ class Worker:
             self._db, self._synced = file.connect(self._path, self._hide, _BUSY_SECONDS), True
         return self._db
 
+    def _writing(self) -> AbstractContextManager[None]:
+        if self._wal_lock is None:
+            self._wal_lock = WALLock(self._connection())
+        return self._wal_lock.held()
+
     def _disconnect(self) -> None:
+        if self._wal_lock is not None:
+            self._wal_lock.close()
+            self._wal_lock = None
         if self._db is not None:
             with suppress(sqlite3.Error):
                 self._db.close()
