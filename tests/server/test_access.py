@@ -42,8 +42,10 @@ async def test_another_host_or_a_proxy_is_refused_without_credentials():
     assert await agent.sessions() == []
 
 
-@pytest.mark.parametrize("ends", [{"client": ("192.0.2.1", 9)}, {"server": None}])
-async def test_a_connection_that_is_not_on_loopback_is_refused(ends):
+@pytest.mark.parametrize(
+    "ends", [{"client": ("192.0.2.1", 9)}, {"server": None}, {"http_version": "1.0"}]
+)
+async def test_a_connection_that_may_come_from_elsewhere_is_refused(ends):
     app = create_app(agent_of())
 
     async def elsewhere(scope, receive, send):

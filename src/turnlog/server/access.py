@@ -174,6 +174,8 @@ def _not_local(request: Request) -> str | None:
         return "this connection is not on loopback"
     if request.scope.get("root_path") or any(map(_FORWARDING.fullmatch, request.headers)):
         return "this request came through a proxy"
+    if request.scope.get("http_version") == "1.0":  # nginx's default, with no header to tell by
+        return "this request is in HTTP/1.0, as from a proxy"
     if not is_loopback(_PORT.sub("", host := request.headers.get("host", ""))):
         return f"this request is for the host {host!r:.100}"
     return None
