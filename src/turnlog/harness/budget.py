@@ -22,7 +22,6 @@ from turnlog import (
     StoreError,
     Usage,
 )
-from turnlog.backoff import pauses
 from turnlog.harness.ledger import Balance, Change, Ledger, Reservation, counts_until
 from turnlog.harness.tokens import message_tokens, preamble_tokens
 
@@ -32,6 +31,8 @@ LONG_REPLY_TOKENS = 32_000  # reserved for a request that sets no `max_tokens`
 INPUT_MARGIN = 2  # the input is only estimated, and writing to a cache costs extra
 SETTLE_WAIT_SECONDS = 1.5  # after this the reply goes on, and settling is left to finish alone
 SETTLE_TRIES = 60
+
+_POLL_SECONDS = 0.05  # while other requests hold what is left of a budget
 
 # The requests that the running code is within, each with the key of its ledger.
 _enclosing: ContextVar[tuple[tuple[Key, Request], ...]] = ContextVar("enclosing", default=())
@@ -151,9 +152,8 @@ class _Claim:
                 return None
             return Change(self._id, mine)
 
-        waits = pauses(0.02, 0.5)
         while not await self._ledger.change(decide):
-            await asyncio.sleep(next(waits))
+            await asyncio.sleep(_POLL_SECONDS)
 
     async def check(self, ctx: Context) -> None:
         """Stop unless the account, with this request already reserved, is within the budget."""
