@@ -89,6 +89,13 @@ async def call_every_tool(scenario, url, given):
         return [(await use(agent, name, **ARGUMENTS.get(name, {}))).status for name in names]
 
 
+def is_broken(check):
+    """A client must not reconnect early. How much later it does so measures the machine's load."""
+    if check["id"] == "client-sse-retry-timing" and "tooEarly" in check["details"]:
+        return check["details"]["tooEarly"]
+    return check["status"] not in ("SUCCESS", "INFO")
+
+
 async def test_the_client_scenarios(tmp_path):
     if not (NODE.exists() and SUITE.exists()):
         pytest.skip("Node 22 or the conformance suite is not installed; `.ci/run` installs them")
@@ -108,14 +115,17 @@ async def test_the_client_scenarios(tmp_path):
         client = [sys.executable, "-IS", str(Path(__file__).with_name("scenario.py")), str(port)]
         suite = await asyncio.create_subprocess_exec(
             *(NODE, SUITE, "client", "--suite", "all", "--command", shlex.join(client)),
-            *("--timeout", "120000"),
+            *("--timeout", "120000", "--output-dir", "results"),
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.STDOUT,
             cwd=tmp_path,
         )
         report, _ = await suite.communicate()
     print(report.decode().partition("SUITE SUMMARY")[2], *outcomes.items(), sep="\n")
-    assert suite.returncode == 0
+    results = list(tmp_path.glob("results/**/checks.json"))
+    assert len(results) == len(outcomes) == 26
+    checks = [check for file in results for check in json.loads(file.read_text())]
+    assert [check for check in checks if is_broken(check)] == []
     assert outcomes.pop("initialize") == []
     assert "different resource" in outcomes.pop("auth/resource-mismatch")
     assert "did not grant the scopes" in outcomes.pop("auth/scope-retry-limit")

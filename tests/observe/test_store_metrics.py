@@ -32,7 +32,8 @@ async def test_each_commit_is_timed_once(measured):
     store = Process()
     await agent_of(call("lookup"), "Done.", tools=Shop().tools, store=store).run("Where?")
     points = measured()
-    assert points["turnlog.commit.duration"].count == len(store.appends)
+    commits = [batch for batch in store.appends if batch.log_id == store.appends[0].log_id]
+    assert points["turnlog.commit.duration"].count == len(commits) == 4
     assert "turnlog.lease.losses" not in points
 
 
