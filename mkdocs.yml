@@ -20,68 +20,77 @@ plugins:
             inherited_members: true
             docstring_options: {warn_unknown_params: false, warn_missing_types: false}
 nav:
-  - Start: index.md
-  - Turns:
-      - ending-a-turn.md
-      - waiting.md
+  - Start:
+      - index.md
+      - tutorial.md
+      - glossary.md
+  - How to:
       - approvals.md
       - guards.md
+      - tenants.md
       - background.md
       - steps.md
-      - reconciling.md
       - handoffs.md
+      - reconciling.md
+      - documents.md
+      - many-tools.md
+      - testing.md
+      - simulated-customer.md
+      - replay.md
+      - requests.md
+      - privacy.md
+      - deploying.md
+      - deploy-check.md
+      - recipes.md
+  - Building an agent:
       - tools.md
       - mcp.md
+      - models.md
+      - ending-a-turn.md
+      - waiting.md
       - middleware.md
       - events.md
-      - models.md
       - citations.md
       - sub-agents.md
-      - testing.md
-      - requests.md
-      - replay.md
-      - deploy-check.md
   - The harness:
       - harness.md
       - permissions.md
       - redaction.md
       - compaction.md
+      - budgets.md
       - files-and-shell.md
       - skills-and-notes.md
-  - Deployment:
+  - Serving:
+      - server.md
+      - console.md
+      - ai-sdk.md
+      - copilotkit.md
+      - ag-ui.md
+      - a2a.md
+      - aistio.md
+  - Operating:
       - sessions.md
       - stores.md
       - temporal.md
-      - server.md
-      - console.md
-      - ag-ui.md
-      - copilotkit.md
-      - ai-sdk.md
-      - a2a.md
-      - aistio.md
-      - recipes.md
       - observers.md
       - feed.md
-      - tenants.md
       - search.md
-      - cli.md
-  - Running a business:
       - cost.md
       - reports.md
-      - budgets.md
       - feedback.md
-      - privacy.md
   - Moving in:
       - importing.md
       - from-agentscope.md
   - Reference:
-      - glossary.md
+      - api.md
+      - cli.md
       - guarantees.md
+      - custom-store.md
       - log-format.md
       - performance.md
-      - api.md
   - 中文:
       - zh/index.md
+      - zh/tutorial.md
       - zh/ending-a-turn.md
       - zh/waiting.md
       - zh/events.md

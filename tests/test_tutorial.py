@@ -1,4 +1,4 @@
-"""The tutorial, followed from its first file to its last command, in a real browser and Postgres."""
+"""The tutorial, followed from start to end, with a real crash, browser and Postgres."""
 
 import os
 import re
