@@ -320,7 +320,7 @@ async def test_an_argument_of_the_wrong_type_is_named():
         await agent_of().restore("{}")
     with pytest.raises(InvalidInput, match="number of seconds"):
         await agent_of().prune("30d")
-    with pytest.raises(InvalidInput, match="instructions is text"):
+    with pytest.raises(InvalidInput, match="instructions must be text"):
         agent_of(instructions=["Be brief."])
     with pytest.raises(InvalidInput, match="not a JSON Schema"):
         agent_of(output={"type": "object"})

@@ -158,11 +158,13 @@ class Agent(Sessions, Generic[DepsT, OutputT]):
             store_retry_seconds=store_retry_seconds,
         )
         if deps is not None and not callable(deps):
-            raise InvalidInput(f"deps is a function of (user, session), not {deps!r:.80}.")
+            raise InvalidInput(f"deps must be a function of (user, session), not {deps!r:.80}.")
         if instructions and not (isinstance(instructions, str) or callable(instructions)):
-            raise InvalidInput(f"instructions is text or a function, not {instructions!r:.80}.")
+            raise InvalidInput(
+                f"instructions must be text or a function, not {instructions!r:.80}."
+            )
         if isinstance(output, dict):
-            raise InvalidInput("output is a type, such as a dataclass, and not a JSON Schema.")
+            raise InvalidInput("output must be a type, such as a dataclass, and not a JSON Schema.")
         check_seconds("time_budget", time_budget)
         check_seconds("expires_in", expires_in)
         if max_steps < 1:
@@ -498,7 +500,9 @@ class Agent(Sessions, Generic[DepsT, OutputT]):
         if session is None and key is not None:
             raise InvalidInput("key= needs session=: a key names a turn within one session.")
         if (if_pending := get("if_pending", "raise")) not in ("raise", "cancel", "queue"):
-            raise InvalidInput(f"if_pending is 'raise', 'cancel' or 'queue', not {if_pending!r}.")
+            raise InvalidInput(
+                f"if_pending must be 'raise', 'cancel' or 'queue', not {if_pending!r}."
+            )
         if model is not None:
             self._config.models.get(model)  # a wrong name is refused at once
         tools = get("tools")
@@ -511,7 +515,7 @@ class Agent(Sessions, Generic[DepsT, OutputT]):
             request.labels = labels_of(options["labels"])
         if (if_running := get("if_running", "wait")) != "wait":
             if if_running != "queue":
-                raise InvalidInput(f"if_running is 'wait' or 'queue', not {if_running!r}.")
+                raise InvalidInput(f"if_running must be 'wait' or 'queue', not {if_running!r}.")
             request.queues = True
         name = new_id("session") if session is None else session
         return key_of(get("user", DEFAULT_USER), name), request
@@ -525,7 +529,7 @@ class Agent(Sessions, Generic[DepsT, OutputT]):
 def _checked(settings: object) -> Settings | None:
     if settings is None or isinstance(settings, Settings):
         return settings
-    raise InvalidInput(f"settings is a turnlog.Settings(...), not {settings!r:.80}.")
+    raise InvalidInput(f"settings must be a turnlog.Settings(...), not {settings!r:.80}.")
 
 
 def _handoff_to(receiver: "Agent[Any, Any] | str") -> Handoff:

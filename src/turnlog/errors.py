@@ -152,7 +152,7 @@ class MissingExtra(TurnlogError, ImportError):
 def check_seconds(option: str, value: object) -> None:
     """Refuse a length of time that is not `None` or a number of seconds."""
     if value is not None and not (isinstance(value, int | float) and 0 <= value < math.inf):
-        raise InvalidInput(f"{option} is a number of seconds, not {value!r:.80}.")
+        raise InvalidInput(f"{option} must be a number of seconds, not {value!r:.80}.")
 
 
 @contextmanager

@@ -253,5 +253,5 @@ def test_hold_follows_from_the_positions_of_a_class():
 
     holds = [kind.hold for kind in (Middleware, Mask, Counter, Guarding, Both)]
     assert holds == [None, "sentence", None, "sentence", "reply"]
-    with pytest.raises(InvalidInput, match="hold is"):
+    with pytest.raises(InvalidInput, match="hold must be"):
         agent_of(middleware=[type("Odd", (Middleware,), {"hold": "word"})()])

@@ -73,7 +73,7 @@ async def test_timers_are_replaced_dropped_and_not_live_in_a_fork():
 @pytest.mark.parametrize("after", ["soon", float("nan"), None, True])
 async def test_what_is_no_time_is_refused(after):
     await (agent := agent_of("OK")).run("Hi", **S)
-    with pytest.raises(InvalidInput, match="after is"):
+    with pytest.raises(InvalidInput, match="after must be"):
         await agent.schedule("Later", after=after, **S)
 
 

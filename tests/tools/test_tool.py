@@ -263,7 +263,7 @@ def yields():
         (lambda: [takes_anything, takes_anything], "Two tools"),
         (lambda: [tool(lambda: 0, stream="x")], "not terminal"),
         (lambda: [tool(lambda: 0, stream="x", terminal=True)], "no argument 'x'"),
-        (lambda: ["lookup"], "A tool is a function"),
+        (lambda: ["lookup"], "A tool must be a function"),
     ],
 )
 async def test_a_tool_that_cannot_work_is_refused_by_name(tools, complaint):

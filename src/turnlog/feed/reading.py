@@ -54,7 +54,7 @@ def reader_name(name: object) -> str:
     is_text = isinstance(name, str) and name.isprintable() and 0 < len(name) <= MAX_NAME
     if not is_text or str(name).startswith(OWN_PREFIX):
         raise InvalidInput(
-            f"A feed's name is 1 to {MAX_NAME} printable characters, and does not begin with "
+            f"A feed's name must be 1 to {MAX_NAME} printable characters, and must not begin with "
             f"{OWN_PREFIX!r}; not {name!r:.80}."
         )
     return str(name)

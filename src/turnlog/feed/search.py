@@ -186,7 +186,7 @@ def conditions_of(
     """Sets of terms. A session matches if it has one of each. With no word, there are none."""
     if not isinstance(text, str) or len(text) > MAX_QUERY:
         raise InvalidInput(
-            f"A search is text of {MAX_QUERY:,} characters at most, not {text!r:.80}."
+            f"A search must be text of {MAX_QUERY:,} characters at most, not {text!r:.80}."
         )
     words = [
         hashed("said", [term]) | hashed("hidden", [term] if hidden else [])

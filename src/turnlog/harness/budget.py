@@ -72,13 +72,15 @@ class Budget(Middleware):
 
     def __post_init__(self) -> None:
         if not (_is_number(self.dollars) and self.dollars >= 0):
-            raise InvalidInput(f"dollars is a number such as 2.5, not {self.dollars!r:.80}.")
+            raise InvalidInput(f"dollars must be a number such as 2.5, not {self.dollars!r:.80}.")
         for option in ("lease_seconds",) if self.window is None else ("lease_seconds", "window"):
             if not (_is_number(value := getattr(self, option)) and value > 0):
-                raise InvalidInput(f"{option} is a number of seconds above 0, not {value!r:.80}.")
+                raise InvalidInput(
+                    f"{option} must be a number of seconds above 0, not {value!r:.80}."
+                )
         for option in "per", "name":
             if not (isinstance(value := getattr(self, option), str) and value):
-                raise InvalidInput(f"{option} is text, not {value!r:.80}.")
+                raise InvalidInput(f"{option} must be text, not {value!r:.80}.")
 
     async def on_model_call(
         self, ctx: Context, request: Request, next: Next[Request, Reply]
@@ -192,7 +194,7 @@ class _Claim:
             except StoreError:
                 tries += is_over
                 await asyncio.sleep(min(tries / 10, 1))
-        logger.error("The store was away, so the budget has missed $%.6f.", self._cost)
+        logger.error("The store was down, so the budget did not count $%.6f.", self._cost)
 
     def _renewed(self, balance: Balance, now: float) -> Change | None:
         mine = balance.reservations.get(self._id)

@@ -65,7 +65,7 @@ class Compaction(Middleware):
         optional = {} if max_result_tokens is None else {"max_result_tokens": max_result_tokens}
         for name, value in {"max_tokens": max_tokens, **optional}.items():
             if not (type(value) is int and value > 0):
-                raise InvalidInput(f"{name} is a whole number above 0, not {value!r}.")
+                raise InvalidInput(f"{name} must be a whole number above 0, not {value!r}.")
         if model is not None and not isinstance(model, Model):
             raise InvalidInput(f"model is a Model. Pass turnlog.models.resolve({model!r}).")
         self.max_tokens, self.model, self.instructions = max_tokens, model, instructions

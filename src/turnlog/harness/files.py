@@ -105,7 +105,7 @@ class Files(Middleware):
     def search_files(self, ctx: Context, text: str, path: str = ".", glob: str = "*") -> str:
         """Find the lines that hold `text`, in any letter case. It is not a regular expression."""
         if not text or "\n" in text:
-            raise ToolError("text is some part of one line.")
+            raise ToolError("text must not be empty, or span several lines.")
         with self._located(ctx, path) as place:
             if stat.S_ISDIR(place.mode()):
                 lines = _search(self._shown(ctx, _found(place, glob or "*")), text)

@@ -103,7 +103,7 @@ class Ledger:
                     return True
                 except Conflict:
                     await asyncio.sleep(random.uniform(0, min(race, 20) / 1000))
-        raise StoreError("Too many workers write to one budget at once.")
+        raise StoreError("Too many workers write to one budget at once. Try again.")
 
     async def _catch_up(self) -> float:
         """Read what is new. Returns the time on the store's clock."""

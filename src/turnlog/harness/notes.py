@@ -48,7 +48,7 @@ class Notes(Middleware):
 
     def __init__(self, max_characters: int = 8000) -> None:
         if not max_characters > 0:
-            raise InvalidInput(f"max_characters is above 0, not {max_characters!r}.")
+            raise InvalidInput(f"max_characters must be above 0, not {max_characters!r}.")
         self.max_characters = max_characters
         self.tools = [self.save_note, self.delete_note]
         self._shown: WeakKeyDictionary[Context, str] = WeakKeyDictionary()

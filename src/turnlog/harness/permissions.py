@@ -69,7 +69,7 @@ class Permissions(Middleware):
         default: Decision | None = None,
     ) -> None:
         if default not in (None, "allow", "ask", "deny"):
-            raise InvalidInput(f"default is 'allow', 'ask' or 'deny', not {default!r}.")
+            raise InvalidInput(f"default must be 'allow', 'ask' or 'deny', not {default!r}.")
         self.allow, self.ask, self.deny = _rules(allow or ()), _rules(ask), _rules(deny)
         self.default = default or ("allow" if allow is None else "ask")
         self._warned: set[str] = set()

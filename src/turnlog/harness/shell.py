@@ -55,11 +55,13 @@ class Shell(Middleware):
         sandbox: bool = True,
     ) -> None:
         if not all(isinstance(limit, int | float) and limit > 0 for limit in (timeout, max_output)):
-            raise InvalidInput(f"timeout and max_output are above 0, not {timeout}, {max_output}.")
+            raise InvalidInput(
+                f"timeout and max_output must be above 0, not {timeout}, {max_output}."
+            )
         self._limits = Limits(max_memory, max_processes, max_file_size, min_free_disk)
         for name, limit in self._limits._asdict().items():
             if not (type(limit) is int and limit > 0):
-                raise InvalidInput(f"{name} is a whole number above 0, not {limit!r:.80}.")
+                raise InvalidInput(f"{name} must be a whole number above 0, not {limit!r:.80}.")
         for name, value in (env or {}).items():
             if not isinstance(value, str | os.PathLike):
                 raise InvalidInput(f"env[{name!r}] must be text, not {type(value).__name__}.")
@@ -106,7 +108,9 @@ class Shell(Middleware):
     async def _shell(self, ctx: Context, command: str) -> str:
         """Run a shell command in the workspace. Each starts afresh, and cannot ask for input."""
         if "\0" in command or len(command.encode()) > MAX_COMMAND_BYTES:
-            raise ToolError(f"A command has at most {MAX_COMMAND_BYTES:,} bytes, and no U+0000.")
+            raise ToolError(
+                f"A command may have at most {MAX_COMMAND_BYTES:,} bytes, and no U+0000."
+            )
         folder = self.workspace.folder_for(ctx)
         sandboxed = not await self._problem()
         words = self._limits.words(command, sandboxed=sandboxed)

@@ -169,6 +169,8 @@ def _text(file: Path, label: str) -> str:
             raise InvalidInput(f"{label} has {size:,} bytes; the limit is {MAX_BYTES:,}.")
         return file.read_text("utf-8-sig")
     except UnicodeDecodeError as error:
-        raise InvalidInput(f"{label} is not UTF-8, at byte {error.start}. Save it so.") from None
+        raise InvalidInput(
+            f"{label} is not UTF-8, at byte {error.start}. Save it as UTF-8."
+        ) from None
     except OSError as error:
         raise InvalidInput(f"{label} cannot be read: {error.strerror}.") from None

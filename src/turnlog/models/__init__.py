@@ -77,7 +77,7 @@ def resolve(model: str | Model) -> Model:
     provider, _, name = model.partition(":") if isinstance(model, str) else ("", "", "")
     if not name.strip():
         raise InvalidInput(
-            f'A model is a Model or "provider:name", such as "openai:gpt-6-luna", not {model!r}.'
+            f'A model must be a Model or "provider:name", like "openai:gpt-6-luna", not {model!r}.'
         )
     name = name.strip()
     host = for_model(find_host(provider), name)

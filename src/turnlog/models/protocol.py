@@ -44,13 +44,15 @@ class Settings(Record, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if self.thinking not in (None, "off", "low", "medium", "high"):
             raise InvalidInput(
-                f"thinking is off, low, medium or high, not {self.thinking!r}. "
+                f"thinking must be off, low, medium or high, not {self.thinking!r}. "
                 "Put a provider's other levels in extra=."
             )
         if self.max_tokens is not None and not (
             type(self.max_tokens) is int and self.max_tokens > 0
         ):
-            raise InvalidInput(f"max_tokens is a whole number above 0, not {self.max_tokens!r}.")
+            raise InvalidInput(
+                f"max_tokens must be a whole number above 0, not {self.max_tokens!r}."
+            )
 
     def __or__(self, other: "Settings") -> "Settings":
         """These settings, overridden by those that `other` sets."""

@@ -72,17 +72,17 @@ class RemoteModel(Model, Generic[T]):
         price: Price | None = None,
     ) -> None:
         if not isinstance(name, str) or not name.strip():
-            raise InvalidInput(f"A model's name is text, such as 'gpt-6-luna', not {name!r}.")
+            raise InvalidInput(f"A model's name must be text, such as 'gpt-6-luna', not {name!r}.")
         for option, number in ("timeout", timeout), ("max_concurrency", max_concurrency):
             if not (isinstance(number, int | float) and number > 0):
                 raise InvalidInput(f"{option} must be above 0, not {number!r}.")
         for option, given, kind in ("settings", settings, Settings), ("retry", retry, Retry):
             if not isinstance(given, kind):
-                raise InvalidInput(f"{option} is a {kind.__name__}(...), not {given!r:.80}.")
+                raise InvalidInput(f"{option} must be a {kind.__name__}(...), not {given!r:.80}.")
         if not isinstance(price, Price | None):
-            raise InvalidInput(f"price is a turnlog.Price(...), not {price!r:.80}.")
+            raise InvalidInput(f"price must be a turnlog.Price(...), not {price!r:.80}.")
         if not (api_key is None or isinstance(api_key, str) or callable(api_key)):
-            raise InvalidInput(f"api_key is text or a function, not {type(api_key).__name__}.")
+            raise InvalidInput(f"api_key must be text or a function, not {type(api_key).__name__}.")
         base_url = str(base_url).strip() if base_url else None
         if base_url:
             check_base_url(base_url)

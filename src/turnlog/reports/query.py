@@ -64,7 +64,7 @@ def groupings_of(by: str | Iterable[str]) -> tuple[str, ...]:
     if len(names) > MAX_GROUPINGS:
         raise InvalidInput(f"A report is by {MAX_GROUPINGS} things at most, not {len(names)}.")
     if _KINDS.keys() <= set(names):
-        raise InvalidInput("A report is by tool or by purpose: nothing has both.")
+        raise InvalidInput("A report cannot be grouped by both tool and purpose.")
     return names
 
 

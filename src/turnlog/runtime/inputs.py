@@ -49,7 +49,7 @@ def labels_of(labels: object) -> dict[str, str]:
     checked = {}
     for name, value in labels.items():
         if not name_of("label", name) or ":" in name or "=" in name:
-            raise InvalidInput(f"A label's name is not empty and has no : or =; not {name!r:.80}.")
+            raise InvalidInput(f"A label's name cannot be empty or hold : or =; got {name!r:.80}.")
         checked[name] = name_of(f"label {name:.80}", str(value) if type(value) is int else value)
     return checked
 
@@ -61,7 +61,9 @@ def parse_labels(pairs: Iterable[str]) -> dict[str, str]:
         if not (parts := re.fullmatch(r"([^:=]+)[:=](.*)", pair, re.DOTALL)):
             raise InvalidInput(f"A label is written name:value, not {pair!r:.80}.")
         if labels.setdefault(parts[1], parts[2]) != parts[2]:
-            raise InvalidInput(f"The label {parts[1]!r:.80} is given twice, and has one value.")
+            raise InvalidInput(
+                f"The label {parts[1]!r:.80} is given twice, but can have only one value."
+            )
     return labels
 
 
@@ -80,7 +82,7 @@ def time_of(what: str, value: object) -> float | None:
         if isinstance(moment, int | float) and math.isfinite(moment):
             return float(moment)
     raise InvalidInput(
-        f"`{what}` is Unix seconds, a datetime or a date such as 2027-01-31; not {value!r:.80}."
+        f"`{what}` must be Unix seconds, a datetime or a date like 2027-01-31; not {value!r:.80}."
     )
 
 
@@ -96,7 +98,9 @@ def message_of(item: object, role: Role = "user", by: str | None = None) -> Mess
     if isinstance(item, Media):
         item = Message(role, (item,))
     if not isinstance(item, Message):
-        raise InvalidInput(f"An input is text, Media, a Message or an answer, not {item!r:.80}.")
+        raise InvalidInput(
+            f"An input must be text, Media, a Message or an answer, not {item!r:.80}."
+        )
     if item.role == "tool" or not all(isinstance(block, Text | Media) for block in item.content):
         raise InvalidInput(
             "A message from outside holds only text and media. To give a call its result, "
@@ -109,7 +113,7 @@ def message_of(item: object, role: Role = "user", by: str | None = None) -> Mess
 def notice_of(text: object) -> Message:
     """The application's own words to the model."""
     if not (isinstance(text, str) and text.strip()):
-        raise InvalidInput(f"A notice is some text, not {text!r:.80}.")
+        raise InvalidInput(f"A notice must be text that is not empty, not {text!r:.80}.")
     return message_of(text, "system")
 
 
@@ -121,7 +125,7 @@ def timer_of(
     if isinstance(seconds, bool) or not (
         isinstance(seconds, int | float) and math.isfinite(seconds)
     ):
-        raise InvalidInput(f"after is a number of seconds or a timedelta, not {after!r:.80}.")
+        raise InvalidInput(f"after must be a number of seconds or a timedelta, not {after!r:.80}.")
     key = new_id("timer") if key is None else name_of("key", key)
     return Scheduled(key, notice.text, now + max(seconds, 0), bool(unless_reply))
 

@@ -65,7 +65,7 @@ async def take_in(writer: Writer, ctx: RunContext, jobs: Callable[[], Jobs]) -> 
 
 async def _rewind(writer: Writer, turn: int, *, is_an_edit: bool) -> None:
     if not is_an_edit:
-        raise InvalidInput("rewind= goes with a message, and with no answer.")
+        raise InvalidInput("rewind= needs a message, and cannot be used with an answer.")
     if writer.state.operator is not None:
         raise TakenOver(writer.state.operator)
     await writer.apply(Rewind(turn))

@@ -286,5 +286,5 @@ def longest_hold(holds: Sequence[Hold]) -> Hold:
     """The hold that satisfies all of these."""
     for hold in holds:
         if hold not in HOLDS:
-            raise InvalidInput(f'hold is "sentence", "reply" or None, not {hold!r:.80}.')
+            raise InvalidInput(f'hold must be "sentence", "reply" or None, not {hold!r:.80}.')
     return max(holds, key=HOLDS.index, default=None)

@@ -66,7 +66,7 @@ def check_joins(request: RunRequest, turn: TurnSetup | None) -> None:
     """Refuse a message that would be held behind a wait, and then be read by another model."""
     if (own := setup_of(request)) and not own.fits(turn):
         raise InvalidInput(
-            "This message has a model= or deps= that the waiting turn has not, so it cannot be "
+            "This message has a model= or deps= that the waiting turn lacks, so it cannot be "
             'queued behind it. Answer the waits first, or use if_pending="cancel".'
         )
 
@@ -74,8 +74,8 @@ def check_joins(request: RunRequest, turn: TurnSetup | None) -> None:
 def refusal(labels: list[str]) -> InvalidAnswer:
     """The error for a caller who would continue a turn without these."""
     return InvalidAnswer(
-        f"The turn was begun with more than this call has: {described(labels)}. No log can hold "
-        "those, so give them again, or set them on the Agent so that any process has them."
+        f"The turn needs all that it was begun with, but this run has {described(labels)}. Pass "
+        "what is missing to `run` again, or set it on the Agent so that every process has it."
     )
 
 

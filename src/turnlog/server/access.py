@@ -49,7 +49,7 @@ class Caller:
             raise TypeError(f"A caller's user is text, and operator is a bool; not {self!r:.120}.")
         if self.roles is not True:
             if not is_names(self.roles):
-                raise TypeError(f"roles is a list of names, or True; not {self.roles!r:.120}.")
+                raise TypeError(f"roles must be a list of names, or True; not {self.roles!r:.120}.")
             object.__setattr__(self, "roles", tuple(sorted(self.roles)))
 
     def holds(self, role: str, owner: str) -> bool:
@@ -86,12 +86,14 @@ class AuthGuard:
         self, token: str | None, authenticate: Authenticate | None, origins: Sequence[str]
     ) -> None:
         if token is not None and not re.fullmatch(r"[!-~]+", token):
-            raise InvalidInput("A token is one or more visible ASCII characters, with no spaces.")
+            raise InvalidInput(
+                "A token must be one or more visible ASCII characters, with no spaces."
+            )
         self._token, self._authenticate = token, authenticate
         self.origins = [origin.lower().removesuffix("/") for origin in origins]
         if isinstance(origins, str) or not all(map(_ORIGIN.fullmatch, self.origins)):
             raise InvalidInput(
-                f"origins is a list such as ['http://localhost:3000'], not {origins!r:.200}."
+                f"origins must be a list such as ['http://localhost:3000'], not {origins!r:.200}."
             )
 
     @property
@@ -153,7 +155,9 @@ class AuthGuard:
             found = await run_in_threadpool(self._authenticate, request)
         caller = await found if inspect.isawaitable(found) else found
         if caller is not None and not isinstance(caller, Caller):
-            raise TypeError(f"authenticate gives a Caller or None, not a {type(caller).__name__}.")
+            raise TypeError(
+                f"authenticate must return a Caller or None, not a {type(caller).__name__}."
+            )
         return caller
 
 

@@ -83,9 +83,11 @@ def create_app(
         ```
     """
     if recover_every is not None and not recover_every > 0:
-        raise InvalidInput(f"recover_every is seconds above 0, or None; not {recover_every!r}.")
+        raise InvalidInput(
+            f"recover_every must be a number of seconds above 0, or None; not {recover_every!r}."
+        )
     if not isinstance(retention, Retention | None):
-        raise InvalidInput(f"retention is a Retention(seconds), not {retention!r:.80}.")
+        raise InvalidInput(f"retention must be a Retention(seconds), not {retention!r:.80}.")
     if not (isinstance(a2a, bool) and isinstance(aistio, Aistio | None)):
         raise InvalidInput("a2a is True or False, and aistio is an Aistio(url, ...) or None.")
     for tool in agent.tools.values():

@@ -54,7 +54,7 @@ class Limits:
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             if not (isinstance(value, int | float) and value > 0):
-                raise InvalidInput(f"The limit {name} is a number above 0, not {value!r}.")
+                raise InvalidInput(f"The limit {name} must be a number above 0, not {value!r}.")
 
 
 class TokenBucket:

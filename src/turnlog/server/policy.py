@@ -64,10 +64,10 @@ class Policy:
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             if name not in _TOOL_LISTS and not isinstance(value, bool):
-                raise InvalidInput(f"A policy's {name} is True or False, not {value!r}.")
+                raise InvalidInput(f"A policy's {name} must be True or False, not {value!r}.")
             if name in _TOOL_LISTS and not (value is True or is_names(value)):
                 raise InvalidInput(
-                    f"A policy's {name} is a list of tool names or True, not {value!r}."
+                    f"A policy's {name} must be a list of tool names or True, not {value!r}."
                 )
 
     @property

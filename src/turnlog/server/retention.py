@@ -29,7 +29,9 @@ class Retention:
     def __post_init__(self) -> None:
         for name, value in ("seconds", self.seconds), ("every", self.every):
             if type(value) not in (int, float) or not value > 0:
-                raise InvalidInput(f"A retention's `{name}` is a number above 0, not {value!r}.")
+                raise InvalidInput(
+                    f"A retention's `{name}` must be a number above 0, not {value!r}."
+                )
 
     async def enforce(self, sessions: Sessions) -> NoReturn:
         """Delete what is too old, now and for ever, whether the store is up or not.

@@ -39,9 +39,9 @@ def feedback_in(entries: Iterable[Entry]) -> list[Feedback]:
 def check_opinion(rating: object, comment: object) -> None:
     """Refuse a rating or a comment that cannot be stored."""
     if rating not in ("up", "down", None):
-        raise InvalidInput(f'A rating is "up", "down" or None, not {rating!r:.80}.')
+        raise InvalidInput(f'A rating must be "up", "down" or None, not {rating!r:.80}.')
     if not isinstance(comment, str | None):
-        raise InvalidInput(f"A comment is text, not {comment!r:.80}.")
+        raise InvalidInput(f"A comment must be text, not {comment!r:.80}.")
     if comment and len(comment) > MAX_COMMENT_LENGTH:
         raise InvalidInput(
             f"A comment of {len(comment):,} characters is over the limit of {MAX_COMMENT_LENGTH:,}."

@@ -38,5 +38,5 @@ def changes(labels: Labels, fixed: Collection[str], wanted: Labels) -> dict[str,
             "and cannot be changed."
         )
     if len(labels.keys() | new.keys()) > MAX_LABELS:
-        raise InvalidInput(f"A session has {MAX_LABELS} labels at most.")
+        raise InvalidInput(f"A session may have {MAX_LABELS} labels at most.")
     return new

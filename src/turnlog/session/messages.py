@@ -83,7 +83,7 @@ class Source(Record, frozen=True):
                 raise InvalidInput(f"A source's {name} is text, not {value!r:.80}.")
         if not re.fullmatch(r"[\w.-]{0,64}", self.id):
             raise InvalidInput(
-                f"A source's id is up to 64 letters, digits, _, . or -, not {self.id!r:.80}."
+                f"A source's id must be up to 64 letters, digits, _, . or -, not {self.id!r:.80}."
             )
 
 

@@ -46,7 +46,7 @@ class Price:
             is_amount = type(value) in (int, float) and 0 <= value < math.inf
             if not is_amount and value is not field.default:
                 raise InvalidInput(
-                    f"{field.name} is the dollars for a million tokens, not {value!r:.80}."
+                    f"{field.name} must be the dollars for a million tokens, not {value!r:.80}."
                 )
 
     def cost(self, tokens: Counted) -> float:

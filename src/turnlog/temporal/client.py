@@ -144,7 +144,7 @@ class TemporalAgent:
         order: Order, inputs: Sequence[Input], key: str | None, mode: IfPending, by: str | None
     ) -> Order:
         if mode not in get_args(IfPending):
-            raise InvalidInput(f"if_pending is one of {get_args(IfPending)}, not {mode!r}.")
+            raise InvalidInput(f"if_pending must be one of {get_args(IfPending)}, not {mode!r}.")
         messages, answers = split_inputs(inputs, by)
         if key is not None:
             key = name_of("key", key)

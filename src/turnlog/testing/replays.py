@@ -91,9 +91,9 @@ async def replay(
     ignore = comparison.get("ignore", ())
     for name, number in {"concurrency": concurrency, "repeat": repeat, "limit": limit}.items():
         if not ((type(number) is int and number > 0) or (name == "limit" and number is None)):
-            raise InvalidInput(f"{name} is a whole number above 0, not {number!r:.80}.")
+            raise InvalidInput(f"{name} must be a whole number above 0, not {number!r:.80}.")
     if not (max_cost is None or (isinstance(max_cost, int | float) and 0 < max_cost < math.inf)):
-        raise InvalidInput(f"max_cost is a number of dollars above 0, not {max_cost!r:.80}.")
+        raise InvalidInput(f"max_cost must be a number of dollars above 0, not {max_cost!r:.80}.")
     query = query_of({"user": user, "labels": labels, "since": since})
     if session is not None:
         keys = [key := key_of(DEFAULT_USER if user is None else user, session)]

@@ -36,9 +36,9 @@ class Gate:
         check_seconds("expires_in", self.expires_in)
         check_seconds("remind_after", self.remind_after)
         if not isinstance(self.reason, str | None):
-            raise InvalidInput(f"A gate's reason is text, not {self.reason!r:.80}. Use when=.")
+            raise InvalidInput(f"A gate's reason must be text, not {self.reason!r:.80}. Use when=.")
         if self.when is not None and not callable(self.when):
-            raise InvalidInput(f"when is a function of (ctx, args), not {self.when!r:.80}.")
+            raise InvalidInput(f"when must be a function of (ctx, args), not {self.when!r:.80}.")
 
 
 Approval = bool | str | When | Gate | Sequence[Gate] | None
@@ -59,11 +59,11 @@ def gates_of(approval: Approval) -> tuple[Gate, ...]:
     if isinstance(approval, Sequence) and all(isinstance(gate, Gate) for gate in approval):
         return tuple(cast(Sequence[Gate], approval))
     raise InvalidInput(
-        f"approval is True, a reason, a function or a list of Gates, not {approval!r:.80}."
+        f"approval must be True, a reason, a function or a list of Gates, not {approval!r:.80}."
     )
 
 
 def check_role(role: object) -> None:
     """Refuse a role that nobody could hold."""
     if role is not None and not (isinstance(role, str) and role.strip()):
-        raise InvalidInput(f'A role is a name, such as "supervisor", not {role!r:.80}.')
+        raise InvalidInput(f'A role must be a name, such as "supervisor", not {role!r:.80}.')

@@ -112,7 +112,7 @@ class Tool(Generic[P, R]):
             )
         if self.reconcile is not None and not callable(self.reconcile):
             raise InvalidInput(
-                f"reconcile is a function of (ctx, args), not {self.reconcile!r:.80}."
+                f"reconcile must be a function of (ctx, args), not {self.reconcile!r:.80}."
             )
         if self.stream is not None and not self.terminal:
             raise InvalidInput(f"The tool {self.name!r} has stream= but is not terminal=True.")
@@ -319,7 +319,7 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[Option
     if isinstance(function, Tool):
         return function.replace(**options)
     if not callable(function):
-        raise InvalidInput(f"A tool is a function, an Agent or a Toolset, not {function!r}.")
+        raise InvalidInput(f"A tool must be a function, an Agent or a Toolset, not {function!r}.")
     named = inspect.unwrap(getattr(function, "func", function))
     if isinstance(named, Tool):
         raise InvalidInput(

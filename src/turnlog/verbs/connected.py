@@ -77,7 +77,7 @@ class Connected:
         """
         if self._logs.scope or not (checked := labels_of(labels)):
             raise InvalidInput(
-                "A scope has at least one label, and cannot be given a second scope."
+                "A scope needs at least one label, and cannot be put within another."
             )
         scoped = copy(self)
         scoped._logs = ScopedLogs(self._logs, LabelScope(checked, owner))

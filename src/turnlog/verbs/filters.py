@@ -39,7 +39,7 @@ def query_of(filters: Filters) -> Query:
         raise TypeError(f"Unexpected keyword argument {strange.pop()!r}.")
     for name, choices in ("status", get_args(SessionStatus)), ("reason", get_args(Reason)):
         if (value := filters.get(name)) not in (None, *choices):
-            raise InvalidInput(f"{name} is one of {', '.join(choices)}; not {value!r:.80}.")
+            raise InvalidInput(f"{name} must be one of {', '.join(choices)}; not {value!r:.80}.")
     user, limit = filters.get("user"), filters.get("limit", 100)
     if limit < 1:
         raise InvalidInput(f"limit must be above 0, not {limit!r}.")

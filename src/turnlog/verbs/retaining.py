@@ -40,7 +40,7 @@ class Retaining(Privacy):
             InvalidInput: `older_than` is not a number of seconds.
         """
         if not (isinstance(older_than, int | float) and older_than >= 0):
-            raise InvalidInput(f"older_than is a number of seconds, not {older_than!r}.")
+            raise InvalidInput(f"older_than must be a number of seconds, not {older_than!r}.")
         await self._subscribe(self._logs.unscoped)
         cutoff, count = await self._logs.now() - older_than, 0
         query = Query(user, None if waiting else "idle", updated_before=cutoff)

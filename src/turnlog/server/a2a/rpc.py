@@ -90,7 +90,10 @@ class _Call:
             case "GetExtendedAgentCard":
                 raise refusal(Code.UNSUPPORTED_OPERATION, "This agent has no extended card.")
             case _ if re.fullmatch(r"(Create|Get|List|Delete)TaskPushNotificationConfigs?", method):
-                raise refusal(Code.PUSH_NOTIFICATION_NOT_SUPPORTED, "This agent sends no push.")
+                raise refusal(
+                    Code.PUSH_NOTIFICATION_NOT_SUPPORTED,
+                    "This agent does not send push notifications.",
+                )
             case _:
                 raise refusal(Code.METHOD_NOT_FOUND, f"There is no method {method!r:.80}.")
         return errors.Json(self.envelope(result=result))

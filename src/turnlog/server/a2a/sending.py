@@ -32,7 +32,9 @@ class Sending:
 
     def __init__(self, params: SendParams, connection: Connection, service: Service) -> None:
         if params.configuration.task_push_notification_config:
-            raise refusal(Code.PUSH_NOTIFICATION_NOT_SUPPORTED, "This agent sends no push.")
+            raise refusal(
+                Code.PUSH_NOTIFICATION_NOT_SUPPORTED, "This agent does not send push notifications."
+            )
         self._params, self._connection, self._service = params, connection, service
         self._said, self._answers = params.message.said(), params.message.answers()
         self.task: Task | None = None

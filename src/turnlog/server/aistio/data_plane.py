@@ -56,11 +56,13 @@ class Aistio:
     def __post_init__(self) -> None:
         for name, value in ("url", self.url), ("base_url", self.base_url):
             if not (isinstance(value, str) and re.match(r"https?://[^/\s]", value)):
-                raise InvalidInput(f"Aistio's {name} is an http(s) URL, not {value!r:.80}.")
+                raise InvalidInput(f"Aistio's {name} must be an http(s) URL, not {value!r:.80}.")
         if not (isinstance(self.token, str) and re.fullmatch(r"[!-~]+", self.token)):
             raise InvalidInput("Aistio's token is visible ASCII characters, with no spaces.")
         if not self.heartbeat_seconds > 0:
-            raise InvalidInput(f"heartbeat_seconds is above 0, not {self.heartbeat_seconds!r}.")
+            raise InvalidInput(
+                f"heartbeat_seconds must be above 0, not {self.heartbeat_seconds!r}."
+            )
         if self.grpc:
             import_module("turnlog.server.aistio.stream")  # a missing extra is told of now
 
@@ -124,6 +126,8 @@ class Aistio:
                 await stream.run(target, tls=self.tls, heartbeat_seconds=self.heartbeat_seconds)
             except Exception as error:
                 cause = error.exceptions[0] if isinstance(error, ExceptionGroup) else error
-                logger.warning("The stream to Aistio failed, and its events will keep: %r", cause)
+                logger.warning(
+                    "The stream to Aistio failed, and its events will be sent later: %r", cause
+                )
             failures = 1 if stream.has_delivered else failures + 1
             await asyncio.sleep(pause(failures, 0.25, 30))

@@ -47,7 +47,9 @@ class Stream:
                 await self._write(connect=about)
                 greeting = (await self._read()).connect_ack
             if not greeting.accepted:
-                raise ConnectionRefusedError(f"It refused this instance: {greeting.reason!r:.200}")
+                raise ConnectionRefusedError(
+                    f"Aistio refused this instance: {greeting.reason!r:.200}"
+                )
             async with asyncio.TaskGroup() as group:
                 group.create_task(self._listen())
                 group.create_task(self._report())
@@ -84,7 +86,7 @@ class Stream:
             pass
         stored = {cursor.session_id: cursor.seq for cursor in ack.committed}
         if any(stored.get(session, 0) < seq for session, seq in lasts.items()):
-            raise ConnectionError(f"It did not store a report: {ack.error!r:.200}")
+            raise ConnectionError(f"Aistio did not store a report: {ack.error!r:.200}")
 
     async def _write(self, **payload: Json) -> None:
         who = self._identity
@@ -95,7 +97,7 @@ class Stream:
 
     async def _read(self) -> Any:
         if (message := await self._call.read()) is grpc.aio.EOF:
-            raise ConnectionResetError("It closed the stream.")
+            raise ConnectionResetError("Aistio closed the stream.")
         return message
 
 
