@@ -1,5 +1,6 @@
 """Every Python example in the manual runs: today's, in both languages, and those of 0.1."""
 
+import re
 import subprocess
 
 import pytest
@@ -18,6 +19,10 @@ RELEASED_PAGES = [
 
 def examples(page):
     return blocks_in(page.read_text("utf-8"))
+
+
+def original_of(page):
+    return ROOT / "README.md" if page.stem == "index" else ROOT / "docs" / page.name
 
 
 def git(*arguments):
@@ -69,8 +74,18 @@ def test_no_released_page_is_left_out():
 
 @pytest.mark.parametrize("page", TRANSLATIONS, ids=lambda page: page.stem)
 def test_a_translation_has_the_same_examples(page):
-    original = ROOT / "README.md" if page.stem == "index" else ROOT / "docs" / page.name
-    assert examples(page) == examples(original) != []
+    assert examples(page) == examples(original_of(page)) != []
+
+
+@pytest.mark.parametrize("page", TRANSLATIONS, ids=lambda page: page.stem)
+def test_a_translation_has_the_same_sections_and_rows(page):
+    def outline(path):
+        text = path.read_text("utf-8")
+        if page.stem == "index":
+            text = text[: text.rindex("\n## ")]  # each language lists its own pages
+        return re.findall(r"^(?:## |\||- |```\w+)", text, re.M)
+
+    assert outline(page) == outline(original_of(page))
 
 
 def test_the_respond_example_takes_one_model_call_in_each_turn(tmp_path):
