@@ -186,3 +186,23 @@ async def test_a_call_that_outlives_a_rewind_is_not_given_to_another_reply(shop)
         await agent.rewind("s", turn=2)
         shop.gate.opened.set()
     assert await statuses(agent) == [("lookup", "ok")]
+
+
+async def test_a_background_sub_agent_does_not_begin_after_it_was_cancelled(shop):
+    class Frozen(Process):
+        async def read(self, key, after, limit):
+            if key.part.startswith("call"):
+                await shop.gate.hold()
+            return await super().read(key, after, limit)
+
+        def watch(self, key, wake):
+            return lambda: None
+
+    clerk = agent_of(call("lookup"), "Found", name="clerk", tools=shop.tools)
+    tools, store = [clerk.as_tool(background=True)], Frozen()
+    async with agent_of(call("clerk", task="x"), then="OK", tools=tools, store=store) as agent:
+        await agent.run("Go", **S)
+        await shop.gate.reached.wait()
+        await agent_of(store=store.shared).cancel("s", background=True)
+        shop.gate.opened.set()
+    assert shop.ran == []

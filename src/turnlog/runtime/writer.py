@@ -104,6 +104,8 @@ class Writer:
             version = child.state.version
             child.journal.lease = lease = copy(self.journal.lease)
             lease.on_failure = None  # to lose this race must not fail the session's own turn
+            if not version:  # so that its worker finds it over, and does not begin it
+                child.journal.stage(e.Began(1, call.request.name))
             await child.end_turn(e.Stopped("cancelled"))
             try:
                 await child.commit()
