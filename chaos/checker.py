@@ -3,7 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from itertools import combinations
+from itertools import combinations, takewhile
 
 from chaos.ledger import (
     Abandoned,
@@ -14,6 +14,7 @@ from chaos.ledger import (
     Line,
     Refused,
     Steered,
+    TimerSet,
     Wrong,
 )
 from turnlog import Approve
@@ -24,7 +25,16 @@ from turnlog.stores.protocol import INBOX
 Logs = dict[str, list[Durable]]
 
 _NEVER_RAN = ("denied", "skipped", "cancelled", "expired")
-_NO_BODY = ("clerk", "pick_date")
+_NO_BODY = ("clerk", "pick_date", "transfer")
+_COUNTED = {
+    "compacted": "compactions",
+    "deferred": "background calls",
+    "queued": "queued messages",
+    "handed_off": "hand-offs",
+    "resolved": "unknown calls resolved",
+}
+
+LAST_MESSAGE = "Anything else?"  # which each session is sent once sweeps have nothing left to do
 
 
 def violations(logs: Logs, lines: list[Line]) -> Iterator[Wrong]:
@@ -39,6 +49,24 @@ def violations(logs: Logs, lines: list[Line]) -> Iterator[Wrong]:
     yield from _repeats(logs, remembered)
     yield from _results(events, remembered, {effect.call for effect in effects})
     yield from _needless_losses(events, lines)
+    yield from _timers(logs, lines, lagged)
+
+
+def _timers(logs: Logs, lines: list[Line], lagged: set[str]) -> Iterator[Wrong]:
+    """A caller's timer must have fired by sweeps alone, and a tool's by the end."""
+    by_callers = defaultdict(set)
+    for line in (line for line in lines if isinstance(line, TimerSet)):
+        by_callers[line.session].add(line.text)
+    for session, log in logs.items():
+        texts = [e.text for e in log if e.type == "message" and e.role != "assistant"]
+        results = (e for e in log if e.type == "tool_result" and e.status == "ok")
+        by_tools = {f"timer_{e.id}" for e in results if e.name.startswith("remind")}
+        scheduled = {event.text for event in log if event.type == "scheduled"}
+        unswept = by_callers[session].difference(takewhile(LAST_MESSAGE.__ne__, texts), lagged)
+        for text in unswept | (by_tools | scheduled).difference(texts):
+            yield Wrong("timer lost", f"{text} in {session}")
+        for text in (t for t, count in Counter(texts).items() if t in scheduled and count > 1):
+            yield Wrong("timer fired twice", f"{text} in {session}")
 
 
 def _words(lagged: Lagged) -> list[str]:
@@ -55,6 +83,8 @@ def _lagged_facts(lagged: Lagged) -> Iterator[tuple[object, ...]]:
 
 def _needless_losses(events: list[Durable], lines: list[Line]) -> Iterator[Wrong]:
     abandoned = {c: line.how for line in lines if isinstance(line, Abandoned) for c in line.calls}
+    for event in (event for event in events if event.type == "deferred"):
+        abandoned.pop(event.id, None)  # its turn is meant to leave it
     for event in (event for event in events if event.type == "tool_result"):
         where = f"{event.name} {event.id} in {event.session}"
         if event.status == "unknown" and event.id in abandoned:
@@ -77,6 +107,8 @@ def _acknowledgements(logs: Logs, lines: list[Line]) -> Iterator[Wrong]:
                 facts = [(line.text,)]
             case _:
                 continue
+        if isinstance(line, Acknowledged) and line.reason == "accepted":  # by no turn
+            del facts[0]
         if not all((line.session, *fact) in stored for fact in facts):
             yield Wrong("acknowledged turn lost", repr(line))
 
@@ -87,17 +119,20 @@ def _facts(log: list[Durable]) -> Iterator[tuple[object, ...]]:
             yield event.result.turn, event.result.reason, event.result.text
         elif event.type == "answered":
             yield event.answer.id, type(event.answer).__name__
-        elif event.type == "message" and event.role == "user":
+        elif event.type == "resolved":
+            yield event.id, "Resolve"
+        elif event.type == "message" and event.role != "assistant":
             yield (event.text.split()[-1],)
 
 
 def _repeats(logs: Logs, effects: list[Effect]) -> Iterator[Wrong]:
     runs = defaultdict(list)
     for effect in effects:
-        runs[effect.session, effect.job, effect.tool].append(effect.call)
-    for (session, job, tool), calls in runs.items():
+        runs[effect.session, effect.job, effect.tool, effect.step].append(effect.call)
+    for (session, job, tool, step), calls in runs.items():
         if len(set(calls)) > 1 or len(calls) > (3 if tool == "look_up" else 1):
-            yield Wrong("effect twice", f"{tool} of {job} in {session} ran as {calls}")
+            rule = "step ran twice" if step else "effect twice"
+            yield Wrong(rule, f"{tool} {step} of {job} in {session} ran as {calls}")
     for session, log in logs.items():
         said = Counter(e.text for e in log if e.type == "message" and e.role == "user")
         for text in (text for text, count in said.items() if count > 1):
@@ -109,6 +144,8 @@ def _results(events: list[Durable], effects: list[Effect], ever_ran: set[str]) -
     calls = {event.id: event for event in events if event.type == "tool_call"}
     answers = [event.answer for event in events if event.type == "answered"]
     approved = {answer.id for answer in answers if isinstance(answer, Approve)}
+    deferred = {event.id for event in events if event.type == "deferred"}
+    partial = {event.id for event in events if event.type == "tool_result" and event.partial}
     results = defaultdict(list)
     for event in events:
         if event.type == "tool_result":
@@ -116,15 +153,16 @@ def _results(events: list[Durable], effects: list[Effect], ever_ran: set[str]) -
     for id, call in calls.items():
         where = f"{call.name} {id} in {call.session}: {results[id]}"
         if len(results[id]) != 1:
-            yield Wrong("call without its one result", where)
-        elif results[id][0] in _NEVER_RAN and id in ran:
+            kind = "background call" if id in deferred else "call"
+            yield Wrong(f"{kind} without its one result", where)
+        elif results[id][0] in _NEVER_RAN and id in ran and id not in partial:
             yield Wrong("untrue result", f"{where}, but it ran")
-        elif results[id] == ["ok"] and id not in ever_ran and call.name not in _NO_BODY:
+        elif results[id] == ["ok"] and id not in ever_ran and not call.name.startswith(_NO_BODY):
             yield Wrong("untrue result", f"{where}, but it never ran")
     for effect in effects:
         if effect.call not in calls:
             yield Wrong("effect that is in no log", repr(effect))
-        elif effect.tool == "refund" and effect.call not in approved:
+        elif effect.tool in ("refund", "payout") and effect.call not in approved:
             yield Wrong("effect without approval", repr(effect))
 
 
@@ -138,6 +176,7 @@ def evidence(logs: Logs, lines: list[Line]) -> Counter[str]:
                 seen["acknowledged runs"] += 1
             case Effect():
                 seen["effects"] += 1
+                seen["steps"] += bool(line.step)
                 seen["refunds by sub-agents"] += line.tool == "refund" and "clerk" in line.job
             case Refused():
                 seen[f"callers told {line.error}"] += 1
@@ -153,5 +192,7 @@ def evidence(logs: Logs, lines: list[Line]) -> Counter[str]:
     for event in (event for log in logs.values() for event in log):
         seen["turns taken over"] += event.type == "turn_resumed" and event.cause == "crash"
         seen["unknown results"] += event.type == "tool_result" and event.status == "unknown"
-        seen["compactions"] += event.type == "compacted"
+        seen["timers fired"] += event.type == "unscheduled" and event.fired
+        if event.type in _COUNTED:
+            seen[_COUNTED[event.type]] += 1
     return seen

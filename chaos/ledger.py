@@ -6,12 +6,13 @@ import msgspec
 
 
 class Effect(msgspec.Struct, tag=True):
-    """A tool's body ran."""
+    """A tool's body ran, or one of its steps."""
 
     session: str
     job: str
     tool: str
     call: str
+    step: str = ""
 
 
 class Acknowledged(msgspec.Struct, tag=True):
@@ -27,7 +28,14 @@ class Acknowledged(msgspec.Struct, tag=True):
 
 
 class Steered(msgspec.Struct, tag=True):
-    """A caller was told that this message is kept."""
+    """A caller was told that this message or notice is kept."""
+
+    session: str
+    text: str
+
+
+class TimerSet(msgspec.Struct, tag=True):
+    """A caller was told that this timer is set."""
 
     session: str
     text: str
@@ -71,7 +79,7 @@ class Wrong(msgspec.Struct, tag=True):
     detail: str
 
 
-Line = Effect | Acknowledged | Steered | Attempt | Refused | Abandoned | Lagged | Wrong
+Line = Effect | Acknowledged | Steered | TimerSet | Attempt | Refused | Abandoned | Lagged | Wrong
 
 
 class Ledger:

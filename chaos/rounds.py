@@ -130,10 +130,7 @@ async def _a_result(ledger: Ledger) -> None:
 async def _settle(agent: Agent, ledger: Ledger) -> checker.Logs:
     """Recover by the list alone, then use every session that anyone has heard of, and read it."""
     await asyncio.sleep(LEASE_SECONDS * 2)
-    with suppress(TimeoutError):
-        async with asyncio.timeout(PATIENCE):
-            while await agent.recover():
-                pass
+    await _sweep_to_rest(agent, ledger)
     listed = {info.session: info.status for info in await agent.sessions(limit=10**6)}
     lines = ledger.lines()
     heard = {line.session for line in lines if isinstance(line, Acknowledged | Effect)}
@@ -144,30 +141,53 @@ async def _settle(agent: Agent, ledger: Ledger) -> checker.Logs:
         async with slots:
             try:
                 pending = await agent.pending(session)
+                last_seq = max((event.seq for event in await agent.events(session)), default=0)
                 if listed.get(session) != ("waiting" if pending else "idle"):
                     raise AssertionError(f"it is listed as {listed.get(session)}")
                 try:
                     await caller.answer(pending)
                 except InvalidAnswer:  # Right only if a cancel was still in the inbox.
-                    if (await agent.latest_turn(session)).result.reason != "cancelled":
+                    events = await agent.events(session)
+                    ended = [e for e in events if e.type == "tool_result" and e.seq > last_seq]
+                    if not any("cancelled" in (event.reason or "") for event in ended):
                         raise
-                result = await agent.run("Anything else?", session=session)
-                await caller.answer(result.pending)
-                logs[session] = await _events(agent, session)
+                await agent.run(checker.LAST_MESSAGE, session=session, if_pending="queue")
             except Exception as error:
                 if isinstance(error, UnknownSession) and session in never_replicated:
                     return
                 ledger.note(Wrong("session stuck", f"{session}: {error!r}"))
-                with suppress(Exception):
-                    logs[session] = await _events(agent, session)
 
     await asyncio.gather(*map(settle, heard | listed.keys()))
+    for _ in range(10):  # an answer may wake the agent, whose next step waits again
+        await _sweep_to_rest(agent, ledger)
+        if not (waiting := await agent.sessions(status="waiting", limit=10**6)):
+            break
+        for info in waiting:
+            await caller.guarded(caller.answer(await agent.pending(info.session)))
+    for session in heard | listed.keys():
+        with suppress(UnknownSession):
+            logs[session] = await _events(agent, session)
     return logs
+
+
+async def _sweep_to_rest(agent: Agent, ledger: Ledger) -> None:
+    """Sweep until nothing is due but the deadlines of waits."""
+    deadline = time.monotonic() + PATIENCE
+    while True:
+        await agent.recover()
+        soon = time.time() + PATIENCE
+        listed = await agent.sessions(limit=10**6)
+        if not (due := [i.session for i in listed if i.due is not None and i.due < soon]):
+            return
+        if time.monotonic() > deadline:
+            ledger.note(Wrong("session stuck", f"Sweeps find no rest in {due}."))
+            return
+        await asyncio.sleep(LEASE_SECONDS)
 
 
 async def _events(agent: Agent, session: str) -> list[Durable]:
     events = await agent.events(session)
-    for call in {e.id for e in events if e.type == "tool_call" and e.name == "clerk"}:
+    for call in {e.id for e in events if e.type == "tool_call" and e.name.startswith("clerk")}:
         with suppress(UnknownSession):  # The call was cut off before its sub-agent began.
             events += await agent.events(session, child=call)
     return events

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from chaos.ledger import Abandoned, Ledger
 from turnlog import Conflict
-from turnlog.session.entries import Settled, Started, decode
+from turnlog.session.entries import Settled, Started, Waited, decode
 from turnlog.stores import Batch, Key, Page, PostgresStore, RedisStore, SQLiteStore, Store
 
 
@@ -64,7 +64,7 @@ class Witness:
         except Conflict:
             writer.refused = True
             raise
-        writer.calls -= {result.id for result in results}
+        writer.calls -= {entry.id for entry in entries if isinstance(entry, Settled | Waited)}
         writer.refused = False  # an earlier refusal was of a repeat whose first reply was lost
         if batch.release:
             self._gone(batch.owner, "ended the run")

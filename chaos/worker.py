@@ -10,10 +10,10 @@ from collections.abc import Awaitable
 from multiprocessing.connection import Connection
 
 import turnlog
-from chaos.ledger import Acknowledged, Attempt, Ledger, Refused, Steered, Wrong
-from chaos.shop import PLANS, shop
+from chaos.ledger import Acknowledged, Attempt, Ledger, Refused, Steered, TimerSet, Wrong
+from chaos.shop import PLANS, TIMER_SECONDS, shop
 from chaos.stores import connect
-from turnlog import Agent, Approve, Deny, Pending, Provide, Result
+from turnlog import Agent, Approve, Deny, Pending, Provide, Resolve, Result
 
 CALLERS = 3
 SESSIONS_IN_USE = 12
@@ -38,9 +38,12 @@ class Caller:
             session = f"s{int(time.monotonic()) + self._random.randrange(SESSIONS_IN_USE)}"
             chance = self._random.random()
             if chance < 0.03:
-                await self.guarded(self._agent.cancel(session))
+                await self.guarded(self._agent.cancel(session, background=chance < 0.015))
             elif chance < 0.08:
                 await self.guarded(self._steer(session))
+            elif chance < 0.2:
+                act = self._random.choice([self._notify, self._schedule, self._resolve])
+                await self.guarded(act(session))
             else:
                 await self.guarded(self.order(session))
             await asyncio.sleep(self._random.uniform(0, 0.03))
@@ -51,15 +54,16 @@ class Caller:
         """Send a job, and answer whatever waits in its session, though not before `answer_at`."""
         kind, job = kind or self._random.choice(list(PLANS)), job or self._name("job")
         if_pending = self._random.choices(["raise", "cancel", "queue"], [6, 1, 1])[0]
+        options = {"if_pending": if_pending, "if_running": self._random.choice(["wait", "queue"])}
         try:
-            run = self._agent.run(f"{kind} {job}", session=session, key=job, if_pending=if_pending)
+            run = self._agent.run(f"{kind} {job}", session=session, key=job, **options)
             result = await self._timed("message", session, run)
         except turnlog.PendingCalls as error:
             await self.answer(error.pending)
         else:
             self._acknowledge(result, job=job)
             await asyncio.sleep(answer_at - time.monotonic())
-            await self.answer(result.pending)
+            await self.answer(result.pending or await self._agent.pending(session))
 
     async def answer(self, pending: list[Pending]) -> None:
         """Answer until nothing waits."""
@@ -86,6 +90,21 @@ class Caller:
         text = self._name("note")
         await self._agent.steer(text, session=session)
         self._ledger.note(Steered(session, text))
+
+    async def _notify(self, session: str) -> None:
+        text = self._name("notice")
+        await self._agent.notify(text, session=session, key=text)
+        self._ledger.note(Steered(session, text))
+
+    async def _schedule(self, session: str) -> None:
+        text, after = self._name("timer"), self._random.uniform(0, TIMER_SECONDS)
+        await self._agent.schedule(text, after=after, session=session)
+        self._ledger.note(TimerSet(session, text))
+
+    async def _resolve(self, session: str) -> None:
+        for unknown in await self._agent.unresolved(session=session):
+            result = await self._agent.run(Resolve(unknown.id), session=session)
+            self._acknowledge(result, call=unknown.id, answer="Resolve")
 
     async def _timed(self, kind: str, target: str, run: Awaitable[Result]) -> Result:
         began = time.monotonic()

@@ -3,8 +3,8 @@
 import pytest
 from msgspec.structs import replace
 
-from chaos.checker import violations
-from chaos.ledger import Abandoned, Effect, Lagged, Ledger, Steered
+from chaos.checker import LAST_MESSAGE, violations
+from chaos.ledger import Abandoned, Effect, Lagged, Ledger, Steered, TimerSet
 from chaos.shop import Planner, shop
 from chaos.worker import Caller
 from turnlog import Message, Request, ToolCall
@@ -21,7 +21,7 @@ def ledger(tmp_path):
 async def record(ledger):
     """The events and the ledger of an approved refund."""
     async with shop(MemoryStore(), ledger, busy_seconds=1) as agent:
-        await Caller(agent, ledger, seed=0).order("s1", "refund", "job1")
+        await Caller(agent, ledger, seed=1).order("s1", "refund", "job1")
         return await agent.events("s1"), ledger.lines()
 
 
@@ -83,6 +83,41 @@ def test_lag_excuses_only_what_was_in_the_lagged_writes(record):
     assert broken(events, [*lines, Lagged("s1", "inbox", ['{"text":"note1"}'])]) == set()
     for other in Lagged("s1", "inbox", ['{"text":"note2"}']), Lagged("s2", "inbox", ["note1"]):
         assert broken(events, [*lines, other]) == {"acknowledged turn lost"}
+
+
+async def lasting(ledger, kind):
+    """The events of a job whose waits have been answered, and whose timers have fired."""
+    async with shop(MemoryStore(), ledger, busy_seconds=1) as agent:
+        caller = Caller(agent, ledger, seed=0)
+        await caller.order("s1", kind, "job1")
+        await agent.aclose()
+        await caller.answer(await agent.pending("s1"))
+        await agent.aclose()
+        for timer in await agent.timers("s1"):
+            await agent.schedule(timer.text, after=0, key=timer.key, session="s1")
+        await agent.recover()
+        return await agent.events("s1")
+
+
+async def test_a_timer_that_is_lost_or_fires_twice_is_found(ledger):
+    events, lines = await lasting(ledger, "escalate"), ledger.lines()
+    [fired] = [e for e in events if e.type == "message" and e.role == "system"]
+    assert broken(events, [*lines, TimerSet("s1", fired.text)]) == set()
+    assert broken([*events, fired], lines) == {"timer fired twice"}
+    assert broken([e for e in events if e is not fired], lines) == {"timer lost"}
+    unset = [e for e in events if e is not fired and e.type != "scheduled"]
+    assert broken(unset, lines) == broken(events, [*lines, TimerSet("s1", "t")]) == {"timer lost"}
+    last = replace(fired, message=Message.user(LAST_MESSAGE))
+    assert broken([last, *events], [*lines, TimerSet("s1", fired.text)]) == {"timer lost"}
+
+
+async def test_a_repeated_step_and_a_background_call_with_two_results_or_none_are_found(ledger):
+    events, lines = await lasting(ledger, "defer"), ledger.lines()
+    step = next(line for line in lines if isinstance(line, Effect) and line.step)
+    result = next(e for e in events if e.type == "tool_result" and e.id == step.call)
+    assert (broken(events, lines), broken(events, [*lines, step])) == (set(), {"step ran twice"})
+    for tampered in [*events, result], [event for event in events if event is not result]:
+        assert broken(tampered, lines) == {"background call without its one result"}
 
 
 async def test_an_unpaired_request_is_noted(ledger):
