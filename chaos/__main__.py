@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import math
 import random
 
 from chaos.faults import SERVERS
@@ -15,11 +16,14 @@ def main() -> int:
     parser.add_argument("--stores", nargs="+", choices=SERVERS, default=list(SERVERS))
     parser.add_argument("--faults", type=int, default=1000, help="for each store")
     parser.add_argument("--seed", type=int, default=random.randrange(10**6))
+    parser.add_argument("--seconds", type=float, default=math.inf, help="at most, for each store")
     options = parser.parse_args()
     print(f"Seed {options.seed}", flush=True)
     passed = True
     for store in options.stores:
-        report = asyncio.run(run_round(store, options.faults, options.seed))
+        report = asyncio.run(
+            run_round(store, options.faults, options.seed, seconds=options.seconds)
+        )
         print(f"\n{report}\n{report.examples()}", flush=True)
         control = asyncio.run(run_round(store, UNFENCED_FAULTS, options.seed, fenced=False))
         print(f"Without fencing, where the checker must find violations, {control}", flush=True)

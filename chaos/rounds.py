@@ -2,12 +2,15 @@
 
 import asyncio
 import logging
+import math
 import random
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 
 from chaos import checker, disk
@@ -68,12 +71,15 @@ class Report:
         return "\n".join(f"  {wrong.rule}: {wrong.detail}" for wrong in firsts)
 
 
-async def run_round(store: str, faults: int, seed: int, *, fenced: bool = True) -> Report:
+async def run_round(
+    store: str, faults: int, seed: int, *, fenced: bool = True, seconds: float = math.inf
+) -> Report:
     """Run a round on a store of its own. The seed fixes the faults, though not their timing.
 
+    No fault is injected after `seconds`, and the report says how many were.
     Without fencing the only fault is a pause, so that nothing else can be what breaks a rule.
     """
-    return await disk.on_a_small_disk(_run_round, store, faults, seed, fenced)
+    return await disk.on_a_small_disk(_run_round, store, faults, seed, fenced, seconds)
 
 
 def _plan(store: str, faults: int, fenced: bool, dice: random.Random) -> list[str]:
@@ -87,7 +93,9 @@ def _plan(store: str, faults: int, fenced: bool, dice: random.Random) -> list[st
     return dice.sample(plan[:faults], faults)
 
 
-async def _run_round(small_disk: Path, store: str, faults: int, seed: int, fenced: bool) -> Report:
+async def _run_round(
+    small_disk: Path, store: str, faults: int, seed: int, fenced: bool, seconds: float
+) -> Report:
     logging.basicConfig(level=logging.ERROR)  # What the engine warns of, the checker reports.
     dice, began = random.Random(seed), time.monotonic()
     plan = _plan(store, faults, fenced, dice)
@@ -95,7 +103,8 @@ async def _run_round(small_disk: Path, store: str, faults: int, seed: int, fence
         ledger = Ledger(Path(folder, "ledger.jsonl"))
         tempfile.tempdir = str(small_disk)  # for the servers' folders
         with Site(store, small_disk, ledger, seed, fenced) as site:
-            injected = await _inject(site, plan, ledger, dice)
+            in_time = takewhile(lambda _: time.monotonic() < began + seconds, plan)
+            injected = await _inject(site, in_time, ledger, dice)
             site.stop_workers()
             async with shop(connect(site.url, timeout=PATIENCE), ledger, PATIENCE) as agent:
                 logs = await _settle(agent, ledger)
@@ -104,7 +113,9 @@ async def _run_round(small_disk: Path, store: str, faults: int, seed: int, fence
     return Report(store, time.monotonic() - began, injected, checker.evidence(logs, lines), found)
 
 
-async def _inject(site: Site, plan: list[str], ledger: Ledger, dice: random.Random) -> Counter[str]:
+async def _inject(
+    site: Site, plan: Iterable[str], ledger: Ledger, dice: random.Random
+) -> Counter[str]:
     injected: Counter[str] = Counter()
     try:
         for fault in plan:
