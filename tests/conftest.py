@@ -2,10 +2,13 @@
 
 import os
 import signal
+import subprocess
+from pathlib import Path
 
 import pytest
 
 from tests.kit import Shop
+from tests.upgrade.release import RELEASE
 
 pytest_plugins = ["tests.servers"]
 
@@ -42,3 +45,15 @@ def fail_skips_in_ci(report):
         report.outcome = "failed"
         report.longrepr = f"A skip is a failure in CI: {report.longrepr}"
     return report
+
+
+@pytest.fixture(scope="session")
+def released(tmp_path_factory):
+    """The source of 0.1, from this repository's history."""
+    root = Path(__file__).parents[1]
+    archive = subprocess.run(["git", "archive", RELEASE, "src"], cwd=root, capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"this checkout lacks the commit {RELEASE}")
+    folder = tmp_path_factory.mktemp("released")
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    return folder / "src"

@@ -5,7 +5,7 @@ import os
 import signal
 from pathlib import Path
 
-from turnlog import Agent, Middleware, tool
+from turnlog import Agent, Middleware, __version__, tool
 from turnlog.testing import ScriptedModel, call
 
 
@@ -30,6 +30,8 @@ def refund() -> str:
 def reply(request):
     """Calls the tool that the user names, and then says how the call was settled."""
     last = request.messages[-1]
+    if last.text.startswith("[The background call"):
+        return "heard"
     return last.results[0].status if last.results else call(last.text)
 
 
@@ -41,10 +43,16 @@ class Poison(Middleware):
         return await next(request)
 
 
+Path("versions").write_text(f"turnlog {__version__}")
+tools = [ship, tool(ship, name="resend", idempotent=True), refund]
+tools.append(tool(ship, name="hold", approval=True, expires_in=3600))
+if not __version__.startswith("0.1"):
+    tools.append(tool(ship, name="ship_later", background=True))
+    tools.append(tool(ship, name="resend_later", background=True, idempotent=True))
 agent = Agent(
     ScriptedModel(then=reply),
     name=os.environ["CLERK"],
-    tools=[ship, tool(ship, name="resend", idempotent=True), refund],
+    tools=tools,
     middleware=[Poison()],
     lease_seconds=2,
 )

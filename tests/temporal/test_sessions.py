@@ -9,18 +9,22 @@ from pydantic import BaseModel
 from temporalio.client import WorkflowExecutionStatus, WorkflowUpdateFailedError
 from temporalio.worker import Replayer
 
+from tests.kit import statuses, texts
 from tests.mcp.shops import until
 from turnlog import (
     Agent,
     Approve,
+    Context,
     Deny,
     InvalidAnswer,
     InvalidInput,
     Media,
     Message,
     ModelError,
+    OutcomeUnknown,
     PendingCalls,
     Provide,
+    Resolve,
     TurnlogError,
     UnknownSession,
     tool,
@@ -305,3 +309,110 @@ async def test_what_is_not_an_order_does_not_block_the_session(working, remote, 
         with pytest.raises(WorkflowUpdateFailedError):
             await workflow.execute_update("ask", {"verb": "approve"})
         assert (await remote.run(Approve(wait.id), session="s")).text == "ok"
+
+
+# Conversations that last
+
+
+async def heard(agent):
+    return [text.splitlines()[-1] for text in await said(agent, "assistant")]
+
+
+async def test_a_cancel_does_not_wait_for_the_next_heartbeat(working, client, name, shop):
+    remote = TemporalAgent(client, name, heartbeat_seconds=3600)
+    async with working(call("slow"), tools=[shop.slow]):
+        turn = asyncio.create_task(remote.run("go", session="s"))
+        await shop.gate.reached.wait()
+        await remote.cancel("s")
+        assert (await asyncio.wait_for(turn, 20)).reason == "cancelled"  # the SDK's are 60 s apart
+
+
+async def test_timers_fire_once_and_notices_are_answered(working, remote, workflow):
+    async def remind(ctx: Context) -> None:
+        await ctx.schedule("from the tool", after=0)
+
+    async with working(call("remind"), tools=[remind]) as agent:
+        with pytest.raises(UnknownSession):
+            await remote.notify("news", session="s")
+        await remote.run("go", session="s", labels={"tenant": "acme"})
+        await workflow.result()
+        await remote.schedule("never", after=3600, key="k", session="s")
+        assert (await remote.notify("news", session="s", key="n")).text.endswith("news")
+        assert await remote.notify("news", session="s", key="n") is None
+        await remote.schedule("from the client", after=1, session="s")
+        assert [await remote.unschedule("k", session="s") for _ in range(2)] == [True, False]
+        await workflow.result()
+        assert await heard(agent) == ["ok", "from the tool", "news", "from the client"]
+        assert len(await agent.sessions(labels={"tenant": "acme"})) == 1
+    await Replayer(workflows=[SessionWorkflow]).replay_workflow(await workflow.fetch_history())
+
+
+async def test_a_cancel_leaves_the_timers_that_waited_behind_the_turn(
+    working, remote, workflow, shop
+):
+    async with working(call("slow"), tools=[shop.slow]) as agent:
+        await remote.send("go", session="s")
+        await shop.gate.reached.wait()
+        setting = asyncio.create_task(remote.schedule("later", after=3600, key="k", session="s"))
+        async for event in workflow.fetch_history_events(wait_new_event=True):
+            if event.HasField("workflow_execution_update_accepted_event_attributes"):
+                break
+        await remote.cancel("s")
+        assert [await setting] == [timer.key for timer in await agent.timers("s")]
+
+
+async def test_a_reminder_is_given_once(working, remote, workflow):
+    async with working(call("refund"), tools=[refund.replace(remind_after=1)]) as agent:
+        await remote.run("go", session="s")
+        await workflow.result()
+        assert [event.type for event in await agent.events("s")].count("reminder") == 1
+
+
+async def test_a_burst_gets_one_reply(working, remote, workflow, shop):
+    async with working(shop.gate.line("first")) as agent:
+        await remote.send("a", session="s", if_running="queue")
+        await shop.gate.reached.wait()
+        for text in "bcb":
+            await remote.send(text, session="s", key=text, if_running="queue")
+        shop.gate.opened.set()
+        await workflow.result()
+        assert await texts(agent) == ["a", "first", "b", "c", "c"]
+
+
+async def test_a_background_call_is_looked_at_only_once_a_heartbeat(working, client, name, shop):
+    remote = TemporalAgent(client, name, heartbeat_seconds=3600)
+    workflow = client.get_workflow_handle(remote.workflow_id("s"))
+    tools = [tool(shop.slow, background=True, approval=True)]
+    async with working(call("slow"), tools=tools) as agent:
+        await remote.run("go", session="s")
+        [wait] = await agent.pending("s")
+        assert (await remote.run(Approve(wait.id), session="s")).reason == "accepted"
+        assert (await remote.run("well?", session="s")).text == "well?"
+        events = (await workflow.fetch_history()).events
+        timers = [e.timer_started_event_attributes.start_to_fire_timeout.seconds for e in events]
+        assert min(filter(None, timers)) > 3000
+        shop.gate.opened.set()
+    assert await heard(agent) == ["deferred", "well?", "finally"]
+
+
+async def test_a_cancel_ends_background_calls_if_it_is_told_to(working, remote, workflow, shop):
+    async with working(call("slow"), tools=[tool(shop.slow, background=True)]) as agent:
+        await remote.run("go", session="s")
+        await remote.cancel("s", background=True)
+        await workflow.result()
+        assert await statuses(agent) == [("slow", "unknown")]
+
+
+async def test_a_hand_off_a_question_and_a_resolution(working, remote):
+    @tool(resumable=True)
+    async def charge(ctx: Context) -> None:
+        raise OutcomeUnknown(f"no reply about {await ctx.input('How much?', int)}")
+
+    billing = Agent(ScriptedModel(call("charge"), then=echo), name="billing", tools=[charge])
+    async with working(call("transfer_to_billing"), handoffs=[billing]) as agent:
+        [question] = (await remote.run("go", session="s")).pending
+        result = await remote.run(Provide(question.id, 5), session="s")
+        assert (result.agent, result.text) == ("billing", "unknown")
+        [unknown] = await agent.unresolved()
+        assert (await remote.run(Resolve(unknown.id, "paid"), session="s")).reason == "accepted"
+        assert await agent.unresolved() == []

@@ -8,11 +8,14 @@ import sys
 from pathlib import Path
 
 import pytest
+from temporalio.worker import Replayer
 
+from tests.kit import statuses
 from tests.mcp.shops import until
 from tests.servers import free_port
 from turnlog import Approve, Sessions, TurnlogError
 from turnlog.temporal import TemporalAgent
+from turnlog.temporal.workflow import SessionWorkflow
 
 COMMAND = [sys.executable, "-m", "turnlog", "worker", str(Path(__file__).with_name("clerk.py"))]
 
@@ -71,6 +74,44 @@ async def test_a_worker_killed_in_a_tool_is_replaced(workers, remote, tool, stat
     assert workers.ledger() == ["ship"] * runs
 
 
+@pytest.mark.parametrize(
+    ("tool", "status", "runs"), [("ship_later", "unknown", 1), ("resend_later", "ok", 2)]
+)
+async def test_a_worker_killed_in_a_background_call_is_replaced(
+    workers, client, remote, tool, status, runs
+):
+    first = workers.start()
+    assert (await remote.run(tool, session="s")).text == "deferred"
+    await until(workers.ledger)
+    first.kill()
+    await ended(first)
+    (workers.folder / "go").touch()
+    workers.start()
+    await drained(client, remote)
+    async with Sessions() as sessions:
+        assert await statuses(sessions) == [(tool, status)]
+    assert (await transcript(), workers.ledger()) == ([tool, "deferred", "heard"], ["ship"] * runs)
+
+
+async def test_a_workflow_that_the_first_release_began_goes_on(workers, client, remote, released):
+    environment = workers.environment
+    workers.environment = environment | {"PYTHONPATH": str(released)}
+    old, handle = workers.start(), client.get_workflow_handle(remote.workflow_id("s"))
+    await remote.send("ship", session="s")
+    await until(workers.ledger)
+    await remote.cancel("s")
+    assert (await remote.run("hold", session="s")).reason == "suspended"
+    run_id = (await handle.describe()).run_id
+    assert "turnlog 0.1" in (workers.folder / "versions").read_text()
+    old.kill()
+    await ended(old)
+    workers.environment = environment
+    workers.start()
+    await remote.schedule("refund", after=3600, session="s")
+    assert (await handle.describe()).run_id == run_id
+    await Replayer(workflows=[SessionWorkflow]).replay_workflow(await handle.fetch_history())
+
+
 async def test_an_approval_given_while_no_worker_runs_takes_effect_once(workers, client, remote):
     first = workers.start()
     (wait,) = (await remote.run("refund", session="s")).pending
@@ -120,6 +161,8 @@ async def test_a_turn_that_kills_every_worker_is_given_up(workers, client, name)
     with pytest.raises(TurnlogError, match="lost 4 workers"):
         await turn
     assert workers.ledger() == ["poison"] * 4
+    async with Sessions() as sessions:
+        assert (await sessions.latest_turn("s")).result.reason == "failed"
     assert (await remote.run("refund", session="s")).reason == "suspended"
 
 

@@ -12,7 +12,6 @@ import pytest
 
 from tests.feed import reading
 from tests.stores.logs import until
-from tests.upgrade.release import RELEASE
 from turnlog import Sessions
 
 ROOT = Path(__file__).parents[2]
@@ -89,17 +88,6 @@ class Site:
         self.workers.append(worker := Worker(process))
         assert Path(await worker.source()).is_relative_to(source)
         return worker
-
-
-@pytest.fixture(scope="session")
-def released(tmp_path_factory):
-    """The source of 0.1, from this repository's history."""
-    archive = subprocess.run(["git", "archive", RELEASE, "src"], cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        pytest.skip(f"this checkout lacks the commit {RELEASE}")
-    folder = tmp_path_factory.mktemp("released")
-    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-    return folder / "src"
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypedDict
 
 from temporalio import activity
 from temporalio.common import RawValue
@@ -20,7 +20,9 @@ from turnlog.errors import (
     UnknownSession,
 )
 from turnlog.runtime.stream import StartedTurn
+from turnlog.session.admission import MAX_CRASHES
 from turnlog.session.result import Result, TurnInfo
+from turnlog.sessions import Sessions
 from turnlog.temporal.orders import ACTIVITY, Failure, Order, Outcome, fits, pack, unpack
 from turnlog.tools.output import as_json
 
@@ -29,8 +31,17 @@ logger = logging.getLogger("turnlog")
 _REFUSALS = (InvalidAnswer, InvalidInput, PendingCalls, UnknownSession)
 
 
+class _Where(TypedDict):
+    session: str
+    user: str
+
+
 class GivenUp(TurnlogError):
     """A turn has lost its worker too often."""
+
+
+class WakeFailed(TurnlogError):
+    """A turn that a wake ran has failed. The next attempt tries it again, and learns why."""
 
 
 class Turns:
@@ -59,8 +70,9 @@ class Attempt:
 
     def __init__(self, agent: Agent[Any, Any], order: Order) -> None:
         self._agent, self._order = agent, order
+        self._where: _Where = {"session": order.session, "user": order.user}
         self._number = activity.info().attempt
-        self._admitted = False
+        self._admitted = self._dropped = False
 
     async def outcome(self) -> Outcome:
         order, outcome = self._order, Outcome()
@@ -73,40 +85,80 @@ class Attempt:
             trace = not isinstance(error, TurnlogError)
             logger.error("Session %r: %s", order.session, error, exc_info=trace)
             outcome = Outcome(failure=Failure.of(error))
-            if order.verb == "wake" and not self._admitted:
-                return outcome  # with the same deadline it would only fail again, at once
-        return outcome.replace(deadline=_deadline(await self._latest()))
+        return outcome.replace(deadline=await self._next_wake(), dropped=self._dropped)
 
     async def _act(self) -> Result[Any] | None:
-        agent, order = self._agent, self._order
-        if order.verb == "interrupt":
-            with suppress(UnknownSession):
-                await agent.cancel(order.session, user=order.user)
-            return None
-        if order.verb == "cancel":
-            await self._cancel()
-            return None
-        if order.verb == "wake" and not await self._is_due(await self._latest()):
-            return None  # answered elsewhere; what has happened since is not ours to continue
-        started = await agent.start(
-            *order.messages,
-            *order.answers,
-            session=order.session,
-            user=order.user,
-            key=order.key,
-            if_pending=order.if_pending,
-        )
+        agent, order, where = self._agent, self._order, self._where
+        match order.verb:
+            case "run":
+                return await (self._run_burst() if order.burst else self._run(order))
+            case "wake":
+                return await self._wake()
+            case "notify":
+                await Sessions.notify(agent, order.text, **where, key=order.key)  # only stores it
+                return await self._wake()
+            case "schedule":
+                after = order.due - await agent.now()
+                await agent.schedule(
+                    order.text, after=after, key=order.key, unless_reply=order.unless_reply, **where
+                )
+            case "unschedule":
+                self._dropped = await agent.unschedule(order.key or "", **where)
+            case "interrupt":
+                with suppress(UnknownSession):
+                    await agent.cancel(**where)
+            case "cancel":
+                await self._cancel()
+        return None
+
+    async def _run(self, order: Order) -> Result[Any]:
+        started = await self._agent.start(
+            *order.messages, *order.answers, **self._where,
+            key=order.key, if_pending=order.if_pending, labels=order.labels,
+        )  # fmt: skip
         self._admitted = True
         result = await self._result(started)
         if result.reason == "failed" and self._number > 1:  # with no error: it was not even tried
             raise GivenUp(f"The turn has failed: {result.stop_reason}.")
         return result
 
-    async def _is_due(self, turn: TurnInfo | None) -> bool:
-        """Whether a deadline has passed, or an earlier attempt to settle it was left unfinished."""
-        if turn and self._number > 1 and (turn.result is None or turn.result.reason == "failed"):
-            return True
-        return (deadline := _deadline(turn)) is not None and deadline <= await self._agent.now()
+    async def _run_burst(self) -> Result[Any]:
+        """Store each order's messages under its own key, and answer them all in one turn."""
+        orders = [self._order, *self._order.burst]
+        for order in orders:
+            try:
+                await self._agent.append(*order.messages, **self._where, key=order.key)
+            except InvalidInput as error:  # a guard's refusal is of that message alone
+                logger.error("Session %r: %s", order.session, error)
+        labels = {name: value for order in orders for name, value in (order.labels or {}).items()}
+        return await self._run(self._order.then("wake").replace(labels=labels))
+
+    async def _wake(self) -> Result[Any] | None:
+        """Do what is due, and no more: what was left unfinished elsewhere is not ours to retry."""
+        if (turn := await self._latest()) is None:
+            return None
+        if self._number > 1 and turn.result and turn.result.reason == "failed":
+            return await self._run(self._order.then("wake"))
+        results: list[Result[Any]] = []
+        with suppress(SessionBusy):  # its writer lives, and the next wake looks again
+            results = await self._agent.recover(**self._where)
+        if results and results[-1].reason == "failed":
+            self._admitted = True
+            error = GivenUp if turn.crashes >= MAX_CRASHES else WakeFailed
+            raise error(f"The turn has failed: {results[-1].stop_reason}.")
+        return results[-1] if results else None
+
+    async def _next_wake(self) -> float | None:
+        """The next deadline. While work runs outside any activity, a heartbeat later at most."""
+        if (turn := await self._latest()) is None or turn.due is None:
+            return None
+        now = await self._agent.now()
+        soon = now + self._order.heartbeat_seconds
+        if turn.due > now:
+            return turn.due
+        if self._order.verb == "wake":  # what is due still could not be done, so do not hurry
+            return min(turn.deadline, soon) if turn.deadline and turn.deadline > now else soon
+        return now if turn.owes_turn else min(turn.deadline or soon, soon)
 
     async def _result(self, started: StartedTurn[Any]) -> Result[Any]:
         try:
@@ -129,24 +181,21 @@ class Attempt:
             return True  # it is in no log yet, and nobody would hear that it was given up
         if self._number >= self._order.attempts:
             return False
-        return error.retryable if isinstance(error, ModelError) else not self._admitted
+        if isinstance(error, ModelError):
+            return error.retryable
+        return isinstance(error, WakeFailed) or not self._admitted
 
     async def _cancel(self) -> None:
         """A dead worker's lease may still stand, so take the session to see the cancel through."""
-        agent, order = self._agent, self._order
-        if await self._latest() and await agent.cancel(order.session, user=order.user):
-            await agent.append(session=order.session, user=order.user)
+        agent, background = self._agent, self._order.background
+        if await self._latest() and await agent.cancel(**self._where, background=background):
+            await agent.append(**self._where)
 
     async def _latest(self) -> TurnInfo | None:
         try:
-            return await self._agent.latest_turn(self._order.session, user=self._order.user)
+            return await self._agent.latest_turn(**self._where)
         except UnknownSession:
             return None
-
-
-def _deadline(turn: TurnInfo | None) -> float | None:
-    waits = turn.pending if turn else []
-    return min((wait.expires_at for wait in waits if wait.expires_at is not None), default=None)
 
 
 async def _beat(seconds: float) -> None:

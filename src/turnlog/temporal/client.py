@@ -1,7 +1,9 @@
 """`TemporalAgent`: the verbs of an agent that runs on Temporal workers."""
 
 import asyncio
-from collections.abc import Sequence
+import time
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
 from typing import Any, Literal, get_args
 
 from temporalio.client import Client, WithStartWorkflowOperation, WorkflowUpdateFailedError
@@ -11,12 +13,12 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from turnlog.agent import Input
 from turnlog.errors import InvalidInput
-from turnlog.runtime.inputs import key_of, name_of, split_inputs
+from turnlog.runtime.inputs import key_of, labels_of, name_of, notice_of, split_inputs, timer_of
 from turnlog.session.commands import UNNAMED, IfPending
 from turnlog.session.messages import new_id
 from turnlog.session.result import Result
 from turnlog.temporal import orders
-from turnlog.temporal.orders import Backlog, Order, Outcome, pack, unpack
+from turnlog.temporal.orders import Backlog, Order, Outcome, Verb, pack, unpack
 from turnlog.temporal.workflow import SessionWorkflow
 from turnlog.verbs.connected import DEFAULT_USER
 
@@ -66,6 +68,7 @@ class TemporalAgent:
         key: str | None = None,
         if_pending: IfPending = "raise",
         by: str | None = None,
+        labels: Mapping[str, str | int] | None = None,
     ) -> Result[Any]:
         """Run a turn on a worker, as `Agent.run` does and with its errors.
 
@@ -78,14 +81,13 @@ class TemporalAgent:
             key: Makes a message safe to send twice.
             if_pending: What a message does while calls wait, as in `RunOptions`.
             by: Who gives the answers, for the record.
+            labels: Added to the session's labels.
 
         Returns:
             How the run ended. Its `output` is plain JSON.
         """
         order = self._with_inputs(self._order("run", user, session), inputs, key, if_pending, by)
-        outcome = await self._ask(self.workflow_id(session, user=user), order.replace(reply=True))
-        if outcome.failure:
-            raise outcome.failure.error(session)
+        outcome = await self._outcome(order.replace(labels=labels_of(labels)))
         assert outcome.result
         return outcome.result
 
@@ -97,6 +99,8 @@ class TemporalAgent:
         key: str | None = None,
         if_pending: IfPending = "queue",
         by: str | None = None,
+        labels: Mapping[str, str | int] | None = None,
+        if_running: Literal["wait", "queue"] = "wait",
     ) -> None:
         """Return once Temporal has stored the inputs, whether or not any worker runs.
 
@@ -109,11 +113,96 @@ class TemporalAgent:
             key: Makes a message safe to send twice.
             if_pending: What a message does while calls wait, as in `RunOptions`.
             by: Who gives the answers, for the record.
-        """
-        order = self._order("run", user, session)
-        await self._signal(self._with_inputs(order, inputs, key, if_pending, by))
+            labels: Added to the session's labels.
+            if_running: With `"queue"`, the messages that come while a turn runs get one reply.
 
-    async def cancel(self, session: str, *, user: str = DEFAULT_USER) -> None:
+        Raises:
+            InvalidInput: An input or an option is not valid.
+        """
+        if if_running not in ("wait", "queue"):
+            raise InvalidInput(f"if_running is 'wait' or 'queue', not {if_running!r}.")
+        order = self._with_inputs(self._order("run", user, session), inputs, key, if_pending, by)
+        queues = if_running == if_pending == "queue" and bool(order.messages) and not order.answers
+        await self._signal(order.replace(labels=labels_of(labels), queues=queues))
+
+    async def notify(
+        self, text: str, *, session: str, user: str = DEFAULT_USER, key: str | None = None
+    ) -> Result[Any] | None:
+        """Wake the agent with the application's own words. Like `run`, it waits for a worker.
+
+        Args:
+            text: What the agent is told. The user does not see it.
+            session: The session's name.
+            user: Whose session it is.
+            key: Makes it safe to send twice.
+
+        Returns:
+            How its turn ended, or `None` if that could not begin at once.
+
+        Raises:
+            UnknownSession: There is no such session.
+            InvalidInput: A guard blocked the text.
+        """
+        key = new_id("key") if key is None else name_of("key", key)
+        order = self._order("notify", user, session).replace(text=notice_of(text).text, key=key)
+        return (await self._outcome(order)).result
+
+    async def schedule(
+        self,
+        text: str,
+        *,
+        after: float | timedelta,
+        session: str,
+        user: str = DEFAULT_USER,
+        key: str | None = None,
+        unless_reply: bool = False,
+    ) -> str:
+        """Set a timer, which Temporal fires once, as a `notify`. It waits for a worker.
+
+        Args:
+            text: What the agent is told then.
+            after: Seconds from now.
+            session: The session's name.
+            user: Whose session it is.
+            key: Names the timer. One with the same key is replaced.
+            unless_reply: Drop it when the user next writes.
+
+        Returns:
+            The timer's key.
+
+        Raises:
+            UnknownSession: There is no such session.
+            InvalidInput: A guard blocked the text.
+        """
+        timer = timer_of(notice_of(text), after, key, unless_reply, time.time())
+        order = self._order("schedule", user, session)
+        await self._outcome(
+            order.replace(
+                text=timer.text, key=timer.key, due=timer.due, unless_reply=timer.unless_reply
+            )
+        )
+        return timer.key
+
+    async def unschedule(self, key: str, *, session: str, user: str = DEFAULT_USER) -> bool:
+        """Drop a timer. It waits for a worker.
+
+        Args:
+            key: The timer's key.
+            session: The session's name.
+            user: Whose session it is.
+
+        Returns:
+            Whether there was a timer with this key.
+
+        Raises:
+            UnknownSession: There is no such session.
+        """
+        order = self._order("unschedule", user, session).replace(key=name_of("key", key))
+        return (await self._outcome(order)).dropped
+
+    async def cancel(
+        self, session: str, *, user: str = DEFAULT_USER, background: bool = False
+    ) -> None:
         """Cancel the turn that runs or waits, and drop the inputs that no worker has begun.
 
         It returns once Temporal has stored the cancel. Inputs sent after that are not affected.
@@ -121,8 +210,14 @@ class TemporalAgent:
         Args:
             session: The session's name.
             user: Whose session it is.
+            background: Whether to cancel the background calls too.
+
+        Raises:
+            InvalidInput: `background` is not `True` or `False`.
         """
-        await self._signal(self._order("cancel", user, session))
+        if not isinstance(background, bool):
+            raise InvalidInput(f"background is True or False, not {background!r:.80}.")
+        await self._signal(self._order("cancel", user, session).replace(background=background))
 
     def workflow_id(self, session: str, *, user: str = DEFAULT_USER) -> str:
         """Name the session's workflow, for Temporal's own tools.
@@ -136,7 +231,7 @@ class TemporalAgent:
         """
         return orders.workflow_id(self.task_queue, *key_of(user, session)[:2])
 
-    def _order(self, verb: Literal["run", "cancel"], user: str, session: str) -> Order:
+    def _order(self, verb: Verb, user: str, session: str) -> Order:
         return Order(verb, user, session, *self._terms)
 
     @staticmethod
@@ -161,6 +256,13 @@ class TemporalAgent:
             start_signal="send",
             start_signal_args=[_packed(order)],
         )
+
+    async def _outcome(self, order: Order) -> Outcome:
+        workflow_id = self.workflow_id(order.session, user=order.user)
+        outcome = await self._ask(workflow_id, order.replace(reply=True))
+        if outcome.failure:
+            raise outcome.failure.error(order.session)
+        return outcome
 
     async def _ask(self, workflow_id: str, order: Order) -> Outcome:
         packed, update_id = _packed(order), new_id("update")

@@ -16,6 +16,8 @@ from turnlog.session.text import to_json
 
 R = TypeVar("R")
 
+Verb = Literal["run", "cancel", "interrupt", "wake", "notify", "schedule", "unschedule"]
+
 ACTIVITY = "turnlog.turn"
 MOVING = "turnlog.moving"  # the type of a refusal that means: ask again in a moment
 MAX_BYTES = 1_500_000  # Temporal takes 2 MiB, and a payload codec needs some room
@@ -27,12 +29,17 @@ class Order(Record, frozen=True):
     """One thing to do to a session. Carrying it out twice does no more than doing it once.
 
     Attributes:
-        verb: `wake` settles the waits that are past their deadline. `interrupt` posts a cancel
-            to the turn that another activity runs.
+        verb: `wake` does what has come due, as a sweep would. `interrupt` posts a cancel to the
+            turn that another activity runs.
+        key: The idempotency key, or the key of a timer.
         reply: Someone waits for the result. Otherwise it is not copied into Temporal's history.
+        queues: It may share one turn with the messages beside it in the queue.
+        burst: The orders that came behind it, and share its turn.
+        text: That of a notice, or of a timer that is `due` then, in Unix seconds.
+        background: For a cancel, whether it ends the background calls too.
     """
 
-    verb: Literal["run", "cancel", "interrupt", "wake"]
+    verb: Verb
     user: str
     session: str
     heartbeat_seconds: Annotated[float, msgspec.Meta(ge=1, le=86400)]
@@ -42,6 +49,13 @@ class Order(Record, frozen=True):
     key: str | None = None
     if_pending: IfPending = "raise"
     reply: bool = False
+    labels: dict[str, str] | None = None
+    queues: bool = False
+    burst: list["Order"] = []
+    text: str = ""
+    due: float = 0.0
+    unless_reply: bool = False
+    background: bool = False
 
     def then(self, verb: Literal["cancel", "interrupt", "wake"]) -> "Order":
         """Another order for the same session."""
@@ -83,12 +97,14 @@ class Outcome(Record, frozen=True):
     """How an order ended.
 
     Attributes:
-        deadline: When the session's next wait expires, by its log.
+        deadline: When the session is next to be woken, by its log.
+        dropped: Whether `unschedule` found its timer.
     """
 
     result: Result[Any] | None = None
     failure: Failure | None = None
     deadline: float | None = None
+    dropped: bool = False
 
 
 class Backlog(Record, frozen=True):

@@ -1,5 +1,6 @@
 """A Temporal worker for one agent."""
 
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from datetime import timedelta
@@ -30,8 +31,8 @@ async def running_worker(
         client: A connected Temporal client.
         task_queue: By default `turnlog-` and the agent's name.
         concurrency: The most turns at once.
-        grace_seconds: How long running turns get to end after the block. Those that take longer are
-            not cancelled: another worker takes them over.
+        grace_seconds: How long running turns and background calls get to end after the block.
+            Those that take longer are not cancelled: another worker takes them over.
 
     Yields:
         Temporal's worker, which is running.
@@ -46,8 +47,12 @@ async def running_worker(
         # The next workflow task waits this long for a dead worker before another may take it.
         sticky_queue_schedule_to_start_timeout=timedelta(seconds=2),
     )
+    deadline = 0.0
     try:
         async with worker:
-            yield worker
+            try:
+                yield worker
+            finally:
+                deadline = time.monotonic() + grace_seconds
     finally:
-        await agent.aclose(timeout=0)
+        await agent.aclose(timeout=max(deadline - time.monotonic(), 0))

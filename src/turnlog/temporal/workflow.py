@@ -14,8 +14,10 @@ from temporalio import workflow
 from temporalio.common import RawValue, RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError
 
+from turnlog.session.text import to_json
 from turnlog.temporal.orders import (
     ACTIVITY,
+    MAX_BYTES,
     MOVING,
     Backlog,
     Failure,
@@ -31,6 +33,7 @@ RETRIES = RetryPolicy(  # about a day in all
     backoff_coefficient=1.5, maximum_interval=timedelta(minutes=5), maximum_attempts=300
 )
 
+_OF_TIMERS = ("schedule", "unschedule")  # a cancel leaves timers alone
 _DROPPED = Outcome(
     failure=Failure("TurnlogError", "The session was cancelled before this had a result.")
 )
@@ -44,6 +47,7 @@ class SessionWorkflow:
         self._alarm = handed.alarm
         self._queue = deque(self._with_reply(order) for order in handed.orders)
         self._activity: workflow.ActivityHandle[RawValue] | None = None
+        self._verb = ""  # of that activity
         self._interruption: workflow.ActivityHandle[RawValue] | None = None
 
     @workflow.run
@@ -53,7 +57,7 @@ class SessionWorkflow:
                 await self._until_there_is_work()
                 continue
             order, reply = self._queue.popleft()
-            reply.set_result(await self._carry_out(order))
+            reply.set_result(await self._carry_out(self._with_burst(order)))
             if workflow.info().is_continue_as_new_suggested():
                 await self._move_on()
 
@@ -76,14 +80,27 @@ class SessionWorkflow:
             raise ApplicationError("The workflow is about to continue as new.", type=MOVING)
 
     def _accept(self, order: Order) -> asyncio.Future[Outcome]:
+        kept: list[tuple[Order, asyncio.Future[Outcome]]] = []
         if order.verb == "cancel":
             while self._queue:
-                self._queue.pop()[1].set_result(_DROPPED)
-            if self._activity:
+                if (waiting := self._queue.pop())[0].verb in _OF_TIMERS:
+                    kept.insert(0, waiting)
+                else:
+                    waiting[1].set_result(_DROPPED)
+            if self._activity and self._verb not in _OF_TIMERS:
                 self._activity.cancel()
                 self._interrupt(order)
-        self._queue.append(self._with_reply(order))
-        return self._queue[-1][1]
+        self._queue += [accepted := self._with_reply(order), *kept]
+        return accepted[1]
+
+    def _with_burst(self, order: Order) -> Order:
+        """The order, with those right behind it that share its turn. Nobody waits for those."""
+        burst, size = [], len(to_json(order))
+        while order.queues and self._queue and self._queue[0][0].queues:
+            if (size := size + len(to_json(self._queue[0][0]))) > MAX_BYTES:
+                break
+            burst.append(self._queue.popleft()[0])
+        return order.replace(burst=burst)
 
     def _interrupt(self, cancel: Order) -> None:
         """Send the cancel through the store too, since the next heartbeat may be far off."""
@@ -128,7 +145,7 @@ class SessionWorkflow:
             cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
             summary=order.verb,
         )
-        self._activity = activity
+        self._activity, self._verb = activity, order.verb
         while not activity.done():
             try:
                 await workflow.wait_condition(activity.done)
