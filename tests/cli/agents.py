@@ -35,7 +35,7 @@ def boom() -> None:
     raise RuntimeError(HOSTILE)
 
 
-@tool(background=True)
+@tool(background=True, idempotent=True)
 async def crawl() -> str:
     while not Path("go").exists():
         await asyncio.sleep(0.01)

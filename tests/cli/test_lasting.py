@@ -18,6 +18,17 @@ def test_chat_does_not_exit_under_a_background_call(spawn):
     assert process.wait() == 0
 
 
+def test_recover_tells_of_the_turn_that_answers_a_background_call(spawn, until):
+    process = spawn("chat", AGENT, "--session", "s")
+    process.stdin.write("crawl\n/quit\n")
+    process.stdin.flush()
+    assert any("Waiting for crawl" in line for line in iter(process.stderr.readline, ""))
+    process.kill()
+    process.wait()
+    Path("go").touch()
+    assert until(lambda: spawn("recover", AGENT).communicate()[0]) == "s: completed\n"
+
+
 def test_a_background_wait_can_be_put_off_and_answered_later(chat):
     printed = chat("repay", "/later", "hello", "/answer", "y").stdout
     assert printed.index("echo hello") < printed.index("heard repaid")

@@ -7,7 +7,8 @@ from typing import Any
 
 import click
 
-from turnlog import Answer, Approve, Deny, Pending, Provide, Resolve
+from turnlog import Agent, Answer, Approve, Deny, Event, Pending, Provide, Resolve, Result
+from turnlog import events as ev
 from turnlog.cli.keyboard import arguments, json_value, typed_value
 from turnlog.cli.options import (
     Duration,
@@ -112,7 +113,7 @@ def recover(target: str, every: float | None, model: str | None, store: str | No
                 click.echo(f"Sweeping every {every:g} s.", err=True)
                 agent.sync.recover(every=every)
             return
-        results = agent.sync.recover()
+        results = _recovered(agent)
     for result in results:
         detail = f" ({result.stop_reason})" if result.stop_reason else ""
         click.echo(one_line(f"{result.session}: {result.reason}{detail}"))
@@ -120,3 +121,22 @@ def recover(target: str, every: float | None, model: str | None, store: str | No
         click.echo("No turn needs recovery.", err=True)
     if failed := sum(result.reason == "failed" for result in results):
         raise click.ClickException(f"{failed} of {len(results)} turns failed.")
+
+
+def _recovered(agent: Agent[Any, Any]) -> list[Result[Any]]:
+    """A sweep's turns, and those that answer the background calls which it took over."""
+    begun: set[tuple[str, int]] = set()
+    ended: list[Result[Any]] = []
+
+    def note(event: Event) -> None:
+        if isinstance(event, ev.TurnStarted):
+            begun.add((event.session, event.turn))
+        elif isinstance(event, ev.TurnFinished) and (event.session, event.result.turn) in begun:
+            begun.remove((event.session, event.result.turn))
+            ended.append(event.result)
+
+    with agent.streaming_to(lambda key, outcome: note):
+        results: list[Result[Any]] = agent.sync.recover()
+        agent.sync.aclose()
+    swept = {(result.session, result.turn) for result in results}
+    return results + [result for result in ended if (result.session, result.turn) not in swept]
