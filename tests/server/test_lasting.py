@@ -5,7 +5,7 @@ import pytest
 from tests.kit import Gate
 from turnlog import Context, OutcomeUnknown, tool
 from turnlog import Gate as Approver
-from turnlog.server import Caller, Limits
+from turnlog.server import Caller, Limits, Policy
 from turnlog.testing import call
 
 S = "/api/sessions/s"
@@ -206,3 +206,14 @@ async def test_a_hand_back_answers_the_notice_that_came_meanwhile(serve):
     await boss.post(f"{S}/handback")
     assert await next_reply(boss, head) == "It has shipped"
     assert len(agent.model.requests) == 2
+
+
+async def test_during_a_takeover_a_wait_is_answerable_only_by_its_operator(serve):
+    _, client = await serve(call("refund", cents=5), policy=Policy(answer=["refund"]))
+    mei, boss = client.of("mei"), client.of("boss")
+    await mei.post(f"{S}/messages", say("Refund"))
+    await boss.post(f"{S}/takeover?user=mei", {})
+    for caller, answerable in (mei, False), (boss, True):
+        waits = (await caller.get("/api/waiting"))["waiting"]
+        waits += (await caller.get(f"{S}?user=mei"))["pending"]
+        assert [wait["answerable"] for wait in waits] == [answerable] * 2

@@ -56,10 +56,13 @@ class Ending(Struct):
     sources: tuple[Source, ...]
 
 
-def wait_of(wait: Pending, view: View) -> Wait:
-    """A wait, as this caller is told of it."""
+def wait_of(wait: Pending, view: View, operator: str | None = None) -> Wait:
+    """A wait, as this caller is told of it. An `operator` who has the session alone may answer."""
+    is_open = operator in (None, view.caller.user)
     return Wait(
-        **asdict(view.wait(wait)), answerable=view.may_answer(wait), editable=view.may_edit(wait)
+        **asdict(view.wait(wait)),
+        answerable=is_open and view.may_answer(wait),
+        editable=is_open and view.may_edit(wait),
     )
 
 

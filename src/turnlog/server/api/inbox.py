@@ -93,9 +93,10 @@ async def _items(call: Call, rows: list[Row]) -> list[InboxItem]:
     items: dict[tuple[Key, str], InboxItem] = {}
     for key, (title, operator, work) in zip(keys, sessions, strict=True):
         for since, id, kind, subject in work:
+            wait = subject if isinstance(subject, Pending) else None
             items[key, id] = InboxItem(
                 id, kind, since, key.user, key.session, title, operator,
-                wait=wait_of(subject, call.view) if isinstance(subject, Pending) else None,
+                wait=wait_of(wait, call.view, operator) if wait else None,
                 unknown=subject if isinstance(subject, Unresolved) else None,
                 message=subject.text if isinstance(subject, Message) else None,
             )  # fmt: skip

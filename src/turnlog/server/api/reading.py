@@ -1,10 +1,11 @@
 """The operations that change nothing."""
 
+from contextlib import suppress
 from typing import Annotated, Literal, get_args
 
 from msgspec import Meta, Struct
 
-from turnlog import InvalidInput, Key, Message
+from turnlog import InvalidInput, Key, Message, UnknownSession
 from turnlog import events as ev
 from turnlog.server.api.events import (
     STRIDE,
@@ -66,7 +67,11 @@ class Waits(Struct):
 async def list_waiting(call: Call, query: Amount) -> Waits:
     """List all that waits for an answer in the caller's sessions; for an operator, everyone's."""
     found = await call.agent.waiting(user=call.scope, limit=query.limit)
-    return Waits([wait_of(wait, call.view) for wait in found])
+    holders: dict[tuple[str, str], str | None] = dict.fromkeys((w.user, w.session) for w in found)
+    for user, session in holders:
+        with suppress(UnknownSession):
+            holders[user, session] = (await call.agent.latest_turn(session, user=user)).operator
+    return Waits([wait_of(wait, call.view, holders[wait.user, wait.session]) for wait in found])
 
 
 class Session(Struct):
@@ -105,7 +110,10 @@ async def get_session(call: Call) -> Session:
         **call.where,
         status=_STATUS[turn.status],
         turn=turn.number,
-        pending=[wait_of(wait, call.view) for wait in (*turn.background_pending, *turn.pending)],
+        pending=[
+            wait_of(wait, call.view, turn.operator)
+            for wait in (*turn.background_pending, *turn.pending)
+        ],
         result=ending_of(turn.result, call.view) if turn.result else None,
         operator=turn.operator,
         allowed=[verb for verb in get_args(Verb) if call.view.may(verb)],
