@@ -211,6 +211,10 @@ async def test_a_long_conversation_loads_from_its_end_and_forgets_what_is_redact
         await expect(said).to_have_text([f"Message {n}" for n in range(10, 60)])
         await agent.redact("s", (await agent.history("s"))[-2].id)
         await expect(said.last).to_have_text("[redacted]")
+        await page.get_by_role("link", name="Turn 60").click()
+        await expect(page.locator(".seen")).to_have_count(20)
+        await button(page, "Show earlier messages").click()
+        await expect(page.locator(".seen")).to_have_count(119)
 
 
 async def test_notes_and_ratings_reach_other_operators_and_not_the_customer(browser):

@@ -55,7 +55,7 @@ async def test_it_edits_denies_and_provides(console, shop):
         await expect(mei.get_by_label("cents")).to_have_value(str(long))
         await mei.get_by_label("cents").fill(str(long + 1))
         await button(mei, "Approve with edits").click()
-        await expect(mei).to_contain_text("Approved by you")
+        await expect(mei).to_contain_text(f"Approved by youcents → {long + 1}")
         await button(omar, "Deny").click()
         await page.keyboard.type("Too late\n")
         await expect(omar).to_contain_text("Denied by you")

@@ -78,7 +78,7 @@ async def test_each_chart_leads_to_what_is_behind_it(console, support):
         await follow("Outcomes", f"failed {len(failed)}")
         await expect(results(page).locator(".badge")).to_have_text(["failed"] * len(failed))
         await follow("Failing tools", "look_up_order")
-        wrong = await support.search("B77")
+        wrong = await support.search("receipt")
         await expect(results(page).locator(".name")).to_have_text([each.title for each in wrong])
         await follow("Age of waits", "Over 1 d")
         await expect(waits(page)).to_contain_text(["Book a pickup"])

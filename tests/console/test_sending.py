@@ -75,6 +75,7 @@ async def test_follow_ups_arrive_once_after_a_reload_and_leave_stop_working(cons
             await say(page, word)
         await page.reload()
         await expect(page.locator(".message.user .said")).to_have_text(words)
+        await expect(page.locator(".held")).to_have_count(6)
         await expect(box(page)).to_have_value("")
         await button(page, "Stop").click()
         await expect(page.locator(".ending")).to_contain_text("cancelled")

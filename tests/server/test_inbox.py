@@ -76,9 +76,9 @@ async def test_the_inbox_and_the_changes_keep_to_the_caller_and_the_scope(shop):
             page = await client.of(caller).get("/api/inbox")
             assert [user for user, _ in names(page)] == users and page["total"] == len(users)
             async with client.of(caller).follow("/api/changes?session=s&owner=lena") as frames:
-                *_, changes = await frames.until("changes")
+                changes, *_, size = await frames.until("inbox")
             assert sorted(each["user"] for each in changes["sessions"]) == users
-            assert (changes["waiting"], changes["notes"]) == (len(users), 0)
+            assert (size["total"], changes["notes"]) == (len(users), 0)
         assert page["items"][0]["wait"]["args"] == {} and "acme" not in str(changes)
 
 

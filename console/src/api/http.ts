@@ -77,12 +77,14 @@ async function request(method: Method, path: string, options: Options): Promise<
 export const get = <P extends Path<"get">>(path: P, query?: Query<"get", P>) =>
   request("get", path, { query: query }) as Promise<Reply<"get", P>>;
 
-export const post = <P extends Path<"post">>(path: P, where: Where, body?: Body<P>, key?: string) =>
-  request("post", path, { query: whereOf(where), body, key }) as Promise<Reply<"post", P>>;
+export const post = <P extends Path<"post">>(
+  path: P,
+  query: Query<"post", P>,
+  body?: Body<P>,
+  key?: string,
+) => request("post", path, { query, body, key }) as Promise<Reply<"post", P>>;
 
-export const remove = (path: Path<"delete">, where: Where) =>
-  request("delete", path, { query: whereOf(where) });
-
-export const whereOf = ({ user, session }: Where) => ({ user, session });
+export const remove = <P extends Path<"delete">>(path: P, query: Query<"delete", P>) =>
+  request("delete", path, { query });
 
 export const isSame = (a: Where, b: Where) => a.user === b.user && a.session === b.session;

@@ -1,8 +1,11 @@
 // A tool call: one line, which unfolds to its arguments, any edit, and its result.
 
-import type { ItemOf } from "../api/types";
+import { post } from "../api/http";
+import type { ItemOf, Where } from "../api/types";
+import { useAction } from "../hooks/useAction";
 import { Badge } from "../ui/Badge";
 import { Fold } from "../ui/Fold";
+import { Problem } from "../ui/Problem";
 import { Value } from "../ui/Value";
 import { answered } from "../waits/outcome";
 import { duration, literal } from "../words/format";
@@ -12,11 +15,14 @@ import { Attachment } from "./Attachment";
 interface Props {
   item: ItemOf<"call">;
   waits: ItemOf<"wait">[];
-  isWaiting: boolean;
+  where: Where;
+  /** Its sub-agent has a call that waits. */
+  waitsBelow: boolean;
 }
 
-export function Call({ item, waits, isWaiting }: Props) {
+export function Call({ item, waits, where, waitsBelow }: Props) {
   const { name, args, result, started_at, settled_at } = item;
+  const isWaiting = waitsBelow || waits.some((each) => each.status === "open");
   const answers = waits.flatMap(({ answer }) => answer ?? []);
   const edits = answers.map((answer) => (answer.type === "approve" ? answer.args : null));
   const edited = result?.edited_args ?? edits.findLast(Boolean);
@@ -25,6 +31,7 @@ export function Call({ item, waits, isWaiting }: Props) {
     <>
       <code>{name}</code>
       <span class="gist">{gist.join(", ").slice(0, 200)}</span>
+      {item.background && <span class="remark">{t("in the background")}</span>}
       {edited && <span class="remark">{t("edited")}</span>}
       {result?.partial && <span class="remark">{t("what it had done stands")}</span>}
       {answers.length > 0 && <span class="by">{answers.map(answered).join(" · ")}</span>}
@@ -44,8 +51,22 @@ export function Call({ item, waits, isWaiting }: Props) {
           <Attachment key={place} media={media} />
         ))}
         {(result?.withheld || !args) && <p class="quiet">{t("The details are hidden.")}</p>}
+        {item.background && !result && <Cancel where={where} call={item.call_id} />}
       </div>
     </Fold>
+  );
+}
+
+function Cancel({ where, call }: { where: Where; call: string }) {
+  const action = useAction();
+  const cancel = () => post("/api/sessions/{session}/cancel", { ...where, call });
+  return (
+    <div class="row">
+      <button type="button" onClick={() => action.run(cancel)}>
+        {t("Stop this call")}
+      </button>
+      <Problem failure={action.failure} />
+    </div>
   );
 }
 

@@ -5,13 +5,11 @@ import { useState } from "preact/hooks";
 import type { Item, ItemOf, Where } from "../api/types";
 import { focusScreen } from "../shell/Screen";
 import { Badge } from "../ui/Badge";
-import { Icon, type IconName } from "../ui/Icon";
-import { Time } from "../ui/Time";
 import { Value } from "../ui/Value";
 import { WaitCard } from "../waits/WaitCard";
-import { actorName } from "../words/names";
 import { t } from "../words/translate";
 import { Call } from "./Call";
+import { Event } from "./Event";
 import { Feedback } from "./Feedback";
 import { Aside, Message } from "./Message";
 import { SubAgent } from "./SubAgent";
@@ -29,30 +27,28 @@ export function Items({ where, items, operator = null, isChild }: Props) {
     items.filter((item): item is ItemOf<T> => item.type === `item.${type}`);
   const waits = Map.groupBy(ofType("wait"), ({ wait }) => wait.call_id);
   const ratings = Map.groupBy(ofType("rating"), (rating) => rating.message_id);
+  const askers = new Set(
+    ofType("wait").map(({ wait, status }) => status === "open" && wait.path?.[0]),
+  );
   const spoken = new Set(ofType("message").map((message) => message.call_id));
-  const openWait = ofType("wait").find((item) => item.status === "open");
 
   function draw(item: Item): ComponentChild {
     switch (item.type) {
-      case "item.message": {
-        const isHeld =
-          item.role === "user" && item.turn === openWait?.turn && item.at > openWait.at;
+      case "item.message":
         return (
-          <Message item={item} isHeld={isHeld}>
+          <Message item={item}>
             {item.role === "assistant" && !isChild && (
               <Feedback where={where} id={item.message_id} ratings={ratings.get(item.message_id)} />
             )}
           </Message>
         );
-      }
       case "item.call": {
         const own = waits.get(item.call_id) ?? [];
         const isOnlyItsWords = spoken.has(item.call_id) || !item.result;
         if (item.terminal && isOnlyItsWords && !own.length) return null;
-        const isWaiting = own.some((each) => each.status === "open");
         return (
           <>
-            <Call item={item} waits={own} isWaiting={isWaiting} />
+            <Call item={item} waits={own} where={where} waitsBelow={askers.has(item.name)} />
             <SubAgent where={where} call={item} Items={Items} />
           </>
         );
@@ -62,13 +58,11 @@ export function Items({ where, items, operator = null, isChild }: Props) {
       case "item.summary":
         return <Aside label={t("Older messages were summarised")} text={item.summary} />;
       case "item.takeover":
-        return (
-          <Event icon="person" at={item.at}>
-            {item.operator
-              ? t("Taken over by {0}", actorName(item.operator))
-              : t("Handed back to the agent")}
-          </Event>
-        );
+      case "item.handoff":
+      case "item.timer":
+      case "item.reminder":
+      case "item.resolution":
+        return <Event item={item} />;
       case "item.end":
         return <Ending item={item} />;
       case "item.start":
@@ -87,16 +81,6 @@ function OpenWait({ item, operator }: { item: ItemOf<"wait">; operator: string |
   const outcome = item.status === "open" ? null : { answer: item.answer };
   return (
     <WaitCard wait={item.wait} outcome={outcome} operator={operator} onAnswered={focusScreen} />
-  );
-}
-
-function Event({ icon, at, children }: { icon: IconName; at: number; children: ComponentChild }) {
-  return (
-    <p class="event">
-      <Icon name={icon} />
-      <span dir="auto">{children}</span>
-      <Time at={at} />
-    </p>
   );
 }
 

@@ -13,15 +13,13 @@ import { Attachment } from "./Attachment";
 
 interface Props {
   item: ItemOf<"message">;
-  /** It is stored, and the agent has yet to see it. */
-  isHeld: boolean;
   children: ComponentChildren;
 }
 
-export function Message({ item, isHeld, children }: Props) {
-  const { role, text, media, by } = item;
+export function Message({ item, children }: Props) {
+  const { role, text, media, by, held } = item;
   if (role === "system") return <Aside label={t("Note from the application")} text={text} />;
-  const kinds = ["message", role === "user" ? "user" : "agent", by && "human", isHeld && "held"];
+  const kinds = ["message", role === "user" ? "user" : "agent", by && "human", held && "held"];
   return (
     <>
       {item.reasoning && <Aside label={t("Reasoning")} text={item.reasoning} />}
@@ -41,7 +39,7 @@ export function Message({ item, isHeld, children }: Props) {
             <Citation key={place} source={source} />
           ))}
           {item.interrupted && <small>{t("Interrupted")}</small>}
-          {isHeld && <small>{t("Held: the agent has not seen this yet")}</small>}
+          {held && <small>{t("Held: the agent has not seen this yet")}</small>}
           {children}
         </article>
       )}

@@ -9,15 +9,16 @@ import { stillOutgoing } from "../state/outbox";
 import { Blank } from "../ui/Blank";
 import { Problem } from "../ui/Problem";
 import { t } from "../words/translate";
-import { Aside } from "./Message";
 import { Items } from "./Items";
+import { Aside } from "./Message";
 import { StickyScroller } from "./StickyScroller";
+import { Unknowns } from "./Unknowns";
 
 export function Thread({ conversation }: { conversation: Conversation }) {
   const { where, items, phase, failure, operator } = conversation;
   const action = useAction();
   const outgoing = stillOutgoing(where, items.value);
-  const last = items.value.findLast((item) => item.turn !== null);
+  const last = items.value.findLast((item) => ["item.start", "item.end"].includes(item.type));
   const hasFailed = last?.type === "item.end" && last.result.reason === "failed";
   return (
     <StickyScroller endsAt={outgoing.at(-1)?.key}>
@@ -40,6 +41,7 @@ export function Thread({ conversation }: { conversation: Conversation }) {
         <Blank icon="trash" title={t("This conversation does not exist, or has been deleted.")} />
       )}
       <Items where={where} items={items.value} operator={operator.value} />
+      {me().operator && phase.value === "open" && <Unknowns where={where} items={items.value} />}
       {hasFailed && operator.value === null && (
         <button
           type="button"

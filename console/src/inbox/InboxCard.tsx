@@ -5,6 +5,7 @@ import type { Schemas, Wait } from "../api/types";
 import { useLoaded } from "../hooks/useLoaded";
 import { linkToSession } from "../state/address";
 import { Card } from "../waits/Card";
+import { UnknownCard } from "../waits/UnknownCard";
 import { WaitCard } from "../waits/WaitCard";
 import { type Outcome, outcomeOf } from "../waits/outcome";
 import { actorName, userName } from "../words/names";
@@ -26,6 +27,7 @@ export function InboxCard({ item, isListed }: Props) {
     </a>
   );
   if (wait) return <WaitCard wait={wait} outcome={outcome} operator={operator} source={source} />;
+  if (item.unknown) return <UnknownCard call={item.unknown} isOpen={isListed} source={source} />;
   return (
     <Card kind="reply" since={item.since} isDone={!isListed} source={source}>
       <blockquote dir="auto">{item.message}</blockquote>

@@ -51,7 +51,7 @@ export function InboxScreen({ filters }: { filters: Partial<Record<string, strin
       {t("Clear finished")}
     </button>
   );
-  const subtitle = page ? t("{0} waiting, oldest first", count(page.total)) : "…";
+  const subtitle = page ? t("{0} waiting, oldest first", count(page.total)) : t("Loading…");
   return (
     <Screen class="inbox" title={t("Inbox")} subtitle={subtitle} tools={tools}>
       <div class="scroller" tabIndex={-1} key={JSON.stringify(query)}>

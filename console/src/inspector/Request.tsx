@@ -18,8 +18,9 @@ const ROLES = { user: t("User"), assistant: t("Agent"), system: t("System"), too
 
 export function Request({ where, turn, span }: { where: Where; turn: number; span: Span }) {
   const query = { ...where, ...(span.child ? { child: span.child } : { turn }) };
-  const load = () => get("/api/sessions/{session}/requests", query);
-  const { value, failure } = useLoaded(load, query, span.request);
+  const [last, setLast] = useState(LATEST);
+  const load = () => get("/api/sessions/{session}/requests", { ...query, last });
+  const { value, failure } = useLoaded(load, query, span.request, last);
   const request = value?.requests[span.request ?? 0];
   return (
     <section class="panel request">
@@ -28,15 +29,13 @@ export function Request({ where, turn, span }: { where: Where; turn: number; spa
         <span class="quiet">{request && `${request.model} · ${request.purpose}`}</span>
       </header>
       <Problem failure={failure} />
-      {request && <Content request={request} />}
+      {request && <Content request={request} onMore={() => setLast(last + 5 * LATEST)} />}
     </section>
   );
 }
 
-function Content({ request }: { request: Schemas["ModelRequest"] }) {
-  const { system, tools, settings, messages, changed, added, removed } = request;
-  const [shown, setShown] = useState(LATEST);
-  const first = Math.max(messages.length - shown, 0);
+function Content({ request, onMore }: { request: Schemas["ModelRequest"]; onMore: () => void }) {
+  const { system, tools, settings, messages, changed, added, removed, skipped } = request;
   return (
     <>
       {!request.complete && <p class="problem">{t("Its instructions and tools were lost.")}</p>}
@@ -54,20 +53,22 @@ function Content({ request }: { request: Schemas["ModelRequest"] }) {
         </Fold>
       )}
       {removed > 0 && <p class="quiet">{t("Messages left out by middleware: {0}", removed)}</p>}
-      {first > 0 && (
-        <button type="button" onClick={() => setShown(shown + 5 * LATEST)}>
+      {skipped > 0 && (
+        <button type="button" onClick={onMore}>
           {t("Show earlier messages")}
         </button>
       )}
-      {messages.slice(first).map(({ role, content }, place) => (
-        <div key={first + place} class="seen">
+      {messages.map(({ role, content }, place) => (
+        <div key={skipped + place} class="seen">
           <b>{ROLES[role]}</b>
           <div>
             {content.map((block, place) => (
               <Block key={place} block={block} />
             ))}
-            {changed.includes(first + place) && <small>{t("Middleware then changed this.")}</small>}
-            {added.includes(first + place) && <small>{t("Middleware added this.")}</small>}
+            {changed.includes(skipped + place) && (
+              <small>{t("Middleware then changed this.")}</small>
+            )}
+            {added.includes(skipped + place) && <small>{t("Middleware added this.")}</small>}
           </div>
         </div>
       ))}

@@ -1,9 +1,8 @@
 // What the server pushes: the latest sessions, signs that something is to be read again, the time.
 
 import { batch, signal } from "@preact/signals";
-import { isRefused } from "../api/http";
 import { frames, keepConnected } from "../api/stream";
-import type { Schemas, SessionInfo, Where } from "../api/types";
+import type { Reply, SessionInfo, Where } from "../api/types";
 import { identify } from "./caller";
 
 const SILENCE_MS = 12_000; // the server's clock comes every five seconds
@@ -37,8 +36,7 @@ export function followChanges(open: Where | null, until: AbortSignal) {
       for await (const frame of frames("/api/changes", query, ended)) {
         clearTimeout(timer);
         timer = watch();
-        if (frame.type === "clock") now.value = frame.now;
-        if (frame.type === "changes") batch(() => take(frame));
+        if (frame.type !== "id") batch(() => take(frame));
       }
     } finally {
       clearTimeout(timer);
@@ -53,12 +51,20 @@ export function followChanges(open: Where | null, until: AbortSignal) {
   void keepConnected(until, { connect, onFailure });
 }
 
-function take(changes: Schemas["Changes"]) {
-  if (outage.value || isRefused.value) recoveries.value++;
+function take(frame: Reply<"get", "/api/changes">) {
+  if (outage.value) recoveries.value++;
   outage.value = null;
-  latestSessions.value = changes.sessions;
-  waiting.value = changes.waiting;
-  versions.inbox.value = changes.inbox;
-  versions.notes.value = changes.notes;
-  versions.subagents.value = changes.subagents;
+  switch (frame.type) {
+    case "clock":
+      now.value = frame.now;
+      break;
+    case "inbox":
+      waiting.value = frame.total;
+      versions.inbox.value = frame.version;
+      break;
+    case "changes":
+      latestSessions.value = frame.sessions;
+      versions.notes.value = frame.notes ?? 0;
+      versions.subagents.value = frame.subagents ?? 0;
+  }
 }

@@ -98,7 +98,11 @@ export class Conversation {
       this.isRunning.value = false;
       this.drafts.value = [];
     }
-    if (isItem(frame)) this.items.value = upserted(this.items.value, frame);
+    if (isItem(frame)) {
+      // A message that was held comes again with a new time, and moves to where it is said.
+      const staying = this.items.value.filter(({ id, at }) => id !== frame.id || at === frame.at);
+      this.items.value = upserted(staying, frame);
+    }
   }
 
   #extend({ message_id: id, kind, text }: Schemas["Delta"]) {

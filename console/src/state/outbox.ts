@@ -79,13 +79,13 @@ async function deliverTo(where: Where) {
 }
 
 /** Gives the reason if a guard blocks the message. */
-async function deliver(message: Outgoing): Promise<string | null> {
-  const { text, key } = message;
-  if (message.role === "assistant") {
-    await post("/api/sessions/{session}/replies", message, { text }, key);
+async function deliver({ user, session, role, text, key }: Outgoing): Promise<string | null> {
+  const where = { user, session };
+  if (role === "assistant") {
+    await post("/api/sessions/{session}/replies", where, { text }, key);
     return null;
   }
-  const { turn, result } = await post("/api/sessions/{session}/messages", message, { text }, key);
+  const { turn, result } = await post("/api/sessions/{session}/messages", where, { text }, key);
   return turn === 0 ? result?.text || result?.stop_reason || t("stopped") : null;
 }
 

@@ -8,7 +8,7 @@ import { useAction } from "../hooks/useAction";
 import { me } from "../state/caller";
 import { Problem } from "../ui/Problem";
 import { Value } from "../ui/Value";
-import { clock, relative } from "../words/format";
+import { clock, literal, relative } from "../words/format";
 import { otherName } from "../words/names";
 import { t } from "../words/translate";
 import { Card } from "./Card";
@@ -56,7 +56,7 @@ export function WaitCard({ wait, operator, source, onAnswered, ...props }: Props
       <Value value={wait.args} />
       <Terms wait={wait} />
       {outcome ? (
-        <Verdict outcome={outcome} attempt={attempt} />
+        <Verdict wait={wait} outcome={outcome} attempt={attempt} />
       ) : obstacle ? (
         <p class="verdict quiet">{obstacle}</p>
       ) : (
@@ -90,7 +90,10 @@ function Terms({ wait: { role, expires_at } }: { wait: Wait }) {
   return terms.length ? <p class="quiet">{terms.join(" · ")}</p> : null;
 }
 
-function Verdict({ outcome: { answer }, attempt }: { outcome: Outcome; attempt: Attempt }) {
+function Verdict(props: { wait: Wait; outcome: Outcome; attempt: Attempt }) {
+  const { wait, attempt } = props;
+  const { answer } = props.outcome;
+  const edits = editsOf(wait, answer);
   const isOwn = answer && attempt === "sent" && (answer.by ?? me().user) === me().user;
   let words = t("This no longer waits.");
   if (answer) words = isOwn ? answered(answer) : alreadyAnswered(answer);
@@ -98,7 +101,17 @@ function Verdict({ outcome: { answer }, attempt }: { outcome: Outcome; attempt: 
   return (
     <p class="verdict" role="status" data-status={isLate ? "error" : isOwn ? "ok" : ""}>
       <b>{words}</b>
+      {edits && <code title={edits}>{edits}</code>}
       {isLate && t("Your answer was not used.")}
     </p>
   );
+}
+
+/** The arguments that an approval changed, as `cents → 100`. */
+function editsOf(wait: Wait, answer: Outcome["answer"]): string {
+  const args = (answer?.type === "approve" && answer.args) || wait.args;
+  return Object.keys({ ...wait.args, ...args })
+    .filter((name) => literal(args[name]) !== literal(wait.args[name]))
+    .map((name) => `${name} → ${literal(args[name], 0)}`)
+    .join(", ");
 }

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
-from turnlog import Agent, Approve, Key, Message, ModelError, Price, Source, tool
+from turnlog import Agent, Approve, Key, Message, ModelError, OutcomeUnknown, Price, Source, tool
 from turnlog.demo import INSTRUCTIONS, look_up_order, pick_date, refund, respond
 from turnlog.demo.backdating import copy_backdated
 from turnlog.models import Deltas, Reply, Request, Retry
@@ -59,18 +59,31 @@ def search_help(query: str) -> list[Source]:
     return [Source("Items can be returned within 30 days.", "Returns and refunds", id="returns")]
 
 
+def send_voucher(cents: int) -> str:
+    """Mail the customer a voucher."""
+    raise OutcomeUnknown("The mail service hung up.")
+
+
 class Sample:
     """One conversation, as it is being made up."""
 
     def __init__(self, store: Store, session: str, user: str) -> None:
         self.where: dict[str, Any] = {"session": session, "user": user}
-        chance = random.Random(session)
+        self.chance = chance = random.Random(session)
         self._model = SampleModel(chance)
         tracking = call("track", order="A1002"), "It left Leipzig today, and is due on **Tuesday**."
         courier: Agent[None, Any] = Agent(
             SampleModel(chance, *tracking), name="courier", tools=[track], store=store
         )
-        tools: list[Any] = [look_up_order, refund, pick_date, respond, search_help, courier]
+        tools: list[Any] = [
+            look_up_order,
+            refund,
+            pick_date,
+            respond,
+            search_help,
+            send_voucher,
+            courier,
+        ]
         self.agent: Agent[None, Any] = Agent(
             self._model, name="support", instructions=INSTRUCTIONS, tools=tools, store=store
         )
@@ -115,15 +128,30 @@ async def _taken_over(chat: Sample) -> None:
     await chat.agent.append(Message.user("I was charged twice for the lamp."), **chat.where)
 
 
+async def _cut_off(chat: Sample) -> None:
+    unsure = _say("I cannot tell whether it was sent. A colleague will check.")
+    await chat.turn("Could I have a voucher instead?", call("send_voucher", cents=500), unsure)
+    await chat.agent.schedule(
+        "Ask whether the voucher came.", after=7 * DAY, key="check", **chat.where
+    )
+
+
 async def _status(chat: Sample) -> None:
     looking = call("look_up_order", order="A1002")
-    await chat.turn("Where is order A1002?", looking, _say("Order A1002 is on its way."))
+    asks = (
+        "Where is order A1002?",
+        "Has my lamp shipped?",
+        "Any news of A1002?",
+        "My parcel is late",
+    )
+    await chat.turn(chat.chance.choice(asks), looking, _say("Order A1002 is on its way."))
     await chat.turn("Thanks!", _say("You are welcome!"))
 
 
 async def _policy(chat: Sample) -> None:
     searching = call("search_help", query="returns")
-    await chat.turn("Can I return a gift?", searching, _say("Yes, within 30 days [^returns]."))
+    asks = "Can I return a gift?", "Do you take returns?", "Can I send the lamp back?"
+    await chat.turn(chat.chance.choice(asks), searching, _say("Yes, within 30 days [^returns]."))
     await chat.agent.rate(rating="up", **chat.where)
 
 
@@ -134,9 +162,11 @@ async def _edited_refund(chat: Sample) -> None:
 
 
 async def _wrong_number(chat: Sample) -> None:
-    looking = call("look_up_order", order="B77")
-    await chat.turn("Has order B77 shipped?", looking, _say("I could not find that order."))
-    await chat.agent.rate(rating="down", comment="It is on my receipt.", **chat.where)
+    looking = call("look_up_order", order=(order := f"B{chat.chance.randrange(100, 999)}"))
+    await chat.turn(
+        f"I need the receipt for {order}", looking, _say("I could not find that order.")
+    )
+    await chat.agent.rate(rating="down", comment="It is in your mail.", **chat.where)
 
 
 async def _outage(chat: Sample) -> None:
@@ -150,6 +180,7 @@ _OPEN: list[tuple[Story, str, float]] = [
     (_two_orders, "default", 3 * MINUTE),
     (_taken_over, "omar", 12 * MINUTE),
     (_chinese_refund, "mei", 2 * HOUR),
+    (_cut_off, "priya", 5 * HOUR),
     (_pickup, "lena", 27 * HOUR),
 ]
 _PAST: dict[Story, int] = {_status: 8, _policy: 5, _edited_refund: 3, _wrong_number: 3, _outage: 1}

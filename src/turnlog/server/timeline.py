@@ -60,11 +60,11 @@ async def timeline_of(sessions: Sessions, view: View, key: Key, turn: int | None
     latest = await sessions.latest_turn(key.session, user=key.user)
     turn = turn or latest.number
     items = await _items_of(sessions, view, key, turn)
-    last = items[-1]
+    last = next(item for item in reversed(items) if isinstance(item, c.StartItem | c.EndItem))
     if isinstance(last, c.EndItem):
         status, end = str(last.result.reason), last.at
     else:
-        status, end = latest.status, max(await sessions.now(), last.at)
+        status, end = latest.status, max(await sessions.now(), items[-1].at)
     spans = await _Spans(sessions, view, key, end).within(items, turn, items[0].at, end)
     answered = [span for span in spans if span.usage]
     costs = [span.cost for span in answered]

@@ -28,17 +28,21 @@ class Watching(Struct):
 
 
 class Changes(Struct, tag="changes"):
-    """How things stand. Read the inbox again when `inbox` changes, and so with the other two.
+    """The latest sessions.
 
-    `sessions` are the latest, and `waiting` counts the inbox. `notes` and `subagents` stand for
-    those of the open session, and are 0 for an end user.
+    `notes` and `subagents` change when those of the open session do. They are 0 for an end user.
     """
 
     sessions: list[SessionInfo]
-    waiting: int
-    inbox: str
-    notes: int
-    subagents: int
+    notes: int = 0
+    subagents: int = 0
+
+
+class InboxSize(Struct, tag="inbox"):
+    """How many items the inbox has. `version` changes whenever they do."""
+
+    total: int
+    version: str
 
 
 class Clock(Struct, tag="clock"):
@@ -47,45 +51,53 @@ class Clock(Struct, tag="clock"):
     now: float
 
 
-@operations.at("GET", "/changes", sends=Changes | Clock)
+@operations.at("GET", "/changes", sends=Changes | InboxSize | Clock)
 async def follow_changes(call: Call, query: Watching) -> Frames:
-    """Follow the latest sessions and the inbox as SSE. Each frame replaces the one before."""
+    """Follow the latest sessions and the inbox as SSE. A frame replaces the last of its type."""
     return _frames(call, query)
 
 
 async def _frames(call: Call, query: Watching) -> Frames:
-    """The first look may take long, as it builds the worklist. The clock goes on meanwhile."""
-    sent, due = None, 0.0
-    looking = asyncio.create_task(_look(call, query))
+    """The inbox is read on the side, since the first reading of a large store takes a while."""
+    sent: dict[type, Struct] = {}
+    inbox, due = asyncio.create_task(_inbox(call)), 0.0
     try:
         while True:
+            news: list[Struct] = [await _changes(call, query)]
+            if inbox.done():
+                news.append(inbox.result())
+                inbox = asyncio.create_task(_inbox(call, pause=LOOK_SECONDS))
             if time.monotonic() >= due:
-                yield b"data: %b\n\n" % encode(Clock(await call.agent.now()))
+                news.append(Clock(await call.agent.now()))
                 due = time.monotonic() + CLOCK_SECONDS
-            await asyncio.wait([looking], timeout=LOOK_SECONDS)
-            if looking.done():
-                if (changes := looking.result()) != sent:
-                    yield b"data: %b\n\n" % encode(sent := changes)
-                await asyncio.sleep(LOOK_SECONDS)
-                looking = asyncio.create_task(_look(call, query))
+            for frame in news:
+                if sent.get(type(frame)) != frame:
+                    sent[type(frame)] = frame
+                    yield b"data: %b\n\n" % encode(frame)
+            await asyncio.wait([inbox], timeout=2 * LOOK_SECONDS)
     finally:
-        looking.cancel()
-        await asyncio.gather(looking, return_exceptions=True)
+        inbox.cancel()
+        await asyncio.gather(inbox, return_exceptions=True)
 
 
-async def _look(call: Call, query: Watching) -> Changes:
+async def _inbox(call: Call, pause: float = 0.0) -> InboxSize:
+    await asyncio.sleep(pause)
+    rows = await call.service.worklist.rows(call.agent._logs, call.caller, LOOK_SECONDS)
+    return InboxSize(len(rows), blake2b(encode(rows), digest_size=8).hexdigest())
+
+
+async def _changes(call: Call, query: Watching) -> Changes:
     logs, caller = call.agent._logs, call.caller
-    rows = await call.service.worklist.rows(logs, caller, LOOK_SECONDS)
     sessions = await call.agent.sessions(user=call.scope, limit=LATEST)
-    changes = Changes(sessions, len(rows), blake2b(encode(rows), digest_size=8).hexdigest(), 0, 0)
     if not caller.operator:
-        changes.sessions = [info.replace(labels={}) for info in sessions]
-    elif query.session is not None:
+        return Changes([info.replace(labels={}) for info in sessions])
+    if query.session is not None:
         key = Key(caller.user if query.owner is None else query.owner, query.session)
         with suppress(UnknownSession):
-            changes.subagents = await _written_below(logs, key)
-            changes.notes = (await logs.store.read(key.sibling(NOTES), 0, 0)).version
-    return changes
+            subagents = await _written_below(logs, key)
+            notes = await logs.store.read(key.sibling(NOTES), 0, 0)
+            return Changes(sessions, notes.version, subagents)
+    return Changes(sessions)
 
 
 async def _written_below(logs: Logs, key: Key) -> int:

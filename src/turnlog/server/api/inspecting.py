@@ -17,6 +17,7 @@ operations = Operations()
 
 class WhichTurn(Log):
     turn: Annotated[int, Meta(ge=1, description="By default the latest.")] | None = None
+    last: Annotated[int, Meta(ge=1, description="Only so many messages of each.")] | None = None
 
 
 class ModelRequest(Struct):
@@ -24,7 +25,8 @@ class ModelRequest(Struct):
 
     `changed` and `added` are places in `messages` at which a middleware rewrote or added one, and
     `removed` counts those that it left out. `reply_id` names the message that holds the reply.
-    `complete` is false if the store has lost the agent's instructions and tools.
+    `complete` is false if the store has lost the agent's instructions and tools. `skipped`
+    counts the earlier messages that `last` left out; places count from the first of those.
     """
 
     turn: int
@@ -45,6 +47,7 @@ class ModelRequest(Struct):
     cost: float | None
     reply_id: str | None
     complete: bool
+    skipped: int
 
 
 class ModelRequests(Struct):
@@ -61,12 +64,14 @@ async def list_requests(call: Call, query: WhichTurn) -> ModelRequests:
     if turn is None and query.child is None:
         turn = (await call.agent.latest_turn(**call.where)).number
     found = await call.agent.requests(**call.where, turn=turn, child=query.child)
-    return ModelRequests([_shown(request) for request in found])
+    return ModelRequests([_shown(request, query.last) for request in found])
 
 
-def _shown(request: LoggedRequest) -> ModelRequest:
+def _shown(request: LoggedRequest, last: int | None) -> ModelRequest:
     fields = msgspec.structs.asdict(request)
     fields |= {"settings": msgspec.to_builtins(request.settings), "usage": request.usage.tokens}
+    skipped = max(len(request.messages) - last, 0) if last else 0
+    fields |= {"messages": request.messages[skipped:], "skipped": skipped}
     return ModelRequest(**fields, cost=request.usage.cost if request.usage.requests else None)
 
 
