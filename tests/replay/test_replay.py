@@ -23,7 +23,7 @@ from turnlog import (
     result_text,
     tool,
 )
-from turnlog.harness import Compaction, Notes, Permissions
+from turnlog.harness import Budget, Compaction, Notes, Permissions
 from turnlog.testing import call, replay
 
 LOOKUP, REFUND = call("lookup", order="A1"), call("refund", cents=500)
@@ -370,3 +370,56 @@ async def test_what_cannot_be_replayed_is_never_a_pass(refunded):
     for wrong in {"repeat": 0}, {"max_cost": float("nan")}, {"since": "soon"}:
         with pytest.raises(InvalidInput):
             await replay(refunded, refunded, **wrong)
+
+
+@pytest.mark.parametrize("scoped", [False, True])
+async def test_each_run_has_the_labels_that_it_was_given(scoped):
+    seen = {False: [], True: []}
+
+    @tool(approval=True)
+    def pay() -> str:
+        return "paid"
+
+    def instructions(ctx):
+        seen[ctx.replaying].append(dict(ctx.labels))
+        return ""
+
+    def new_agent():
+        return agent_of(call("pay"), "Paid.", "Bye.", tools=[pay], instructions=instructions)
+
+    old, acme = new_agent(), {"tenant": "acme"}
+    caller = old.scoped(acme) if scoped else old
+    waiting = await caller.run("Pay", labels=None if scoped else acme, **S)
+    await caller.run(Approve(waiting.pending[0].id), labels={"desk": "a"}, **S)
+    await caller.run("Thanks", labels={"desk": "b"}, **S)
+    assert [turn.same for turn in (await replay(new_agent(), old)).turns] == [True, True]
+    assert seen[True] == seen[False] == [acme, acme | {"desk": "a"}, acme | {"desk": "b"}]
+
+
+@pytest.mark.parametrize("per", ["session", "user", "tenant"])
+async def test_a_budget_counts_only_what_the_replayed_turn_spends(per):
+    def new_agent(dollars):
+        budget, settings = Budget(dollars, per=per), Settings(max_tokens=50)
+        agent = agent_of(then="word " * 40, middleware=[budget], settings=settings)
+        agent.model.price = Price(input=100, output=100)
+        return agent
+
+    old = new_agent(0.02)
+    while (await old.run("Hi", labels={"tenant": "acme"}, **S)).reason == "completed":
+        pass
+    assert {turn.same for turn in (await replay(new_agent(0.02), old)).turns} == {True}
+    assert {turn.same for turn in (await replay(new_agent(0.001), old)).turns} == {False}
+
+
+async def test_a_call_that_was_redacted_by_its_id_matches_what_no_other_call_does():
+    def book(flat: str) -> str:
+        return "booked"
+
+    def new_agent(*flats):
+        return agent_of([call("book", flat=flat) for flat in flats], "Done.", tools=[book])
+
+    old = new_agent("12B", "3A")
+    await old.run("Book", **S)
+    await old.redact("s", (await old.history("s"))[1].calls[0].id)
+    assert (await replay(new_agent("3A", "12B"), old)).turns[0].same
+    assert not (await replay(new_agent("12B", "4C"), old)).turns[0].same

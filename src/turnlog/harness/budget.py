@@ -86,6 +86,8 @@ class Budget(Middleware):
         self, ctx: Context, request: Request, next: Next[Request, Reply]
     ) -> Reply | None:
         key, enclosing = self._key(ctx), _enclosing.get()
+        if ctx.replaying:  # an old turn is not to pay for what has been spent since
+            key = key._replace(part=f"replayed_{key.part}")
         claim = _Claim(self, Ledger.at(ctx.store, key), request)
         if claim.is_free:
             return await next(request)

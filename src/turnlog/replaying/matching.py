@@ -41,7 +41,8 @@ class Matcher:
         """The logged call that this one repeats, or how it differs from all that are left."""
         name, tool = call.name, tools.get(call.name)
         nearest: tuple[RecordedCall, list[str]] | None = None
-        for logged in (each for each in self.left if each.request.name == name):
+        named = (each for each in self.left if each.request.name == name)
+        for logged in sorted(named, key=lambda each: each.redacted):  # those would match any call
             changed = [] if logged.redacted else self._changed(logged.request, call, tool)
             if not changed:
                 self.left.remove(logged)

@@ -1,6 +1,6 @@
 """A stored turn, sorted into what a replay must feed it and what it must give back."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ from turnlog.session import entries as e
 from turnlog.session.answers import Approve, Deny
 from turnlog.session.fold import apply
 from turnlog.session.messages import Message, ToolCall, ToolResult, Usage
+from turnlog.session.redaction import redacted_calls
 from turnlog.session.result import Result
 from turnlog.session.state import State
 
@@ -59,15 +60,22 @@ class Recording:
 
     Args:
         notices: What the model was told of background calls' results, by their place.
+        redacted: The ids of the calls whose arguments were taken out of the log.
 
     Attributes:
         position: How many of the log's entries come before it.
+        labels: Those that its runs were given, by how many replies had come before each run.
         ending: How the agent ended it. `None` if something else cut it short, such as a cancel
             or a failure, or if it has not ended: then the log does not say what would have come.
     """
 
     def __init__(
-        self, entries: Sequence[e.Entry], position: int, past: State, notices: Mapping[int, Message]
+        self,
+        entries: Sequence[e.Entry],
+        position: int,
+        past: State,
+        notices: Mapping[int, Message],
+        redacted: Collection[str],
     ) -> None:
         began = entries[0]
         assert isinstance(began, e.Began)
@@ -77,7 +85,9 @@ class Recording:
         self.interjections: list[Interjection] = []
         self.calls: dict[str, RecordedCall] = {}
         self.replies: list[e.Replied] = []
+        self.labels: dict[int, list[e.Labeled]] = {0: []}
         self.ending: Result[Any] | None = None
+        self._redacted = redacted
         self._running: dict[str, RecordedCall] = {}
         self._latest: RecordedCall | None = None  # the call that the entry before settled
         self._results = 0  # a deferred call counts as one
@@ -132,7 +142,8 @@ class Recording:
             case e.Replied(message=message):
                 self.replies.append(entry)
                 self.calls |= {
-                    call.id: RecordedCall(call, message.redacted) for call in message.calls
+                    call.id: RecordedCall(call, message.redacted or call.id in self._redacted)
+                    for call in message.calls
                 }
             case e.Deferred(id=id):
                 self.calls[id].deferred = True
@@ -157,10 +168,13 @@ class Recording:
                 cause = latest or next(iter(self._running.values()), None)
                 if cause and _may_be_a_tools(entry):
                     cause.effects.append((place, entry))
+                elif isinstance(entry, e.Labeled) and len(self.replies) in self.labels:
+                    self.labels[len(self.replies)].append(entry)
             case e.Spent() | e.Scheduled() | e.Unscheduled() | e.HandedOff():
                 self._latest = latest
             case e.Resumed():
                 self.ending = None
+                self.labels.setdefault(len(self.replies), [])
             case e.Ended(result=result):
                 self.ending = result if self._is_the_agents(result) else None
 
@@ -175,7 +189,7 @@ class Recording:
 def recordings(entries: Sequence[e.Entry]) -> Iterator[Recording]:
     """Each turn of a log, those that were rewound included."""
     starts = [n for n, entry in enumerate(entries) if isinstance(entry, e.Began)]
-    state = State()
+    state, redacted = State(), redacted_calls(entries)
     for start, end in zip(starts, [*starts[1:], len(entries)], strict=False):
         for entry in entries[state.version : start]:
             apply(state, entry)
@@ -185,7 +199,7 @@ def recordings(entries: Sequence[e.Entry]) -> Iterator[Recording]:
             apply(state, entry)
             if is_late:
                 notices[place] = (state.queued if state.turn.open else state.messages)[-1]
-        yield Recording(entries[start:end], start, past, notices)
+        yield Recording(entries[start:end], start, past, notices, redacted)
 
 
 def usage_of(entries: Sequence[e.Entry]) -> Usage:

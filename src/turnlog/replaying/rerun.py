@@ -60,6 +60,7 @@ class Rerun:
         self._served: set[str] = set()
         self._answers = {call: deque(call.answers) for call in recording.calls.values()}
         self._unsaid = deque(recording.interjections)
+        self._labels = recording.labels.copy()
         self._written_at: dict[str, int] = {}  # for each name in `ctx.state`, a place in the turn
         self._store = Scratch(source, recording.position, self._committed)
         self._logs = ScratchLogs(
@@ -95,6 +96,8 @@ class Rerun:
         request = RunRequest(inputs, if_pending="queue")
         if stored := self._recording.began.setup:  # the model is the new agent's, whatever it was
             request = replace(setup.restored(request, stored, self._config.toolbox), model=None)
+        replies = sum(isinstance(entry, e.Replied) for entry in self.entries)
+        self._logs.labels = self._labels.pop(replies, ())
         self._runner = runner = TurnRunner(self._config, self._logs, self._key, request)
         try:
             return await asyncio.shield(runner.outcome)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from turnlog.errors import Conflict
 from turnlog.log.journal import Journal
 from turnlog.log.logs import Logs, read_stored
-from turnlog.session.entries import Entry, decode
+from turnlog.session.entries import Entry, Labeled, decode
 from turnlog.stores.memory import MemoryStore
 from turnlog.stores.protocol import Batch, Key, Page, Store
 
@@ -65,10 +65,18 @@ class Scratch(MemoryStore):
 
 
 class ScratchLogs(Logs):
-    """Keeps the open journal at hand, so that a replay can add what came from outside."""
+    """Keeps the open journal at hand, so that a replay can add what came from outside.
+
+    Attributes:
+        labels: What the next journal is given as it opens, as by `labels=` or a scope.
+    """
 
     journal: Journal
+    labels: Sequence[Labeled] = ()
 
     async def open(self, key: Key, *, wait: bool = True) -> Journal:
         self.journal = await super().open(key, wait=wait)
+        for entry in self.labels:
+            self.journal.label(entry.values, entry.fixed)
+        self.labels = ()
         return self.journal

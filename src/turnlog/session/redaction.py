@@ -63,6 +63,15 @@ def target_of(logs: Mapping[str, Sequence[e.Entry]], id: str) -> Target:
     return target
 
 
+def redacted_calls(entries: Sequence[e.Entry]) -> set[str]:
+    """The ids of the calls whose arguments a redaction has taken out of this log."""
+    target = Target()
+    for entry in entries:
+        if isinstance(entry, e.Redacted):
+            _add_messages(target, entries, entry.message_id, whole=False)
+    return target.arguments
+
+
 def _add_messages(target: Target, entries: Sequence[e.Entry], id: str, *, whole: bool) -> None:
     """A sub-agent's log goes `whole` with its call, since it is all made of its task and answer."""
     children = {entry.id for entry in entries if isinstance(entry, e.Started) and entry.child}
