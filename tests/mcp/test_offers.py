@@ -91,6 +91,26 @@ async def test_structured_content_reaches_the_model_once(library, texts, data, a
     assert result.output == "\n".join(texts + [json.dumps(data, separators=(",", ":"))] * added)
 
 
+PASSAGE = {"title": "Loans", "text": "Three weeks.", "cite_as": "[^loans]"}
+
+
+@pytest.mark.parametrize(
+    ("texts", "data", "output"),
+    [
+        ([json.dumps(PASSAGE)], PASSAGE, PASSAGE),
+        ([json.dumps(PASSAGE)] * 2, {"result": [PASSAGE] * 2}, [PASSAGE] * 2),
+        (["Found 1.", json.dumps([PASSAGE])], None, ["Found 1.", [PASSAGE]]),
+        (["Found 1."], {"hits": [PASSAGE]}, ["Found 1.", {"hits": [PASSAGE]}]),
+    ],
+)
+async def test_passages_can_be_cited_beside_any_text(library, texts, data, output):
+    async with agent_with(library.toolset()) as agent:
+        agent.model.script += [call("lib__find", texts=texts, data=data), "Three weeks. [^loans]"]
+        result = await agent.run("How long?")
+    assert [source.title for source in result.sources] == ["Loans"]
+    assert agent.model.requests[-1].messages[-1].results[0].output == output
+
+
 async def test_a_list_from_the_sdks_server_is_not_doubled(library):
     async with agent_with(library.toolset()) as agent:
         assert (await use(agent, "lib__titles")).output == "Emma\n1984"

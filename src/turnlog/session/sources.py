@@ -26,7 +26,12 @@ def passage(source: Source) -> dict[str, str]:
 
 def sources_of(result: ToolResult) -> Iterator[Source]:
     """The passages in a result, at any depth."""
-    values: list[Any] = [result.output]
+    return passages_in(result.output, result.name)
+
+
+def passages_in(output: Any, tool: str | None = None) -> Iterator[Source]:
+    """The passages in a JSON value, at any depth."""
+    values: list[Any] = [output]
     while values:
         value = values.pop()
         if isinstance(value, list):
@@ -36,7 +41,7 @@ def sources_of(result: ToolResult) -> Iterator[Source]:
                 text, title, url = (_text(value, key) for key in ("text", "title", "url"))
                 # A front end will make a link of it, and browsers skip tabs and newlines in one.
                 url = None if _SCRIPT.match(re.sub(r"[\t\r\n]", "", url or "")) else url
-                yield Source(text or "", title, url, marker[1], result.name)
+                yield Source(text or "", title, url, marker[1], tool)
             else:
                 values += reversed(value.values())
 

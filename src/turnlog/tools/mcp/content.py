@@ -8,6 +8,7 @@ import mcp_types
 import msgspec
 
 from turnlog.session.messages import Media
+from turnlog.session.sources import passages_in
 from turnlog.session.text import to_json
 
 
@@ -21,7 +22,7 @@ def output_of(result: mcp_types.CallToolResult, *, structured: bool = False) -> 
     texts, data = [part for part in parts if isinstance(part, str)], result.structured_content
     wrapped = data == {"result": "\n".join(texts)}  # how the SDK's servers give a plain string
     alone = data is not None and not wrapped and (structured or not any(texts))
-    value = data if alone else _joined(texts, data)
+    value = data if alone else _citable(texts, data) or _joined(texts, data)
     if not media:
         return value
     return media if value == "" else [value, *media]
@@ -37,14 +38,25 @@ def error_text(result: mcp_types.CallToolResult) -> str:
 def _joined(texts: list[str], data: Any) -> str:
     """Text may be the data again, or only a caption such as "Found 2 orders."."""
     text = "\n".join(texts)
+    return f"{text}\n{to_json(data).decode()}" if _adds_to(texts, data) else text
+
+
+def _citable(texts: list[str], data: Any) -> Any:
+    """The same as JSON values, if they hold passages, which a reply could not cite in a text."""
+    values = [_decoded(text) if "cite_as" in text else text for text in texts]
+    values += [data] if _adds_to(texts, data) else []
+    if not any(passages_in(values)):
+        return None
+    return values[0] if len(values) == 1 else values
+
+
+def _adds_to(texts: list[str], data: Any) -> bool:
     if data is None or data == {}:
-        return text
+        return False
     # Only an object could be structured content, so servers wrap other values in one.
     values = [data, *data.values()] if isinstance(data, dict) and len(data) == 1 else [data]
     decoded = [_decoded(each) for each in texts]
-    if any(value in (text, texts, decoded, *decoded) for value in values):
-        return text
-    return f"{text}\n{to_json(data).decode()}"
+    return not any(value in ("\n".join(texts), texts, decoded, *decoded) for value in values)
 
 
 def _decoded(text: str) -> Any:
