@@ -27,3 +27,12 @@ def test_the_feed_prints_each_event_once(turnlog, stored):
     assert turnlog("feed").stdout == "audit\n"
     turnlog("feed", "audit", "--drop")
     assert turnlog("feed").stdout == ""
+
+
+def test_since_and_until_take_a_time_ago(turnlog, stored):
+    stored.append("Hello", session="a")
+    for command in ["sessions"], ["search", "hello"]:
+        assert names(turnlog(*command, "--since", "7d", "--json")) == ["a"]
+        assert names(turnlog(*command, "--until", "7d", "--json")) == []
+    turnlog("report", "--since", "7d", "--until", "1h")
+    assert "not a number and a unit" in turnlog("report", "--since", "two days", code=2).stderr

@@ -13,6 +13,7 @@ from turnlog.cli.options import (
     any_user_option,
     json_option,
     label_option,
+    moment,
     opened_store,
     store_option,
     user_option,
@@ -22,6 +23,7 @@ from turnlog.cli.screen import Screen
 from turnlog.cli.text import json_text, one_line, when
 from turnlog.runtime.inputs import parse_labels
 from turnlog.session.result import Reason
+from turnlog.sessions import Sessions
 from turnlog.stores.protocol import SessionStatus
 
 TITLE = 50  # characters
@@ -34,9 +36,9 @@ _OPTIONS = (
     ),
     click.option("--reason", type=click.Choice(get_args(Reason)), help="How the last turn ended."),
     click.option(
-        "--since", metavar="DATE", help="Last written then or later, as 2027-01-31 (UTC)."
+        "--since", metavar="7d|DATE", help="Last written then or later, as 2027-01-31 (UTC)."
     ),
-    click.option("--until", metavar="DATE", help="Last written before then."),
+    click.option("--until", metavar="7d|DATE", help="Last written before then."),
     click.option("--limit", type=click.IntRange(1, 100_000), default=50, show_default=True),
     click.option("--after", metavar="CURSOR", help="The next page; the page before prints this."),
     json_option,
@@ -52,8 +54,8 @@ def _with_filters(command: Callable[..., None]) -> Callable[..., None]:
 @_with_filters
 def sessions(as_json: bool, store: str | None, **options: Any) -> None:
     """List a page of sessions, latest first."""
-    filters = _filters(**options)
     with opened_store(store) as opened:
+        filters = _filters(opened, **options)
         _print_page(opened.sync.sessions(**filters), options["limit"], as_json)
 
 
@@ -62,8 +64,8 @@ def sessions(as_json: bool, store: str | None, **options: Any) -> None:
 @_with_filters
 def search(words: tuple[str, ...], as_json: bool, store: str | None, **options: Any) -> None:
     """List a page of the sessions that hold every word, latest first."""
-    filters = _filters(**options)
     with opened_store(store) as opened, counting("Sessions indexed") as show:
+        filters = _filters(opened, **options)
         found = opened.sync.search(" ".join(words), progress=lambda done, _: show(done), **filters)
     _print_page(found, options["limit"], as_json)
 
@@ -89,8 +91,9 @@ def label(session: str, labels: tuple[str, ...], user: str, store: str | None) -
         opened.sync.label(parse_labels(labels), session=session, user=user)
 
 
-def _filters(after: str | None, limit: int, **others: Any) -> dict[str, Any]:
+def _filters(opened: Sessions, after: str | None, limit: int, **others: Any) -> dict[str, Any]:
     """The filters, for one session more than the page holds."""
+    others |= {name: moment(others[name], opened) for name in ("since", "until")}
     return {**others, "after": None if after is None else _from_cursor(after), "limit": limit + 1}
 
 

@@ -53,6 +53,14 @@ class Duration(click.ParamType):  # type: ignore[type-arg]  # not generic in cli
         return float(match[1]) * self._SECONDS[unit]
 
 
+def moment(given: str | None, sessions: Sessions) -> str | float | None:
+    """`--since` or `--until`. A length of time, as `7d`, is so long ago by the store's clock."""
+    if given and given.strip().lower().endswith(tuple("smhdw")):
+        now: float = sessions.sync.now()
+        return now - Duration().convert(given, None, None)
+    return given
+
+
 @contextmanager
 def opened_store(url: str | None, *, create: bool = False) -> Iterator[Sessions]:
     """The sessions of a store, which must exist unless `create` is set."""

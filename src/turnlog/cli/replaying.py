@@ -12,10 +12,10 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from turnlog import InvalidInput, testing
 from turnlog.cli.options import (
-    Duration,
     json_option,
     label_option,
     model_option,
+    moment,
     opened_agent,
     store_option,
     target_argument,
@@ -61,9 +61,7 @@ def replay(
     with ExitStack() as stack:
         agent = stack.enter_context(opened_agent(load_agent(target), store, model))
         page = stack.enter_context(_page_file(html)) if html else None  # before any money is spent
-        options["since"] = since
-        if since and since.strip()[-1:].lower() in tuple("smhdw"):
-            options["since"] = agent.sync.now() - Duration().convert(since, None, None)
+        options["since"] = moment(since, agent)
         with _progress_bar() as options["progress"]:
             report = block_on(lambda: testing.replay(agent, agent, **options))
         if page:

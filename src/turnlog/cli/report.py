@@ -9,6 +9,7 @@ from turnlog.cli.options import (
     any_user_option,
     json_option,
     label_option,
+    moment,
     opened_store,
     store_option,
 )
@@ -56,8 +57,8 @@ _ONLY = {  # the columns that mean something in a report by these
     default=["day"],
     help="day (the default), model, purpose, tool or label:NAME. It may be repeated.",
 )
-@click.option("--since", metavar="TIME", help="By default 30 days before the end.")
-@click.option("--until", metavar="TIME", help="Only what came before this.")
+@click.option("--since", metavar="7d|TIME", help="By default 30 days before the end.")
+@click.option("--until", metavar="7d|TIME", help="Only what came before this.")
 @any_user_option
 @label_option
 @json_option
@@ -77,13 +78,14 @@ def report(
     if as_json and as_csv:
         raise click.UsageError("Give --json or --csv, not both.")
     with opened_store(store) as opened, counting("Sessions read") as show:
-        since_time = recent_days(until, opened.sync.now()) if since is None else since
+        end = moment(until, opened)
+        start = recent_days(end, opened.sync.now()) if since is None else moment(since, opened)
         found = opened.sync.report(
             ",".join(by),
             user=user,
             labels=labels,
-            since=since_time,
-            until=until,
+            since=start,
+            until=end,
             progress=lambda done, _: show(done),
         )
     if as_json:
