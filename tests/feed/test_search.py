@@ -127,6 +127,7 @@ async def test_it_forgets_what_is_redacted_or_erased(store_url):
         [(row,)] = await agent.store.database().fetch(rows)
         assert b"Marmalade" not in row
         assert (await found(agent, "marmalade"), await found(agent, "hi")) == ([], ["s"])
+        assert await found(agent, "redacted") == []
         await agent.erase_user("mei")
         assert not await agent.store.database().fetch(rows)
 

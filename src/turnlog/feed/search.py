@@ -12,6 +12,7 @@ from turnlog.feed.terms import hashed, terms_of
 from turnlog.feed.updates import Logged, Path, Update
 from turnlog.session import entries as e
 from turnlog.session.history import standing
+from turnlog.session.redaction import MARK
 from turnlog.stores import listing
 from turnlog.stores.database import Database, Dialect, Statement
 from turnlog.stores.keys import label_ids, session_id
@@ -108,8 +109,8 @@ def _terms(update: Update, info: SessionInfo, known: Sequence[Any] | None) -> se
     for entry, path in _standing(update.entries):
         if isinstance(entry, e.Settled) and entry.result.status in ("error", "unknown"):
             terms |= hashed("failed", [entry.result.name])
-        for text, is_shown in _texts(entry):
-            (said if is_shown and not path else hidden).update(terms_of(text))
+        for value, is_shown in _contents(entry):
+            (said if is_shown and not path else hidden).update(terms_of("\n".join(_values(value))))
     return terms | hashed("said", said) | hashed("hidden", hidden - said) | attributes_of(info)
 
 
@@ -132,21 +133,21 @@ def _standing(entries: list[Logged]) -> list[tuple[e.Entry, Path]]:
     return [*((entry, ()) for entry in own), *below]
 
 
-def _texts(entry: e.Entry) -> Iterator[tuple[str, bool]]:
-    """An entry's texts, and whether an end user sees each under any policy."""
+def _contents(entry: e.Entry) -> Iterator[tuple[object, bool]]:
+    """An entry's JSON values, and whether an end user sees each under any policy."""
     if isinstance(entry, e.Said | e.Queued | e.Replied):
         yield entry.message.text, entry.message.role != "system"
         for call in entry.message.calls:
-            yield "\n".join([call.name, *_values(call.args)]), False
+            yield [call.name, call.args], False
     elif isinstance(entry, e.Resolved):
-        yield "\n".join(_values(entry.answer.output)), False
+        yield entry.answer.output, False
     elif isinstance(entry, e.Settled):
-        yield entry.result.answer or "", True
-        yield "\n".join(_values([entry.result.output, entry.result.edited_args])), False
+        yield entry.result.answer, True
+        yield [entry.result.output, entry.result.edited_args], False
 
 
 def _values(value: object) -> Iterator[str]:
-    """The texts and numbers in a JSON value."""
+    """The texts and numbers in a JSON value, but for the mark that a redaction leaves."""
     unread = [value]
     while unread:
         match unread.pop():
@@ -154,7 +155,7 @@ def _values(value: object) -> Iterator[str]:
                 unread += [*members, *members.values()]
             case list() as items:
                 unread += items
-            case str() | int() | float() as found:
+            case str() | int() | float() as found if found != MARK:
                 yield str(found)
 
 
