@@ -85,3 +85,16 @@ def test_a_damaged_history_is_imported_or_refused_but_never_crashes(history, dat
             assert await Sessions(sessions.store).history(made.session, user=made.user)
 
     asyncio.run(attempt())
+
+
+async def test_a_users_export_is_imported_one_named_session_at_a_time():
+    old, new = Sessions("memory://"), Sessions("memory://")
+    for name in "a", "b", "c":
+        await old.append(f"In {name}", session=name, user="mei")
+    data = await old.export_user("mei")
+    for name in None, "d":
+        with pytest.raises(InvalidInput, match=r"export of a user.*\['a', 'b', 'c'\]"):
+            await import_history(data, new, session=name)
+    await import_history(data, new, session="b")
+    assert [(info.user, info.session) for info in await new.sessions()] == [("mei", "b")]
+    assert await new.history("b", user="mei") == await old.history("b", user="mei")

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 from collections.abc import Collection
 from itertools import chain
 from typing import Any
@@ -46,7 +47,7 @@ async def import_history(
     Args:
         source: A file's path, its bytes, or its JSON value.
         into: An `Agent`, or the `Sessions` of a store.
-        session: By default the file's own, or else a new one.
+        session: By default the file's own, or else a new one. Of a user's export, the one to take.
         user: By default the file's own, or else `"default"`.
         external: Tools whose calls in the last step wait for a result, if they have none.
 
@@ -59,6 +60,9 @@ async def import_history(
     data = await asyncio.to_thread(files.load, source)
     documents = files.documents(data)
     first = next(documents)
+    if all(map(first.has, ("user", "sessions", "notes"))):
+        data = _one_session(data, first.need(list, "sessions"), session)
+        first = next(files.documents(data))
     if isinstance(header := first.value, dict) and "turnlog" in header:
         session = await into.restore(data, session=session, user=user)
         user, notes = header["user"] if user is None else user, []
@@ -75,3 +79,15 @@ async def import_history(
             raise InvalidInput("The history holds a value that is nested too deeply.") from error
         notes = history.notes.lines()
     return Imported(session, user, await into.pending(session, user=user), notes)
+
+
+def _one_session(data: bytes, names: list[Any], session: str | None) -> bytes:
+    """A session's own export, out of what `export_user` wrote."""
+    exports = re.split(rb'(?m)^(?=\{"turnlog":)', data)[1:]
+    for export in exports if session in names else ():
+        if next(files.documents(export)).get(str, "session") == session:
+            return export
+    raise InvalidInput(
+        f"This is the export of a user, and an import makes one session. Name one that the file "
+        f"holds with --session or session=. It lists {names!r:.300}."
+    )
