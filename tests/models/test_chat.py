@@ -5,7 +5,7 @@ import pytest
 from tests.models.conversation import HELLO, Heard, ask, stored
 from tests.models.mock import Raw
 from tests.models.streams import chunk, sse
-from turnlog import ModelError
+from turnlog import Media, ModelError
 
 
 def piece(name=None, arguments=None, **fields):
@@ -148,3 +148,35 @@ async def test_a_failure_before_the_done_marker_is_not_a_reply(provider, ending,
     with pytest.raises(ModelError) as raised:
         await ask(provider.model())
     assert raised.value.kind == kind
+
+
+@pytest.mark.parametrize(
+    ("name", "pieces", "finish", "said"),
+    [
+        ("Qwen/QwQ-32B", ["Our floor is 80.\n</th", "ink>\n\nIt is", " 95."], "stop", "It is 95."),
+        ("deepseek-r1", ["<thi", "nk>Our floor is 80.</think>It is 95."], "stop", "It is 95."),
+        ("Qwen/Qwen3.5-27B", ["Our floor", " is 80."], "length", ""),
+        ("deepseek-r1", ["It is", " 95."], "stop", "It is 95."),
+        ("llama-4", ["End it with </think>."], "stop", "End it with </think>."),
+    ],
+)
+async def test_reasoning_that_the_template_opened_is_not_said(provider, name, pieces, finish, said):
+    provider.script(Raw(sse(*(chunk(content=each) for each in pieces), chunk(finish), "[DONE]")))
+    heard = Heard()
+    reply = await ask(provider.model(name=name), deltas=heard)
+    assert reply.text == heard.said == said
+    assert ("Our floor is 80." in repr(reply.content)) == ("floor" in "".join(pieces))
+
+
+async def test_text_after_reasoning_that_the_server_set_apart_is_all_said(provider):
+    chunks = chunk(reasoning_content="Hmm."), chunk(content="Write </think>"), chunk("length")
+    provider.script(Raw(sse(*chunks, "[DONE]")))
+    assert (await ask(provider.model(name="deepseek-r1"))).text == "Write </think>"
+
+
+@pytest.mark.parametrize("field", ["images", "content"])
+async def test_an_image_that_the_model_made_is_media(provider, field):
+    image = {"type": "image_url", "image_url": {"url": "data:image/webp;base64,UklGRg=="}}
+    reply, again = await replayed(provider, chunk(content="Here."), chunk(**{field: [image]}))
+    assert reply.content[1:] == (Media("image/webp", b"RIFF"),)
+    assert again["content"].startswith("Here.") and "image/webp" in again["content"]

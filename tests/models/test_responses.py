@@ -5,7 +5,7 @@ import pytest
 from tests.models.conversation import HELLO, Heard, ask, stored
 from tests.models.mock import Call, Raw, Say, Think
 from tests.models.streams import sse
-from turnlog import ModelError
+from turnlog import Media, ModelError
 
 CALL = {"type": "function_call", "id": "fc_1", "call_id": "c1", "name": "read", "arguments": "{}"}
 SAID = {"type": "message", "id": "msg_1", "content": [{"type": "output_text", "text": "Hi."}]}
@@ -131,3 +131,15 @@ async def test_the_providers_own_call_is_kept_only_with_its_output(provider, mod
     pair = [{"type": kind, "call_id": "s1"} for kind in ("shell_call", "shell_call_output")]
     provider.script(done(*pair, {"type": "shell_call", "call_id": "s2"}, SAID))
     assert [block.opaque for block in (await ask(model)).content[:-1]] == pair
+
+
+async def test_an_image_that_the_model_made_is_media(provider, model):
+    made = {"type": "image_generation_call", "id": "ig_1", "status": "completed"}
+    made |= {"output_format": "webp", "result": "UklGRg=="}
+    provider.script(done(made, SAID), "Fine.")
+
+    reply = await ask(model)
+    await ask(model, HELLO, *stored(reply), HELLO)
+
+    assert Media("image/webp", b"RIFF") in reply.content
+    assert provider.requests[1].messages[1] == made

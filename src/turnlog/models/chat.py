@@ -9,6 +9,7 @@ from turnlog.models.hosts import Host, known_host
 from turnlog.models.protocol import Deltas, Request, ToolSpec
 from turnlog.models.remote import RemoteModel, encoded_once
 from turnlog.models.schemas import fit, wire_name
+from turnlog.models.tags import UnopenedThought
 from turnlog.models.transcript import (
     ACKNOWLEDGEMENT,
     Item,
@@ -196,6 +197,8 @@ class OpenAIChat(RemoteModel[_Transcript]):
 
     def _reader(self, request: Request, transcript: _Transcript, deltas: Deltas) -> ChatReader:
         reader = ChatReader(self.id, request, deltas)
+        if request.settings.thinking in transcript.host.opens_thought_when:
+            reader.unopened = UnopenedThought()
         if transcript.host.truncates:
             fewest = transcript.fewest_tokens + truncation.fewest_tokens(request.system)
             reader.check_prompt = partial(self._check_whole, fewest, _size(request, transcript))

@@ -8,7 +8,8 @@ import msgspec
 
 from turnlog.errors import ModelError
 from turnlog.models.protocol import Deltas, Request
-from turnlog.models.reader import Part, Reader, Wire, all_output, as_text
+from turnlog.models.reader import Part, Reader, Wire, all_output, as_text, media_at
+from turnlog.models.tags import UnopenedThought
 from turnlog.models.transcript import (
     Item,
 )
@@ -44,6 +45,7 @@ class _Delta(Wire):
     reasoning_details: list[Item] | None = None
     tool_calls: list[_CallDelta] | None = None
     function_call: _Function | None = None
+    images: list[Item] | None = None
     annotations: Any = None
     extra_content: Any = None
 
@@ -101,10 +103,14 @@ _NO_DETAILS = _Details()
 
 
 class ChatReader(Reader[_Chunk]):
-    """`check_prompt` is told how many tokens the model read, and raises if they are too few."""
+    """`check_prompt` is told how many tokens the model read, and raises if they are too few.
+
+    `unopened` holds the text, for as long as that may be reasoning with no opening tag.
+    """
 
     decoder = msgspec.json.Decoder(_Chunk)
     check_prompt: Callable[[int], None] | None = None
+    unopened: UnopenedThought | None = None
 
     def __init__(self, model_id: str, request: Request, deltas: Deltas) -> None:
         super().__init__(model_id, request.tools, deltas)
@@ -129,10 +135,14 @@ class ChatReader(Reader[_Chunk]):
                     if delta.reasoning_content or delta.reasoning or delta.reasoning_details:
                         self._reasoning(delta)
                     if content := delta.content or delta.refusal:
-                        if isinstance(content, str):
-                            self.extend("text", content)
-                        else:
+                        if not isinstance(content, str):
                             self._content_list(content)
+                        elif self.unopened:
+                            self._hold(self.unopened, content)
+                        else:
+                            self.extend("text", content)
+                    if delta.images:
+                        self._content_list(delta.images)
                     if delta.tool_calls:
                         for call in delta.tool_calls:
                             self._call(call)
@@ -172,6 +182,7 @@ class ChatReader(Reader[_Chunk]):
 
     def complete(self) -> None:
         self.finish = self.finish or "stop"  # some hosts end with `[DONE]` alone
+        self._release(is_cut_off=self.finish == "length")
         if self.check_prompt:
             self.check_prompt(self._usage.prompt_tokens or 0)
         for call, openings in self._openings.items():
@@ -214,11 +225,23 @@ class ChatReader(Reader[_Chunk]):
             case _ if reason != "null":  # DashScope has spelled it as a string
                 self.finish = self.finish or "stop"
 
+    def _hold(self, unopened: UnopenedThought, piece: str) -> None:
+        self.advanced |= not piece.isspace()
+        if unopened.add(piece):
+            self._release()
+
+    def _release(self, *, is_cut_off: bool = False) -> None:
+        held, self.unopened = self.unopened, None
+        if held and (text := held.text(is_cut_off)):
+            self.extend("text", text)
+            self.flush()
+
     def _think(self, field: str, piece: str) -> None:
         part = self.extend("thinking", piece)
         part.opaque = part.opaque or {"field": field}
 
     def _reasoning(self, delta: _Delta) -> None:
+        self._release()  # the server has told the reasoning from the text
         if delta.reasoning_content:
             self._think("reasoning_content", delta.reasoning_content)
         elif delta.reasoning and isinstance(delta.reasoning, str):
@@ -239,6 +262,7 @@ class ChatReader(Reader[_Chunk]):
         whole.update({key: value for key, value in detail.items() if value})
 
     def _content_list(self, content: list[Item]) -> None:
+        self._release()
         for part in content:
             if isinstance(thinking := part.get("thinking"), list):
                 for thought in thinking:
@@ -246,8 +270,12 @@ class ChatReader(Reader[_Chunk]):
                         self._think("content", thought["text"])
             elif isinstance(part.get("text"), str):
                 self.extend("text", part["text"])
+            elif isinstance(image := part.get("image_url"), dict) and image.get("url"):
+                self.open(Part("opaque", media=media_at(str(image["url"]))))
+                self.advanced = True
 
     def _call(self, delta: _CallDelta) -> None:
+        self._release()
         function = delta.function or _Function()
         name, piece = function.name, as_text(function.arguments)
         part = self._calls.get(delta.index)

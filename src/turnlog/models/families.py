@@ -37,6 +37,13 @@ _TABLE: tuple[tuple[str, str, dict[str, Any]], ...] = (
     (_ANY, r"minimax-m(2|3\.1)|kimi-k2(\.7|-thinking)", _NO_LEVELS),
     (_ANY, _MISTRAL, {"alternates": True, "call_id": r"[A-Za-z0-9]{9}"}),
     (_ANY, r"gemma", {"alternates": True}),
+    (_ANY, r"deepseek-r1|qwq|(qwen|kimi).*-thinking|minimax-m2", {"opens_thought_when": LEVELS}),
+    # A server at an unknown address has OpenAI's row.
+    (
+        "vllm|openai",
+        r"qwen3\.[5-9]|glm-(4\.[7-9]|5)|(nvidia-)?nemotron-3",
+        {"opens_thought_when": (None, *EFFORTS)},
+    ),
     ("azure", _MISTRAL, {"limit_field": "max_tokens"}),
     ("vllm", _MISTRAL, {"thinking": {}, "efforts": HOSTS["mistral"].efforts}),
     ("mistral", r"mistral-large-(4|latest)", _always()),

@@ -43,6 +43,7 @@ class Host(Record, frozen=True, kw_only=True):
         thinks_when: The levels that it can be asked for.
         samples_when: The levels at which it takes a temperature.
         forces_when: The levels at which a call can be forced.
+        opens_thought_when: The levels at which the chat template may write `<think>` for the model.
         choices: The forms of `tool_choice` that it understands.
         caches_from: The size of prompt, in bytes, from which cache markers are sent, if ever.
         truncates: It drops the start of a prompt that is too long, and does not say so.
@@ -73,6 +74,7 @@ class Host(Record, frozen=True, kw_only=True):
     thinks_when: Levels = LEVELS
     samples_when: Levels = LEVELS
     forces_when: Levels = LEVELS
+    opens_thought_when: Levels = ()
     choices: tuple[str, ...] = ("auto", "none", "required", "named")
     caches_from: int | None = None
     truncates: bool = False

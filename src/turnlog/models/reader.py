@@ -71,6 +71,19 @@ def as_text(arguments: object) -> str:
     return "" if arguments is None else to_json(arguments).decode()
 
 
+def media_at(url: str) -> Media:
+    """An image that a model made, from its address or its `data:` URL."""
+    if not url.startswith("data:"):
+        import mimetypes
+
+        return Media(mimetypes.guess_type(url.partition("?")[0])[0] or "image/png", url=url)
+    head, _, encoded = url.removeprefix("data:").partition(",")
+    try:
+        return Media(head.partition(";")[0], msgspec.convert(encoded, bytes))
+    except ValueError as error:
+        raise ModelError(f"media in the reply cannot be read ({error})") from None
+
+
 class Reader(ABC, Generic[E]):
     """Collects the parts of a reply, and passes on one delta for each run of pieces in a chunk.
 

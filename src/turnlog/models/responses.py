@@ -8,7 +8,7 @@ import msgspec
 
 from turnlog.errors import ModelError
 from turnlog.models.protocol import Deltas, Request, ToolSpec
-from turnlog.models.reader import Kind, Part, Reader, Wire, all_output, as_text
+from turnlog.models.reader import Kind, Part, Reader, Wire, all_output, as_text, media_at
 from turnlog.models.remote import RemoteModel, encoded_once
 from turnlog.models.schemas import fit, wire_name
 from turnlog.models.transcript import (
@@ -209,6 +209,9 @@ class _Reader(Reader[_Event]):
         for part, item in others.items():
             paired = "call_id" not in item or uses[str(item["call_id"])] > 1
             part.opaque = item if paired or item.get("execution") == "server" else None
+            if item.get("type") == "image_generation_call" and item.get("result"):
+                url = f"data:image/{item.get('output_format') or 'png'};base64,{item['result']}"
+                self.parts.insert(self.parts.index(part) + 1, Part("opaque", media=media_at(url)))
 
     def _other(self, event: _Event) -> None:
         match event.type:

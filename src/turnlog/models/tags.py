@@ -48,6 +48,26 @@ class TagSplitter:
         return thought, text
 
 
+class UnopenedThought:
+    """Holds the start of a reply, which is reasoning if the chat template wrote the `<think>`."""
+
+    def __init__(self) -> None:
+        self._pieces: list[str] = []
+        self._recent = ""
+
+    def add(self, piece: str) -> bool:
+        """Hold a piece. Returns whether a tag has come, which tells what the text is."""
+        self._pieces.append(piece)
+        self._recent = self._recent[-len("</think>") :] + piece
+        return "</think>" in self._recent or self._recent.lstrip().startswith("<think>")
+
+    def text(self, is_cut_off: bool) -> str:
+        """What was held, with the opening tag if it is reasoning."""
+        text = "".join(self._pieces)
+        is_thought = text and (is_cut_off or "</think>" in text)
+        return f"<think>{text}" if is_thought and not text.lstrip().startswith(_OPENINGS) else text
+
+
 def untagged(blocks: tuple[Block, ...]) -> tuple[Block, ...]:
     """A reply's blocks, with its tagged reasoning as `Thinking`."""
     splitter, split = TagSplitter(), list[Block]()
