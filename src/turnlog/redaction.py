@@ -76,7 +76,7 @@ class Redact(Middleware):
         return message.replace(content=content)
 
     async def on_output(self, ctx: Context[Any], text: str) -> str:
-        # A line break inside a number ends a sentence, so the end of the last one is read again.
+        # A sentence can end after a number's first three digits, so the last one is read again.
         run = ctx.parent or ctx
         before = self._said.get(run, "")
         self._said[run] = (before + text)[-REMEMBERED:] if text[-1:] in "\n 。" else ""

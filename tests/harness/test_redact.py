@@ -5,7 +5,8 @@ import re
 import pytest
 
 from tests.kit import agent_of, collect, standing_text, texts
-from turnlog import InvalidInput, Media, Message, Text
+from tests.models.mock import MockProvider, Say
+from turnlog import Agent, InvalidInput, Media, Message, Text
 from turnlog.harness import Redact
 from turnlog.testing import call
 
@@ -94,10 +95,24 @@ async def test_nothing_is_stored_streamed_or_sent():
 
 @pytest.mark.parametrize("gap", ["\n", "\r\n", "\n\n", ". ", "。"])
 @pytest.mark.parametrize("in_child", [False, True])
-async def test_a_number_cut_by_the_end_of_a_sentence_loses_its_end(gap, in_child):
+async def test_a_number_cut_by_the_end_of_a_sentence_goes_whole(gap, in_child):
     said = f"It is 4012 8888{gap}8888{gap}1881, I think."
     child = agent_of(said, name="child")
     script = [call("child", task="Say it."), "Done."] if in_child else [said]
     agent = agent_of(*script, tools=[child], middleware=[Redact()])
     events = await collect(agent.stream("Which card?", session="s"))
-    assert "[card number], I think." in repr(events) and "1881," not in repr(events)
+    assert "It is [card number], I think." in repr(events)
+    assert "4012 8888" not in repr(events) and "1881," not in repr(events)
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 100])
+@pytest.mark.parametrize("gap", ["\n", "\r\n", " \n\n", ". ", "-\n"])
+async def test_the_sentences_around_a_split_number_stream_however_it_is_cut(gap, size):
+    said = f"Since 2024. It is 4012{gap}8888 8888{gap}1881.\n"
+    said += "Or 40\n12 88 88 88 88 18 81. Order 1234\n"
+    with MockProvider(Say(said, piece=size)) as provider:
+        async with Agent(provider.model(), middleware=[Redact()], store="memory://") as agent:
+            events = await collect(agent.stream("Which card?"))
+    assert [event.text for event in events if event.type == "text_delta"] == [
+        "Since 2024. ", "It is [card number].\n", "Or 40\n", "[card number]. ", "Order 1234\n"
+    ]  # fmt: skip

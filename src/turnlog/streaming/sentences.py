@@ -8,16 +8,29 @@ from dataclasses import dataclass, field
 
 _END = re.compile(r"[\n。！？]|[.!?]\s")
 
+# No sentence ends inside a long number, such as a card's, so that a guard sees all of it at once.
+_GAP = r"[-_./\s。．－\u200b-\u2015]"
+_NUMBER_BEFORE = re.compile(rf"(?:\d{_GAP}{{0,4}}){{4}}\Z")
+_NUMBER_AFTER = re.compile(rf"{_GAP}{{0,3}}(?:(\d)|\Z)")
+_LOOKBACK = 20  # the most characters that `_NUMBER_BEFORE` matches
+
 Guard = Callable[[str], Awaitable[str]]
 
 
 @dataclass
 class _Channel:
-    """One text of a reply: as it came, the part of it that ends no sentence yet, and as guarded."""
+    """One text of a reply: as it came, the part of it that ends no sentence yet, and as guarded.
+
+    Attributes:
+        recent: The last characters before `undecided`.
+        undecided: The end of a sentence, unless more of a number follows.
+    """
 
     raw: list[str] = field(default_factory=list)
     tail: list[str] = field(default_factory=list)
     safe: list[str] = field(default_factory=list)
+    recent: str = ""
+    undecided: str = ""
 
 
 class GuardQueue:
@@ -41,25 +54,38 @@ class GuardQueue:
 
     def feed(self, name: str, piece: str) -> None:
         """Take more of a text."""
-        channel, start = self._channels[name], 0
+        channel = self._channels[name]
         channel.raw.append(piece)
         if self._hold == "sentence":
-            before = channel.tail[-1][-1:] if channel.tail else ""
-            for match in _END.finditer(before + piece):
-                end = match.end() - len(before)
-                channel.tail.append(piece[start:end])
-                self.end_sentence(name)
-                start = end
-        if start < len(piece):
-            channel.tail.append(piece[start:])
+            piece = self._end_sentences(name, channel, piece)
+        if piece:
+            channel.tail.append(piece)
         if self._hold is None:
             self.end_sentence(name)
 
+    def _end_sentences(self, name: str, channel: _Channel, piece: str) -> str:
+        """Send on each sentence that the piece completes. Returns what it has of the next."""
+        text, channel.undecided = channel.recent + channel.undecided + piece, ""
+        start, stop = len(channel.recent), len(text)
+        for match in _END.finditer(text, start - bool(channel.tail)):
+            if (end := match.end()) <= start:
+                continue
+            after = _NUMBER_AFTER.match(text, end)
+            if not (after and _NUMBER_BEFORE.search(text, max(end - _LOOKBACK, 0), end)):
+                channel.tail.append(text[start:end])
+                self.end_sentence(name)
+                start = end
+            elif not after[1]:
+                stop = end - 1
+                break
+        channel.recent, channel.undecided = text[:stop][-_LOOKBACK:], text[stop:]
+        return text[start:stop]
+
     def end_sentence(self, name: str) -> None:
         """Send the guard what there is of a text, though it ends no sentence."""
-        if (channel := self._channels.get(name)) and channel.tail:
-            self._held.append((name, channel, "".join(channel.tail)))
-            channel.tail.clear()
+        if (channel := self._channels.get(name)) and (channel.tail or channel.undecided):
+            self._held.append((name, channel, "".join(channel.tail) + channel.undecided))
+            channel.tail, channel.undecided = [], ""
             if self._task is None:
                 self._task = asyncio.create_task(self._release())
 
