@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Installs turnlog outside the checkout, from its wheel and from its git URL, and uses it there.
+# Installs turnlog outside the checkout, from its wheel and from its git URL, and uses it there,
+# with no extra and with each extra alone.
 set -euo pipefail
 repository=$(cd "$(dirname "$0")/.." && pwd)
 scratch=$(mktemp -d)
@@ -10,6 +11,7 @@ unset TURNLOG_MODEL TURNLOG_STORE
 
 "${PYTHON:-python3}" -m venv venv
 PATH="$scratch/venv/bin:$PATH"
+export PIP_DISABLE_PIP_VERSION_CHECK=1
 
 demo_and_serve() {
     turnlog demo >/dev/null
@@ -31,10 +33,22 @@ pip install --quiet "$wheel"
 turnlog demo >/dev/null
 complaint=$(turnlog serve 2>&1 || true)
 grep -qF 'pip install "turnlog[server]"' <<<"$complaint"
+
+installed() { pip list --format freeze | cut -d= -f1 | sort; }
+installed >base.txt
+extras=$(python -c 'from importlib.metadata import metadata; print(*metadata("turnlog").get_all("Provides-Extra"))')
+for extra in $extras; do
+    case $extra in all | dev) continue ;; esac
+    echo "With the extra $extra alone"
+    pip install --quiet --no-compile "$wheel[$extra]"
+    python "$repository/scripts/use-extra.py" "$extra"
+    installed | comm -13 base.txt - | xargs pip uninstall --quiet --yes
+done
+
 pip install --quiet "$wheel[server]"
 demo_and_serve
 
 pip uninstall --quiet --yes turnlog
 pip install --quiet "git+file://$repository"
 demo_and_serve
-echo "The wheel and the git URL both install and run."
+echo "The wheel and the git URL both install and run, and so does each extra."
