@@ -1,5 +1,6 @@
 site_name: turnlog
 theme: readthedocs
+extra_css: [style.css]
 validation:
   anchors: warn
   omitted_files: warn
@@ -18,7 +19,13 @@ plugins:
             show_root_heading: true
             show_source: false
             inherited_members: true
-            docstring_options: {warn_unknown_params: false, warn_missing_types: false}
+            merge_init_into_class: true
+            separate_signature: true
+            docstring_options:
+              warn_unknown_params: false
+              warn_missing_types: false
+              returns_multiple_items: false
+              returns_named_value: false
 nav:
   - Start:
       - index.md
@@ -87,6 +94,7 @@ nav:
       - guarantees.md
       - custom-store.md
       - log-format.md
+      - fault-testing.md
       - performance.md
   - 中文:
       - zh/index.md

@@ -2,8 +2,8 @@
 
 import ast
 import asyncio
-import importlib
 import inspect
+import pkgutil
 import re
 import textwrap
 
@@ -13,10 +13,8 @@ import pytest
 import turnlog
 from tests.manual import ROOT, blocks_in
 
-MODULES = [
-    importlib.import_module(name)
-    for name in re.findall(r"^::: (\S+)", (ROOT / "docs/api.md").read_text("utf-8"), re.M)
-]
+LISTED = re.findall(r"^::: (\S+)", (ROOT / "docs/api.md").read_text("utf-8"), re.M)
+MODULES = list(filter(inspect.ismodule, map(pkgutil.resolve_name, LISTED)))
 EXPORTS = {
     name: getattr(module, name) for module in MODULES for name in getattr(module, "__all__", ())
 }

@@ -18,7 +18,13 @@ Finish = Literal["stop", "length", "pause"]
 
 
 class ToolSpec(Record, frozen=True, eq=False):
-    """A tool as a model sees it. Specs compare by identity, so they make cheap cache keys."""
+    """A tool as a model sees it. Specs compare by identity, so they make cheap cache keys.
+
+    Attributes:
+        name: The tool's name.
+        description: What the model is told of it.
+        parameters: The JSON Schema of its arguments.
+    """
 
     name: str
     description: str
@@ -29,6 +35,7 @@ class Settings(Record, frozen=True, kw_only=True):
     """Settings that every protocol understands. `None` leaves the choice to the provider.
 
     Attributes:
+        temperature: How much the model's choices vary.
         max_tokens: The limit on one reply's length.
         tool_choice: `"auto"`, `"none"`, `"required"` or the name of a tool.
         thinking: How much the model should reason.
@@ -64,7 +71,11 @@ class Request(Record, frozen=True):
     """One request to a model. Change it with `replace`.
 
     Attributes:
+        model: The model to ask.
+        system: The system prompt.
         messages: Fully paired, with the roles `user`, `assistant` and `tool` only.
+        tools: The tools on offer.
+        settings: The temperature and other settings.
         purpose: `"step"` for a step of the turn, or the name of a side request, as `"summary"`.
         memo: Scratch space that lasts while the session is cached, where a model can keep what it
             has already encoded.
@@ -83,6 +94,8 @@ class Reply(Record, frozen=True):
     """A model's whole reply.
 
     Attributes:
+        content: Its text, reasoning, media and calls, in order.
+        usage: The tokens of this one request.
         finish: `"length"` if it hit the output limit; `"pause"` if it wants to be called again.
         model: The `Model.id` of its author.
         response_id: The provider's id for the reply, if it gave one.

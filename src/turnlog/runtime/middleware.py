@@ -17,7 +17,9 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 Next = Callable[[T], Awaitable[U]]
+"""The work that a middleware wraps."""
 Inputs = Sequence[str | Message | Answer]
+"""What the caller gave `run`, as `on_agent` sees it."""
 Hold = Literal["sentence", "reply"] | None
 
 HOLDS: tuple[Hold, ...] = (None, "sentence", "reply")  # from the shortest to the longest
@@ -36,7 +38,10 @@ class ToolUse(Record, frozen=True):
     """A call, as `on_acting` sees it. To run it with other arguments, pass on a `replace`.
 
     Attributes:
+        id: The call's id.
+        name: The tool's name.
         args: Validated, and of the tool's own types.
+        tool: The tool itself.
         approval: The answer that approved this middleware's own `ask`, on a resume.
         tool_approval: The answer that approved the tool's `approval=True` or `approval="reason"`.
             Pass on one of your own to give that approval in a person's place.

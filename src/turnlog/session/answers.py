@@ -12,11 +12,16 @@ class Pending(Record, frozen=True):
 
     Attributes:
         id: What an answer names. A call's first wait has the call's id, and later ones their own.
+        name: The tool's name.
+        args: The arguments that it would run with.
         kind: An `approval` takes `Approve` or `Deny`; an `external` call, or a tool's question for
             `input`, takes `Provide` or `Deny`.
+        created_at: When it began to wait, in Unix seconds.
         reason: Why it waits, if that was given.
-        created_at: Unix seconds, as is `expires_at`.
+        expires_at: When it is settled `expired`, if it has a deadline.
         path: The names of the sub-agents between the session's agent and the call.
+        session: The session that it waits in.
+        user: That session's user.
         role: Who is to approve, if the gate says.
         call_id: The id of the call.
         client: Whether the user's own front end declared the tool; `None` if that is not known.
@@ -64,6 +69,7 @@ class Approve(Record, frozen=True, tag="approve"):
     """Let a call run.
 
     Attributes:
+        id: The `id` of the `Pending` that it answers.
         args: Replaces all of the call's arguments.
         by: Who answered, for the record.
         always: Asks permission rules to remember this for the session.
@@ -78,7 +84,13 @@ class Approve(Record, frozen=True, tag="approve"):
 
 
 class Deny(Record, frozen=True, tag="deny"):
-    """Refuse a call. The model is told the reason."""
+    """Refuse a call. The model is told the reason.
+
+    Attributes:
+        id: The `id` of the `Pending` that it answers.
+        reason: What the model is told.
+        by: Who answered, for the record.
+    """
 
     id: str
     reason: str | None = None
@@ -86,7 +98,15 @@ class Deny(Record, frozen=True, tag="deny"):
 
 
 class Provide(Record, frozen=True, tag="provide"):
-    """Give an external call its result, or with `error=True` its failure; or answer a question."""
+    """Give an external call its result, or with `error=True` its failure; or answer a question.
+
+    Attributes:
+        id: The `id` of the `Pending` that it answers.
+        output: The result or the answer, as a JSON value.
+        error: The call failed, and `output` says how.
+        by: Who answered, for the record.
+        media: Images, audio or documents that go with the result.
+    """
 
     id: str
     output: Any
@@ -101,6 +121,8 @@ class Resolve(Record, frozen=True, tag="resolve"):
     Attributes:
         id: The id of the call.
         output: What the call would have returned, if it `happened`.
+        happened: Whether the call had its effect.
+        by: Who found out, for the record.
     """
 
     id: str
@@ -110,12 +132,15 @@ class Resolve(Record, frozen=True, tag="resolve"):
 
 
 Answer = Approve | Deny | Provide | Resolve
+"""What `run` takes in place of a message, for a call that waits or is unknown."""
 
 
 class Unresolved(Record, frozen=True):
     """A call whose outcome is `unknown`, and that nobody has resolved yet.
 
     Attributes:
+        id: The call's id, which a `Resolve` names.
+        name: The tool's name.
         args: What it ran with, and `asked` what the model wrote, if that differs.
         at: When it was settled, in Unix seconds.
         reason: How it was cut off.
@@ -123,6 +148,8 @@ class Unresolved(Record, frozen=True):
         path: The names of the sub-agents between the session's agent and the call.
         agent: The agent that the session had been handed to, if it had.
         own_deps: Its turn was given `deps=`, without which its `reconcile` must not run.
+        session: The session that it is in.
+        user: That session's user.
     """
 
     id: str

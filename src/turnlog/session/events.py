@@ -311,6 +311,7 @@ Delta = TextDelta | ThinkingDelta | ArgsDelta
 Provisional = Delta | ToolProgress | Retracted | SubagentEvent
 Durable = _Progress | TurnFinished[Any]
 Event = Durable | Provisional
+"""Any event of a stream. Its `type` says which."""
 FeedEvent = Durable | SubagentEvent | Deleted
 EventOf = _Progress | TurnFinished[OutputT] | Provisional
 """An event of an agent with this type of output."""

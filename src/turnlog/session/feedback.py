@@ -15,6 +15,9 @@ class Feedback(Record, frozen=True, omit_defaults=False):
     """One person's opinion of one reply.
 
     Attributes:
+        message_id: The reply's id.
+        rating: `"up"`, `"down"`, or `None` for a comment alone.
+        comment: What they said of it.
         by: Who gave it, where that is not the session's user.
         at: When they last changed it, in Unix seconds.
     """

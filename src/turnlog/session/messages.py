@@ -44,7 +44,14 @@ class Opaque(Record, frozen=True, tag="opaque"):
 
 
 class Media(Record, frozen=True, tag="media"):
-    """An image, audio, video or document: its bytes, or a URL that only the provider fetches."""
+    """An image, audio, video or document: its bytes, or a URL that only the provider fetches.
+
+    Attributes:
+        mime_type: Its type, such as `"image/png"`.
+        data: Its bytes.
+        url: Its address, in place of `data`.
+        name: Its file name, if it has one.
+    """
 
     mime_type: str
     data: bytes | None = None
@@ -57,6 +64,8 @@ class Source(Record, frozen=True):
 
     Attributes:
         text: The passage, or as much of it as the provider quotes.
+        title: The title of its document.
+        url: Where a reader can find it.
         id: A reply cites a tool's passage by writing `[^id]`. It is made from the content if it is
             left out. A provider's source has none.
         tool: The tool that returned it, which turnlog fills in. `None` for a provider's.
@@ -92,6 +101,7 @@ class ToolCall(Record, frozen=True, tag="tool_call"):
 
     Attributes:
         id: Minted by turnlog, and unique.
+        name: The tool's name.
         arguments: The JSON text as the model wrote it, even if it is broken.
         wire_id: The provider's own id for the call.
         client: The tool was declared by the user's own front end, which runs it.
@@ -134,17 +144,20 @@ class ToolResult(Record, frozen=True, gc=False, tag="tool_result"):
     """How a call was settled.
 
     Attributes:
-        status: Only in a prompt is it ever `deferred`: a notice that a background call goes on.
+        id: The call's id.
+        name: The tool's name.
+        status: `ok`, `error`, `denied`, `skipped`, `cancelled`, `expired` or `unknown`. In a prompt
+            it may also be `deferred`: a notice that a background call goes on.
         output: What the tool returned, as JSON, or the text of its error. Only `ok` and `error`
             have one.
         reason: Why the call was denied, skipped, cancelled or cut off. For a sub-agent it also
             says what had run, or was cut off, within it.
         media: Images, audio or documents that the tool returned.
         withheld: The tool ran, but its output was not kept.
-        partial: It did some work, and then waited: by `Suspend`, or as a sub-agent. That wait was
-            denied, skipped, cancelled or expired.
         edited_args: The arguments that an approver put in place of the model's.
         answer: What a terminal tool said to the user.
+        partial: It did some work, and then waited: by `Suspend`, or as a sub-agent. That wait was
+            denied, skipped, cancelled or expired.
         client: As for its `ToolCall`.
     """
 
@@ -175,6 +188,9 @@ class Message(Record, frozen=True, gc=False):
     """One message. A `tool` message holds the results of one step, in the order of the calls.
 
     Attributes:
+        role: `"user"`, `"assistant"`, `"tool"` or `"system"`.
+        content: Its text, reasoning, media, calls or results, in order.
+        id: Unique in its session.
         model: The `Model.id` of the model that wrote it.
         by: The person who wrote it, where that is not the session's user.
         interrupted: It is as much of a reply as was shown before a cancel or a guard ended it.

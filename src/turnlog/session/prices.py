@@ -31,6 +31,8 @@ class Price:
     """A model's price, in dollars for a million tokens.
 
     Attributes:
+        input: For input.
+        output: For output, reasoning included.
         cached: For input that is read from the cache. By default the same as `input`.
         cache_write: For input that is written to the cache. By default the same as `input`.
     """

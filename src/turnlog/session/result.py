@@ -31,12 +31,14 @@ class Result(Record, Generic[OutputT], frozen=True):
     """How a run ended.
 
     Attributes:
+        reason: How it ended, such as `"completed"`, or `"suspended"` if calls wait.
         turn: The turn's number in its session, from 1.
         stop_reason: The reason given to `ctx.stop`, the limit that was hit, or the error.
         text: The model's final text, or what a terminal tool said. Empty if there is neither.
         pending: The calls that wait, if the reason is `suspended`.
         usage: All that the turn has spent, over all of its runs, sub-agents included.
         tool: The terminal tool that succeeded.
+        session: The session's name, which is new if `run` was given none.
         agent: The name of the agent that is in charge of the session now.
         sources: What the final reply cites.
     """
@@ -83,6 +85,7 @@ class TurnInfo(Record, frozen=True):
     """Where a session's latest turn stands.
 
     Attributes:
+        number: The turn's number, from 1.
         status: `running` also holds for a turn whose writer has died.
         pending: Its waits, with those that are past their deadline but not yet settled.
         crashes: How often it was taken over since it last made progress.
@@ -119,7 +122,13 @@ def copied(value: Any) -> Any:
 
 
 class Timer(Record, frozen=True):
-    """A timer that is set. `due` is in Unix seconds."""
+    """A timer that is set. `due` is in Unix seconds.
+
+    Attributes:
+        key: Its name in the session.
+        text: What the agent is told when it fires.
+        unless_reply: It is dropped when the user next writes.
+    """
 
     key: str
     text: str

@@ -64,6 +64,12 @@ class Usage(Tokens, frozen=True, eq=False, kw_only=True):
     """Tokens spent, and what they cost. Two are equal if their counts are.
 
     Attributes:
+        input_tokens: All input, including what a cache read or wrote.
+        output_tokens: All output, including reasoning.
+        cached_tokens: The input that was read from the provider's cache.
+        cache_write_tokens: The input that was written to it.
+        reasoning_tokens: The output that was reasoning.
+        requests: How many requests were answered.
         charges: The requests that the counts add up from.
     """
 

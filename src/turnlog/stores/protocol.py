@@ -53,13 +53,19 @@ class SessionInfo(Record, frozen=True):
     """A row in the list of sessions. Times are Unix seconds.
 
     Attributes:
+        user: Whose it is.
+        session: Its name.
+        status: `"running"`, `"waiting"` or `"idle"`.
+        created_at: When it began.
         updated_at: The time of the latest write; within a second of it while a turn runs.
         agent: The name of the agent that ran the latest turn.
         title: The start of the first message.
+        turns: How many turns it has.
         reason: How the latest turn ended.
         due: When recovery should look at the session: 0 while a turn runs, or else the earliest
             deadline of its waits.
         operator: Who has taken the session over, if anyone has.
+        labels: Its labels.
     """
 
     user: str
@@ -162,6 +168,7 @@ class Batch(Record, frozen=True):
     Attributes:
         log_id: The log's id. When `expected` is 0, the log is created with it.
         expected: The version that the log must have.
+        entries: The entries, as bytes that the store need not read.
         owner: Who must hold the session's lease; one that ran out counts until another takes it.
             `None` for an inbox, which anyone may write to.
         info: The session's new row in the list. With `None`, the row stays as it is.

@@ -58,6 +58,8 @@ class Tool(Generic[P, R]):
     """A tool. `@tool` makes one from a function, and calling it calls that function.
 
     Attributes:
+        name: What the model calls it. By default the function's name.
+        description: What the model is told of it. By default the function's docstring.
         terminal: Its success ends the turn.
         approval: Whether a call waits for approval: a bool, a reason, a function of the context
             and the validated arguments that returns either, or a list of `Gate`s.
