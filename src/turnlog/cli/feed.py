@@ -6,6 +6,7 @@ import click
 
 from turnlog.cli.options import opened_store, store_option
 from turnlog.cli.text import json_text, one_line
+from turnlog.session.events import feed_json
 
 
 @click.command()
@@ -26,4 +27,4 @@ def feed(name: str | None, follow: bool, drop: bool, store: str | None) -> None:
         else:
             with closing(opened.sync.feed(name, follow=follow)) as batches:
                 for events in batches:
-                    click.echo("\n".join(map(json_text, events)))
+                    click.echo("\n".join(json_text(feed_json(event)) for event in events))

@@ -17,6 +17,7 @@ from turnlog.feed.updates import SESSIONS, Cursor, Update, read_updates
 from turnlog.log.lease import Lease
 from turnlog.log.logs import Logs
 from turnlog.session.events import FeedEvent
+from turnlog.session.messages import new_id
 from turnlog.stores.changes import OWN_PREFIX, Acknowledgement, FeedStore, Reader, Tracker
 from turnlog.stores.protocol import Key, Store
 
@@ -39,13 +40,16 @@ class FeedBatch:
 _Receipt = tuple[str, dict[Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{32}\Z")], Cursor]]
 
 
+def _moved(id: str, cursor: Cursor) -> Acknowledgement:
+    return Acknowledgement(id, -1, msgspec.json.encode(cursor).decode(), False, False)
+
+
 def _acknowledgements(name: str, receipt: str) -> list[Acknowledgement]:
     """They move the cursors and leave the marks, which the reading that follows clears."""
     with suppress(ValueError, msgspec.DecodeError, RecursionError):
         of, cursors = msgspec.json.decode(base64.urlsafe_b64decode(receipt), type=_Receipt)
         if of == name:
-            saved = ((id, msgspec.json.encode(cursor).decode()) for id, cursor in cursors.items())
-            return [Acknowledgement(id, -1, cursor, False, False) for id, cursor in saved]
+            return [_moved(id, cursor) for id, cursor in cursors.items()]
     raise InvalidInput(f"{receipt!r:.80} is not the receipt of a batch of the feed {name!r}.")
 
 
@@ -81,6 +85,22 @@ async def holding(store: Store, name: str, seconds: float, patience: float) -> A
         await lease.release()
 
 
+async def _prepare_for_repeat(tracker: Tracker, reader: Reader, updates: list[Update]) -> None:
+    """Store what it takes to tell of these sessions' deletion, should the batch come again."""
+    named = []
+    for update in updates:
+        if update.deleted and not update.deleted.log_id:
+            # Nothing else would tell it from the next deletion under this name.
+            update.deleted = update.deleted.replace(log_id=new_id("log"))
+            named.append(_moved(update.id, Cursor(update.deleted.log_id)))
+        elif isinstance(tracker, StoredScanner) and update.change.cursor is None and update.entries:
+            # A scanner notices that a session is gone only if it has a cursor for it.
+            start = Cursor(update.cursor.log_id, is_skipping=not reader.reads_past)
+            named.append(_moved(update.id, start))
+    if named:
+        await tracker.acknowledge(reader, named)
+
+
 async def batches(
     logs: Logs, name: str, *, reads_past: bool, patience: float, receipt: str | None = None
 ) -> AsyncGenerator[FeedBatch, None]:
@@ -108,6 +128,7 @@ async def batches(
                 while not lease.failure:
                     changes = await tracker.take(reader, SESSIONS)
                     updates = await read_updates(logs.store, reader, changes)
+                    await _prepare_for_repeat(tracker, reader, updates)
                     events = [e for each in updates for e in each.events(copies=reader.reads_past)]
                     if events or not updates:
                         yield FeedBatch(name, events, updates)

@@ -95,15 +95,19 @@ class Update:
 
     def events(self, *, copies: bool) -> Iterator[ev.FeedEvent]:
         """The events, with or without those of copied entries."""
+        log_id = self.cursor.log_id
         if self.deleted:
-            yield self.deleted
+            # It also ends any later session of that name which was read but never acknowledged.
+            successor = log_id or self.change.stamp
+            yield ev.identified(self.deleted, self.id, self.deleted.log_id, successor)
         user, session, _ = self.key
         for entry, position, path, copied in self.entries:
             for own in ev.events_of(entry, position, user, session) if copies or not copied else ():
                 event: ev.Durable | ev.SubagentEvent = own
                 for call_id, agent in reversed(path):
                     event = ev.SubagentEvent(call_id, agent, event)
-                yield event
+                calls = [call_id for call_id, _ in path]
+                yield ev.identified(event, self.id, log_id, calls, own.seq, own.at)
 
 
 _encode = msgspec.json.Encoder().encode

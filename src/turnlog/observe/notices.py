@@ -41,7 +41,7 @@ class Notices:
             # A wait is listed again whenever its turn suspends again.
             fact = (fields["wait_id"], fields["at"]) if type == "wait" else (event.seq, event.at)
             if isinstance(event, ev.Deleted):  # whose time is that of each telling
-                fact = event.seq, event.log_id
+                fact = event.log_id, event.feed_id
             named = msgspec.json.encode([event.user, event.session, parent, type, *fact])
             notice = {
                 "id": f"evt_{blake2b(named, digest_size=16).hexdigest()}",

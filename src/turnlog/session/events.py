@@ -1,6 +1,9 @@
 """Events. The durable ones are a view of the log; the provisional ones are never stored."""
 
+from hashlib import blake2b
 from typing import Any, Generic, Literal
+
+from msgspec import json, to_builtins
 
 from turnlog.session import entries as e
 from turnlog.session.answers import Answer, Pending
@@ -13,8 +16,14 @@ SEQ_STRIDE = 10_000
 MAX_CALLS = SEQ_STRIDE - 1
 
 
-class _Event(Record, frozen=True, omit_defaults=False):
-    pass
+class _Event(Record, frozen=True, omit_defaults=False, dict=True):
+    @property
+    def feed_id(self) -> str:
+        """From the feed, an id that no other event has and that a repeat keeps. Otherwise empty.
+
+        It is no field, so the event equals the same one from `events` or `stream`.
+        """
+        return str(vars(self).get("feed_id", ""))
 
 
 class DurableEvent(_Event, frozen=True):
@@ -315,6 +324,17 @@ Event = Durable | Provisional
 FeedEvent = Durable | SubagentEvent | Deleted
 EventOf = _Progress | TurnFinished[OutputT] | Provisional
 """An event of an agent with this type of output."""
+
+
+def identified(event: FeedEvent, *facts: object) -> FeedEvent:
+    """The event, with the `feed_id` that stands for these facts."""
+    vars(event)["feed_id"] = f"evt_{blake2b(json.encode(facts), digest_size=16).hexdigest()}"
+    return event
+
+
+def feed_json(event: FeedEvent) -> dict[str, Any]:
+    """An event of the feed as a JSON object, with its `feed_id`."""
+    return {"feed_id": event.feed_id, **to_builtins(event)}
 
 
 def events_of(entry: e.Entry, position: int, user: str, session: str) -> list[Durable]:

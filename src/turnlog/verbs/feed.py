@@ -44,7 +44,8 @@ class Feeding(Connected):
             follow: Whether to wait for new events for ever. If not, it ends when it has caught up.
 
         Yields:
-            Batches of events. A session that is deleted gives the event `deleted`.
+            Batches of events. A session that is deleted gives the event `deleted`. Drop repeats
+            by each event's `feed_id`.
 
         Raises:
             StoreError: The store is away at the start, or later for `busy_seconds`.

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from turnlog.server.api.operation import Call, Operations
 from turnlog.server.errors import HTTPError
+from turnlog.session.events import feed_json
 
 operations = Operations()
 
@@ -30,4 +31,4 @@ async def read_feed(call: Call, body: FeedRequest) -> FeedPage:
     if not call.caller.operator or call.caller.scope:
         raise HTTPError(403, "forbidden", "Only an operator with no scope may read the feed.")
     batch = await call.agent.feed_batch(body.name, receipt=body.receipt)
-    return FeedPage(batch.events, batch.receipt)
+    return FeedPage(list(map(feed_json, batch.events)), batch.receipt)
