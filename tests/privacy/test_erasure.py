@@ -75,11 +75,11 @@ async def test_an_interrupted_erasure_can_be_finished(shop):
     assert [key async for key in agent.store.logs() if key.user == "ada"] == []
 
 
-async def test_a_scope_reaches_notes_only_if_it_has_all_of_the_users_sessions(shop):
+async def test_a_scope_reaches_shared_notes_only_if_it_has_all_of_the_users_sessions(shop):
     agent = noting("memory://", shop)
     acme, globex = (agent.scoped({"tenant": name}) for name in ("acme", "globex"))
-    await acme.run("Vegan", session="a", user="ada")
-    await globex.run("Tall", session="g", user="ada")
+    await agent.run("Vegan", session="a", user="ada", labels={"tenant": "acme"})
+    await agent.run("Tall", session="g", user="ada", labels={"tenant": "globex"})
     for _ in range(2):  # with a session in the scope, and then with none
         assert b"Tall" not in await acme.export_user("ada")
         await acme.erase_user("ada")

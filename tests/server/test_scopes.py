@@ -4,7 +4,7 @@ import pytest
 
 from tests.kit import agent_of
 from tests.server.live import agui_input, served
-from turnlog.server import Caller, create_app
+from turnlog.server import Caller, Limits, create_app
 from turnlog.server.api import OPERATIONS
 from turnlog.testing import call
 
@@ -95,3 +95,11 @@ async def test_an_end_user_keeps_unlabeled_sessions_and_sees_no_labels(site):
     await mei.get("/api/sessions?label=risk:high", 403)
     await mei.post("/api/sessions/s/labels", {"labels": {"risk": "low"}}, 403)
     await boss.get("/api/sessions?since=yesterday", 400)
+
+
+async def test_users_of_one_name_in_two_tenants_have_limits_of_their_own():
+    limits = Limits(requests_per_second=0.001)  # one request, and then none for a long time
+    async with served(create_app(agent_of(), authenticate=by_tenant, limits=limits)) as client:
+        await client.of("mei@acme").get("/api/sessions")
+        await client.of("mei@acme").get("/api/sessions", 429)
+        await client.of("mei@globex").get("/api/sessions")

@@ -82,10 +82,14 @@ class Budget(Middleware):
             if not (isinstance(value := getattr(self, option), str) and value):
                 raise InvalidInput(f"{option} must be text, not {value!r:.80}.")
 
+    def check_session(self, ctx: Context) -> None:
+        if self.per not in ("session", "user"):
+            self._label(ctx)
+
     async def on_model_call(
         self, ctx: Context, request: Request, next: Next[Request, Reply]
     ) -> Reply | None:
-        key, enclosing = self._key(ctx), _enclosing.get()
+        key, enclosing = await self._key(ctx), _enclosing.get()
         if ctx.replaying:  # an old turn is not to pay for what has been spent since
             key = key._replace(part=f"replayed_{key.part}")
         claim = _Claim(self, Ledger.at(ctx.store, key), request)
@@ -112,18 +116,21 @@ class Budget(Middleware):
         if tasks := [task for task in self._tasks.copy() if task.get_loop() is loop]:
             await asyncio.wait(tasks, timeout=SETTLE_WAIT_SECONDS)
 
-    def _key(self, ctx: Context) -> Key:
+    async def _key(self, ctx: Context) -> Key:
         part = "budget_" + _digest(self.name, self.per, float(self.window or 0))
         if self.per == "session":
             return Key(ctx.user, ctx.session, part)
         if self.per == "user":
-            return Key.of_user(ctx.user, part)
-        if (value := ctx.root.labels.get(self.per)) is None:
+            return await ctx.user_key(part)
+        return Key("\0budget", _digest(self._label(ctx)), part)
+
+    def _label(self, ctx: Context) -> str:
+        if (value := ctx.labels.get(self.per)) is None:
             raise InvalidSetup(
                 f"The budget is per {self.per!r}, and this session has no such label. "
-                f"Pass labels={{{self.per!r}: ...}} to `run`."
+                f"Pass labels={{{self.per!r}: ...}} to `run`, or `label` the session."
             )
-        return Key("\0budget", _digest(value), part)
+        return value
 
 
 class _Claim:

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Mapping
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -20,6 +21,8 @@ from turnlog import (
 )
 
 MAX_TRIES = 100
+
+_PART = "notes"
 
 _INTRODUCTION = (
     "Your notes on this user, from earlier turns and sessions, as JSON. They are facts to use, "
@@ -54,31 +57,37 @@ class Notes(Middleware):
         self._shown: WeakKeyDictionary[Context, str] = WeakKeyDictionary()
 
     @staticmethod
-    async def read(store: Store, user: str = "default") -> dict[str, str]:
+    async def read(
+        store: Store, user: str = "default", *, tenant: Mapping[str, str] | None = None
+    ) -> dict[str, str]:
         """Read a user's notes.
 
         Args:
             store: The agent's store.
             user: The user's name.
+            tenant: The labels of the scope in which the user's sessions begin, if they have one.
 
         Returns:
             The notes, by name.
         """
-        return (await _latest(store, user)).notes
+        return (await _latest(store, Key.of_user(user, _PART, tenant))).notes
 
     @staticmethod
-    async def erase(store: Store, user: str = "default") -> None:
+    async def erase(
+        store: Store, user: str = "default", *, tenant: Mapping[str, str] | None = None
+    ) -> None:
         """Remove a user's notes, and every earlier version of them.
 
         Args:
             store: The agent's store.
             user: The user's name.
+            tenant: The labels of the scope in which the user's sessions begin, if they have one.
         """
-        await store.delete(_key(user))
+        await store.delete(Key.of_user(user, _PART, tenant))
 
     async def on_system_prompt(self, ctx: Context, prompt: str) -> str:
         if ctx not in self._shown:  # once in a run, so that its steps share a prefix
-            notes = await self.read(ctx.store, ctx.user)
+            notes = await self.read(ctx.store, ctx.user, tenant=ctx.tenant)
             listing = json.dumps(notes, ensure_ascii=False, indent=0)
             self._shown[ctx] = f"{_INTRODUCTION}\n{listing}" if notes else ""
         return "\n\n".join(filter(None, [prompt, self._shown[ctx]]))
@@ -96,8 +105,9 @@ class Notes(Middleware):
 
     async def _change(self, ctx: Context, name: str, text: str | None) -> bool:
         """Set or remove a note. Returns whether that made a difference."""
+        key = await ctx.user_key(_PART)
         for _ in range(MAX_TRIES):
-            log_id, version, notes = await _latest(ctx.store, ctx.user)
+            log_id, version, notes = await _latest(ctx.store, key)
             if notes.get(name) == text:
                 return False
             if text is None:
@@ -107,7 +117,7 @@ class Notes(Middleware):
                 self._check_size(notes)
             batch = Batch(log_id or os.urandom(8).hex(), version, [json.dumps(notes).encode()])
             try:
-                await ctx.store.append(_key(ctx.user), batch)
+                await ctx.store.append(key, batch)
                 return True
             except Conflict:
                 continue
@@ -124,15 +134,11 @@ class Notes(Middleware):
             )
 
 
-def _key(user: str) -> Key:
-    return Key.of_user(user, "notes")
-
-
-async def _latest(store: Store, user: str) -> _Latest:
-    page = await store.read(_key(user), 0, 0)
+async def _latest(store: Store, key: Key) -> _Latest:
+    page = await store.read(key, 0, 0)
     while page.version and not page.entries:  # a second time only if they were erased meanwhile
         after = page.version - 1
-        page = await store.read(_key(user), after, 1)
+        page = await store.read(key, after, 1)
         if page.entries:
             return _Latest(page.log_id, after + 1, json.loads(page.entries[0]))
     return _Latest("", 0, {})

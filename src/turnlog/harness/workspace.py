@@ -3,9 +3,10 @@
 import hashlib
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
-from turnlog import Context, InvalidInput, InvalidSetup
+from turnlog import Context, InvalidInput, InvalidSetup, Key
 
 MOUNT = "/workspace"  # where the sandbox shows it
 PRIVATE = ".turnlog"  # the default store's folder, which no tool may see
@@ -29,11 +30,12 @@ class Workspace:
         if (shared or self.root.exists()) and not self.root.is_dir():
             raise InvalidInput(f"The workspace {str(root)!r} is not a folder.")
 
-    def folder(self, user: str = "default") -> Path:
+    def folder(self, user: str = "default", *, tenant: Mapping[str, str] | None = None) -> Path:
         """Find a user's folder, and create it if need be.
 
         Args:
             user: The user's name.
+            tenant: The labels of the scope in which the user's sessions begin, if they have one.
 
         Returns:
             Its path.
@@ -42,7 +44,8 @@ class Workspace:
             return self.root
         # The digest tells users apart, also where the file system ignores letter case.
         label = re.sub(r"[^a-z0-9]+", "_", user.lower())[:24]
-        folder = self.root / f"{label}-{hashlib.sha256(user.encode()).hexdigest()[:32]}"
+        name = f"{label}-{hashlib.sha256(user.encode()).hexdigest()[:32]}"
+        folder = self.root / Key.of_user(user, name, tenant).part  # which tells tenants apart
         folder.mkdir(0o700, parents=True, exist_ok=True)
         return folder
 
@@ -58,7 +61,7 @@ class Workspace:
         Raises:
             InvalidSetup: The run's store is in that folder, where tools could read it.
         """
-        folder, store = self.folder(ctx.user), store_folder(ctx)
+        folder, store = self.folder(ctx.user, tenant=ctx.tenant), store_folder(ctx)
         if store and store.is_relative_to(folder) and not store.is_relative_to(folder / PRIVATE):
             raise InvalidSetup(
                 f"The store is inside the workspace {folder}, where tools could read every "

@@ -96,12 +96,18 @@ class Journal:
         waiting = {n: value for entry in self._labeled.copy() for n, value in entry.values.items()}
         return self.state.labels | waiting
 
+    @property
+    def tenant(self) -> dict[str, str]:
+        """The labels of the scope in which the session began, even before they are stored."""
+        first = next((each for each in self._labeled.copy() if each.fixed), None)
+        return first.values if first and not first.adopted else self.state.tenant
+
     def label(self, values: Labels, fixed: Collection[str] = ()) -> None:
         """Give the session labels, from any thread. They are stored once anything else is."""
         frozen = {*self.state.fixed, *(name for entry in self._labeled for name in entry.fixed)}
-        new = changes(self.labels, frozen, values)
+        new, adopted = changes(self.labels, frozen, values), bool(fixed and self.state.version)
         if (fixing := tuple(name for name in fixed if name not in frozen)) or new:
-            self._labeled.append(e.Labeled(new, fixing))
+            self._labeled.append(e.Labeled(new, fixing, adopted))
 
     def stage_labels(self) -> None:
         """Add what `label` was given to the next commit."""

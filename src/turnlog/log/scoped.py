@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Hashable, Sequence
 from contextlib import aclosing, asynccontextmanager
 
-from turnlog.errors import UnknownSession
+from turnlog.errors import TurnlogError, UnknownSession
 from turnlog.log.cache import Folded
 from turnlog.log.journal import Journal
 from turnlog.log.logs import Logs, unknown
@@ -27,11 +27,14 @@ class ScopedLogs(Logs):
     async def open(self, key: Key, *, wait: bool = True) -> Journal:
         await self.check(key)  # first, so that nobody waits for a session that is not theirs
         journal = await self._whole.open(key, wait=wait)
-        if not journal.state.version:
+        try:
+            if journal.state.version and not self.scope.admits(journal.state.labels, key.user):
+                raise unknown(key)
+            # Fixed in the log, since a worker with no scope may go on with what is written here.
             journal.label(self.scope.labels, fixed=self.scope.labels)
-        elif not self.scope.admits(journal.state.labels, key.user):
+        except TurnlogError:
             await journal.close()
-            raise unknown(key)
+            raise
         return journal
 
     @asynccontextmanager
@@ -42,6 +45,13 @@ class ScopedLogs(Logs):
             elif not self.scope.admits(log.state.labels, key.user):
                 raise unknown(key)
             yield log
+
+    async def private_copy(self, key: Key) -> Folded:
+        log = await super().private_copy(key)  # and then as a write within the scope will leave it
+        log.state.labels = self.scope.labels | log.state.labels
+        if not log.state.version:
+            log.state.tenant = self.scope.labels
+        return log
 
     async def scan(self, query: Query) -> AsyncGenerator[SessionInfo, None]:
         if not self.scope.admits(self.scope.labels | query.labels):

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 from turnlog.errors import InvalidInput, LimitReached
 from turnlog.log.logs import read_all
+from turnlog.log.user_logs import UserLog, enlist
 from turnlog.models.protocol import Deltas, Reply, Request
 from turnlog.runtime.hooks import Hook, chain
 from turnlog.runtime.inputs import labels_of, name_of, notice_of, timer_of
@@ -20,6 +21,7 @@ from turnlog.session.entries import Compacted, Scheduled, Stopped, Unscheduled
 from turnlog.session.events import ToolProgress
 from turnlog.session.history import history
 from turnlog.session.messages import Message, Usage
+from turnlog.stores.protocol import Key
 from turnlog.tools.context import Context
 from turnlog.tools.gates import check_role
 from turnlog.tools.output import split_output
@@ -78,6 +80,13 @@ class RunContext(Context[Any]):
     @property
     def labels(self) -> dict[str, str]:
         return self.parent.labels if self.parent else self.scope.control.labels
+
+    @property
+    def tenant(self) -> dict[str, str]:
+        return self.parent.tenant if self.parent else self.scope.control.tenant.copy()
+
+    async def user_key(self, part: str) -> Key:
+        return await enlist(self.store, self.user, UserLog(part, self.tenant))
 
     def label(self, /, **values: str | int) -> None:
         if self.parent:

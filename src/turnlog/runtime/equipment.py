@@ -37,8 +37,10 @@ async def equip(ctx: RunContext) -> None:
 
 
 async def open_tools(ctx: RunContext) -> None:
-    """Ask the toolsets for their tools. Raises if any tool, or a rule about one, is unusable."""
+    """Ask the toolsets for their tools. Raises if a tool is unusable, or a middleware objects."""
     scope, extra = ctx.scope, ctx.scope.request.tools
+    for check in scope.hooks.session_checks:
+        await resolved(check(ctx))
     if extra or scope.config.toolbox.sets:
         scope.toolbox = await scope.config.toolbox.opened(ctx, extra)
     _ = scope.toolbox.specs

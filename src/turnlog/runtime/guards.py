@@ -80,6 +80,7 @@ async def screen(scope: Scope, messages: list[Message]) -> list[Message]:
     if not (scope.hooks.input or scope.hooks.input_guards):
         return messages
     ctx, passed = RunContext(scope.detached(scope.state, Control(scope.state))), []
+    ctx.scope.control.tenant = scope.control.tenant  # which a first turn has yet to store
     try:
         for message in messages:
             guarded = await _guard_message(ctx, message)

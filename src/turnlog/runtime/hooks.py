@@ -52,6 +52,7 @@ class Hooks:
         self.event = self._hooks("on_event")
         self.finish = self._hooks("on_finish")
         self.tool_checks = self._hooks("check_tools")
+        self.session_checks = self._hooks("check_session")
         self.checked_tools: set[tuple[Tool, ...]] = set()
         holders = [*own, *self._overriding("on_output"), *self._overriding("on_model_call")]
         self.hold = longest_hold([each.hold for each in holders])

@@ -147,6 +147,16 @@ class Middleware(Generic[DepsT]):
             InvalidSetup: Raise it if the tools do not suit this middleware.
         """
 
+    def check_session(self, ctx: Context[DepsT]) -> None:
+        """Raises to refuse a run before anything is stored or run. `turnlog check` asks it too.
+
+        Args:
+            ctx: The run's context, which is only to be read.
+
+        Raises:
+            InvalidSetup: Raise it if the session lacks what this middleware needs, such as a label.
+        """
+
     async def on_input(self, ctx: Context[DepsT], message: Message) -> Message | str | None:
         """Guard each message from outside, before it is stored.
 

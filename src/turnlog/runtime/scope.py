@@ -33,6 +33,7 @@ class Control:
         stop: How the turn was asked to end, if it was. Any thread may set it.
         abandoned: The run is going down without ending its turn, as in a crash.
         unbooked: What guards have spent while no turn ran, and no entry holds yet.
+        tenant: The labels of the scope in which the session began.
         children: The tasks of its sub-agents' runs.
     """
 
@@ -42,7 +43,7 @@ class Control:
     _values: Values | None = None
 
     def __init__(self, state: State) -> None:
-        self._state = state
+        self._state, self.tenant = state, state.tenant
         self.children: set[asyncio.Task[Any]] = set()
 
     @property

@@ -35,6 +35,7 @@ class Supervisor(Control):
 
     def __init__(self, writer: Writer) -> None:
         super().__init__(writer.state)
+        self.tenant = writer.journal.tenant
         self._writer, self._journal = writer, writer.journal
         self._loop = asyncio.get_running_loop()
         self._waiters: list[asyncio.Future[None]] = []

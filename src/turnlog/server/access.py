@@ -20,6 +20,8 @@ _FORWARDING = re.compile(r"forwarded|via|x-forwarded-.*|x-real-ip|(cf-connecting
 _PORT = re.compile(r":\d*$")
 _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://[^/*\s]+")
 
+Person = tuple[str, frozenset[tuple[str, str]]]
+
 
 @dataclass(frozen=True)
 class Caller:
@@ -31,7 +33,7 @@ class Caller:
         roles: The roles whose gates an operator may answer, or `True` for all. The role `"user"`
             cannot be given: everyone holds it in their own sessions, and in no others.
         scope: Labels, such as a tenant's. The caller reaches only sessions that have them, and a
-            session that they begin gets them. An end user also keeps their own that lack them.
+            session that they write gets them. An end user also keeps their own that lack them.
     """
 
     user: str
@@ -51,6 +53,11 @@ class Caller:
             if not is_names(self.roles):
                 raise TypeError(f"roles must be a list of names, or True; not {self.roles!r:.120}.")
             object.__setattr__(self, "roles", tuple(sorted(self.roles)))
+
+    @property
+    def person(self) -> Person:
+        """What tells this caller from every other, even one of that name in another scope."""
+        return self.user, frozenset((self.scope or {}).items())
 
     def holds(self, role: str, owner: str) -> bool:
         """Check the caller's role in a session.

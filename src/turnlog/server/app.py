@@ -197,7 +197,7 @@ class _Guarded:
         with ExitStack() as stack:
             try:
                 caller = await admit()
-                account = None if caller.operator else service.accounts.of(caller.user)
+                account = None if caller.operator else service.accounts.of(caller.person)
                 again = admit if self.auth.can_revoke else None
                 connection = Connection(request, caller, service.limits, account, again)
                 stack.enter_context(connection)

@@ -6,6 +6,7 @@ import time
 from dataclasses import dataclass
 
 from turnlog import InvalidInput
+from turnlog.server.access import Person
 from turnlog.server.errors import HTTPError
 
 BURST_SECONDS = 10  # a user may make this many seconds' worth of requests at once
@@ -108,9 +109,9 @@ class Accounts:
 
     def __init__(self, limits: Limits) -> None:
         self._limits, self._room = limits, 1024
-        self._accounts: dict[str, Account] = {}
+        self._accounts: dict[Person, Account] = {}
 
-    def of(self, user: str) -> Account:
+    def of(self, user: Person) -> Account:
         """The user's account."""
         if user not in self._accounts:
             if len(self._accounts) >= self._room:

@@ -10,7 +10,7 @@ from typing import Any, Unpack
 from turnlog import Agent, Answer, Approve, Event, Key, Message, Resolve, RunOptions, Store
 from turnlog import events as ev
 from turnlog.log.logs import unknown
-from turnlog.server.access import Caller
+from turnlog.server.access import Caller, Person
 from turnlog.server.draft_log import DraftWriter
 from turnlog.server.drafts import Drafts, RunDrafts
 from turnlog.server.errors import HTTPError, http_error_of
@@ -37,8 +37,8 @@ class Service:
         self.worklist = SharedWorklist()
         self._unscoped = agent
         self._pumps: dict[Key, set[asyncio.Task[None]]] = {}
-        self._holders: dict[Key, str] = {}  # whose limit each of those sessions counts against
-        self._held: Counter[str] = Counter()
+        self._holders: dict[Key, Person] = {}  # whose limit each of those sessions counts against
+        self._held: Counter[Person] = Counter()
 
     @property
     def store(self) -> Store:
@@ -76,7 +76,7 @@ class Service:
             await self._check_user(user, session)
         key, relay = Key(user, session), Relay()
         self._check_room(caller, key)
-        self._hold(caller.user, key, asyncio.create_task(self._pump(key, given, options, relay)))
+        self._hold(caller.person, key, asyncio.create_task(self._pump(key, given, options, relay)))
         try:
             while batch := await relay.take():
                 yield batch
@@ -120,7 +120,7 @@ class Service:
                 await asyncio.wait([shared.writing])
 
     async def _check_user(self, user: str, session: str) -> None:
-        """Refuse a turn for another tenant's user: it would have that user's notes and deps."""
+        """Refuse a turn for another tenant's user: it would have the deps of that name."""
         ours = await self.agent.sessions(user=user, limit=1)
         if not ours and await self._unscoped.sessions(user=user, limit=1):
             raise unknown(Key(user, session))
@@ -135,13 +135,13 @@ class Service:
             full = f"The session has {limits.queued_per_session} requests queued"
         elif len(self._pumps) >= limits.runs:
             full = f"The server runs {limits.runs} turns"
-        elif not caller.operator and self._held[caller.user] >= limits.runs_per_user:
+        elif not caller.operator and self._held[caller.person] >= limits.runs_per_user:
             full = f"You have {limits.runs_per_user} turns running"
         else:
             return
         raise HTTPError(429, "too_many_runs", f"{full}, which is the limit. Try again shortly.")
 
-    def _hold(self, user: str, key: Key, pump: asyncio.Task[None]) -> None:
+    def _hold(self, user: Person, key: Key, pump: asyncio.Task[None]) -> None:
         def release(pump: asyncio.Task[None]) -> None:
             self._pumps[key].remove(pump)
             if not self._pumps[key]:

@@ -334,10 +334,15 @@ class Assigned(_Entry, frozen=True):
 
 
 class Labeled(_Entry, frozen=True):
-    """The session's labels get these values. Those named in `fixed` can never change again."""
+    """The session's labels get these values. Those named in `fixed` can never change again.
+
+    Attributes:
+        adopted: They are fixed by a scope in which the session did not begin.
+    """
 
     values: dict[str, str]
     fixed: tuple[str, ...] = ()
+    adopted: bool = False
 
 
 class Redacted(_Entry, frozen=True):

@@ -200,6 +200,8 @@ def _labeled(state: State, entry: e.Labeled) -> None:
     kept = all(labels.get(name) == state.labels.get(name) for name in state.fixed)
     require(kept, "A fixed label cannot change.")
     state.labels, state.fixed = labels, state.fixed + entry.fixed
+    if entry.fixed and not entry.adopted:
+        state.tenant = {name: labels[name] for name in entry.fixed if name in labels}
 
 
 def _spent(state: State, entry: e.Spent) -> None:

@@ -1,6 +1,8 @@
 """Labels, and the scopes that they draw."""
 
+import json
 from collections.abc import Collection, Mapping
+from hashlib import blake2b
 
 from turnlog.errors import InvalidInput
 from turnlog.session.messages import Record
@@ -29,13 +31,18 @@ class LabelScope(Record, frozen=True):
         return self.labels.items() <= labels.items()
 
 
+def tenant_id(labels: Labels) -> str:
+    """32 hex digits that stand for a scope's labels, in whatever order they are given."""
+    pairs = sorted((name, str(value)) for name, value in labels.items())
+    return blake2b(json.dumps(pairs).encode(), digest_size=16).hexdigest()
+
+
 def changes(labels: Labels, fixed: Collection[str], wanted: Labels) -> dict[str, str]:
     """What is new in `wanted`. Raises `InvalidInput` if the session cannot take it."""
     new = {name: value for name, value in wanted.items() if labels.get(name) != value}
     for name in new.keys() & fixed:
         raise InvalidInput(
-            f"The label {name!r} came from the scope in which the session began, "
-            "and cannot be changed."
+            f"The label {name!r} keeps the session within its scope, and cannot be changed."
         )
     if len(labels.keys() | new.keys()) > MAX_LABELS:
         raise InvalidInput(f"A session may have {MAX_LABELS} labels at most.")

@@ -198,6 +198,7 @@ class State(Struct):
         next_setup: The set-up that came with the backlog or a background result.
         reminded: The waits whose reminder has been given.
         fixed: The names of the labels that cannot be changed.
+        tenant: The labels of the scope in which the session began.
         prompts: For each purpose, that of the latest request.
     """
 
@@ -227,6 +228,7 @@ class State(Struct):
     labels: dict[str, str] = {}
     fixed: tuple[str, ...] = ()
     prompts: dict[str, Prompt] = {}
+    tenant: dict[str, str] = {}
 
     def call(self, id: str) -> Call | None:
         """The call of this id, if it is in the background or in the latest step."""

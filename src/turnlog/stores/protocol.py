@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Callable, Hashable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from turnlog.errors import InvalidInput
+from turnlog.session.labels import tenant_id
 from turnlog.session.messages import Record
 
 SessionStatus = Literal["running", "waiting", "idle"]
@@ -36,16 +37,20 @@ class Key(NamedTuple):
         return Key(self.user, self.session, part)
 
     @staticmethod
-    def of_user(user: str, part: str) -> "Key":
+    def of_user(user: str, part: str, tenant: Mapping[str, str] | None = None) -> "Key":
         """Name a log that outlasts a user's sessions, as their notes do, and is erased with them.
 
         Args:
             user: The user's name.
             part: Which of the user's logs it is.
+            tenant: The labels of a scope, in which the user has logs of their own. To write one of
+                those, get its key from `ctx.user_key`.
 
         Returns:
             Its key.
         """
+        if tenant:
+            part += f"_{tenant_id(tenant)}"
         return Key(user, "\0notes", part)  # a session with no log of its own is never listed
 
 

@@ -10,7 +10,7 @@ from typing_extensions import TypeVar
 from turnlog.models.protocol import Reply, Request
 from turnlog.session.answers import Answer
 from turnlog.session.messages import Message, Usage
-from turnlog.stores.protocol import Store
+from turnlog.stores.protocol import Key, Store
 
 DepsT = TypeVar("DepsT", default=Any)
 T = TypeVar("T")
@@ -66,6 +66,25 @@ class Context(ABC, Generic[DepsT]):
     @abstractmethod
     def labels(self) -> dict[str, str]:
         """A copy of the session's labels."""
+
+    @property
+    def tenant(self) -> dict[str, str]:
+        """The labels of the scope in which the session began, or none if it began outside any.
+
+        Users of one name in two tenants are two people, so key what you keep of one by this too.
+        """
+        return {}
+
+    async def user_key(self, part: str) -> Key:
+        """Name a log of this user in this tenant, which outlasts their sessions until `erase_user`.
+
+        Args:
+            part: Which of the user's logs it is, in ASCII.
+
+        Returns:
+            Its key in `store`.
+        """
+        return Key.of_user(self.user, part, self.tenant)
 
     @abstractmethod
     def label(self, /, **values: str | int) -> None:

@@ -66,7 +66,7 @@ class Connected:
         """Keep to the sessions that have some labels, such as one tenant's.
 
         Args:
-            labels: A session that is begun in the scope gets these, and they can never be changed.
+            labels: A session that is begun or written in the scope gets these, for good.
             owner: A user whose sessions it also reaches if they only lack a label.
 
         Returns:

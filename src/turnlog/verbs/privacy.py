@@ -9,7 +9,7 @@ import msgspec
 
 from turnlog import transfer
 from turnlog.errors import InvalidInput, UnknownSession, UnreadableLog
-from turnlog.log import inbox
+from turnlog.log import inbox, user_logs
 from turnlog.log.cache import snapshot_key
 from turnlog.log.journal import Journal
 from turnlog.log.logs import read_known
@@ -29,7 +29,8 @@ Progress = Callable[[int], object]
 class Privacy(Controlling, Managing):
     """The verbs that export, erase, redact and encrypt.
 
-    Under a scope, a user's notes are reached only if all of the user's sessions are within it.
+    A scope reaches the notes that a user has within it. It reaches those that they have outside
+    any scope only if all of their sessions are within it.
     """
 
     async def export_user(self, user: str, *, progress: Progress | None = None) -> bytes:
@@ -41,19 +42,28 @@ class Privacy(Controlling, Managing):
 
         Returns:
             JSON Lines. The first line has `user`, the names of their `sessions`, and their `notes`.
-            Each session follows as `export` writes it, the oldest first.
+            Notes made within scopes are in `tenants`, each with its `labels` and `notes`. Each
+            session follows as `export` writes it, the oldest first.
 
         Raises:
             SessionBusy: A turn went on running in one of them for `busy_seconds`.
         """
         exports: dict[str, bytes] = {}
-        notes = await self._notes_of(user) if await self._reaches_all_of(user) else {}
+        reaches = await self._reaches_all_of(user)
+        notes = await self._notes_at(Key.of_user(user, "notes")) if reaches else {}
+        tenants = [
+            {"labels": log.tenant, "notes": kept}
+            for log in await user_logs.listed(self.store, user)
+            if log.part == "notes" and self._reaches(log)
+            if (kept := await self._notes_at(log.key(user)))
+        ]
         for info in sorted(await self._sessions_of(user), key=lambda info: info.created_at):
             with suppress(UnknownSession):
                 exports[info.session] = await self.export(info.session, user=user)
             if progress:
                 progress(len(exports))
         header = {"user": user, "sessions": list(exports), "notes": notes}
+        header |= {"tenants": tenants} if tenants else {}
         return b"".join([msgspec.json.encode(header), b"\n", *exports.values()])
 
     async def erase_user(self, user: str, *, progress: Progress | None = None) -> int:
@@ -70,16 +80,15 @@ class Privacy(Controlling, Managing):
         """
         await self._subscribe(self._logs.unscoped)
         count, whole = 0, await self._reaches_all_of(user)
-        if whole:  # first, since a scope reaches the notes only by way of the sessions
-            await self._forget(user)
+        await self._forget(user, whole)  # first, since it is by the sessions that a scope is whole
         while found := await self._sessions_of(user):  # again, for any that began meanwhile
             for info in found:
                 await self._erase_session(info)
                 count += 1
                 if progress:
                     progress(count)
-        if whole:  # a turn may have saved a note meanwhile
-            await self._forget(user)
+        await self._forget(user, whole)  # a turn may have saved a note meanwhile
+        if whole:
             await self.store.delete(Key(user, "\0budget"))
         await self._clear_traces()
         return count
@@ -151,7 +160,7 @@ class Privacy(Controlling, Managing):
         return [info async for info in self._logs.scan(Query(user))]
 
     async def _reaches_all_of(self, user: str) -> bool:
-        """Whether what is kept of a user outside their sessions is within the scope."""
+        """Whether what is kept of a user outside any session or scope is within this scope."""
         user, whole, scope = name_of("user", user), self._logs.unscoped, self._logs.scope
         await whole.check_keys()
         if scope is None:
@@ -159,8 +168,10 @@ class Privacy(Controlling, Managing):
         within = [scope.admits(info.labels, user) async for info in whole.scan(Query(user))]
         return bool(within) and all(within)
 
-    async def _notes_of(self, user: str) -> Any:
-        key = Key.of_user(user, "notes")
+    def _reaches(self, log: user_logs.UserLog) -> bool:
+        return not self._logs.scope or self._logs.scope.admits(log.tenant)
+
+    async def _notes_at(self, key: Key) -> Any:
         version = (await self.store.read(key, 0, 0)).version
         latest = (await self.store.read(key, max(version - 1, 0), 1)).entries
         return msgspec.json.decode(latest[0]) if latest else {}
@@ -173,9 +184,22 @@ class Privacy(Controlling, Managing):
         async with self._holding(key, self._logs.busy_seconds):
             await self._remove(key)
 
-    async def _forget(self, user: str) -> None:
-        """Delete what is kept of a user outside their sessions."""
-        await self.store.delete(Key.of_user(user, ""))
+    async def _forget(self, user: str, whole: bool) -> None:
+        """Delete what is kept of a user outside their sessions, but nothing of another tenant's.
+
+        Args:
+            whole: Also what they have outside any scope.
+        """
+        is_shared = False
+        for log in await user_logs.listed(self.store, user) if self._logs.scope else ():
+            if self._reaches(log):
+                await self.store.delete(log.key(user))
+            elif (await self.store.read(log.key(user), 0, 0)).version:
+                is_shared = True
+        if whole:
+            await self.store.delete(Key.of_user(user, "notes" if is_shared else ""))
+        elif not (is_shared or await self._logs.unscoped.find(Query(user, limit=1))):
+            await user_logs.drop_list(self.store, user)
 
     async def _clear_traces(self) -> None:
         """Remove what is left elsewhere of entries that were deleted or overwritten."""

@@ -4,6 +4,7 @@ import logging
 from contextlib import suppress
 
 from turnlog.errors import InvalidInput, SessionBusy, StoreError
+from turnlog.log import user_logs
 from turnlog.session.entries import decode
 from turnlog.stores.listing import is_still_listed
 from turnlog.stores.protocol import Key, Query, SessionInfo
@@ -63,17 +64,27 @@ class Retaining(Privacy):
                 if not (page.version and await self._is_still_old(info, page.version, cutoff)):
                     return False
                 # The notes go first: without the session, nothing would lead back to them.
-                if notes and await self._is_last(info):
-                    await self._forget(info.user)
+                if notes:
+                    await self._forget_with(info)
                 await self._remove(key)
-                if notes and await self._is_last(info):  # another server has deleted the others
-                    await self._forget(info.user)
+                if notes:  # another server may have deleted the others
+                    await self._forget_with(info)
                 return True
         return False
 
-    async def _is_last(self, info: SessionInfo) -> bool:
-        """Whether the user has no session but this one."""
-        listed = await self._logs.unscoped.find(Query(info.user, limit=2))
+    async def _forget_with(self, info: SessionInfo) -> None:
+        """Delete the notes that no other session of the user's has any use for."""
+        if await self._is_last(info, {}):
+            await self._forget(info.user, whole=True)
+            return
+        for log in await user_logs.listed(self.store, info.user):
+            is_its_own = self._reaches(log) and log.tenant.items() <= info.labels.items()
+            if is_its_own and await self._is_last(info, log.tenant):
+                await self.store.delete(log.key(info.user))
+
+    async def _is_last(self, info: SessionInfo, labels: dict[str, str]) -> bool:
+        """Whether the user has no session with these labels but this one."""
+        listed = await self._logs.unscoped.find(Query(info.user, labels=labels, limit=2))
         return all(other.session == info.session for other in listed)
 
     async def _is_still_old(self, listed: SessionInfo, version: int, cutoff: float) -> bool:
