@@ -209,6 +209,7 @@ async def test_a_long_conversation_loads_from_its_end_and_forgets_what_is_redact
         await expect(said).to_have_count(25)
         await button(page, "Show earlier messages").click()
         await expect(said).to_have_text([f"Message {n}" for n in range(10, 60)])
+        await expect(said.nth(25)).to_be_in_viewport()
         await agent.redact("s", (await agent.history("s"))[-2].id)
         await expect(said.last).to_have_text("[redacted]")
         await page.get_by_role("link", name="Turn 60").click()

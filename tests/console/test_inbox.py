@@ -132,8 +132,6 @@ async def test_a_double_click_answers_neither_twice_nor_the_next_call(console, s
     await (agent := agent_of(refunds, "Paid", tools=shop.tools)).run("go", session="s")
     async with console(agent, SESSION) as page:
         await expect(waits(page)).to_have_count(2)
-        await button(page, "Deny").first.dblclick()  # the second click would confirm the denial
-        await button(page, "Cancel").click()
         await point_at(page, button(page, "Approve").first)
         place = await button(page, "Approve").last.bounding_box()
         await click_here(page)
@@ -144,6 +142,17 @@ async def test_a_double_click_answers_neither_twice_nor_the_next_call(console, s
         await click_here(page)
         await expect(button(page, "Approve")).to_be_enabled()
     assert shop.ran == ["refund 1"]
+
+
+async def test_the_second_half_of_a_double_click_does_not_undo_the_first(console):
+    await (agent := agent_of("Hi")).run("Hello", session="s")
+    async with console(agent, SESSION) as page:
+        await button(page, "Take over").click()
+        await expect(button(page, "Hand back")).to_be_enabled()
+        await click_here(page, 2)
+        await say(page, "Ann here")
+        await expect(replies(page)).to_have_count(2)
+    assert (await agent.latest_turn("s")).operator == "default"
 
 
 async def test_all_waits_are_paged_oldest_first_and_typing_survives_a_new_one(console, shop):

@@ -6,8 +6,8 @@ from playwright.async_api import expect
 from tests.console.kit import SESSION, box, button, replies, say, turn, visit
 from tests.kit import Gate, agent_of, texts
 from tests.server.dictated import Dictated
-from turnlog import Middleware
-from turnlog.testing import call
+from turnlog import Agent, Middleware, ModelError
+from turnlog.testing import ScriptedModel, call
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -116,6 +116,17 @@ async def test_a_blocked_message_is_kept_and_a_held_one_is_marked(console, shop)
         await button(page, "Approve").click()
         await expect(replies(page)).to_have_text(["Paid"])
         await expect(page.locator(".held")).to_have_count(0)
+
+
+async def test_a_message_that_cannot_be_taken_says_why_and_is_kept(console):
+    class Keyless(ScriptedModel):
+        def check(self, messages):
+            raise ModelError("No key is set.", "auth")
+
+    async with console(Agent(Keyless(), store="memory://")) as page:
+        await say(page, "Hello")
+        await expect(page.get_by_role("alert")).to_have_text("Not sent: The model failed (auth).")
+        await expect(box(page)).to_have_value("Hello")
 
 
 async def test_a_session_that_is_deleted_elsewhere_goes_and_can_begin_anew(console):

@@ -24,10 +24,10 @@ export class HTTPError extends Error {
 export const hasCode = (error: unknown, code: string) =>
   error instanceof HTTPError && error.code === code;
 
-/** Whether the same request may succeed later. */
+/** Whether the same request may soon succeed. A model's refusal, as of a key, needs a person. */
 export const isPassing = (error: unknown) =>
   error instanceof HTTPError &&
-  ([0, 401, 429, 502, 503, 504].includes(error.status) || error.code === "session_busy");
+  ([401, 429, 503].includes(error.status) || ["unreachable", "session_busy"].includes(error.code));
 
 export const unreachable = () => new HTTPError(0, "unreachable", "The server cannot be reached.");
 

@@ -15,15 +15,23 @@ function isAnswering(scroller: HTMLElement): boolean {
   return isInView && scroller.querySelector(".wait:hover") !== null;
 }
 
-/** It also goes to its end whenever `endsAt` names something new. */
-export function StickyScroller(props: { endsAt?: string; children: ComponentChildren }) {
+interface Props {
+  /** When this changes, earlier items have come in above, and the reader keeps their place. */
+  beginsAt: number | null;
+  /** When this names something new, it goes to its end. */
+  endsAt?: string;
+  children: ComponentChildren;
+}
+
+export function StickyScroller(props: Props) {
   const ref = useRef<HTMLDivElement>(null);
-  const place = useRef({ sticks: true, top: 0 }).current;
+  const place = useRef({ sticks: true, top: 0, height: 0 }).current;
 
   useLayoutEffect(() => {
     const scroller = ref.current;
     if (!scroller) return;
     const sizes = new ResizeObserver(() => {
+      place.height = scroller.scrollHeight;
       if (place.sticks && !isAnswering(scroller)) scroller.scrollTo(0, scroller.scrollHeight);
     });
     for (const each of [scroller, ...scroller.children]) sizes.observe(each);
@@ -33,6 +41,11 @@ export function StickyScroller(props: { endsAt?: string; children: ComponentChil
   useLayoutEffect(() => {
     if (props.endsAt) place.sticks = true;
   }, [place, props.endsAt]);
+
+  useLayoutEffect(() => {
+    const scroller = ref.current;
+    if (!place.sticks) scroller?.scrollTo(0, place.top + scroller.scrollHeight - place.height);
+  }, [place, props.beginsAt]);
 
   return (
     <div

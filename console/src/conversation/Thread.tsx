@@ -21,7 +21,7 @@ export function Thread({ conversation }: { conversation: Conversation }) {
   const last = items.value.findLast((item) => ["item.start", "item.end"].includes(item.type));
   const hasFailed = last?.type === "item.end" && last.result.reason === "failed";
   return (
-    <StickyScroller endsAt={outgoing.at(-1)?.key}>
+    <StickyScroller beginsAt={conversation.before.value} endsAt={outgoing.at(-1)?.key}>
       {conversation.before.value !== null && (
         <button
           type="button"
