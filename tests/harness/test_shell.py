@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import uvloop
 
 from tests.harness.using import error, output, sandboxed
 from tests.kit import agent_of, statuses
@@ -65,6 +66,11 @@ async def test_a_command_runs_in_the_workspace_with_no_approval(shell):
     command = "pwd; echo 你好 > note; cat note - >&2; printf '\\377'"
     assert await output(shell, "shell", command=command) == "/workspace\n你好\n\ufffd"
     assert (shell.workspace.folder() / "note").read_text() == "你好\n"
+
+
+def test_a_command_can_open_its_own_output_on_uvloop(shell):
+    command = "echo out > /dev/stdout; echo error > /dev/stderr"
+    assert uvloop.run(output(shell, "shell", command=command)) == "out\nerror\n"
 
 
 async def test_a_failure_gives_its_code_and_output(shell):

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import signal
+import sys
 from typing import Any
 
 import click
@@ -56,7 +57,16 @@ def worker(
     with opened_agent(load_agent(target), store, model, create=True) as agent:
         if isinstance(agent.store, MemoryStore):
             raise InvalidInput("A store in memory ends with its worker. Name another with --store.")
-        asyncio.run(_work(agent, address, namespace, options))
+        with asyncio.Runner(loop_factory=_new_loop) as runner:
+            runner.run(_work(agent, address, namespace, options))
+
+
+def _new_loop() -> asyncio.AbstractEventLoop:
+    if sys.platform == "win32":
+        return asyncio.new_event_loop()
+    with needs_extra("temporal"):
+        import uvloop
+    return uvloop.new_event_loop()
 
 
 async def _work(

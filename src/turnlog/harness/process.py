@@ -21,24 +21,31 @@ class Ending(NamedTuple):
     excess: str | None
 
 
-class _Capture(asyncio.SubprocessProtocol):
+class _Exit(asyncio.SubprocessProtocol):
+    """Hears that the program has ended."""
+
+    def __init__(self) -> None:
+        self.exited = asyncio.Event()
+
+    def process_exited(self) -> None:
+        self.exited.set()
+
+
+class _Capture(asyncio.Protocol):
     """Keeps the start and the end of the output."""
 
     def __init__(self, limit: int) -> None:
-        self.exited, self.drained = asyncio.Event(), asyncio.Event()
+        self.drained = asyncio.Event()
         self._kept, self._half, self._dropped = bytearray(), limit // 2, 0
 
-    def pipe_data_received(self, fd: int, data: bytes) -> None:
+    def data_received(self, data: bytes) -> None:
         self._kept += data
         if (excess := len(self._kept) - 2 * self._half) > 0:
             del self._kept[self._half : self._half + excess]
             self._dropped += excess
 
-    def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
+    def connection_lost(self, exc: Exception | None) -> None:
         self.drained.set()
-
-    def process_exited(self) -> None:
-        self.exited.set()
 
     def text(self) -> str:
         gap = f"\n[{self._dropped} bytes are left out here.]\n" if self._dropped else ""
@@ -58,15 +65,21 @@ async def run(
 
     `excess_of` is given its process id again and again, until it names a reason to end it.
     """
-    transport, capture = await asyncio.get_running_loop().subprocess_exec(
-        lambda: _Capture(max_bytes), *words, cwd=folder, env=env, start_new_session=True,
-        stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
-    )  # fmt: skip
+    # Our own pipe: uvloop would give the program a socket, on which `> /dev/stderr` fails.
+    loop, (reading, writing) = asyncio.get_running_loop(), os.pipe()
+    with open(writing, "wb", 0) as output:
+        pipe, capture = await loop.connect_read_pipe(
+            lambda: _Capture(max_bytes), os.fdopen(reading, "rb", 0)
+        )
+        transport, program = await loop.subprocess_exec(
+            _Exit, *words, cwd=folder, env=env, start_new_session=True,
+            stdin=subprocess.DEVNULL, stdout=output, stderr=output,
+        )  # fmt: skip
     excess = None
     try:
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                while not (excess or await _is_set_soon(capture.exited)):
+                while not (excess or await _is_set_soon(program.exited)):
                     excess = await asyncio.to_thread(excess_of, transport.get_pid())
         code = transport.get_returncode()
     finally:
@@ -75,10 +88,11 @@ async def run(
         try:
             with suppress(TimeoutError):
                 async with asyncio.timeout(DRAIN_SECONDS):
-                    await capture.exited.wait()
+                    await program.exited.wait()
                     await capture.drained.wait()
         finally:
             transport.close()
+            pipe.close()
     return Ending(code, capture.text(), excess)
 
 
