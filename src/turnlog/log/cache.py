@@ -22,6 +22,7 @@ from turnlog.stores.protocol import Batch, Key, Page, Store
 MAX_SESSIONS = 1024
 MAX_BYTES = 64 * 2**20
 PAGE = 2000
+DIGESTED_BYTES = 2**16
 SNAPSHOT_FROM = 64  # a shorter log is quicker to fold than to look up
 SNAPSHOT_AFTER = 500  # a load that had to fold this many entries spares the next one the work
 
@@ -55,8 +56,8 @@ class Folded:
 
 
 def digest(entry: bytes) -> bytes:
-    """What tells a stored entry from any other. Each holds the time when it was made."""
-    return blake2b(entry, digest_size=16).digest()
+    """What tells a stored entry from any other. Each ends with the time when it was made."""
+    return blake2b(entry[-DIGESTED_BYTES:], digest_size=16).digest()
 
 
 class Cache:

@@ -23,27 +23,27 @@ def new_id(prefix: str) -> str:
     return f"{prefix}_{os.urandom(8).hex()}"
 
 
-class Text(Record, frozen=True, tag="text"):
+class Text(Record, frozen=True, gc=False, tag="text"):
     """Visible text. On any block, `opaque` is data for the model that made it, and no other."""
 
     text: str
     opaque: dict[str, Any] | None = None
 
 
-class Thinking(Record, frozen=True, tag="thinking"):
+class Thinking(Record, frozen=True, gc=False, tag="thinking"):
     """A model's reasoning. Its signature or encrypted form is in `opaque`."""
 
     text: str
     opaque: dict[str, Any] | None = None
 
 
-class Opaque(Record, frozen=True, tag="opaque"):
+class Opaque(Record, frozen=True, gc=False, tag="opaque"):
     """A block that only its provider understands, such as a search that the provider ran."""
 
     opaque: dict[str, Any]
 
 
-class Media(Record, frozen=True, tag="media"):
+class Media(Record, frozen=True, gc=False, tag="media"):
     """An image, audio, video or document: its bytes, or a URL that only the provider fetches.
 
     Attributes:
@@ -96,7 +96,7 @@ class Source(Record, frozen=True):
             )
 
 
-class ToolCall(Record, frozen=True, tag="tool_call"):
+class ToolCall(Record, frozen=True, gc=False, tag="tool_call"):
     """A model's request to run a tool.
 
     Attributes:
