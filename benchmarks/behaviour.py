@@ -8,10 +8,11 @@ import json
 import sys
 import time
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.contenders import Contender
+from benchmarks.contenders import DBOS, RESTATE, Contender
 from benchmarks.page import table
 from benchmarks.processes import Worker, mock, scratch
 from benchmarks.runtimes import Heard, Setup, connected
@@ -22,9 +23,11 @@ FOLLOW_UP = Plan(calls=0, note="follow-up")
 REFUND = Plan("refund", calls=1)
 
 
-async def act(name: str, url: str, home: str, message: str | None, at: float) -> dict[str, Any]:
+async def act(
+    name: str, url: str, home: str, database: str, message: str | None, at: float
+) -> dict[str, Any]:
     """In a worker: at the time `at`, send a message, or with none approve the waiting call."""
-    setup = Setup(url, f"{home}/sessions.db", desk=Desk(Path(home, "effects")))
+    setup = Setup(url, database, desk=Desk(Path(home, "effects")))
     heard, error = Heard(), None
     async with connected(name, setup) as runtime:
         await asyncio.sleep(at - time.time())
@@ -50,9 +53,11 @@ class Verdict(NamedTuple):
 class Scene:
     """Two processes of one runtime, which share a new database and a session in it."""
 
-    def __init__(self, name: str, workers: Sequence[Worker], url: str, home: Path) -> None:
+    def __init__(
+        self, name: str, workers: Sequence[Worker], url: str, home: Path, database: str
+    ) -> None:
         self.first, self.second = workers
-        self._place = {"name": name, "url": url, "home": home}
+        self._place = {"name": name, "url": url, "home": home, "database": database}
         self._home = home
 
     def begin(self, worker: Worker, plan: Plan | None, at: float = 0) -> None:
@@ -66,7 +71,7 @@ class Scene:
 
     def race(self, first: Plan | None, second: Plan | None) -> list[dict[str, Any]]:
         """Have both processes act at the same moment."""
-        at = time.time() + 1
+        at = time.time() + 2
         self.begin(self.first, first, at)
         self.begin(self.second, second, at)
         return [self.first.finish(), self.second.finish()]
@@ -199,18 +204,26 @@ SITUATIONS: dict[str, Callable[[Scene], Verdict]] = {
 }
 
 
-def observe(contender: Contender) -> list[Verdict]:
-    """Put one runtime through every situation."""
+def observe(contender: Contender, empty: Callable[[], str] | None = None) -> list[Verdict]:
+    """Put one runtime through every situation: on SQLite, or on what `empty` gives."""
     print(f"Behaviour of {contender.title}", file=sys.stderr)
     verdicts = []
     with Worker(contender) as first, Worker(contender) as second:
         for situation in SITUATIONS.values():
             with scratch() as home, mock(home / "requests") as url:
-                verdicts.append(situation(Scene(contender.name, [first, second], url, home)))
+                database = empty() if empty else f"{home}/sessions.db"
+                scene = Scene(contender.name, [first, second], url, home, database)
+                verdicts.append(situation(scene))
     return verdicts
 
 
 def tables(contenders: Sequence[Contender]) -> str:
     """Observe these runtimes, and give the verdicts as Markdown."""
-    rows = [[contender.title, *map(str, observe(contender))] for contender in contenders]
+    from benchmarks.servers import server_of  # which the peers' environments cannot import
+
+    rows = []
+    for contender in contenders:
+        is_served = contender in (DBOS, RESTATE)
+        with server_of(contender) if is_served else nullcontext([None]) as (empty, *_):
+            rows.append([contender.title, *map(str, observe(contender, empty))])
     return table(["Runtime", *SITUATIONS], rows, align="---")

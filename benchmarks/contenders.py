@@ -9,12 +9,14 @@ UVLOOP = "uvloop==0.24.0"
 class Contender(NamedTuple):
     """A runtime, driven by the module of its name in `benchmarks.runtimes`.
 
-    A peer has `pins`, its own first. The others run in the environment of the benchmark itself.
+    A peer has `pins`, its own first. The others run in the environment of the benchmark itself,
+    and one with a `commit` runs turnlog as it was then.
     """
 
     name: str
     title: str
     pins: tuple[str, ...] = ()
+    commit: str | None = None
 
     @property
     def version(self) -> str:
@@ -51,9 +53,25 @@ PEERS = (
     ),
     Contender("agno", "Agno", ("agno[openai,sqlite]==3.1.10", OPENAI)),
 )
+CONTENDERS = (TURNLOG, FLOOR, *PEERS)
+
+PREVIOUS = Contender("turnlog", "turnlog 0.1", commit="c7425e5")
 PYDANTIC_AI = "pydantic-ai-slim[openai]==2.81.0"
 DBOS = Contender("dbos", "Pydantic AI on DBOS", ("dbos==3.9.0", PYDANTIC_AI, OPENAI))
 RESTATE = Contender(
-    "restate", "Pydantic AI on Restate", ("restate-sdk==1.5.5", PYDANTIC_AI, "hypercorn", OPENAI)
+    "restate",
+    "Pydantic AI on Restate",
+    ("restate-sdk==1.5.5", PYDANTIC_AI, "hypercorn==0.18.0", OPENAI),
 )
-CONTENDERS = (TURNLOG, FLOOR, *PEERS)
+UVICORN = "uvicorn==0.58.0"
+SERVERS = (
+    Contender("agent_os", "Agno's AgentOS", ("agno[openai,os]==3.1.10", UVICORN, OPENAI)),
+    Contender(
+        "pydantic_ui",
+        "Pydantic AI's AG-UI app",
+        ("pydantic-ai-slim[openai,ag-ui]==2.81.0", UVICORN, OPENAI),
+    ),
+)
+# These come from npm.
+PI = "@mariozechner/pi-agent-core@0.73.1"
+RESTATE_SERVER = "@restatedev/restate-server@1.8.1"

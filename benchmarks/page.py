@@ -30,8 +30,21 @@ def machine() -> str:
     return (
         f"Measured on {datetime.date.today()}, on {os.cpu_count()} cores of "
         f"{models[0] if models else platform.machine()}, with {platform.system()}, "
-        f"Python {platform.python_version()} and SQLite {sqlite3.sqlite_version}."
+        f"Python {platform.python_version()} and SQLite {sqlite3.sqlite_version}. "
+        f"{load()}"
     )
+
+
+def load() -> str:
+    """How busy the machine has been, the benchmark itself included."""
+    return f"The load average was {os.getloadavg()[0]:.1f}."
+
+
+def verdict(ratio: float, target: float | None) -> str:
+    """A ratio, and how it stands to its target."""
+    if target is None:
+        return f"**{ratio:.1f}x**"
+    return f"**{ratio:.1f}x** (target {target}x, {'met' if ratio >= target else '**missed**'})"
 
 
 def profiles(by_name: Mapping[str, str]) -> str:

@@ -23,6 +23,7 @@ TELEMETRY_OFF = {
     "OPENAI_AGENTS_DISABLE_TRACING": "1",
     "PYDANTIC_AI_NO_BANNER": "1",
     "PYDANTIC_AI_NO_VERSION_CHECK": "1",
+    "RESTATE_DISABLE_TELEMETRY": "true",
 }
 
 
@@ -43,6 +44,26 @@ def interpreter(contender: Contender) -> Path:
     return python
 
 
+def node_modules(package: str) -> Path:
+    """The folder in which npm has installed a package, without running any script of it."""
+    home = CACHE / package.rpartition("/")[2]
+    if not (home / "package-lock.json").exists():
+        print(f"Installing {package} in {home}", file=sys.stderr)
+        install = ["npm", "install", "--silent", "--ignore-scripts", "--no-audit", "--prefix"]
+        subprocess.run([*install, home, package], check=True)
+    return home / "node_modules"
+
+
+def sources_at(commit: str) -> Path:
+    """turnlog's sources as they were at a commit."""
+    home = CACHE / commit
+    if not (home / "src").exists():
+        home.mkdir(parents=True, exist_ok=True)
+        archive = subprocess.check_output(["git", "archive", commit, "src"], cwd=ROOT)
+        subprocess.run(["tar", "-xC", home], input=archive, check=True)
+    return home / "src"
+
+
 def compile_sources() -> None:
     """Compile the checkout to bytecode, as pip has done for the peers."""
     for folder in ("src", "benchmarks"):
@@ -57,14 +78,14 @@ def scratch() -> Iterator[Path]:
         yield Path(directory)
 
 
-def _start(*command: str | Path) -> subprocess.Popen[str]:
+def _start(*command: str | Path, **variables: str) -> subprocess.Popen[str]:
     return subprocess.Popen(
         command,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
         cwd=ROOT,
-        env=os.environ | TELEMETRY_OFF,
+        env=os.environ | TELEMETRY_OFF | variables,
     )
 
 
@@ -90,7 +111,8 @@ class Worker:
         flags = ["--profile"] if profiled else []
         self.profile = ""
         self._title = contender.title
-        self._process = _start(interpreter(contender), "-m", "benchmarks.worker", *flags)
+        path = {"PYTHONPATH": str(sources_at(contender.commit))} if contender.commit else {}
+        self._process = _start(interpreter(contender), "-m", "benchmarks.worker", *flags, **path)
 
     def begin(self, job: Callable[..., Awaitable[Any]], **arguments: object) -> None:
         """Start a job. Paths among its arguments arrive as text."""

@@ -91,7 +91,7 @@ class Desk:
     """Tools with effects. Each run of one adds a line to a file that all processes share."""
 
     def __init__(self, effects: Path) -> None:
-        self._effects = effects
+        self.folder, self._effects = effects.parent, effects
 
     def _record(self, effect: str) -> None:
         with self._effects.open("a") as file:

@@ -10,6 +10,7 @@ from contextlib import closing, contextmanager, nullcontext
 from typing import NamedTuple
 
 from benchmarks import page
+from benchmarks.load import AT_ONCE, TURNS_IN_SESSION
 from tests.servers import PostgresServer, RedisServer
 from tests.stores.processes import together
 from tests.stores.relay import Relay
@@ -18,8 +19,6 @@ from turnlog.models.protocol import Deltas, Model
 from turnlog.stores import Store, open_store
 
 SECONDS = 3
-AT_ONCE = 32
-TURNS_IN_SESSION = 10
 LONG_SESSION = 5000
 QUESTION = "Where are my three orders, and when will they arrive?"
 ANSWER = "All three have shipped, and they arrive on Monday. " * 2
@@ -42,11 +41,11 @@ async def track(order: str) -> str:
     return f"{order} has shipped."
 
 
-def _agent(store: str | Store) -> Agent:
+def instant_agent(store: str | Store) -> Agent:
     return Agent(Instant(), tools=[track], store=store)
 
 
-async def _turn(agent: Agent, session: str | None) -> str:
+async def instant_turn(agent: Agent, session: str | None) -> str:
     result = await agent.run(QUESTION, session=session)
     if result.text != ANSWER:
         raise RuntimeError(f"The turn ended with {result!r}.")
@@ -59,11 +58,11 @@ async def _load(barrier, _number: int, url: str) -> tuple[int, float]:
     async def converse(deadline: float) -> int:
         session, turns = None, 0
         while not turns or time.monotonic() < deadline:
-            session = await _turn(agent, session if turns % TURNS_IN_SESSION else None)
+            session = await instant_turn(agent, session if turns % TURNS_IN_SESSION else None)
             turns += 1
         return turns
 
-    async with _agent(url) as agent:
+    async with instant_agent(url) as agent:
         await asyncio.gather(*(converse(0) for _ in range(AT_ONCE)))
         barrier.wait()
         began = time.monotonic()
@@ -75,12 +74,12 @@ async def _traffic(url: str, messages: int) -> str:
     """The round trips and bytes of a turn, on a cached session that had this many messages."""
     with Relay(url) if "127.0.0.1" in url else nullcontext() as relay:
         meter = relay or _Meter(open_store(url))
-        async with _agent(relay.url if relay else meter.store) as agent:
+        async with instant_agent(relay.url if relay else meter.store) as agent:
             session, samples = f"after {messages:05}", []
             await agent.append(*[Message.user(QUESTION)] * messages, session=session)
             for _ in range(9):
                 trips, size = meter.round_trips, meter.bytes
-                await _turn(agent, session)
+                await instant_turn(agent, session)
                 samples.append((meter.round_trips - trips, meter.bytes - size))
     trips, size = sorted(samples)[len(samples) // 2]
     return f"{trips}, {size:,} B"

@@ -8,6 +8,8 @@ import sys
 import traceback
 from typing import Any
 
+import uvloop
+
 
 def run(runner: asyncio.Runner, module: str, name: str, arguments: dict[str, Any]) -> Any:
     """The value of one job."""
@@ -18,7 +20,7 @@ def main() -> None:
     """Answer each line `[module, coroutine function, arguments]` with its value or its error."""
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # some runtimes log to standard output
-    with asyncio.Runner() as runner:
+    with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
         for line in sys.stdin:
             try:
                 if "--profile" in sys.argv:

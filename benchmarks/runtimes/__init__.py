@@ -1,7 +1,8 @@
 """One small driver for each runtime, all with the same shape.
 
 Each module has `async def connect(setup, stack) -> Runtime`, and leaves what must be closed on the
-stack. A driver imports only what its set-up uses, so that its start is timed fairly.
+stack; one that is raced over HTTP has `service` of the same form. A driver imports only what its
+set-up uses, so that its start is timed fairly.
 """
 
 import importlib
@@ -18,7 +19,7 @@ class Setup:
     """How a runtime is to be set up.
 
     Attributes:
-        database: A SQLite file. Without one, sessions are kept in memory.
+        database: A SQLite file, or a place on a server. Without one, sessions are kept in memory.
         cached: Whether a stored session may stay in memory between its turns. `None` leaves it
             to the runtime's default.
         one_turn: Asks for the quickest start. The OpenAI SDK starts sooner with its own transport,

@@ -54,14 +54,13 @@ async def listen(events: AsyncIterator[Any], heard: Heard) -> None:
                 raise RuntimeError(event.content)
 
 
-async def connect(setup: Setup, stack: AsyncExitStack) -> Runtime:
-    db = database(setup.database, stack)
-    agent = Agent(
+async def make_agent(setup: Setup, stack: AsyncExitStack) -> Agent:
+    return Agent(
         id="support",
         model=OpenAIChat(id="mock", async_client=await openai_client(setup, stack)),
         instructions=INSTRUCTIONS,
         tools=[lookup, *(careful_tools(setup.desk) if setup.desk else ())],
-        db=db,
+        db=database(setup.database, stack),
         add_history_to_context=True,
         num_history_runs=1_000_000,
         cache_session=bool(setup.cached),
@@ -70,6 +69,11 @@ async def connect(setup: Setup, stack: AsyncExitStack) -> Runtime:
         stream_events=bool(setup.desk),
         telemetry=False,
     )
+
+
+async def connect(setup: Setup, stack: AsyncExitStack) -> Runtime:
+    agent = await make_agent(setup, stack)
+    db = agent.db
 
     async def say(session: str, message: str, heard: Heard) -> None:
         await listen(agent.arun(message, session_id=session, stream=True), heard)

@@ -2,6 +2,7 @@
 
 from contextlib import AsyncExitStack
 from functools import partial
+from typing import Any
 
 from benchmarks.runtimes import Heard, Runtime, Setup
 from benchmarks.script import INSTRUCTIONS, lookup
@@ -16,7 +17,9 @@ async def connect(setup: Setup, stack: AsyncExitStack) -> Runtime:
         options["lease_seconds"] = 2  # only shortens the wait after the kill
     model = OpenAIChat("mock", base_url=setup.url, api_key="none")
     make = partial(Agent, model, instructions=INSTRUCTIONS, tools=tools, **options)
-    store = f"sqlite:///{setup.database}" if setup.database else "memory://"
+    store = setup.database or "memory://"
+    if "://" not in store:
+        store = f"sqlite:///{store}"
     agent = await stack.enter_async_context(make(store=store))
 
     async def run(session: str, given: str | Approve, heard: Heard) -> None:
@@ -33,3 +36,12 @@ async def connect(setup: Setup, stack: AsyncExitStack) -> Runtime:
             await run(session, Approve(waiting.id), heard)
 
     return Runtime(run, approve)
+
+
+async def service(setup: Setup, stack: AsyncExitStack) -> Any:
+    from benchmarks.serving import Service, agui_client
+    from turnlog.server import create_app
+
+    model = OpenAIChat("mock", base_url=setup.url, api_key="none")
+    agent = Agent(model, instructions=INSTRUCTIONS, tools=[lookup], store="memory://")
+    return Service(create_app(await stack.enter_async_context(agent)), agui_client)
