@@ -55,7 +55,7 @@ async def connect(setup: Setup, stack: AsyncExitStack) -> Runtime:
             "log_level": "ERROR",
         }
     )
-    stack.push_async_callback(asyncio.to_thread, DBOS.destroy, destroy_registry=True)
+    stack.callback(DBOS.destroy, destroy_registry=True)
     agent = await make_agent(setup, stack, DBOS.step(), capabilities=[DBOSDurability()])
 
     def query(sql: str, *values: object) -> bytes | None:
@@ -75,7 +75,7 @@ async def connect(setup: Setup, stack: AsyncExitStack) -> Runtime:
         await asyncio.to_thread(query, SAVE, session, pickle.dumps(conversation))
         return answer
 
-    await asyncio.to_thread(DBOS.launch)
+    DBOS.launch()  # on this loop, so that queued workflows run on it too
     if setup.desk:
         queue = await DBOS.register_queue_async(
             "turns", partition_concurrency=1, polling_interval_sec=0.1

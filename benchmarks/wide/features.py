@@ -1,13 +1,27 @@
 """The features that are timed through each interface, each at a usual size and at ten times it."""
 
+import os
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from benchmarks.script import INSTRUCTIONS, Plan, lookup
-from turnlog import Agent, Media, Message, Middleware, Tool, models, tool
+from turnlog import (
+    Agent,
+    Context,
+    Media,
+    Message,
+    Middleware,
+    Price,
+    Redact,
+    Source,
+    Tool,
+    models,
+    tool,
+)
 
+PRICE = Price(input=1, output=4)
 PAGE = 'Line 7: the "quick" brown fox, 你好, and a tab\there.\n'
 
 
@@ -27,9 +41,10 @@ class Case:
 
     def agent(self, url: str, store: Any = "memory://") -> Agent:
         """The agent, which asks the mock at `url`."""
-        model = getattr(models, self.protocol)("mock", base_url=url, api_key="none")
-        options = self.options | {"tools": [lookup, *self.options.get("tools", ())]}
-        return Agent(model, instructions=INSTRUCTIONS, store=store, **options)
+        model = getattr(models, self.protocol)("mock", base_url=url, api_key="none", price=PRICE)
+        tools = [lookup, *self.options.get("tools", ())]
+        options = {"store": store} | self.options | {"tools": tools}
+        return Agent(model, instructions=INSTRUCTIONS, **options)
 
 
 class Feature(NamedTuple):
@@ -143,6 +158,39 @@ def _subagents(count: int, url: str) -> Case:
     return Case(Plan("delegate", calls=count, result=90), options={"tools": [child]})
 
 
+def _redaction(tokens: int, url: str) -> Case:
+    return Case(Plan(tokens=tokens), options={"middleware": [Redact()]})
+
+
+def _budget(count: int, url: str) -> Case:
+    from turnlog.harness import Budget
+
+    budget = Budget(1e9, per="user", window=24 * 3600)
+    return Case(Plan(calls=count), options={"middleware": [budget]})
+
+
+def _encryption(count: int, url: str) -> Case:
+    from turnlog.stores import Encrypted
+
+    return Case(Plan(calls=count), options={"store": Encrypted("memory://", [os.urandom(32)])})
+
+
+def _steps(count: int, url: str) -> Case:
+    async def book(ctx: Context, order: str) -> str:
+        for number in range(count):
+            await ctx.step(f"leg {number}", lookup, order)
+        return "Each of the steps was taken and stored, and none was left out of it."
+
+    return _using(book, Plan("book", calls=1, result=60))
+
+
+def _sources(count: int, url: str) -> Case:
+    async def search(order: str) -> list[Source]:
+        return [Source(PAGE * 10, title=f"Page {n}", id=f"page-{n}") for n in range(count)]
+
+    return _using(search, Plan("search", calls=1, result=len(PAGE) * 10 * count))
+
+
 FEATURES = {
     "calls": Feature("{} calls in a step", 10, lambda n, _: Case(Plan(calls=n))),
     "sync-tools": Feature("{} calls of a sync tool", 10, _sync_tools),
@@ -159,4 +207,9 @@ FEATURES = {
     "arguments": Feature("{} kB of arguments, in pieces of 16", 100, _arguments),
     "result": Feature("A result of {} MB", 1, _result),
     "images": Feature("{} images of 200 kB in the history", 5, _images),
+    "redaction": Feature("`Redact`, {} tokens", 200, _redaction),
+    "budget": Feature("{} calls under a user's budget", 10, _budget),
+    "encryption": Feature("{} calls in an encrypted store", 10, _encryption),
+    "steps": Feature("A tool with {} steps", 5, _steps),
+    "sources": Feature("A result with {} sources", 10, _sources),
 }

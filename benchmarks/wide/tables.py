@@ -14,7 +14,8 @@ from benchmarks.wide.features import FEATURES
 from benchmarks.wide.interfaces import INTERFACES
 
 GROWTH = 10
-TURNS = [10_000, 50_000, 100_000]
+LONGEST_STALL = 0.02
+TURNS = [10_000, 50_000]
 
 
 def _ms(seconds: float) -> str:
@@ -109,11 +110,14 @@ class Survey:
                 runs = [run(jobs.stall, store=empty(), sessions=sessions) for _ in range(3)]
                 return statistics.median(runs)
 
-            rows = [
-                [title, _pair(longest(empty, 200), longest(empty, 2000))]
-                for title, empty in [("SQLite", sqlite), ("Memory", lambda: "memory://")]
-            ]
-        return page.table(["Longest stall of the event loop (ms)", "200 → 2,000 at once"], rows)
+            rows = []
+            for title, empty in [("SQLite", sqlite), ("Memory", lambda: "memory://")]:
+                few, many = longest(empty, 200), longest(empty, 2000)
+                rows.append(
+                    [title, _pair(few, many), "met" if few <= LONGEST_STALL else "**missed**"]
+                )
+        head = ["Longest stall of the event loop (ms)", "200 → 2,000 at once"]
+        return page.table([*head, f"Target: {LONGEST_STALL * 1000:g} ms with 200"], rows)
 
 
 @contextmanager
