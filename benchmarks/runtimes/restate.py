@@ -3,14 +3,16 @@
 import asyncio
 import socket
 import time
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
+from functools import wraps
 
 import aiohttp
 import restate
 from hypercorn import Config
 from hypercorn.asyncio import serve
 from pydantic_ai import Conversation
-from restate.ext.pydantic import PydanticTypeAdapter, RestateAgent
+from restate.ext.pydantic import PydanticTypeAdapter, RestateAgent, restate_context
 
 from benchmarks.runtimes import Heard, Runtime, Setup
 from benchmarks.runtimes.durable import Answer, hear, make_agent, take_turn
@@ -19,9 +21,19 @@ STORED = PydanticTypeAdapter(Conversation)
 QUIET_SECONDS = 1.5
 
 
+def journaled(tool: Callable[[str], Awaitable[str]]) -> Callable[[str], Awaitable[str]]:
+    @wraps(tool)
+    async def run(order: str) -> str:
+        return await restate_context().run_typed(tool.__name__, tool, order=order)
+
+    return run
+
+
 async def connect(setup: Setup, stack: AsyncExitStack) -> Runtime:
     ingress, admin, port, prefix = setup.database.split()
-    agent = RestateAgent(await make_agent(setup, stack, lambda tool: tool), auto_wrap_tools=True)
+    # `auto_wrap_tools` fails on a call that an earlier run left waiting for approval.
+    inner = await make_agent(setup, stack, journaled if setup.desk else lambda tool: tool)
+    agent = RestateAgent(inner, auto_wrap_tools=not setup.desk)
     sessions, active_at = restate.VirtualObject("sessions"), 0.0
 
     @sessions.handler()

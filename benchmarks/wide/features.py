@@ -181,7 +181,7 @@ def _steps(count: int, url: str) -> Case:
             await ctx.step(f"leg {number}", lookup, order)
         return "Each of the steps was taken and stored, and none was left out of it."
 
-    return _using(book, Plan("book", calls=1, result=60))
+    return _using(tool(book, resumable=True), Plan("book", calls=1, result=60))
 
 
 def _sources(count: int, url: str) -> Case:
