@@ -206,3 +206,35 @@ async def test_a_background_sub_agent_does_not_begin_after_it_was_cancelled(shop
         await agent_of(store=store.shared).cancel("s", background=True)
         shop.gate.opened.set()
     assert shop.ran == []
+
+
+async def test_a_hiccup_in_sending_a_call_off_does_not_cut_off_the_one_beside_it(shop):
+    class Hiccup(Process):
+        failures = 1
+
+        async def lease(self, key, owner, seconds):
+            if key != KEY and self.failures:
+                self.failures -= 1
+                await shop.gate.reached.wait()
+                raise StoreError("The connection was lost.")
+            if key != KEY:
+                shop.gate.opened.set()
+            return await super().lease(key, owner, seconds)
+
+    line, tools = [call("slow"), call("lookup")], [shop.slow, tool(shop.lookup, background=True)]
+    async with agent_of(line, then="OK", tools=tools, store=Hiccup()) as agent:
+        await agent.run("Go", **S)
+    assert await statuses(agent) == [("slow", "ok"), ("lookup", "ok")]
+
+
+async def test_a_sub_agent_whose_log_a_failover_has_lost_asks_again(shop):
+    def model(request):
+        return "Paid" if request.messages[-1].results else call("refund", cents=5)
+
+    tools = [agent_of(then=model, name="clerk", tools=shop.tools)]
+    agent = agent_of(call("clerk", task="Pay"), "OK", tools=tools)
+    [wait] = (await agent.run("Go", **S)).pending
+    await agent.store.delete(KEY.sibling((await until(agent, "tool_call")).id))
+    [wait] = (await agent.run(Approve(wait.id), **S)).pending
+    await agent.run(Approve(wait.id), **S)
+    assert (shop.ran, await statuses(agent)) == (["refund 5"], [("clerk", "ok")])

@@ -182,7 +182,7 @@ class Journal:
     async def child(self, call_id: str) -> "Journal":
         """Open the log of the sub-agent that runs for this call, under the same lease."""
         key = self.key.sibling(call_id)
-        cached, wait = self._cache.take(key), self._patience(holds_work=True)
+        cached, wait = self._cache.take(key), self.patience(holds_work=True)
         while True:
             try:
                 page = await self.store.read(key, *tail_of(cached))
@@ -230,7 +230,7 @@ class Journal:
 
     async def _retry(self, batch: Batch, error: Exception, holds_work: bool) -> int | None:
         """Go on with an append that has failed once, without ever doubling it."""
-        wait = self._patience(holds_work)
+        wait = self.patience(holds_work)
         while True:
             try:
                 if isinstance(error, Conflict):
@@ -245,7 +245,7 @@ class Journal:
             except Exception as failure:
                 error = failure
 
-    def _patience(self, holds_work: bool) -> Callable[[Exception], Awaitable[None]]:
+    def patience(self, holds_work: bool) -> Callable[[Exception], Awaitable[None]]:
         """What to await after each failure: it pauses, or raises when it is time to give up."""
         deadline, waits = time.monotonic() + self._retry_seconds, pauses(*RETRY_PAUSES)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from copy import copy
 from functools import partial
 
-from turnlog.errors import StoreError
+from turnlog.errors import Conflict, StoreError
 from turnlog.log.lease import Lease
 from turnlog.log.logs import Logs
 from turnlog.runtime import call_leases, setup
@@ -39,13 +39,7 @@ class Jobs:
 
     async def defer(self, call: Call) -> None:
         """Take a call of the running step into the background, unless it is refused at once."""
-        lease = await call_leases.acquire(self._scope.logs, call.id, HANDOVER_SECONDS)
-        if lease is None:  # a worker that died before it had stored anything still has it
-            lease = await call_leases.acquire(
-                self._scope.logs, call.id, self._scope.logs.lease_seconds
-            )
-        if lease is None:
-            raise StoreError(f"Another worker holds the lease of the call {call.id}.")
+        lease = await self._lease_of(call)
         job, entries = await self._begin(self._scope, call, lease)
         supervisor, is_settled = self._supervisor, isinstance(entries[-1], Settled)
         supervisor.stop = supervisor.stop or job.stop
@@ -55,6 +49,22 @@ class Jobs:
             await self._stage(
                 job, entries if is_settled else [Deferred(call.id, call.request.name), *entries]
             )
+
+    async def _lease_of(self, call: Call) -> Lease:
+        """A worker that died before it had stored anything may still have it."""
+        logs, wait = self._scope.logs, self._writer.journal.patience(holds_work=True)
+        while True:
+            try:
+                seconds = HANDOVER_SECONDS + logs.lease_seconds
+                lease = await call_leases.acquire(logs, call.id, seconds)
+                break
+            except Conflict:
+                raise
+            except StoreError as error:  # to give up would cut off the calls that run beside it
+                await wait(error)
+        if lease is None:
+            raise StoreError(f"Another worker holds the lease of the call {call.id}.")
+        return lease
 
     async def scope_of(self, call: Call) -> tuple[Scope, list[str]]:
         """The scope that a background call runs in, and what of its set-up this caller lacks."""

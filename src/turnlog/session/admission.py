@@ -132,8 +132,11 @@ def admit(state: State, submit: Submit, now: float, where: tuple[str, str], vet:
         said[:0] = [e.Said(q.message, q.key, q.message.role == "system") for q in state.backlog]
     answers: list[Answer] = []
     aside: list[Answer] = []
-    # A sub-agent's turn may have been ended by a parent that then failed to store that.
-    if submit.answers and not (submit.vouched and turn.status == "over"):
+    if submit.vouched:  # a parent that lost a write may have answers for waits that are gone
+        waits = state.pending
+        fitting = [a for a in submit.answers if any(answers_to(wait, a) for wait in waits)]
+        submit = submit.replace(answers=fitting)
+    if submit.answers:
         news, repeated = new_answers(state, submit.answers, 0 if submit.vouched else now, vet)
         asked = asked if repeated is None else repeated
         answers = [a for call in turn.open_calls for a in answers_for(call, news)]
