@@ -19,7 +19,7 @@ from chaos.ledger import Acknowledged, Effect, Lagged, Ledger, Wrong
 from chaos.shop import LEASE_SECONDS, shop
 from chaos.stores import connect
 from chaos.worker import Caller
-from turnlog import Agent, InvalidAnswer, UnknownSession
+from turnlog import Agent, InvalidAnswer, UnknownSession, UnreadableLog
 from turnlog.session.events import Durable
 
 # How many of each fault are among 1,000. The slow ones are rare, so that a round takes minutes.
@@ -107,7 +107,7 @@ async def _run_round(
             injected = await _inject(site, in_time, ledger, dice)
             site.stop_workers()
             async with shop(connect(site.url, timeout=PATIENCE), ledger, PATIENCE) as agent:
-                logs = await _settle(agent, ledger)
+                logs = await _settle(agent, ledger, fenced)
         lines = ledger.lines()
     found = list(checker.violations(logs, lines))
     return Report(store, time.monotonic() - began, injected, checker.evidence(logs, lines), found)
@@ -138,7 +138,7 @@ async def _a_result(ledger: Ledger) -> None:
             await asyncio.sleep(0.005)
 
 
-async def _settle(agent: Agent, ledger: Ledger) -> checker.Logs:
+async def _settle(agent: Agent, ledger: Ledger, fenced: bool) -> checker.Logs:
     """Recover by the list alone, then use every session that anyone has heard of, and read it."""
     await asyncio.sleep(LEASE_SECONDS * 2)
     await _sweep_to_rest(agent, ledger)
@@ -170,13 +170,16 @@ async def _settle(agent: Agent, ledger: Ledger) -> checker.Logs:
 
     await asyncio.gather(*map(settle, heard | listed.keys()))
     for _ in range(10):  # an answer may wake the agent, whose next step waits again
+        if any(isinstance(line, Wrong) for line in ledger.lines()) and not fenced:
+            break  # the control has failed, as it must, and its logs may never come to rest
         await _sweep_to_rest(agent, ledger)
         if not (waiting := await agent.sessions(status="waiting", limit=10**6)):
             break
         for info in waiting:
-            await caller.guarded(caller.answer(await agent.pending(info.session)))
+            with suppress(UnreadableLog):  # which has been noted
+                await caller.guarded(caller.answer(await agent.pending(info.session)))
     for session in heard | listed.keys():
-        with suppress(UnknownSession):
+        with suppress(UnknownSession, UnreadableLog):
             logs[session] = await _events(agent, session)
     return logs
 
@@ -188,7 +191,14 @@ async def _sweep_to_rest(agent: Agent, ledger: Ledger) -> None:
         await agent.recover()
         soon = time.time() + PATIENCE
         listed = await agent.sessions(limit=10**6)
-        if not (due := [i.session for i in listed if i.due is not None and i.due < soon]):
+        due = []
+        for info in (info for info in listed if info.due is not None and info.due < soon):
+            try:
+                await agent.pending(info.session)
+                due.append(info.session)
+            except UnreadableLog as error:
+                ledger.note(Wrong("session stuck", repr(error)))
+        if not due:
             return
         if time.monotonic() > deadline:
             ledger.note(Wrong("session stuck", f"Sweeps find no rest in {due}."))
