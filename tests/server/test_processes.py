@@ -120,11 +120,17 @@ async def test_with_no_target_it_serves_the_demo_behind_the_token_of_the_environ
 async def test_samples_are_added_once_and_only_for_the_demo(start):
     counts = []
     for _ in range(2):
-        _, client = await start(*SERVE[:-1], "--samples")
+        _, client = await start(*SERVE[:-1], "--samples", "--store", "sqlite:///samples.db")
         counts.append((await client.get("/api/inbox"))["kinds"])
     assert counts == [{"approval": 2, "external": 1, "unknown": 1, "reply": 1}] * 2
     result = CliRunner().invoke(main, ["serve", "--samples", "no_such_module:agent"])
     assert result.exit_code == 2 and "for the demo agent" in result.output
+
+
+async def test_samples_stay_out_of_the_store_of_the_environment(start, tmp_path):
+    _, client = await start(*SERVE[:-1], "--samples", TURNLOG_STORE="sqlite:///real.db")
+    assert (await client.get("/api/inbox"))["kinds"]["approval"] == 2
+    assert not list(tmp_path.rglob("*.db"))
 
 
 def test_it_refuses_another_address_without_a_token():

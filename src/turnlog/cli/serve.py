@@ -33,7 +33,7 @@ GRACE_SECONDS = 3  # after the drain, for the last responses to go out
 @click.option("--prune-waiting", is_flag=True, help="With --retain: also sessions that wait.")
 @click.option("--prune-notes", is_flag=True, help="With --retain: notes, with the last session.")
 @click.option("--a2a", is_flag=True, help="Also serve other agents, by A2A.")
-@click.option("--samples", is_flag=True, help="Add the demo's sample conversations to the store.")
+@click.option("--samples", is_flag=True, help="Show made-up conversations, kept in memory.")
 @click.option("--open", "browse", is_flag=True, help="Open the console in a browser.")
 @store_option
 @model_option
@@ -71,6 +71,8 @@ def serve(
         raise click.UsageError("--prune-waiting and --prune-notes need --retain.")
     if samples and target != DEMO:
         raise click.UsageError("--samples is for the demo agent, so give it no MODULE:AGENT.")
+    if samples and store is None:
+        store = "memory://"  # the default store may hold real conversations
     agent = load_agent(target)
     app = create_app(
         agent, token=token, origins=origins, drain_seconds=drain, retention=retention, a2a=a2a
