@@ -105,8 +105,8 @@ async def create(logs: Logs, key: Key, parts: Parts, *, fork: bool = False) -> N
             raise InvalidInput("The session's labels put it outside this scope.")
         if fork:
             await writer.end_turn(Stopped("cancelled"))
-            await writer.write(fork_entries(writer.state))
             await writer.apply(Assign(None))
+            await writer.write(fork_entries(writer.state))
             if GRANTS in writer.state.values:
                 journal.stage(Stored(removed=(GRANTS,)))
         journal.log.log_id = copy_id(journal.log.log_id, writer.state.version)

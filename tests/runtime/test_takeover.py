@@ -5,7 +5,7 @@ import pytest
 from tests.kit import S, agent_of, statuses, texts, until
 from turnlog import Approve, Sessions, TakenOver, UnknownSession
 from turnlog.harness import Permissions
-from turnlog.testing import call
+from turnlog.testing import call, replay
 
 
 async def test_messages_are_kept_and_answered_after_the_handback():
@@ -40,6 +40,40 @@ async def test_only_the_holder_may_answer_and_then_the_tool_runs_in_silence(shop
         await agent.run(Approve(wait.id), by="bob", **S)
     result = await agent.run(Approve(wait.id), by="ann", **S)
     assert (result.reason, result.text, shop.ran) == ("stopped", "", ["refund 5"])
+
+
+async def approved_in_a_takeover(shop):
+    agent = agent_of(call("refund", cents=5), "Paid", tools=shop.tools)
+    [wait] = (await agent.run("Go", **S)).pending
+    await agent.takeover("s", by="ann")
+    await agent.run(Approve(wait.id), by="ann", **S)
+    return agent
+
+
+async def test_after_the_handback_the_agent_says_what_came_of_the_call(shop):
+    agent = await approved_in_a_takeover(shop)
+    await agent.fork("s")  # which owes no reply
+    assert await agent.recover() == []
+    await agent.handback("s")
+    assert [(result.session, result.text) for result in await agent.recover()] == [("s", "Paid")]
+    await agent.takeover("s", by="ann")
+    await agent.handback("s")
+    assert (await agent.recover(), shop.ran) == ([], ["refund 5"])
+
+
+async def test_the_turn_that_a_handback_began_replays(shop):
+    agent = await approved_in_a_takeover(shop)
+    await agent.handback("s")
+    await agent.run(**S)
+    report = await replay(agent_of(call("refund", cents=5), "Paid", tools=shop.tools), agent)
+    assert [turn.same for turn in report.turns] == [True, True]
+
+
+async def test_the_agent_adds_nothing_if_the_operator_has_said_it(shop):
+    agent = await approved_in_a_takeover(shop)
+    await agent.append("I have refunded you.", session="s", by="ann")
+    await agent.handback("s")
+    assert (await agent.recover(), len(agent.model.requests)) == ([], 1)
 
 
 async def test_a_second_operator_must_insist():

@@ -20,9 +20,8 @@ from turnlog.session.answers import Unresolved
 from turnlog.session.entries import HandedOff, Settled, Stopped
 from turnlog.session.messages import ToolResult
 from turnlog.session.state import Call
+from turnlog.session.steps import TAKEN_OVER
 from turnlog.tools.tool import resolved
-
-_TAKEN_OVER = "an operator has the session"
 
 
 class Loop:
@@ -56,7 +55,7 @@ class Loop:
             supervisor.stage_requests()
             turn, restraint = state.turn, self.restraint
             if session.operator is not None and not restraint:
-                restraint = steps.Restraint(Stopped("stopped", _TAKEN_OVER), self.operator_answered)
+                restraint = steps.Restraint(Stopped("stopped", TAKEN_OVER), self.operator_answered)
             reviewed = not scope.hooks.after_acting or self._reviewed == turn.steps
             match step := steps.next_step(turn, scope.config.limits, reviewed, restraint):
                 case steps.CallModel() | steps.RunCalls() if scope.speaker != state.speaker:

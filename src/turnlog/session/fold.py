@@ -1,7 +1,7 @@
 """The fold: what each entry does to the state, and which entries may not follow at all."""
 
 from collections.abc import Callable, Iterable
-from itertools import takewhile
+from itertools import islice, takewhile
 from typing import Any
 
 from turnlog.errors import IllegalEntry
@@ -12,6 +12,7 @@ from turnlog.session.messages import Message, with_text
 from turnlog.session.sent import advance
 from turnlog.session.sources import still_cited
 from turnlog.session.state import Call, State, Turn
+from turnlog.session.steps import TAKEN_OVER
 
 TITLE_LENGTH = 80
 
@@ -193,6 +194,17 @@ def _assigned(state: State, entry: e.Assigned) -> None:
     if entry.operator is None and state.turn.status == "over" and state.messages:
         last = state.messages[-1]
         state.unanswered |= last.role == "user" and state.turn.unseen and bool(last.id)
+        if _was_silenced(state):
+            state.woken, state.next_setup = True, state.next_setup or state.turn.setup
+
+
+def _was_silenced(state: State) -> bool:
+    """Whether a takeover kept the model from its calls' results, and nobody has replied since."""
+    turn = state.turn
+    if not (turn.result and turn.result.stop_reason == TAKEN_OVER) or turn.terminal_result:
+        return False
+    replies = (message for message in reversed(state.messages) if message.role == "assistant")
+    return any(reply.calls for reply in islice(replies, 1))
 
 
 def _labeled(state: State, entry: e.Labeled) -> None:

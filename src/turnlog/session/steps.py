@@ -13,6 +13,7 @@ MAX_REMINDERS = 2
 MAX_SILENCES = 2
 
 CRASH = "the process that ran it crashed"
+TAKEN_OVER = "an operator has the session"
 _CAUSES = {
     "stopped": "the turn was stopped",
     "cancelled": "the turn was cancelled",

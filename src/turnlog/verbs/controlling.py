@@ -150,7 +150,8 @@ class Controlling(Connected):
         """Give the session back to the agent.
 
         `run` with no input then answers a user who spoke last. Notices, timers and background
-        results that came meanwhile are answered by that run, or by the next sweep.
+        results that came meanwhile are answered by that run, or by the next sweep. So are the
+        results of calls that were waiting, unless the operator has replied.
 
         Args:
             session: The session's name.
