@@ -19,7 +19,8 @@ from chaos.ledger import Acknowledged, Effect, Lagged, Ledger, Wrong
 from chaos.shop import LEASE_SECONDS, shop
 from chaos.stores import connect
 from chaos.worker import Caller
-from turnlog import Agent, InvalidAnswer, UnknownSession, UnreadableLog
+from turnlog import Agent, InvalidAnswer, UnknownSession
+from turnlog.errors import UnreadableLog
 from turnlog.session.events import Durable
 
 # How many of each fault are among 1,000. The slow ones are rare, so that a round takes minutes.
