@@ -55,7 +55,7 @@ class TakenOver(TurnlogError):
     """
 
     def __init__(self, operator: str) -> None:
-        super().__init__("An operator has this session. Hand it back first.")
+        super().__init__("An operator has this session, and has not handed it back yet.")
         self.operator = operator
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from tests.kit import Gate, Process, statuses
 from tests.server.agui.tabs import CONFIRM, Tab, post, result, user
-from turnlog import Middleware, ModelError
+from turnlog import Middleware, ModelError, Redact
 from turnlog.testing import call
 
 LOST = ModelError("lost")
@@ -362,3 +362,15 @@ async def test_two_tabs_doing_anything_end_each_run_showing_the_log(chat, seed):
         history = await agent.history("s", user="mei")
         said = [text for m in history for text in (m.text, *(r.answer for r in m.results)) if text]
         assert tab.chat == said, action
+
+
+async def test_a_retry_of_a_message_that_a_guard_rewrote_is_not_an_edit(serve, shop):
+    script = call("lookup"), "A1", call("lookup"), "A2"
+    agent, client = await serve(*script, middleware=[Redact()])
+    for turns, text in enumerate(["I am mei@example.com", "No, ann@example.com"], 1):
+        for _ in range(2):
+            assert (await post(client, user(text, "m"))).outcome == {"type": "success"}
+        assert shop.ran == ["lookup"] * turns
+    await post(client, user("I am mei@example.com", "m"))  # the first request, very late
+    assert len(agent.model.requests) == 4
+    assert (await agent.history("s", user="boss"))[-1].text == "A2"

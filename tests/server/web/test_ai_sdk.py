@@ -18,6 +18,7 @@ from turnlog import (
     Media,
     Middleware,
     ModelError,
+    Redact,
     Source,
     Thinking,
     tool,
@@ -268,6 +269,47 @@ async def test_editing_and_regenerating_take_effect_once(serve, page):
             assert words[-1] in await response.text()
         await tab.agrees_with_the_log()
     assert [message.text for message in agent.model.requests[-1].messages] == ["q3"]
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "chat.regenerate()",
+        "chat.sendMessage({ text: 'I am mei@example.com', messageId: chat.messages[0].id })",
+    ],
+)
+async def test_a_repeat_that_looks_like_news_runs_no_call_again(serve, page, shop, script):
+    _, client = await serve(call("lookup"), "a1", call("lookup"), "a2", middleware=[Redact()])
+    tab = await (await (await page(client)).do(SAY, "q1")).do(f"await {script}")
+    async with tab.client.request("POST", "/ai-sdk", json=tab.requests[-1]) as response:
+        assert '"a2"' in await response.text()
+    assert tab.words[-1] == "a2" and shop.ran == ["lookup", "lookup"]
+
+
+@pytest.mark.parametrize(("output", "error"), [("bad", "Off topic."), (7, "does not fit")])
+async def test_a_question_whose_answer_is_refused_can_be_answered_again(serve, page, output, error):
+    class Guard(Middleware):
+        async def on_input(self, ctx, message):
+            return ctx.stop("Off topic.") if message.text == "bad" else message
+
+    @tool(resumable=True)
+    async def ask(ctx: Context) -> str:
+        return await ctx.input("Which size?", str)
+
+    _, client = await serve(call("ask"), "Done.", tools=[ask], middleware=[Guard()])
+    tab = await (await page(client)).do(SAY, "Hi")
+    answer = {"toolCallId": tab.parts("toolCallId")[-1]["toolCallId"], "output": output}
+    await tab.do("await chat.addToolOutput(value); await until(() => chat.error)", answer)
+    assert error in tab.error and tab.calls[-1] == ("turnlog.wait", "input-available")
+    await tab.do("await chat.addToolOutput(value)", answer | {"output": "L"})
+    await (await tab.do(SETTLED, "Done.")).agrees_with_the_log()
+
+
+async def test_resuming_behind_a_wait_adds_no_empty_reply(serve, page):
+    _, client = await serve(call("refund", order="A1"))
+    tab = await (await (await page(client)).do(SAY, "Refund A1")).do(SAY, "Hello?")
+    await (await (await tab.load()).do("await chat.resumeStream()")).agrees_with_the_log()
+    assert tab.words == ["Refund A1", "Hello?"]
 
 
 async def test_an_edit_never_takes_back_an_operators_reply(serve, page):

@@ -36,15 +36,31 @@ def is_covered(request: RunInput, log: Thread) -> bool:
     waited = {interrupt_id(item.wait) for item in log.waits}
     if any(resume.interrupt_id not in waited for resume in request.resume or ()):
         return False
+    said = resent(request, log)
+    if (
+        said
+        and said.id not in log.rewound
+        and differs(said, log.lines[log.places[said.id]].message)
+    ):
+        return False  # it may be a late copy of what an edit replaced
     theirs = request.conversation
     only_new = all(message.role == "user" for message in theirs)
     return only_new or any(_id_in_log(message) in log.places for message in reversed(theirs))
 
 
-def intent_of(request: RunInput, log: Thread, waits: Waits, *, taken_over: bool) -> Intent:
+def resent(request: RunInput, log: Thread) -> Message | None:
+    """The transcript's last message, if it is the user's and the log has its id."""
+    last = request.conversation[-1:]
+    return last[0].said() if last and last[0].role == "user" and last[0].id in log.places else None
+
+
+def intent_of(
+    request: RunInput, log: Thread, waits: Waits, guarded: Message | None, *, taken_over: bool
+) -> Intent:
     """Take from the request what is new and is the client's to say, and nothing else.
 
     While the session is `taken_over`, nothing is rewound, and a message leaves the waits open.
+    `guarded` is the message that is `resent`, as the log would hold it.
     """
     theirs = request.conversation
     shared, anchor = _last_shared(theirs, log)
@@ -56,7 +72,7 @@ def intent_of(request: RunInput, log: Thread, waits: Waits, *, taken_over: bool)
     goes_on = resolves or any(isinstance(answer, Provide) for answer in answers)
     is_queued = any(message.id in queued for message in theirs)
     if anchor is not None and not (taken_over or goes_on or is_queued):
-        edited = _edited(request, theirs[shared:], log, anchor)
+        edited = _edited(request, guarded, log, anchor)
         redo = (
             _redo(request, theirs[shared:], log, anchor, new)
             if edited is None
@@ -111,14 +127,14 @@ def _new_messages(unknown: list[ClientMessage]) -> list[Message]:
 
 
 def _edited(
-    request: RunInput, tail: list[ClientMessage], log: Thread, anchor: int
+    request: RunInput, guarded: Message | None, log: Thread, anchor: int
 ) -> list[Message] | None:
     """The transcript's last message, if it is one of the user's that has new content."""
-    if len(tail) > 1 or tail[0].role != "user":
+    if guarded is None or not differs(guarded, log.lines[anchor].message):
         return None
-    said, before = tail[0].said(), log.rewound.get(tail[0].id)
-    is_old_copy = before and not differs(said, before.message) and request.seen != log.last
-    return [said] if differs(said, log.lines[anchor].message) and not is_old_copy else None
+    before = log.rewound.get(guarded.id)
+    is_old_copy = before and not differs(guarded, before.message) and request.seen != log.last
+    return None if is_old_copy else [request.conversation[-1].said()]
 
 
 def _redo(

@@ -23,14 +23,14 @@ from turnlog.server.ai_sdk.request import ChatRequest
 from turnlog.server.ai_sdk.transcript import Transcript, UIMessage
 from turnlog.server.client_tools import ClientTool, tools_for
 from turnlog.server.connection import Connection
-from turnlog.server.edits import differs, edit_of, key_of, undoes_an_operator
+from turnlog.server.edits import as_logged, differs, edit_of, key_of, undoes_an_operator
 from turnlog.server.errors import HTTPError, Json
 from turnlog.server.following import Follower
 from turnlog.server.service import Service
 from turnlog.server.sse import EventStream, Frames
-from turnlog.server.thread import NO_TURN, Thread, read_until
+from turnlog.server.thread import NO_TURN, Line, Thread, read_until
 from turnlog.server.waits import live_waits, own_waits, passed_over
-from turnlog.session.conversation import Conversation, EndItem, Projection
+from turnlog.session.conversation import CallItem, Conversation, EndItem, Projection
 
 
 async def send(connection: Connection, service: Service) -> Response:
@@ -104,7 +104,7 @@ class Exchange:
         elif self._turn.status != "over" or self._has_failed:
             await self._read(lambda log: True)
         if message.id in self._log.places:
-            return self._plan_again(request, message)
+            return await self._plan_again(request, message)
         return await self._plan_message(request, message)
 
     async def plan_resume(self) -> Frames | None:
@@ -113,7 +113,8 @@ class Exchange:
         if self._turn.status == "over":
             return None
         transcript = self._prime()
-        return self._catch_up([m for m in transcript.messages[-1:] if m.id == transcript.reply_id])
+        replies = [m for m in transcript.messages[-1:] if m.id == transcript.reply_id]
+        return self._catch_up(replies) if replies or self._turn.status == "running" else None
 
     async def _plan_message(self, request: ChatRequest, message: Message) -> Frames:
         """A new message ends what its sender was asked, and has left unanswered."""
@@ -126,15 +127,17 @@ class Exchange:
             self._prime().reply_id = f"reply:{self._head}"
         return self._send(message, [*answers, *passed_over(own, answers), message], key=key)
 
-    def _plan_again(self, request: ChatRequest, message: Message) -> Frames:
+    async def _plan_again(self, request: ChatRequest, message: Message) -> Frames:
         """For a message that the log has: an edit, a regeneration, or just a repeat."""
         log, place = self._log, self._log.places[message.id]
         line = log.lines[place]
         if line.message.role != "user":
             raise InvalidInput(f"The id {message.id!r:.80} belongs to a reply.")
         replies = self._replies_to(message)
-        is_edit = request.message_id == message.id and differs(message, line.message)
-        if not (is_edit or self._regenerates(request, replies, line.turn)):
+        is_edit = request.message_id == message.id and differs(
+            await as_logged(self._agent, self._key, log, message), line.message
+        )
+        if not (is_edit or await self._regenerates(request, replies, line)):
             return self._catch_up(replies, line.turn)
         if self._turn.operator:
             raise TakenOver(self._turn.operator)
@@ -148,8 +151,8 @@ class Exchange:
         self._encoder = ChunkEncoder(Transcript(self._view), Projection())
         return self._send(message, edit.messages, key=edit.key, rewind=edit.turn)
 
-    def _regenerates(
-        self, request: ChatRequest, replies: list[UIMessage], turn: int | None
+    async def _regenerates(
+        self, request: ChatRequest, replies: list[UIMessage], line: Line
     ) -> bool:
         """A client also tries again with `regenerate`, after any error."""
         if request.trigger != "regenerate-message":
@@ -157,7 +160,23 @@ class Exchange:
         if (named := request.message_id) and named.startswith("reply:"):
             return any(reply.id == named for reply in replies)  # or else that has been done
         is_unfinished = self._turn.status == "running" or self._has_failed
-        return not (turn == self._turn.number and is_unfinished)
+        if line.turn == self._turn.number and is_unfinished:
+            return False
+        return not await self._has_acted_anew(line)
+
+    async def _has_acted_anew(self, line: Line) -> bool:
+        """Whether this message's turn is a regeneration already, and has made calls.
+
+        A request that names no reply looks the same each time, so it is then taken for a repeat.
+        """
+        if not any(isinstance(x, CallItem) and x.turn == line.turn for x in self._log.items):
+            return False
+        async with self._connection.reading():
+            log, *_ = await read_until(
+                self._agent, self._key, lambda log: line.message.id in log.rewound
+            )
+        before = log.rewound.get(line.message.id)
+        return before is not None and not differs(before.message, line.message)
 
     async def _plan_answers(self, request: ChatRequest) -> Frames:
         held = request.subject.parts
@@ -202,21 +221,35 @@ class Exchange:
             async with aclosing(self._catch_up(replies, result.turn)) as chunks:
                 async for chunk in chunks:
                     yield chunk
-        elif result.text:  # a guard's
-            self._encoder.reply(result.text)
-            yield self._encoder.finish(result)
         else:
+            yield self._blocked(result)
+
+    def _blocked(self, result: Result[Any]) -> bytes:
+        """What a guard said in place of a reply, or else an error."""
+        if not result.text:
             raise HTTPError(403, "blocked", result.stop_reason or "The message was blocked.")
+        self._encoder.reply(result.text)
+        return self._encoder.finish(result)
 
     async def _answer(self, answers: list[Answer]) -> Frames:
-        async with aclosing(self._run(answers)) as chunks:
-            async for chunk in chunks:
-                yield chunk
+        try:
+            async with aclosing(self._run(answers)) as chunks:
+                async for chunk in chunks:
+                    yield chunk
+        except HTTPError:
+            if not self._began:  # the client has marked a question as answered that is still open
+                self._encoder.refresh()
+                yield self._encoder.flush()
+            raise
         if not self._began:  # they were for the background, or another request gave them first
             session, user = self._key.session, self._key.user
             self._show(await self._agent.events(session, user=user, after=self._head))
         self._encoder.refresh()
-        yield self._encoder.finish(self._result if self._began else None)
+        if (result := self._result) and not result.turn and result.reason == "stopped":
+            yield self._encoder.flush()
+            yield self._blocked(result)
+        else:
+            yield self._encoder.finish(result if self._began else None)
 
     async def _catch_up(self, replies: list[UIMessage], turn: int | None = None) -> Frames:
         """Show replies as they stand, and then the rest of their turn, by default the latest."""
