@@ -238,3 +238,21 @@ async def test_a_sub_agent_whose_log_a_failover_has_lost_asks_again(shop):
     [wait] = (await agent.run(Approve(wait.id), **S)).pending
     await agent.run(Approve(wait.id), **S)
     assert (shop.ran, await statuses(agent)) == (["refund 5"], [("clerk", "ok")])
+
+
+async def test_a_result_that_is_staged_behind_a_failing_write_outlasts_the_outage(shop):
+    class Slow(Process):
+        async def append(self, key, batch):
+            if b'"deferred"' in b"".join(batch.entries) and not shop.gate.opened.is_set():
+                await shop.gate.reached.wait()
+                shop.gate.opened.set()
+                for _ in range(20):  # passes of the loop, in which the result is staged
+                    await asyncio.sleep(0)
+                raise StoreError("The connection was lost.")
+            return await super().append(key, batch)
+
+    line, tools = [call("slow"), call("lookup")], [shop.slow, tool(shop.lookup, background=True)]
+    async with agent_of(line, then="OK", tools=tools, store=Slow(), store_retry_seconds=0) as agent:
+        await asyncio.gather(agent.run("Go", **S), return_exceptions=True)
+        await agent.aclose(timeout=60)
+    assert await statuses(agent) == [("slow", "ok"), ("lookup", "ok")]

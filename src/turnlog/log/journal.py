@@ -226,7 +226,8 @@ class Journal:
         """Whether giving these entries up would leave the outcome of a call unknown."""
         if self.key.part or any(call.phase == "started" for call in self.state.turn.open_calls):
             return True
-        return any(isinstance(entry, e.Settled | e.Waited) for entry, _ in staged)
+        since = self._staged  # a call may have ended while the write was under way
+        return any(isinstance(entry, e.Settled | e.Waited) for entry, _ in (*staged, *since))
 
     async def _retry(self, batch: Batch, error: Exception, holds_work: bool) -> int | None:
         """Go on with an append that has failed once, without ever doubling it."""
