@@ -2,11 +2,12 @@
 
 import asyncio
 import threading
+from contextlib import suppress
 
 import pytest
 
 from tests.kit import Process, S, agent_of, results_of, statuses, until
-from turnlog import Approve, Context, Key, NotDone, StoreError, tool
+from turnlog import Approve, Context, Key, NotDone, Provide, StoreError, tool
 from turnlog.runtime import call_leases
 from turnlog.stores import MemoryStore
 from turnlog.testing import call
@@ -123,6 +124,53 @@ async def test_a_timer_that_is_set_in_a_step_outlasts_a_question():
     agent = agent_of(call("book"), tools=[book])
     await agent.run("Go", **S)
     assert [timer.text for timer in await agent.timers("s")] == ["Release the seat"]
+
+
+class DiesAtAResult(Process):
+    """Dies before it stores any result, even in the log of a sub-agent in the background."""
+
+    async def append(self, key, batch):
+        self.dead |= any(data.startswith(b'{"type":"settled"') for data in batch.entries)
+        return await super().append(key, batch)
+
+
+@pytest.mark.parametrize("key", [None, "parcel"])
+@pytest.mark.parametrize("background", [False, True])
+async def test_a_sub_agents_call_that_runs_again_does_not_set_its_timer_again(background, key):
+    @tool(idempotent=True)
+    async def ship(ctx: Context):
+        await ctx.schedule("Has it come?", after=0, key=key)
+
+    def desk(store, *script):
+        clerk = agent_of(*script[1:], then="Shipped", name="clerk", tools=[ship])
+        tools = [clerk.as_tool(background=background)]
+        return agent_of(*script[:1], then="OK", tools=tools, store=store, lease_seconds=0.2)
+
+    shared = MemoryStore()
+    dying = DiesAtAResult(shared)
+    with suppress(StoreError):
+        async with desk(dying, call("clerk", task="Ship"), call("ship")) as first:
+            await first.run("Go", **S)
+    async with desk(shared) as other:
+        sweeping = asyncio.create_task(other.recover(every=0.01))
+        await until(other, "tool_result")
+        sweeping.cancel()
+    kinds = [event.type for event in await other.events("s")]
+    assert (dying.dead, kinds.count("scheduled")) == (True, 1)
+
+
+async def test_a_sub_agents_timer_waits_for_the_answer_to_its_question():
+    @tool(resumable=True)
+    async def book(ctx: Context):
+        await ctx.schedule("Check in", after=60)
+        await ctx.input("Sure?")
+
+    clerk = agent_of(call("book"), "Booked", name="clerk", tools=[book])
+    agent = agent_of(call("clerk", task="Book"), "Done", tools=[clerk.as_tool()])
+    [question] = (await agent.run("Go", **S)).pending
+    assert await agent.timers("s") == []
+    await agent.run(Provide(question.id, "Yes"), **S)
+    assert [timer.text for timer in await agent.timers("s")] == ["Check in"]
 
 
 async def test_a_timer_is_not_left_in_the_inbox_of_a_writer_that_died_at_rest(monkeypatch):

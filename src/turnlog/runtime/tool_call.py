@@ -19,7 +19,7 @@ from turnlog.runtime.resumable import Question
 from turnlog.runtime.scope import Scope
 from turnlog.runtime.subagent import ChildWaits, Subagent
 from turnlog.session.answers import Deny, Pending
-from turnlog.session.entries import Entry, HeldWhen, Settled, Started, Waited
+from turnlog.session.entries import Entry, HeldWhen, Scheduled, Settled, Started, Waited
 from turnlog.session.messages import Status, ToolResult, new_id
 from turnlog.session.state import Call
 from turnlog.session.steps import CRASH, closed, cut_off, settled
@@ -102,21 +102,31 @@ class ToolCallRunner:
                 await self._through(hooks, use.replace(tool_approval=self._gates.tool_approval()))
             if self._scope.hooks.output:
                 await self._layer(self._guard_answer)
-            if self._ctx.timers and self._scope.parent:  # they belong to the session's own log
-                await asyncio.gather(*map(self._scope.root.control.record, self._ctx.timers))
-                self._ctx.timers.clear()
+            if self._ctx.timers and self._scope.parent and not _is_question(self._outcome):
+                await self._hand_up_timers()
         except Suspend:
             pass
         except asyncio.CancelledError:
             self._withhold()  # a middleware may have been about to redact it
         return self._final()
 
+    async def _hand_up_timers(self) -> None:
+        """Store a sub-agent's timers in the session's own log, unless a run that crashed did."""
+        root, id = self._scope.root, self.call.id
+        timers = [
+            timer.replace(call=id) if isinstance(timer, Scheduled) else timer
+            for timer in self._ctx.timers
+            if self.call.starts <= 1 or (id, timer.key) not in root.state.handed_up
+        ]
+        await asyncio.gather(*map(root.control.record, timers))
+        self._ctx.timers.clear()
+
     def sequels(self, outcome: Settled | Waited) -> list[Entry]:
         """What is committed with the call's outcome: its timers, or the hand-off that it makes."""
         if isinstance(outcome, Settled) and outcome.result.status == "ok":
             if isinstance(self._tool, Handoff):
                 return [self._tool.entry(self._scope)]
-        elif isinstance(outcome, Waited) and outcome.kind == "input":
+        elif _is_question(outcome):
             return []  # the body sets them again when it is entered again
         return [*self._ctx.timers]
 
@@ -428,3 +438,7 @@ class ToolCallRunner:
 
     def _settle(self, status: Status, **fields: Any) -> None:
         self._outcome = settled(self.call, status, **fields)
+
+
+def _is_question(outcome: Settled | Waited | None) -> bool:
+    return isinstance(outcome, Waited) and outcome.kind == "input"

@@ -359,12 +359,16 @@ class HandedOff(_Entry, frozen=True):
 
 
 class Scheduled(_Entry, frozen=True):
-    """A timer is set, in place of any with the same key. `due` is in Unix seconds."""
+    """A timer is set, in place of any with the same key. `due` is in Unix seconds.
+
+    `call` names the sub-agent's call that set it, whose result is in another log.
+    """
 
     key: str
     text: str
     due: float
     unless_reply: bool = False
+    call: str | None = None
 
 
 class Unscheduled(_Entry, frozen=True):

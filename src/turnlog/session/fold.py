@@ -92,6 +92,8 @@ def _began(state: State, entry: e.Began) -> None:
         in_charge=state.turn.in_charge,
     )
     state.unanswered, state.woken, state.next_setup = False, False, None
+    if not state.background:
+        state.handed_up = ()
 
 
 def _resumed(state: State, entry: e.Resumed) -> None:
@@ -260,6 +262,8 @@ def _handed_off(state: State, entry: e.HandedOff) -> None:
 
 def _scheduled(state: State, entry: e.Scheduled) -> None:
     state.timers[entry.key] = entry
+    if entry.call:
+        state.handed_up += ((entry.call, entry.key),)
 
 
 def _unscheduled(state: State, entry: e.Unscheduled) -> None:

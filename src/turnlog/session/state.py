@@ -196,6 +196,7 @@ class State(Struct):
         backlog: Messages that came while a turn ran, and follow it.
         woken: Something has come that the model has yet to be asked about.
         next_setup: The set-up that came with the backlog or a background result.
+        handed_up: The call and the key of each timer from a sub-agent that may still be running.
         reminded: The waits whose reminder has been given.
         fixed: The names of the labels that cannot be changed.
         tenant: The labels of the scope in which the session began.
@@ -221,6 +222,7 @@ class State(Struct):
     background: dict[str, Call] = {}
     unresolved: dict[str, Unresolved] = {}
     timers: dict[str, Scheduled] = {}
+    handed_up: tuple[tuple[str, str], ...] = ()
     backlog: list[Queued] = []
     woken: bool = False
     next_setup: TurnSetup | None = None
