@@ -51,13 +51,17 @@ class Lease:
         self._place = _place_of(store, key)
         self._asked_at, self._granted = 0.0, False
 
+    @property
+    def is_queued_for(self) -> bool:
+        """Whether other callers on this loop already wait for the session."""
+        return (self._loop, self._place) in _queues
+
     async def acquire(self, patience: float, after: int = 0, limit: int = 0) -> Page:
         """Take the lease and read the log, or raise `SessionBusy` after `patience` seconds."""
-        place = (self._loop, self._place)
-        page = None if patience > 0 and place in _queues else await self._try(after, limit)
+        page = None if patience > 0 and self.is_queued_for else await self._try(after, limit)
         if page is None and patience > 0:
             deadline = self._loop.time() + patience
-            queue = _queues.setdefault(place, asyncio.Lock())
+            queue = _queues.setdefault((self._loop, self._place), asyncio.Lock())
             with suppress(TimeoutError):
                 async with asyncio.timeout_at(deadline):
                     await queue.acquire()

@@ -69,7 +69,8 @@ class Logs:
         await self.check_keys()
         if self.before_write:
             await self.before_write(self)
-        lease, cached = Lease(self.store, key, self.lease_seconds), self.cache.take(key)
+        lease = Lease(self.store, key, self.lease_seconds)
+        cached = None if lease.is_queued_for else self.cache.take(key)  # theirs to use first
         try:
             page = await lease.acquire(self.busy_seconds if wait else 0, *tail_of(cached))
             if not cached and (cached := self.cache.take(key)):  # left by whoever we waited for
