@@ -118,7 +118,10 @@ def recover(target: str, every: float | None, model: str | None, store: str | No
         detail = f" ({result.stop_reason})" if result.stop_reason else ""
         click.echo(one_line(f"{result.session}: {result.reason}{detail}"))
     if not results:
-        click.echo("No turn needs recovery.", err=True)
+        click.echo(
+            "No turn needs recovery now. That of a dead worker will, once its lease lapses.",
+            err=True,
+        )
     if failed := sum(result.reason == "failed" for result in results):
         raise click.ClickException(f"{failed} of {len(results)} turns failed.")
 
