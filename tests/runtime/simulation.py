@@ -1,6 +1,7 @@
 """Workers that share a store on simulated time, so that races take no waiting."""
 
 import asyncio
+import random
 import selectors
 import threading
 import time
@@ -18,11 +19,12 @@ class Simulation(selectors.DefaultSelector):
     def __init__(self):
         super().__init__()
         self._elapsed, self._thread = 0.0, threading.get_ident()
+        self._ids = random.Random(0)  # so that a run can be repeated
         self._clocks = {name: self._clock(getattr(time, name)) for name in ("time", "monotonic")}
         self._runner = asyncio.Runner(loop_factory=lambda: asyncio.SelectorEventLoop(self))
 
     def run(self, work):
-        with patch.multiple(time, **self._clocks):
+        with patch.multiple(time, **self._clocks), patch("os.urandom", self._ids.randbytes):
             return self._runner.run(work)
 
     def end(self):
