@@ -8,7 +8,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
@@ -41,6 +41,7 @@ DECK = {
 }
 NEED_A_SERVER = {"lose_reply", "skew", "black_hole", "failover", "lagging_failover"}
 PATIENCE = 90
+CONTROL_PATIENCE = 20  # logs that were written without fencing may never come to rest
 
 
 @dataclass
@@ -108,10 +109,16 @@ async def _run_round(
             injected = await _inject(site, in_time, ledger, dice)
             site.stop_workers()
             async with shop(connect(site.url, timeout=PATIENCE), ledger, PATIENCE) as agent:
-                logs = await _settle(agent, ledger, fenced)
+                logs = None
+                with suppress(TimeoutError) if not fenced else nullcontext():
+                    async with asyncio.timeout(None if fenced else CONTROL_PATIENCE):
+                        logs = await _settle(agent, ledger, fenced)
         lines = ledger.lines()
-    found = list(checker.violations(logs, lines))
-    return Report(store, time.monotonic() - began, injected, checker.evidence(logs, lines), found)
+    if logs is None:  # only what was seen on the way counts, and not the lack of rest
+        found, evidence = [line for line in lines if isinstance(line, Wrong)], Counter[str]()
+    else:
+        found, evidence = list(checker.violations(logs, lines)), checker.evidence(logs, lines)
+    return Report(store, time.monotonic() - began, injected, evidence, found)
 
 
 async def _inject(
