@@ -98,8 +98,10 @@ class _Meter:
             if self._inside:
                 return await method(*arguments)
             self._inside = True
-            result = await method(*arguments)
-            self._inside = False
+            try:
+                result = await method(*arguments)
+            finally:
+                self._inside = False
             self.round_trips += 1
             for carrier in arguments[-1], result:
                 self.bytes += sum(map(len, getattr(carrier, "entries", ())))
