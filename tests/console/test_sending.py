@@ -140,3 +140,17 @@ async def test_a_session_that_is_deleted_elsewhere_goes_and_can_begin_anew(conso
         await agent.delete("s")
         await agent.run("Elsewhere", session="s")
         await expect(page.locator(".message")).to_have_text(["Elsewhere", "Newer"])
+
+
+async def test_a_session_that_is_begun_anew_between_its_page_and_its_stream_is_read_again(console):
+    await (agent := agent_of("Old", "New")).run("Before", session="s")
+
+    async def begin_anew(route):
+        await agent.delete("s")
+        await agent.run("Elsewhere", session="s")
+        await route.continue_()
+
+    async with console(agent, "#inbox") as page:
+        await page.route("**/stream?*", begin_anew, times=1)
+        await visit(page, SESSION)
+        await expect(page.locator(".message")).to_have_text(["Elsewhere", "New"])

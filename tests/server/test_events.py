@@ -150,3 +150,13 @@ async def test_a_reader_that_stalls_is_dropped_and_holds_neither_the_turn_nor_it
                 await gate.reached.wait()
                 await asyncio.wait(asyncio.all_tasks() - before)
                 assert (await client.post(f"{S}/continue"))["result"]["text"] == "done"
+
+
+async def test_a_stream_does_not_go_on_from_the_page_of_a_session_that_was_begun_anew():
+    await (agent := agent_of("Old", "New")).run("Before", session="s")
+    async with served(create_app(agent)) as client:
+        page = await client.get(f"{S}/conversation")
+        await agent.delete("s")
+        await agent.run("After", session="s")
+        refusal = await client.get(f"{S}/stream?after={page['head']}&log_id={page['log_id']}", 404)
+    assert refusal["error"]["code"] == "unknown_session"

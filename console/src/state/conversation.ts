@@ -24,12 +24,15 @@ export class Conversation {
   readonly allowed = signal<Schemas["Session"]["allowed"]>([]);
   readonly failure = signal<unknown>(null);
   #connection: AbortController | null = null;
-  #head: number | null = null;
+  #place: { log_id: string; after: number } | null = null;
+  /** Whether anything since the last reading began has said that the session exists. */
+  #mayExist = false;
 
   constructor(readonly where: Where) {}
 
   /** Begins to follow the session, unless it already does. */
   open() {
+    this.#mayExist = true;
     if (this.#connection) return;
     if (this.phase.peek() === "new") this.phase.value = "loading";
     this.#connection = new AbortController();
@@ -57,22 +60,23 @@ export class Conversation {
 
   /** After a gap the session may have been made anew, so it is read again. */
   async #follow(signal: AbortSignal, resumes: boolean) {
-    if (!resumes) this.#head = null;
-    const after = (this.#head ??= await this.#load());
-    const query = { ...this.where, after, items: true, deltas: true };
+    if (!resumes) this.#place = null;
+    const place = (this.#place ??= await this.#load());
+    const query = { ...this.where, ...place, items: true, deltas: true };
     this.drafts.value = []; // each connection sends them from their start
     for await (const frame of frames("/api/sessions/{session}/stream", query, signal)) {
       if (frame.type === "session.rewound" || frame.type === "session.redacted") {
-        this.#head = null;
+        this.#place = null;
         return;
       }
-      if (frame.type === "id") this.#head = frame.id;
+      if (frame.type === "id") place.after = frame.id;
       else batch(() => this.#take(frame));
     }
   }
 
   /** The session is read after the page, so that the stream repeats whatever came between. */
-  async #load(): Promise<number> {
+  async #load() {
+    this.#mayExist = false;
     const page = await get("/api/sessions/{session}/conversation", { ...this.where, limit: PAGE });
     const session = await get("/api/sessions/{session}", this.where);
     batch(() => {
@@ -84,7 +88,8 @@ export class Conversation {
       this.failure.value = null;
       this.phase.value = "open";
     });
-    return page.head;
+    this.#mayExist = true; // if the stream's log is gone, another may have taken its place
+    return { log_id: page.log_id, after: page.head };
   }
 
   #take(frame: Reply<"get", "/api/sessions/{session}/stream">) {
@@ -116,7 +121,7 @@ export class Conversation {
 
   #fail(error: unknown): boolean {
     const isGone = hasCode(error, "unknown_session");
-    if (isPassing(error) && !isGone) return true;
+    if (isGone ? this.#mayExist : isPassing(error)) return true;
     this.close();
     batch(() => {
       this.phase.value = "missing";

@@ -1,12 +1,13 @@
 """Reading a log's events from any point, without its lease and without a fold."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import suppress
 from weakref import WeakValueDictionary
 
 from turnlog.backoff import pauses
 from turnlog.errors import InvalidInput, StoreError
+from turnlog.log.lease import next_change, watching
 from turnlog.log.logs import known, unknown
 from turnlog.session.entries import decode
 from turnlog.session.events import SEQ_STRIDE, Durable, events_of
@@ -15,18 +16,34 @@ from turnlog.stores.protocol import Key, Page, Store
 _REREAD_BYTES = 2**14
 
 
+async def follow(
+    store: Store, key: Key, after: int, patience: float, log_id: str | None = None
+) -> AsyncGenerator[Durable, None]:
+    """The events of one log, and then each new one as it is committed."""
+    with watching(store, key) as changed:
+        async for events in event_pages(store, key, after, 100, patience, log_id):
+            if events is None:
+                await next_change(changed)
+            for event in events or ():
+                yield event
+
+
 async def event_pages(
-    store: Store, key: Key, after: int, size: int, patience: float = 0
+    store: Store, key: Key, after: int, size: int, patience: float = 0, log_id: str | None = None
 ) -> AsyncIterator[list[Durable] | None]:
-    """The events of one log, a page at a time, and `None` whenever there are no more yet."""
+    """The events of one log, a page at a time, and `None` whenever there are no more yet.
+
+    The log is the one with `log_id`, or else the first that is read. Another under the same key
+    is a session that was deleted and begun anew.
+    """
     if not isinstance(after, int) or not 0 <= after < 2**53:
         raise InvalidInput(f"`after` is the seq of an event, or 0; not {after!r}.")
-    position, log_id = max(after // SEQ_STRIDE - 1, 0), None
+    position = max(after // SEQ_STRIDE - 1, 0)
     seen = 0  # the length that the log is known to have had
     last: list[bytes] = []  # the latest entry, if it is small enough to read again
     while True:
         start, limit = position - len(last), size + len(last)
-        page = known(key, await _read(store, key, start, limit, patience if log_id else 0))
+        page = known(key, await _read(store, key, start, limit, patience if seen else 0))
         if (log_id := log_id or page.log_id) != page.log_id:
             raise unknown(key)
         if page.version < seen or not _same(page.entries[: len(last)], last):

@@ -6,6 +6,7 @@ from contextlib import aclosing, nullcontext
 
 from turnlog import Event, Key
 from turnlog import events as ev
+from turnlog.log.follow import follow
 from turnlog.server.connection import PIECE_BYTES
 from turnlog.server.draft_log import WRITE_SECONDS, DraftReader
 from turnlog.server.drafts import Draft, ended_by
@@ -21,6 +22,7 @@ class Follower:
         past: The events up to there, from the start of their turn at least.
         encode: Gives the frames for an event. It is given every event, so it applies the policy.
         deltas: Whether unfinished messages are sent too, each from its start.
+        log_id: The log that `after` is a place in, if the session may have been begun anew since.
     """
 
     def __init__(
@@ -32,8 +34,10 @@ class Follower:
         encode: Callable[[Event], bytes],
         *,
         deltas: bool,
+        log_id: str | None = None,
     ) -> None:
         self._service, self._key, self._encode = service, key, encode
+        self._log_id = log_id
         self._deltas = deltas and not key.part
         self._unsent = bytearray()
         self._wakeup, self._taken = asyncio.Event(), asyncio.Event()
@@ -67,8 +71,8 @@ class Follower:
             await asyncio.gather(reading, *self._tasks, return_exceptions=True)
 
     async def _read(self, until: Callable[[], object]) -> None:
-        user, session, child = self._key
-        log = self._service.agent.follow(session, user=user, after=self._seq, child=child or None)
+        logs = self._service.agent._logs
+        log = follow(logs.store, self._key, self._seq, logs.busy_seconds, self._log_id)
         try:
             async with aclosing(log):
                 async for event in log:

@@ -2,12 +2,12 @@
 
 import logging
 from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from typing import Any, Unpack
 
 from turnlog.errors import UnknownSession, UnreadableLog
 from turnlog.log.cache import PAGE
-from turnlog.log.follow import event_pages
-from turnlog.log.lease import next_change, watching
+from turnlog.log.follow import event_pages, follow
 from turnlog.log.logs import known, read_known
 from turnlog.log.requests import LoggedRequest, rebuild
 from turnlog.log.static import named_in
@@ -214,12 +214,9 @@ class Reading(Connected):
             StoreError: The store is down at the start, or later for `busy_seconds`.
         """
         key = key_of(user, session, child)
-        with watching(self.store, key) as changed:
-            async for events in event_pages(self.store, key, after, 100, self._logs.busy_seconds):
-                if events is None:
-                    await next_change(changed)
-                for event in events or ():
-                    yield event
+        async with aclosing(follow(self.store, key, after, self._logs.busy_seconds)) as events:
+            async for event in events:
+                yield event
 
     async def sessions(self, **filters: Unpack[Filters]) -> list[SessionInfo]:
         """List sessions, latest first.

@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from turnlog import Agent, InvalidInput, Key
-from turnlog.runtime.inputs import parse_labels
+from turnlog.runtime.inputs import key_of, parse_labels
 from turnlog.server.access import Caller
 from turnlog.server.connection import Connection
 from turnlog.server.errors import HTTPError, Json
@@ -76,7 +76,7 @@ class Call:
         user, session = self.scope, self.request.query_params.get("session")
         if session is None:
             session = self.connection.path_param("session")
-        return Key(self.caller.user if user is None else user, session)
+        return key_of(self.caller.user if user is None else user, session)
 
     @property
     def where(self) -> Where:

@@ -7,6 +7,8 @@ from msgspec import Meta, Struct
 
 from turnlog import InvalidInput, Key, Message, UnknownSession
 from turnlog import events as ev
+from turnlog.log.logs import known, unknown
+from turnlog.runtime.inputs import key_of
 from turnlog.server.api.events import (
     STRIDE,
     Ending,
@@ -33,6 +35,9 @@ operations = Operations()
 PageSize = Annotated[int, Meta(ge=1, le=1000)]
 EventId = Annotated[int, Meta(ge=0, lt=2**53, description="Only events past this `event_id`.")]
 Child = Annotated[str, Meta(description="The id of a sub-agent's call, to read its own log.")]
+LogId = Annotated[
+    str, Meta(description="A page's `log_id`. A session that was begun anew since is unknown.")
+]
 
 _RESUME = ("Last-Event-ID", "Overrides `after`. A browser's EventSource sends it by itself.")
 _STREAMED = SessionEvent | Item | Provisional
@@ -104,7 +109,7 @@ _STATUS: dict[str, Literal["running", "waiting", "idle"]] = {
 @operations.at("GET", "/sessions/{session}")
 async def get_session(call: Call) -> Session:
     """Say where a session stands."""
-    head = await _head(call, call.key)
+    head, _ = await _head(call, call.key)
     turn = await call.agent.latest_turn(**call.where)
     return Session(
         **call.where,
@@ -149,19 +154,21 @@ class Earlier(Log):
 class ConversationPage(Struct):
     """Items in order. `before` names the page of earlier ones, and is null if there is none.
 
-    To keep the latest page up to date, follow the stream from the id `head` with `items=true`.
+    To keep the latest page up to date, follow the stream of the log `log_id` from the id `head`,
+    with `items=true`.
     """
 
     items: list[Item]
     before: int | None
     head: int
+    log_id: str
 
 
 @operations.at("GET", "/sessions/{session}/conversation")
 async def get_conversation(call: Call, query: Earlier) -> ConversationPage:
     """Read the conversation as it stands, from its end: whole turns, of at least `limit` items."""
     key = _log(call, query)
-    head = await _head(call, key)
+    head, log_id = await _head(call, key)
     end = min(query.before - 1, head // STRIDE) if query.before else head // STRIDE
     async for tail in tails(call.agent, key, end):
         items = Conversation(call.view.events(tail)).items
@@ -169,7 +176,7 @@ async def get_conversation(call: Call, query: Earlier) -> ConversationPage:
         if start := next((place for place in earlier if begins_afresh(items[place])), 0):
             break
     page = [item_of(item, call.view) for item in items[start:]]
-    return ConversationPage(page, items[start].seq if start else None, head)
+    return ConversationPage(page, items[start].seq if start else None, head, log_id)
 
 
 class Paging(Log):
@@ -188,7 +195,8 @@ class EventPage(Struct):
 async def list_events(call: Call, query: Paging) -> EventPage:
     """Read a page of session events."""
     key, seq, size = _log(call, query), seq_before(query.after), query.limit + 2
-    events = SessionEvents(call.view, min(query.after, await _head(call, key)))
+    head, _ = await _head(call, key)
+    events = SessionEvents(call.view, min(query.after, head))
     await events.look_back(call.agent, key)
     found: list[SessionEvent] = []
     while len(found) <= query.limit:
@@ -204,6 +212,7 @@ class Following(Log):
     after: EventId = 0
     deltas: Annotated[bool, Meta(description="Also text as it is streamed.")] = False
     items: Annotated[bool, Meta(description="The conversation's items, not events.")] = False
+    log_id: LogId | None = None
 
 
 @operations.at("GET", "/sessions/{session}/stream", header=_RESUME, sends=_STREAMED)
@@ -217,25 +226,27 @@ async def follow_events(call: Call, query: Following) -> Frames:
         if not (last.isascii() and last.isdigit() and len(last) < 17):
             raise InvalidInput(f"Last-Event-ID is the id of an event, not {last!r:.80}.")
         after = int(last)
-    if after > await _head(call, key):
+    head, log_id = await _head(call, key)
+    if query.log_id not in (None, log_id):
+        raise unknown(key)
+    if after > head:
         raise InvalidInput(f"The session has no event {after}. If it was made anew, read from 0.")
     events = SessionEvents(call.view, after)
     past = await events.look_back(call.agent, key)
     encode = StreamEncoder(events, items=query.items).encode
+    seq = seq_before(after)
     return frames_of(
-        Follower(call.service, key, seq_before(after), past, encode, deltas=query.deltas)
+        Follower(call.service, key, seq, past, encode, deltas=query.deltas, log_id=log_id)
     )
 
 
-async def _head(call: Call, key: Key) -> int:
-    """The id past which a log's events are yet to happen."""
-    if not key.part:
-        return (await call.agent.head(**call.where) + 1) * STRIDE - 1
-    await call.agent.events(**call.where, limit=1, child=key.part)  # raises if it is unknown
-    return ((await call.agent.store.read(key, 0, 0)).version + 1) * ev.SEQ_STRIDE * STRIDE - 1
+async def _head(call: Call, key: Key) -> tuple[int, str]:
+    """The id past which a log's events are yet to happen, and the id of that log."""
+    page = known(key, await call.agent.store.read(key, 0, 0))
+    return (page.version + 1) * ev.SEQ_STRIDE * STRIDE - 1, page.log_id
 
 
 def _log(call: Call, query: Log) -> Key:
     if query.child is not None:
         call.require_operator("read a sub-agent's log")
-    return call.key.sibling(query.child or "")
+    return key_of(call.key.user, call.key.session, query.child or None)
