@@ -14,12 +14,12 @@ ADVICE = (
 
 _CJK = "\u3040-\u9fff\uac00-\ud7af"
 # Tokenizers do not merge across these pieces, or seldom, so there are at least as many tokens.
-_PIECE = re.compile(rf"[{_CJK}]{{1,3}}|[^\W\d_{_CJK}]+|\d{{1,3}}")
+_PIECE = rf"[{_CJK}]{{1,3}}|[^\W\d_{_CJK}]+|\d{{1,3}}"  # slow to compile, and few hosts need it
 
 
 def fewest_tokens(text: str) -> int:
     """A lower bound on the tokens in a text."""
-    return _PIECE.subn("", text)[1]
+    return re.subn(_PIECE, "", text)[1]
 
 
 def fewest_tokens_in(message: Message) -> int:

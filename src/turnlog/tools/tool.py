@@ -22,9 +22,10 @@ from turnlog.tools.arguments import decoded
 from turnlog.tools.context import Context
 from turnlog.tools.gates import Approval, Gate, gates_of
 from turnlog.tools.signals import Suspend, ToolError
+from turnlog.tools.signature import Signature
 
 if TYPE_CHECKING:
-    from turnlog.tools.schema import Shape, Signature
+    from turnlog.tools.schema import Shape
 
 P = ParamSpec("P", default=...)
 R = TypeVar("R", default=Any)
@@ -205,7 +206,7 @@ class Tool(Generic[P, R]):
             ToolError: They do not fit. Its text tells the model what is wrong.
         """
         if self.schema is None:
-            return cast(dict[str, Any], self._signature.shape.read(args))
+            return self._signature.read(args)
         return cast(dict[str, Any], decoded(args, self.schema))
 
     def stored(self, value: Any, args: dict[str, Any]) -> Any:
@@ -275,8 +276,6 @@ class Tool(Generic[P, R]):
 
     @cached_property
     def _signature(self) -> Signature:
-        from turnlog.tools.schema import Signature  # loads pydantic, which `import turnlog` spares
-
         return Signature(self.function, self.name, self._scope)
 
 
