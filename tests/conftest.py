@@ -6,11 +6,22 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from hypothesis import HealthCheck, settings
 
 from tests.kit import Shop
 from tests.upgrade.release import RELEASE
 
 pytest_plugins = ["tests.servers"]
+
+# Property-based tests draw the same cases in every run, and a busy machine does not fail them.
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
 
 
 def pytest_configure():

@@ -7,7 +7,7 @@ import re
 import threading
 
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from tests.harness.using import error, output, use
@@ -148,7 +148,6 @@ async def test_an_edit_keeps_line_endings_and_other_bytes(files, folder, before,
     assert (folder / "f").stat().st_mode & 0o777 == 0o750
 
 
-@settings(derandomize=True, deadline=None, database=None)
 @given(*[st.text("ab\n", max_size=size) for size in (20, 2, 4)], st.sampled_from(["\n", "\r\n"]))
 def test_an_edit_is_a_plain_replacement_in_the_files_own_endings(text, old, new, ending):
     text += "\n"

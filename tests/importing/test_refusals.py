@@ -65,7 +65,7 @@ def slots(value):
     return [slot for key in keys for slot in [(value, key), *slots(value[key])]]
 
 
-@settings(max_examples=400, derandomize=True, deadline=None, database=None)
+@settings(max_examples=400)
 @given(st.sampled_from(FORMATS), st.data())
 def test_a_damaged_history_is_imported_or_refused_but_never_crashes(history, data):
     history = history()

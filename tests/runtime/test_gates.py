@@ -254,7 +254,7 @@ class Over(Middleware):
         return await next(call)
 
 
-@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@settings(max_examples=300)
 @given(deploys, st.sampled_from([10, 90]), st.lists(moves, max_size=10))
 def test_the_body_never_runs_unless_every_gate_that_applies_has_approved(deploy, cents, moves):
     store, approved, answers, runs = MemoryStore(), set(), [], []

@@ -124,7 +124,7 @@ async def test_a_guard_that_gives_no_verdict_lets_nothing_through(position, retu
     assert CARD not in repr(events)
 
 
-@settings(max_examples=100, derandomize=True, deadline=None, database=None)
+@settings(max_examples=100)
 @given(st.lists(st.integers(0, 70), max_size=12))
 def test_a_guard_sees_the_same_sentences_however_the_text_is_cut(cuts):
     sentences = ["It is $4.50! ", f"卡号{CARD}。", "好吗？", "a@b.org\n", "Yes... ", "the end"]

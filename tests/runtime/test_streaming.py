@@ -82,7 +82,7 @@ async def test_a_failed_attempt_is_retracted_and_the_failure_comes_last():
 async def respond(content: str, extra: object = None): ...
 
 
-@settings(max_examples=60, derandomize=True, deadline=None)
+@settings(max_examples=60)
 @given(st.text(min_size=1), st.booleans(), st.integers(1, 7))
 def test_a_terminal_argument_streams_however_it_is_cut(content, ascii_only, size):
     raw = json.dumps({"extra": {"content": ['"}', 1]}, "content": content}, ensure_ascii=ascii_only)
