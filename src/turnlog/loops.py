@@ -3,6 +3,7 @@
 import asyncio
 import atexit
 import os
+import sys
 import threading
 from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextlib import AbstractAsyncContextManager, suppress
@@ -17,10 +18,21 @@ _loops: dict[str, asyncio.AbstractEventLoop] = {}
 _inherited: list[object] = []
 
 
-def background_loop(name: str) -> asyncio.AbstractEventLoop:
+def fast_loop() -> asyncio.AbstractEventLoop:
+    """A new loop for running turns on: uvloop's, which Windows lacks."""
+    if sys.platform == "win32":
+        return asyncio.new_event_loop()
+    import uvloop
+
+    return uvloop.new_event_loop()
+
+
+def background_loop(
+    name: str, new: Callable[[], asyncio.AbstractEventLoop] = asyncio.new_event_loop
+) -> asyncio.AbstractEventLoop:
     """The loop called `name`, on a daemon thread that starts at first use in each process."""
     if name not in _loops:
-        loop = asyncio.new_event_loop()
+        loop = new()
         if _loops.setdefault(name, loop) is loop:
             threading.Thread(target=loop.run_forever, name=f"turnlog-{name}", daemon=True).start()
         else:
