@@ -15,6 +15,7 @@ from turnlog import (
     Price,
     Settings,
     StoreError,
+    Usage,
 )
 from turnlog.harness import Budget
 from turnlog.stores import MemoryStore
@@ -256,3 +257,48 @@ async def test_nothing_passes_a_guard_that_cannot_ask():
 def test_a_wrong_option_is_named(options):
     with pytest.raises(InvalidInput, match=next(iter(options))):
         Budget(**{"dollars": 1} | options)
+
+
+def talker(tokens, longest=None, id="own:talker"):
+    """It says this many tokens, at ten dollars a million, unless it is given a limit."""
+
+    def talk(request):
+        limit = request.settings.max_tokens
+        if longest and limit and limit > longest:
+            raise ModelError(f"max_tokens is too large: {limit}.", "bad_request", status=400)
+        said = min(tokens, limit or tokens)
+        finish = "stop" if said == tokens else "length"
+        return reply("So it began.", usage=Usage(5, said)).replace(finish=finish)
+
+    return model(id=id, price=Price(2, 10), then=talk)
+
+
+@pytest.mark.parametrize("dollars", [[0.05], [0.05, 0.3], [0.3, 0.05]])
+@pytest.mark.parametrize("names", ["aa", "ab"])
+async def test_a_long_reply_is_cut_off_where_the_money_ends(dollars, names):
+    budgets = [Budget(each, name=name) for each, name in zip(dollars, names, strict=False)]
+    agent = agent_with(talker(100_000), *budgets)
+    result = await agent.run("Hi", **S)
+    assert ending(result) == ("limit", names[dollars.index(0.05)])
+    assert 0.049 < result.usage.cost <= 0.05
+    assert await texts(agent) == ["Hi", "So it began."]
+
+
+async def test_long_replies_at_once_cannot_pass_it_together():
+    agent = agent_with(talker(100_000), Budget(2.5, per="user"))
+    await asyncio.gather(*(agent.run("Hi") for _ in range(12)))
+    assert 1.5 < (await agent.usage()).cost <= 2.5
+
+
+async def test_a_small_budget_pays_for_many_short_replies_and_a_large_one_sets_no_limit():
+    assert await completed(agent_with(talker(50), Budget(0.005)), 12, **S) == 9
+    agent = agent_with(talker(50), Budget(5))
+    await agent.run("Hi")
+    assert agent.model.requests[0].settings.max_tokens is None
+
+
+async def test_a_limit_above_the_models_own_is_lowered_once():
+    agent = agent_with(talker(50, longest=8192, id="own:brief"), Budget(1))
+    assert await completed(agent, 2, **S) == 2
+    limits = [request.settings.max_tokens for request in agent.model.requests]
+    assert limits == [32_000, 16_384, 8192, 8192]

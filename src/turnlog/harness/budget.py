@@ -7,6 +7,7 @@ import os
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import KW_ONLY, dataclass, field
+from functools import partial
 from hashlib import blake2b
 
 from turnlog import (
@@ -14,6 +15,7 @@ from turnlog import (
     InvalidInput,
     InvalidSetup,
     Key,
+    LimitReached,
     Middleware,
     ModelError,
     Next,
@@ -22,20 +24,26 @@ from turnlog import (
     StoreError,
     Usage,
 )
+from turnlog.harness.capping import (
+    LONG_REPLY,
+    LONGEST_REPLY,
+    SHORTEST_REPLY,
+    own_limit,
+    send_capped,
+)
 from turnlog.harness.ledger import Balance, Change, Ledger, Reservation, counts_until
 from turnlog.harness.tokens import message_tokens, preamble_tokens
 
 logger = logging.getLogger("turnlog")
 
-LONG_REPLY_TOKENS = 32_000  # reserved for a request that sets no `max_tokens`
 INPUT_MARGIN = 2  # the input is only estimated, and writing to a cache costs extra
 SETTLE_WAIT_SECONDS = 1.5  # after this the reply goes on, and settling is left to finish alone
 SETTLE_TRIES = 60
 
 _POLL_SECONDS = 0.05  # while other requests hold what is left of a budget
 
-# The requests that the running code is within, each with the key of its ledger.
-_enclosing: ContextVar[tuple[tuple[Key, Request], ...]] = ContextVar("enclosing", default=())
+# The claims of the requests that the running code is within, the outermost first.
+_enclosing: ContextVar[tuple["_Claim", ...]] = ContextVar("enclosing", default=())
 
 
 @dataclass(frozen=True)
@@ -43,7 +51,8 @@ class Budget(Middleware):
     """Ends a turn as `limit` rather than make a request that would pass the budget.
 
     It covers steps, side requests and sub-agents. Its account is in the agent's store, so it holds
-    across processes, and agents with the same `per`, `window` and `name` share it.
+    across processes, and agents with the same `per`, `window` and `name` share it. Near the limit,
+    a request with no `max_tokens` is given one that the remaining dollars pay for.
 
     Args:
         dollars: The limit. Changing it keeps what has been spent.
@@ -92,19 +101,22 @@ class Budget(Middleware):
         key, enclosing = await self._key(ctx), _enclosing.get()
         if ctx.replaying:  # an old turn is not to pay for what has been spent since
             key = key._replace(part=f"replayed_{key.part}")
-        claim = _Claim(self, Ledger.at(ctx.store, key), request)
+        # Outer budgets may have claimed this very request, and have capped it.
+        twins = [each for each in enclosing if each.request.messages is request.messages]
+        limit = own_limit(twins[0].request if twins else request)
+        claim = _Claim(self, ctx, Ledger.at(ctx.store, key), request, limit)
         if claim.is_free:
             return await next(request)
-        around = [each for where, each in enclosing if where == key]
-        if any(each.messages is request.messages for each in around):
-            await claim.check(ctx)  # another budget counts this request in the same account
-            return await next(request)
+        around = [each for each in enclosing if each.ledger is claim.ledger]
+        if twin := [each for each in around if each in twins]:
+            await claim.share(twin[0])
+            return await claim.send(next)
         self._tasks.add(task := asyncio.create_task(claim.keep()))
         task.add_done_callback(self._tasks.discard)
-        token = _enclosing.set((*enclosing, (key, request)))
+        token = _enclosing.set((*enclosing, claim))
         try:
             # A guard's request must not wait for the reply that waits for the guard.
-            await claim.reserve(ctx, may_wait=not around)
+            await claim.reserve(may_wait=not around)
             return await claim.send(next)
         finally:
             _enclosing.reset(token)
@@ -136,56 +148,49 @@ class Budget(Middleware):
 class _Claim:
     """One request's dealings with a ledger: it reserves, renews and settles."""
 
-    def __init__(self, budget: Budget, ledger: Ledger, request: Request) -> None:
-        self.over = asyncio.Event()
-        self._budget, self._ledger, self._request = budget, ledger, request
+    def __init__(
+        self, budget: Budget, ctx: Context, ledger: Ledger, request: Request, limit: int | None
+    ) -> None:
+        self.ledger, self.request, self.over = ledger, request, asyncio.Event()
+        self._budget, self._ctx, self._limit = budget, ctx, limit
         self._id, self._cost = os.urandom(8).hex(), 0.0
         self._excess: float | None = None
+        self._cap: int | None = None
         size = 1 + preamble_tokens(request) + sum(map(message_tokens, request.messages))
-        defaults = getattr(request.model, "settings", None)
-        limit = request.settings.max_tokens or getattr(defaults, "max_tokens", None)
-        self._input = self._price(size, 0)
-        self._expected = self._price(size, limit or 0)
-        self._ceiling = self._price(size * INPUT_MARGIN, limit or LONG_REPLY_TOKENS)
-        self.is_free = not self._ceiling
+        self._input, self._most_input = self._price(size, 0), self._price(size * INPUT_MARGIN, 0)
+        self._expected = self._price(size, limit or SHORTEST_REPLY)
+        output = self._price(size * INPUT_MARGIN, LONG_REPLY) - self._most_input
+        self._per_token = output / LONG_REPLY
+        self.is_free = not (self._most_input or output)
 
-    async def reserve(self, ctx: Context, *, may_wait: bool) -> None:
+    async def reserve(self, *, may_wait: bool) -> None:
         """Set the money aside. Near the limit, requests wait and go one at a time."""
-
-        def decide(balance: Balance, now: float) -> Change | None:
-            spent, limit = balance.total(now), self._budget.dollars
-            others = [each for each in balance.reservations.values() if each.until > now]
-            expected = max(self._expected, self._input + balance.excess if spent else 0)
-            if spent + sum(each.expected for each in others) + expected > limit:
-                ctx.limit(self._budget.name)
-            mine = Reservation(expected, max(expected, self._ceiling), self._lease_end(now))
-            if others and may_wait and spent + sum(e.ceiling for e in (*others, mine)) > limit:
-                return None
-            return Change(self._id, mine)
-
-        while not await self._ledger.change(decide):
+        while not await self.ledger.change(partial(self._reserved, may_wait=may_wait)):
             await asyncio.sleep(_POLL_SECONDS)
 
-    async def check(self, ctx: Context) -> None:
-        """Stop unless the account, with this request already reserved, is within the budget."""
+    async def share(self, twin: "_Claim") -> None:
+        """Keep within this budget a request that another counts in the same account."""
 
         def decide(balance: Balance, now: float) -> None:
-            live = (each for each in balance.reservations.values() if each.until > now)
-            if balance.total(now) + sum(each.expected for each in live) > self._budget.dollars:
-                ctx.limit(self._budget.name)
+            self._reserved(balance, now, may_wait=False)
 
-        await self._ledger.change(decide)
+        self._id = twin._id
+        await self.ledger.change(decide)
 
     async def send(self, next: Next[Request, Reply]) -> Reply:
         """Make the request. One that is cut off, or comes uncounted, costs its input."""
-        self._cost = self._input
+        self._cost, request, cap = self._input, self.request, self._cap
         try:
-            reply = await next(self._request)
+            reply = await (send_capped(request, cap, next) if cap else next(request))
         except ModelError as error:
-            self._cost = self._request.model.cost(error.usage or Usage()) or 0.0
+            self._cost = request.model.cost(error.usage or Usage()) or 0.0
             raise
-        if reply and (cost := self._request.model.cost(reply.usage)) is not None:
+        if reply and (cost := request.model.cost(reply.usage)) is not None:
             self._cost, self._excess = cost, max(cost - self._input, 0.0)
+        is_binding = cap and cap < (request.settings.max_tokens or LONG_REPLY)
+        if reply and reply.finish == "length" and is_binding:
+            with suppress(LimitReached):  # the turn ends, with as much as was paid for
+                self._ctx.limit(self._budget.name)
         return reply
 
     async def keep(self) -> None:
@@ -197,13 +202,40 @@ class _Claim:
                     await self.over.wait()
             is_over = self.over.is_set()
             try:
-                await self._ledger.change(self._settled if is_over else self._renewed)
+                await self.ledger.change(self._settled if is_over else self._renewed)
                 if is_over:
                     return
             except StoreError:
                 tries += is_over
                 await asyncio.sleep(min(tries / 10, 1))
         logger.error("The store was down, so the budget did not count $%.6f.", self._cost)
+
+    def _reserved(self, balance: Balance, now: float, *, may_wait: bool) -> Change | None:
+        """Its reservation, or `None` if it is to wait. Ends the turn if the money is gone."""
+        spent = balance.total(now)
+        others = [r for id, r in balance.reservations.items() if r.until > now and id != self._id]
+        likely = self._budget.dollars - spent - sum(each.expected for each in others)
+        certain = self._budget.dollars - spent - sum(each.ceiling for each in others)
+        expected = max(self._expected, self._input + balance.excess if spent else 0)
+        if expected > likely:
+            self._ctx.limit(self._budget.name)
+        if others and may_wait and max(expected, self._most(self._limit or LONG_REPLY)) > certain:
+            return None
+        self._cap = None if self._limit else self._cap_within(certain if may_wait else likely)
+        ceiling = max(expected, self._most(self._limit or self._cap or LONGEST_REPLY))
+        return Change(self._id, Reservation(expected, ceiling, self._lease_end(now)))
+
+    def _most(self, output_tokens: int) -> float:
+        """What the request can cost, with a reply of this length."""
+        return self._most_input + output_tokens * self._per_token
+
+    def _cap_within(self, dollars: float) -> int | None:
+        """The longest reply that these dollars pay for, or `None` if they pay for any."""
+        if not self._per_token or self._most(LONGEST_REPLY) <= dollars:
+            return None
+        # The margin on the input takes no more than half of what is left for the reply.
+        left = max(dollars - self._most_input, (dollars - self._input) / 2)
+        return min(max(int(left / self._per_token), SHORTEST_REPLY), LONG_REPLY)
 
     def _renewed(self, balance: Balance, now: float) -> Change | None:
         mine = balance.reservations.get(self._id)
@@ -220,7 +252,7 @@ class _Claim:
         return now + self._budget.lease_seconds
 
     def _price(self, input_tokens: int, output_tokens: int) -> float:
-        model = self._request.model
+        model = self.request.model
         if (cost := model.cost(Usage(input_tokens, output_tokens))) is None:
             raise InvalidSetup(
                 f"A budget cannot count {model.id}, which has no known price. Give it one, in "
