@@ -71,7 +71,7 @@ class Journal:
 
     @property
     def staged(self) -> list[e.Entry]:
-        """The entries of the next commit."""
+        """The entries of the next commit, after those of a commit that has failed."""
         return [entry for entry, _ in self._staged]
 
     def stage(self, entry: e.Entry) -> None:
@@ -152,7 +152,7 @@ class Journal:
             except Exception as error:
                 self.inbox_version = await self._retry(batch, error, self._holds_work(staged))
         except BaseException as error:  # nothing may follow a write that may be missing
-            cut_off = StoreError("A write was cut off.")
+            self._staged[:0], cut_off = staged, StoreError("A write was cut off.")
             self.lease.fail(error if isinstance(error, StoreError) else cut_off)
             raise
         finally:

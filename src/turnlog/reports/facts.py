@@ -66,15 +66,6 @@ class Fact(NamedTuple):
     amounts: Amounts
 
 
-def charges_of(entry: e.Entry) -> tuple[Charge, ...]:
-    """The requests that an entry of a session's own log accounts for."""
-    if entry.forked:
-        return ()
-    if isinstance(entry, e.Replied):
-        return entry.itemized_usage.charges
-    return entry.usage.itemized() if isinstance(entry, e.Spent) else ()
-
-
 class FactReader(Struct, omit_defaults=True):
     """Reads one session's entries in order. It can be stored, and go on later.
 
@@ -112,7 +103,7 @@ class FactReader(Struct, omit_defaults=True):
             yield Fact(id, entry.at, cell, Amounts())
         else:
             reply = entry.message if isinstance(entry, e.Replied) else None
-            for number, charge in enumerate(charges_of(entry)):
+            for number, charge in enumerate(e.charges_of(entry)):
                 yield _request(_id(*place, reply and reply.id, number), entry.at, charge)
                 self.model = _short(charge.model) if reply else self.model
 

@@ -11,12 +11,13 @@ from turnlog.log.journal import Journal
 from turnlog.log.lease import Lease, next_change, watching
 from turnlog.loops import finish_before_exit
 from turnlog.runtime import call_leases
+from turnlog.runtime.booking import Booking
 from turnlog.runtime.lingering import outlast, report, report_late, state_around
 from turnlog.runtime.reconciling import Finder
 from turnlog.runtime.scope import Control, Scope
 from turnlog.runtime.supervisor import GRACE_SECONDS
 from turnlog.runtime.tool_call import ToolCallRunner
-from turnlog.runtime.writer import Writer, annotate
+from turnlog.runtime.writer import Writer
 from turnlog.session import entries as e
 from turnlog.session.commands import Report
 from turnlog.session.fold import apply
@@ -73,7 +74,8 @@ class Job(Control):
 
     def spend(self, usage: Usage) -> None:
         """Count it now: a job that is cancelled, or dies, reports nothing more."""
-        self._bookings.add(task := asyncio.create_task(self._book(usage)))
+        booking = Booking(self._scope.logs, self._scope.key, usage, self._scope.log_id)
+        self._bookings.add(task := asyncio.create_task(booking.store()))
         self._scope.lead.tasks.add(task, self._stranded)
         task.add_done_callback(self._bookings.discard)
         task.add_done_callback(self._scope.lead.tasks.discard)
@@ -135,15 +137,6 @@ class Job(Control):
             waits = tuple(wait.replace(background=True) for wait in outcome.pending)
             outcome = outcome.replace(pending=waits)
         return [*runner.sequels(outcome), outcome]
-
-    async def _book(self, usage: Usage) -> None:
-        scope = self._scope
-        try:
-            await annotate(scope.logs, scope.key, e.Spent(usage, outside=True), scope.log_id)
-        except UnknownSession:
-            pass
-        except StoreError as error:
-            logger.warning("The call %s could not count %r: %s", self._call.id, usage, error)
 
     async def _after_a_crash(self) -> e.Settled | None:
         call = self._call

@@ -6,6 +6,7 @@ from contextlib import suppress
 from turnlog.errors import SessionBusy, UnknownSession
 from turnlog.log.lease import RETRY_SECONDS, next_change, watching
 from turnlog.log.logs import Logs
+from turnlog.runtime.booking import Booking
 from turnlog.runtime.config import AgentConfig, RunRequest
 from turnlog.runtime.equipment import put_in_charge
 from turnlog.runtime.guards import screen
@@ -13,7 +14,7 @@ from turnlog.runtime.handoffs import team_of
 from turnlog.runtime.inputs import split_inputs
 from turnlog.runtime.scope import Control, Scope
 from turnlog.runtime.setup import setup_of
-from turnlog.runtime.writer import SEND_SECONDS, Writer, book, send
+from turnlog.runtime.writer import SEND_SECONDS, Writer, send
 from turnlog.session.commands import Queue
 from turnlog.session.messages import Message
 from turnlog.stores.protocol import Key
@@ -34,7 +35,7 @@ async def screened(
         return await screen(scope, messages)
     finally:
         if scope.control.unbooked:
-            await book(logs, key, scope.control.unbooked, {})
+            await Booking(logs, key, scope.control.unbooked).store()
 
 
 async def open_or_queue(

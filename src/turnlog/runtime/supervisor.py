@@ -12,10 +12,12 @@ from typing import TypeVar
 from turnlog.errors import LimitReached, StoreError, TurnlogError
 from turnlog.log import inbox
 from turnlog.log.static import Static
+from turnlog.runtime.booking import Booking
 from turnlog.runtime.scope import Control
 from turnlog.runtime.writer import Writer
 from turnlog.session.commands import Cancel, Posted, Report, Steer
-from turnlog.session.entries import Entry, Fetched, Settled, Spent, Stopped, Stored
+from turnlog.session.entries import Entry, Fetched, Settled, Spent, Stopped, Stored, charges_of
+from turnlog.session.labels import Labels
 from turnlog.session.messages import Usage
 from turnlog.stores.protocol import INBOX
 from turnlog.tools.signals import Suspend
@@ -112,6 +114,18 @@ class Supervisor(Control):
         elif not self._journal.closed and self._state.turn.status == "running":
             self._journal.stage(Spent(usage))
             self.wake()
+        elif not (key := self._journal.key).part:  # a body has outlived its turn
+            Booking(self._writer.logs, key, usage, self._journal.log.log_id).store_later()
+
+    async def book_unstored(self, labels: Labels | None) -> None:
+        """Count what guards spent on a message that began no turn, and what a failed write held."""
+        logs, journal, lost = self._writer.logs, self._journal, self._journal.staged
+        if charges := [charge for entry in lost for charge in charges_of(entry)]:
+            stored = self._state.version - len(lost)
+            log_id = journal.log.log_id if stored else ""
+            Booking(logs, journal.key, Usage.of(charges), log_id, stored, labels).store_later()
+        if self.unbooked:
+            await Booking(logs, journal.key, self.unbooked, labels=labels).store()
 
     async def open_child(self, call_id: str) -> Writer:
         return await self._writer.child(call_id)

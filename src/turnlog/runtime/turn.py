@@ -27,7 +27,7 @@ from turnlog.runtime.pacing import wait_in_line
 from turnlog.runtime.queueing import open_or_queue
 from turnlog.runtime.scope import ChildRun, Control, Scope
 from turnlog.runtime.supervisor import Supervisor
-from turnlog.runtime.writer import Writer, book
+from turnlog.runtime.writer import Writer
 from turnlog.session import entries as e
 from turnlog.session import events as ev
 from turnlog.session import steps
@@ -149,9 +149,9 @@ class TurnRunner:
                 self.events.close()
                 self._call(self._on_finish)
                 await writer.close()
-                usage = self._supervisor.unbooked
-                if usage and not (self.key.part or self.task.cancelling()):
-                    await book(self._logs, self.key, usage, self._request.labels or {})
+                is_owed = self._supervisor.unbooked or writer.journal.lease.failure
+                if is_owed and not (self.key.part or self.task.cancelling()):
+                    await self._supervisor.book_unstored(self._request.labels)
         except Exception as error:
             if isinstance(error, Blocked) and self._request.queues and self.phase == "opening":
                 blocked: Result[Any] = Result("stopped", 0, error.reason, session=self.key.session)

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
 from copy import copy
@@ -19,11 +20,11 @@ from turnlog.session import commands as c
 from turnlog.session import entries as e
 from turnlog.session.background import cancelled_entries, reported_entries
 from turnlog.session.history import rewind, standing, start_of
-from turnlog.session.labels import Labels
 from turnlog.session.state import Call, State
 from turnlog.session.steps import closing
 from turnlog.session.subagents import with_account
 from turnlog.session.usage import Usage
+from turnlog.stores.pages import read_range
 from turnlog.stores.protocol import INBOX, Key
 
 logger = logging.getLogger("turnlog")
@@ -36,7 +37,7 @@ class Writer:
 
     def __init__(self, logs: Logs, journal: Journal) -> None:
         self.journal, self.key, self.state = journal, journal.key, journal.state
-        self._logs = logs
+        self.logs = logs
         self._children: list[Writer] = []  # whose turns it has ended, in its next commit
         self._receipts: tuple[Callable[[bool], object], ...] = ()
 
@@ -56,7 +57,7 @@ class Writer:
 
     async def child(self, call_id: str) -> "Writer":
         """The writer of the sub-agent that runs for this call, under the same lease."""
-        return Writer(self._logs, await self.journal.child(call_id))
+        return Writer(self.logs, await self.journal.child(call_id))
 
     async def apply(self, command: c.Command) -> None:
         """Stage what a command does, or raise. A running turn must be halted, not cancelled so."""
@@ -66,6 +67,8 @@ class Writer:
                 self.journal.stage(e.Said(command.message))
             case c.Annotate():
                 self.journal.stage(command.entry)
+            case c.Book():
+                await self._book(command)
             case c.Cancel():
                 if command.turn == state.turn.number:
                     await self.end_turn(e.Stopped("cancelled"))
@@ -162,7 +165,7 @@ class Writer:
             try:
                 page = await journal.store.read(self.key.sibling(INBOX), 0, 0)
                 if page.version > inbox.fetched(journal.log):
-                    await deliver(self._logs, self.key)
+                    await deliver(self.logs, self.key)
             except StoreError as error:  # the commands keep, and the next writer reads them
                 logger.warning("Could not read the inbox of %r: %s", self.key.session, error)
 
@@ -183,6 +186,14 @@ class Writer:
         for name, value in command.values.items():
             values[name] = value
         self.journal.stage_all(values.changes())
+
+    async def _book(self, command: c.Book) -> None:
+        """A write that failed may have landed all the same. Under a later lease, none still can."""
+        page = await read_range(self.journal.store, self.key, command.after, 2**31)
+        since = [*map(e.decode, page.entries), *self.journal.staged]
+        counted = Counter(charge for entry in since for charge in e.charges_of(entry))
+        if missing := Counter(command.usage.itemized()) - counted:
+            self.journal.stage(e.Spent(Usage.of(missing.elements()), outside=True))
 
     async def _rewind(self, turn: int) -> None:
         entries = await read_known(self.journal.store, self.key)
@@ -226,7 +237,7 @@ async def post(logs: Logs, key: Key, command: c.Posted) -> None:
     await deliver(logs, key)
 
 
-async def annotate(logs: Logs, key: Key, entry: e.Rated | e.Spent, log_id: str) -> None:
+async def annotate(logs: Logs, key: Key, entry: e.Rated, log_id: str) -> None:
     """Add an entry to the log `log_id`; if that has a writer, by way of its inbox."""
     try:
         async with writing(logs, key, wait=False) as writer:
@@ -235,20 +246,6 @@ async def annotate(logs: Logs, key: Key, entry: e.Rated | e.Spent, log_id: str) 
             writer.journal.stage(entry)
     except SessionBusy:
         await post(logs, key, c.Annotate(log_id, entry))
-
-
-async def book(logs: Logs, key: Key, usage: Usage, labels: Labels) -> None:
-    """Count what guards spent on a message that began no turn.
-
-    If that was to be the session's first, the session is made for this, with these labels.
-    """
-    entry = e.Spent(usage, outside=True)
-    if log_id := (await logs.store.read(key, 0, 0)).log_id:
-        await annotate(logs, key, entry, log_id)
-        return
-    async with writing(logs, key) as writer:
-        writer.journal.label(labels)
-        writer.journal.stage(entry)
 
 
 async def send(logs: Logs, key: Key, command: c.Posted, patience: float = math.inf) -> None:

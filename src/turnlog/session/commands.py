@@ -3,8 +3,9 @@
 from typing import Any, Literal
 
 from turnlog.session.answers import Answer
-from turnlog.session.entries import Entry, Rated, Scheduled, Spent, TurnSetup, Unscheduled
+from turnlog.session.entries import Entry, Rated, Scheduled, TurnSetup, Unscheduled
 from turnlog.session.messages import Message, Record
+from turnlog.session.usage import Usage
 
 IfPending = Literal["raise", "cancel", "queue"]
 
@@ -54,7 +55,15 @@ class Annotate(Record, frozen=True, tag="annotate"):
     """Add an entry that is about the conversation, and no part of it."""
 
     log_id: str
-    entry: Rated | Spent
+    entry: Rated
+
+
+class Book(Record, frozen=True, tag="book"):
+    """Count these requests, but for those that an entry past the first `after` counts already."""
+
+    log_id: str
+    usage: Usage
+    after: int
 
 
 class Queue(Record, frozen=True, tag="queue"):
@@ -110,7 +119,7 @@ class Assign(Record, frozen=True):
     force: bool = False
 
 
-Posted = Cancel | Steer | Annotate | Queue | SetTimer | Report
+Posted = Cancel | Steer | Annotate | Book | Queue | SetTimer | Report
 """The commands that reach a writer in another process, through the session's inbox."""
 
 Command = Posted | Append | Rewind | Assign

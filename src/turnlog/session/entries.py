@@ -396,6 +396,15 @@ Entry = (
 )  # fmt: skip
 
 
+def charges_of(entry: Entry) -> tuple[Charge, ...]:
+    """The requests that an entry of a session's own log accounts for."""
+    if entry.forked:
+        return ()
+    if isinstance(entry, Replied):
+        return entry.itemized_usage.charges
+    return entry.usage.itemized() if isinstance(entry, Spent) else ()
+
+
 def _always(entry: Entry) -> bool:
     return True
 

@@ -9,6 +9,7 @@ from turnlog.errors import InvalidInput, StoreError
 from turnlog.feed.subscription import Subscription
 from turnlog.log.logs import Logs
 from turnlog.log.scoped import ScopedLogs
+from turnlog.runtime.booking import close_owed
 from turnlog.runtime.inputs import labels_of
 from turnlog.runtime.writer import writing
 from turnlog.session.commands import Command
@@ -85,6 +86,7 @@ class Connected:
 
     async def aclose(self) -> None:
         """Flush the observers and close connections. The object may be used again afterwards."""
+        await close_owed(self._logs)
         for delivery in self._deliveries:
             await delivery.aclose()
         await self.store.aclose()

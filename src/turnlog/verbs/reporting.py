@@ -4,11 +4,12 @@ from collections.abc import Iterable, Mapping
 
 from turnlog.feed.projection import Progress, catch_up
 from turnlog.log.logs import read_known
-from turnlog.reports.facts import charges_of
 from turnlog.reports.query import Selection, groupings_of, report_of, usage_of
 from turnlog.reports.rows import Report
 from turnlog.reports.tables import REPORT_TABLES
+from turnlog.runtime.booking import store_owed
 from turnlog.runtime.inputs import Time, key_of, labels_of, name_of, time_of
+from turnlog.session.entries import charges_of
 from turnlog.session.usage import Usage
 from turnlog.verbs.connected import DEFAULT_USER, Connected
 
@@ -43,6 +44,7 @@ class Reporting(Connected):
             UnknownSession: There is no such session.
         """
         chosen = self._selection(user, labels, since, until)
+        await store_owed(self._logs)
         if session is None:
             return await usage_of(await catch_up(self._logs, REPORT_TABLES), chosen)
         key = key_of(DEFAULT_USER if user is None else user, session)
@@ -81,6 +83,7 @@ class Reporting(Connected):
             InvalidInput: A grouping or a time cannot be used.
         """
         groupings, chosen = groupings_of(by), self._selection(user, labels, since, until)
+        await store_owed(self._logs)
         db = await catch_up(self._logs, REPORT_TABLES, progress=progress)
         return await report_of(db, chosen, groupings)
 
