@@ -183,6 +183,10 @@ async def test_plain_text_answers_one_question_once_and_approves_nothing(serve, 
     assert state(await peer.send("yes", taskId=task["id"])) == "COMPLETED"
     assert (await results_of(agent, **AT))[0].output == ["12A", 2]
     assert (await statuses(agent, **AT))[1] == ("refund", "denied") and shop.ran == []
+    heard = [each.text for each in agent.model.requests[-1].messages if each.role == "user"]
+    assert heard == ["Book", "yes"]
+    history = [each["parts"][0]["text"] for each in (await peer.get(task))["history"]]
+    assert history == ["Book", "12A", "2", "yes", "Fine."]
 
 
 async def test_a_caller_reaches_only_their_own_tasks_and_waits(serve, connect, shop):

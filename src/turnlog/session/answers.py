@@ -106,6 +106,7 @@ class Provide(Record, frozen=True, tag="provide"):
         error: The call failed, and `output` says how.
         by: Who answered, for the record.
         media: Images, audio or documents that go with the result.
+        message_id: The id of the chat message that gave the answer, if a front end took one for it.
     """
 
     id: str
@@ -113,6 +114,7 @@ class Provide(Record, frozen=True, tag="provide"):
     error: bool = False
     by: str | None = None
     media: tuple[Media, ...] = ()
+    message_id: str | None = None
 
 
 class Resolve(Record, frozen=True, tag="resolve"):

@@ -100,16 +100,17 @@ class Sending:
         is_text = not any(isinstance(block, Media) for block in said.content)
         is_asked = named and len(waits) == 1 and waits[0].kind != "approval"
         if is_asked and is_text and not answers:
-            answers = [Provide(waits[0].id, _value_in(said.text, waits[0]))]
+            return [Provide(waits[0].id, _value_in(said.text, waits[0]), message_id=said.id)]
         return [*answers, *passed_over(waits, answers), said]
 
     async def _run(
         self, context: Context, inputs: Sequence[Message | Answer], live: bool
     ) -> Results:
         self._connection.store_inputs(inputs)
+        said = next((each for each in inputs if isinstance(each, Message)), None)
         run = self._service.run(
             context.view, *inputs, session=context.key.session,
-            key=key_of(self._said, context.log.rewound) if self._said else None,
+            key=key_of(said, context.log.rewound) if said else None,
             if_pending="queue", if_running="queue",
         )  # fmt: skip
         is_queued = False
@@ -142,10 +143,10 @@ class Sending:
 
     def _begun_by(self, event: ev.Event, context: Context) -> Task | None:
         """The task, once it has the inputs."""
+        task = context.tasks.current
         if self._said:
-            is_stored = isinstance(event, ev.MessageEvent) and event.message.id == self._said.id
-            return context.tasks.current if is_stored else None
-        return context.tasks.current if isinstance(event, ev.TurnResumed) else None
+            return task if task and self._said.id in task.messages else None
+        return task if isinstance(event, ev.TurnResumed) else None
 
     async def _ran_elsewhere(self, context: Context, is_queued: bool) -> Results:
         """The inputs were queued, had before, blocked, for the background, or for an operator."""

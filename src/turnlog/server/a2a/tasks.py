@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
-from turnlog import Media, Message, Pending, Result
+from turnlog import Answer, Media, Message, Pending, Provide, Result
 from turnlog import events as ev
 from turnlog.server.a2a.errors import Code, refusal
 from turnlog.server.a2a.request import State
@@ -16,6 +16,7 @@ from turnlog.server.errors import HTTPError
 from turnlog.server.policy import View
 from turnlog.server.wire import Json, present
 from turnlog.session.conversation import CallItem, Item, MessageItem, Projection, WaitItem, is_news
+from turnlog.session.text import to_json
 
 REPLY = "reply"  # the id of the artifact that holds the agent's latest words
 
@@ -167,6 +168,8 @@ class Tasks(dict[int, Task]):
         """Take in the next event."""
         if isinstance(event, ev.QueuedEvent) and event.message.role == "user":
             self._task(self._latest + 1, event.at).messages[event.message.id] = event.message
+        if isinstance(event, ev.AnswerEvent) and (said := _said_in(event.answer)) and self.current:
+            self.current.messages[said.id] = said
         if (shown := self._view.durable(event)) is None:
             return
         if isinstance(shown, ev.TurnStarted | ev.TurnResumed):
@@ -194,6 +197,15 @@ class Tasks(dict[int, Task]):
 def message_json(id: str, parts: list[Json], context: str, **fields: Any) -> Json:
     """A message, by default the agent's."""
     return {"messageId": id, "contextId": context, "role": "ROLE_AGENT", "parts": parts} | fields
+
+
+def _said_in(answer: Answer) -> Message | None:
+    """The caller's own message, if one was taken for this answer."""
+    if not (isinstance(answer, Provide) and answer.message_id):
+        return None
+    value = answer.output
+    text = value if isinstance(value, str) else to_json(value).decode()
+    return Message.user(text, id=answer.message_id)
 
 
 def _parts(message: Message) -> list[Json]:
