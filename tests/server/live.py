@@ -15,7 +15,7 @@ from turnlog.server import Caller
 def by_header(request):
     """An `authenticate` that believes the header `x-user`. The user `boss` is an operator."""
     user = request.headers.get("x-user")
-    return user and Caller(user, operator=user == "boss")
+    return Caller(user, operator=user == "boss") if user else None
 
 
 def agui_input(text, id="m"):

@@ -21,7 +21,7 @@ from turnlog.server.access import Authenticate, AuthGuard
 from turnlog.server.aistio import Aistio
 from turnlog.server.aistio.contract import Contract
 from turnlog.server.connection import PIECE_BYTES, Connection
-from turnlog.server.errors import http_error_of
+from turnlog.server.errors import HTTPError, http_error_of
 from turnlog.server.health import Health
 from turnlog.server.lifespan import Chore, logger, serving
 from turnlog.server.limits import Limits
@@ -141,6 +141,10 @@ class App:
         ]
         routes = [
             *(Route(path, guarded(each), methods=[method]) for method, path, each in endpoints),
+            *(
+                Route(path, guarded(each, HTTPError.plain_response), methods=[method])
+                for method, path, each in ai_sdk.TRANSPORT_ROUTES
+            ),
             Route("/openapi.json", api.document),
             *health.routes(),
             *console.routes(),
@@ -190,6 +194,7 @@ class _Guarded:
     service: Service
     auth: AuthGuard
     endpoint: Endpoint
+    refuse: Callable[[HTTPError], Response] = HTTPError.response
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         service, request = self.service, Request(scope, receive)
@@ -205,7 +210,7 @@ class _Guarded:
                 if (size := len(getattr(response, "body", b""))) > PIECE_BYTES:
                     connection.buffer(size)
             except Exception as error:
-                await http_error_of(error).response()(scope, receive, send)
+                await self.refuse(http_error_of(error))(scope, receive, send)
             else:
                 await connection.respond(response, send)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 from starlette.exceptions import HTTPException
-from starlette.responses import Response
+from starlette.responses import PlainTextResponse, Response
 
 from turnlog import (
     InvalidAnswer,
@@ -82,6 +82,11 @@ class HTTPError(TurnlogError):
     def response(self) -> Response:
         """The error as an HTTP response."""
         return Json(self.body, self.status, self.headers)
+
+    def plain_response(self) -> Response:
+        """The same, for a client that shows its user the body as it is."""
+        headers = {**_PRIVATE, "turnlog-error": self.code, **(self.headers or {})}
+        return PlainTextResponse(self.message, self.status, headers)
 
 
 def http_error_of(error: Exception) -> HTTPError:

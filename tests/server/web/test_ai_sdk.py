@@ -35,6 +35,13 @@ SETTLED = (
 APPROVE_LATE = (
     "await chat.addToolApprovalResponse({id: value, approved: true}); await chat.sendMessage()"
 )
+# What the manual tells a page of version 6 to do, since that cannot drop text.
+CATCH_UP_ON_ERROR = """
+    const headers = { "x-user": "mei" };
+    const load = async () => (chat.messages = await (await fetch(value, { headers })).json());
+    const catchUp = async () => (await load(), await chat.resumeStream(), await load());
+    chat.onError = (error) => (chat.catchingUp = error.message.includes("taken back") && catchUp());
+"""
 PNG = "data:image/png;base64,iVBORw0KGgo="
 
 
@@ -238,7 +245,7 @@ async def test_a_message_from_the_middle_of_a_turn_is_not_edited(serve, page):
     agent, client = await serve(["Asking.", call("refund", cents=5)])
     tab = await (await (await page(client)).do(SAY, "Refund me")).do(SAY, "Hello?")
     await tab.agrees_with_the_log()
-    assert "not_editable" in (await tab.do("await chat.regenerate()")).error
+    assert (await tab.do("await chat.regenerate()")).error.startswith("This message cannot be")
     assert len(await agent.pending(**AT)) == 1
 
 
@@ -286,6 +293,19 @@ async def test_a_repeat_that_looks_like_news_runs_no_call_again(serve, page, sho
     assert tab.words[-1] == "a2" and shop.ran == ["lookup", "lookup"]
 
 
+@pytest.mark.parametrize("is_stale_tab", [False, True])
+async def test_a_late_regeneration_takes_no_newer_message_back(serve, page, is_stale_tab):
+    agent, client = await serve("a1", "a2", "a3", "never")
+    tab = await (await (await page(client)).do(SAY, "q1")).do("await chat.regenerate()")
+    await (await (await page(client)).load()).do(SAY, "q2")
+    if is_stale_tab:
+        assert (await tab.do("await chat.regenerate()")).words == ["q1", "a2"]
+    else:
+        async with tab.client.request("POST", "/ai-sdk", json=tab.requests[-1]) as response:
+            assert '"a2"' in await response.text()
+    assert [message.text for message in await agent.history(**AT)] == ["q1", "a2", "q2", "a3"]
+
+
 @pytest.mark.parametrize(("output", "error"), [("bad", "Off topic."), (7, "does not fit")])
 async def test_a_question_whose_answer_is_refused_can_be_answered_again(serve, page, output, error):
     class Guard(Middleware):
@@ -316,7 +336,7 @@ async def test_an_edit_never_takes_back_an_operators_reply(serve, page):
     agent, client = await serve("a1")
     tab = await (await page(client)).do(SAY, "q1")
     await agent.append("From Ann", **AT, by="ann")
-    assert "not_editable" in (await tab.do("await chat.regenerate()")).error
+    assert (await tab.do("await chat.regenerate()")).error.startswith("This message cannot be")
     assert (await tab.load()).words == ["q1", "a1", "From Ann"]
     assert tab.messages[-1]["metadata"] == {"by": "ann"}
 
@@ -349,13 +369,12 @@ async def test_text_that_is_taken_back_never_passes_for_the_reply(serve, page, m
     agent, client = await serve(middleware=[Censor()])
     with agent.override(model=(model := Dictated())):
         model.say("Wrong")
-        tab = await (await page(client, query=query)).do(BEGIN, "Hi" if query else "Wrong")
+        tab = await page(client, query=query)
+        if module == "ai-6" and not query:
+            await tab.do(CATCH_UP_ON_ERROR, f"{client.url}/ai-sdk/s/messages")
+        await tab.do(BEGIN, "Hi" if query else "Wrong")
         model.say(None, "Right", None)
-        await tab.do("await sending")
-        await agent.aclose()
-    if module == "ai-6" and not query:  # it cannot drop text, so it is told to load the chat again
-        assert tab.status == "error" and "taken back" in tab.error
-        await (await tab.load()).do("chat.clearError()")
+        await tab.do("await sending; await chat.catchingUp")
     assert tab.words == ["Hi", "Right"]
     await tab.agrees_with_the_log()
 
@@ -433,9 +452,17 @@ async def test_a_scope_holds(serve):
 async def test_a_malformed_request_is_refused_and_stores_nothing(serve, change, status):
     agent, client = await serve()
     body = {"id": "s", "messages": [said(text("Hi"))]} | change
-    assert (await client.of("mei").post("/ai-sdk", body, status))["error"]["message"]
-    await client.post("/ai-sdk", body, 401)
+    async with client.of("mei").request("POST", "/ai-sdk", json=body) as response:
+        assert (response.status, response.content_type) == (status, "text/plain")
+        assert await response.text()
     assert await agent.sessions() == []
+
+
+@pytest.mark.parametrize("script", [SAY, "await chat.resumeStream()"])
+async def test_a_refusal_is_a_sentence_that_the_page_can_show(serve, page, script):
+    _, client = await serve()
+    tab = await (await page(client, name="")).do(script, "Hi")
+    assert tab.error == "The request's credentials are missing or wrong."
 
 
 class Stumbling(ScriptedModel):

@@ -2,10 +2,8 @@
 
 from turnlog.server.ai_sdk.exchange import history, resume, send
 
-ROUTES = [
-    ("POST", "/ai-sdk", send),
-    ("GET", "/ai-sdk/{chat}/stream", resume),
-    ("GET", "/ai-sdk/{chat}/messages", history),
-]
+# What the SDK's transport calls. It takes the body of a refusal for the error's message.
+TRANSPORT_ROUTES = [("POST", "/ai-sdk", send), ("GET", "/ai-sdk/{chat}/stream", resume)]
+ROUTES = [("GET", "/ai-sdk/{chat}/messages", history)]
 
-__all__ = ["ROUTES"]
+__all__ = ["ROUTES", "TRANSPORT_ROUTES"]

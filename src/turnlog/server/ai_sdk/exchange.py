@@ -159,6 +159,8 @@ class Exchange:
             return False
         if (named := request.message_id) and named.startswith("reply:"):
             return any(reply.id == named for reply in replies)  # or else that has been done
+        if not named and _has_moved_on(self._log, line):
+            return False  # it means the sender's last reply, so it is late, or from a stale tab
         is_unfinished = self._turn.status == "running" or self._has_failed
         if line.turn == self._turn.number and is_unfinished:
             return False
@@ -336,3 +338,10 @@ class Exchange:
         place = next((n for n, each in enumerate(messages) if each.id == message.id), None)
         later = [] if place is None else messages[place:]
         return [m for m in later if m.id.startswith("reply:") and m.turn == later[0].turn]
+
+
+def _has_moved_on(log: Thread, line: Line) -> bool:
+    """Whether the user has spoken since this line, or another turn has."""
+    later = log.lines[log.places[line.message.id] + 1 :]
+    is_new = (x.message.role == "user" or x.turn not in (None, line.turn) for x in later)
+    return bool(log.queued) or any(is_new)
