@@ -1,6 +1,7 @@
 """CopilotKit's runtime protocol: AG-UI, with a way to load a thread and a way to stop a run."""
 
 from contextlib import suppress
+from functools import partial
 from typing import Literal
 
 from msgspec import Struct, ValidationError, convert
@@ -14,6 +15,8 @@ from turnlog.server.errors import Json
 from turnlog.server.service import Service
 
 AGENT_ID = "default"  # what CopilotKit's components use unless they are told otherwise
+
+_respond = partial(agui.respond, stock_chat=True)
 
 
 class _Envelope(Struct):
@@ -30,9 +33,14 @@ async def info(connection: Connection, service: Service) -> Response:
     return Json({"version": __version__, "agents": agents, "telemetryDisabled": True})
 
 
+async def run(connection: Connection, service: Service) -> Response:
+    """Take a message or answers."""
+    return _respond(await connection.body(agui.RunInput), connection, service)
+
+
 async def connect(connection: Connection, service: Service) -> Response:
     """Show a thread as it stands, with the rest of a running turn."""
-    return agui.respond(_only_looking(await connection.body(agui.RunInput)), connection, service)
+    return _respond(_only_looking(await connection.body(agui.RunInput)), connection, service)
 
 
 async def stop(connection: Connection, service: Service) -> Response:
@@ -54,7 +62,7 @@ async def single_endpoint(connection: Connection, service: Service) -> Response:
     except ValidationError as error:
         raise InvalidInput(f"The `body` is wrong: {error!s:.300}") from None
     is_run = envelope.method == "agent/run"
-    return agui.respond(request if is_run else _only_looking(request), connection, service)
+    return _respond(request if is_run else _only_looking(request), connection, service)
 
 
 def _only_looking(request: agui.RunInput) -> agui.RunInput:
@@ -71,7 +79,7 @@ async def _stop(thread: str, connection: Connection, service: Service) -> Respon
 ROUTES = [
     ("POST", "/copilotkit", single_endpoint),
     ("GET", "/copilotkit/info", info),
-    ("POST", f"/copilotkit/agent/{AGENT_ID}/run", agui.endpoint),
+    ("POST", f"/copilotkit/agent/{AGENT_ID}/run", run),
     ("POST", f"/copilotkit/agent/{AGENT_ID}/connect", connect),
     ("POST", f"/copilotkit/agent/{AGENT_ID}/stop/{{thread}}", stop),
 ]

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from msgspec import Meta
 from msgspec.json import encode
 
-from turnlog import ToolResult, result_text
+from turnlog import Result, ToolResult, result_text
 
 Json = dict[str, Any]
 Id = Annotated[str, Meta(min_length=1, max_length=1024)]
@@ -31,3 +31,8 @@ def outcome_text(result: ToolResult) -> str:
     """How a call ended, in words, as far as a view has left it."""
     is_hidden_error = result.withheld and result.status == "error"  # which may never have run
     return "This call failed." if is_hidden_error else result_text(result)
+
+
+def blocked_text(result: Result[Any]) -> str:
+    """What to tell a user whose message a guard has blocked."""
+    return result.text or result.stop_reason or "The message was blocked."

@@ -4,8 +4,16 @@ import pytest
 
 from tests.kit import statuses
 from tests.server.web.node import Remote
+from turnlog import Middleware
+from turnlog.server import Policy
 from turnlog.server.agui import PageContext
 from turnlog.testing import call
+
+APPROVE = """
+    const [{ id }] = agent.pendingInterrupts;
+    const resume = [{ interruptId: id, status: "resolved", payload: { approved: true } }];
+    await core.runAgent({ agent, resume });
+"""
 
 
 @pytest.fixture(params=["rest", "single"])
@@ -25,7 +33,8 @@ def page(request, driver):
 
 def spoken(page):
     assert page.errors == []
-    return [(m["role"], m["content"]) for m in page.messages if m.get("content")]
+    shown = (m for m in page.messages if m["role"] != "activity")
+    return [(m["role"], m["content"]) for m in shown if m.get("content")]
 
 
 async def test_stop_stops_the_turn(serve, page, shop):
@@ -71,6 +80,35 @@ async def test_a_snapshot_leaves_a_front_end_tools_result_in_its_place(serve, pa
     assert [text for _, text in spoken(tab)] == [
         "A seat", "12A", "Booked.", "An operator's word", "Thanks", "Bye.",
     ]  # fmt: skip
+
+
+async def test_a_blocked_message_gets_the_guards_reason(serve, page):
+    class Guard(Middleware):
+        async def on_input(self, ctx, message):
+            return ctx.stop("Off topic.") if message.text == "bad" else message
+
+    agent, client = await serve("a1", "a2", middleware=[Guard()])
+    tab = await (await page(client)).do("await say('q1'); await say('bad')")
+    assert [text for _, text in spoken(tab)] == ["q1", "a1", "Off topic."]
+    assert spoken(await tab.do("await say('q2')"))[-1] == ("assistant", "a2")
+    assert [message.text for message in agent.model.requests[-1].messages] == ["q1", "a1", "q2"]
+
+
+@pytest.mark.parametrize("reloads", [False, True])
+async def test_an_interrupt_waits_for_the_end_of_a_takeover(serve, page, shop, reloads):
+    agent, client = await serve(call("refund", cents=5), "Paid.", policy=Policy(answer=["refund"]))
+    tab = await (await page(client)).do("await say('Refund me')")
+    await agent.takeover("s/1", user="mei", by="ann")
+    if reloads:
+        tab = await (await page(client)).do("await core.connectAgent({ agent })")
+    else:
+        assert "was not taken" in spoken(await tab.do(APPROVE))[-1][1]
+    await tab.do("await say('Hello, Ann')")
+    await client.of("boss").post("/api/sessions/s%2F1/handback?user=mei")
+    await tab.do("await say('Well?')")
+    assert shop.ran == []
+    said = [text for role, text in spoken(await tab.do(APPROVE)) if role != "tool"]
+    assert said == ["Refund me", "Hello, Ann", "Well?", "Paid."] and shop.ran == ["refund 5"]
 
 
 @pytest.mark.parametrize("is_on", [False, True])

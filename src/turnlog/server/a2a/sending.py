@@ -18,7 +18,7 @@ from turnlog.server.edits import key_of
 from turnlog.server.errors import HTTPError
 from turnlog.server.service import Service
 from turnlog.server.waits import own_waits, passed_over
-from turnlog.server.wire import Json
+from turnlog.server.wire import Json, blocked_text
 from turnlog.session.messages import new_id
 from turnlog.session.text import to_json
 
@@ -166,7 +166,7 @@ class Sending:
         elif (reason := result.reason) == "accepted":
             text = "The answers are stored."
         else:
-            text = result.text or result.stop_reason or "The message was blocked."
+            text = blocked_text(result)
         about = {"reason": reason}
         message = message_json(new_id("msg"), [{"text": text}], context.key.session, metadata=about)
         yield [{"message": message}]

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Sequence
 from contextlib import aclosing, suppress
 from contextvars import ContextVar
+from typing import Any
 
 from starlette.responses import Response
 
-from turnlog import Key, Message, Pending, Provide, TurnlogError, UnknownSession
+from turnlog import Key, Message, Pending, Provide, Result, TurnlogError, UnknownSession
 from turnlog import events as ev
 from turnlog.server.agui.client_state import ClientState
 from turnlog.server.agui.frames import error_frame
@@ -22,6 +23,9 @@ from turnlog.server.service import Service
 from turnlog.server.sse import EventStream, Frames
 from turnlog.server.tail import tails
 from turnlog.server.thread import NO_TURN, Thread, read_until
+from turnlog.server.wire import blocked_text
+
+_NOT_TAKEN = "An operator has this conversation, so your answer was not taken."
 
 _input: ContextVar[RunInput | None] = ContextVar("turnlog.agui", default=None)
 
@@ -48,27 +52,33 @@ async def endpoint(connection: Connection, service: Service) -> Response:
     return respond(await connection.body(RunInput), connection, service)
 
 
-def respond(request: RunInput, connection: Connection, service: Service) -> Response:
+def respond(
+    request: RunInput, connection: Connection, service: Service, *, stock_chat: bool = False
+) -> Response:
     """Run an AG-UI request that has been read already.
 
     Args:
         request: Its body.
         connection: The HTTP request and its caller.
         service: The agent as that caller may use it.
+        stock_chat: Whether the client is a ready-made chat. One shows only messages, and sends
+            none while it knows of an open interrupt.
 
     Returns:
         The stream of AG-UI events.
     """
-    exchange = Exchange(request, service, connection)
+    exchange = Exchange(request, service, connection, stock_chat)
     return EventStream(exchange.chunks(), connection, error_frame, until=service.closed)
 
 
 class Exchange:
     """Works out what a request means, does it, and shows the client what came of it."""
 
-    def __init__(self, request: RunInput, service: Service, connection: Connection) -> None:
+    def __init__(
+        self, request: RunInput, service: Service, connection: Connection, stock_chat: bool
+    ) -> None:
         self._request, self._service, self._connection = request, service, connection
-        caller = connection.caller
+        self._is_stock_chat, caller = stock_chat, connection.caller
         self._agent, self._session, self._user = service.agent, request.thread_id, caller.user
         self._declared = {tool.name for tool in request.tools or ()}
         self._view = service.view(caller)
@@ -95,6 +105,9 @@ class Exchange:
     async def _answer(self) -> Frames:
         client = self._client
         intent = await self._intent(lambda log: is_covered(self._request, log))
+        if self._holds_interrupts and self._request.resume and not intent.messages:
+            await self._turn_away(_NOT_TAKEN, None)
+            return
         for _ in range(2):
             if not (intent.messages or intent.answers or await self._is_stuck()):
                 break
@@ -119,7 +132,10 @@ class Exchange:
         waits = await self._waits(offered)
         said, taken_over = resent(self._request, log), self._turn.operator is not None
         guarded = await as_logged(self._agent, key, log, said) if said else None
-        return intent_of(self._request, log, waits, guarded, taken_over=taken_over)
+        return intent_of(
+            self._request, log, waits, guarded,
+            taken_over=taken_over, stock_chat=self._is_stock_chat,
+        )  # fmt: skip
 
     async def _is_stuck(self) -> bool:
         """Whether the client is trying again at a turn that failed, or whose wait has expired."""
@@ -178,14 +194,19 @@ class Exchange:
             return
         result, before = self._view.result(finished.result), self._turn.result
         if not client.began:
-            await self._look_again()
-            client.encoder.reply(Message.assistant(result.text, id=f"reply:{self._request.run_id}"))
-            client.finish(result, await self._last_waits(self._turn.pending), None)
+            needs_words = self._is_stock_chat and result.reason == "stopped"
+            await self._turn_away(blocked_text(result) if needs_words else result.text, result)
             return
         usage = result.usage
         if before and before.turn == result.turn:  # earlier runs of the turn have told their part
             usage -= before.usage
         client.finish(result, await self._last_waits(result.pending), usage)
+
+    async def _turn_away(self, text: str, result: Result[Any] | None) -> None:
+        """End a run that began no turn, with a reply that is not stored."""
+        await self._look_again()
+        self._client.encoder.reply(Message.assistant(text, id=f"reply:{self._request.run_id}"))
+        self._client.finish(result, await self._last_waits(self._turn.pending), None)
 
     async def _catch_up(self) -> Frames:
         """Show the log as it is, and then the rest of a turn that is running, in any process."""
@@ -244,6 +265,11 @@ class Exchange:
     def _pending(self) -> list[Pending]:
         return [*self._turn.background_pending, *self._turn.pending]
 
+    @property
+    def _holds_interrupts(self) -> bool:
+        """Whether an interrupt would keep the user from writing to the operator."""
+        return self._is_stock_chat and self._turn.operator not in (None, self._user)
+
     async def _last_waits(self, of_the_turn: Sequence[Pending]) -> Waits:
         """The waits that a run ends on, with those that are in the background by now."""
         if not (self._turn.background or self._client.has_background):
@@ -252,7 +278,8 @@ class Exchange:
         return await self._waits([*turn.background_pending, *of_the_turn])
 
     async def _waits(self, pending: Sequence[Pending]) -> Waits:
-        return Waits(pending, self._view, self._declared, await self._now(pending))
+        now = await self._now(pending)
+        return Waits(pending, self._view, self._declared, now, self._holds_interrupts)
 
     async def _now(self, pending: Sequence[Pending]) -> float:
         """The store's time, if any of these waits has a deadline to hold against it."""

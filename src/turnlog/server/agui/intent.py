@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field, replace
 
-from turnlog import Answer, Approve, InvalidAnswer, InvalidInput, Message, Provide
+from turnlog import Answer, Approve, InvalidAnswer, InvalidInput, Message, Pending, Provide
 from turnlog.server.agui.request import ClientMessage, Resume, RunInput
 from turnlog.server.agui.waits import Waits, answer_of, interrupt_id
 from turnlog.server.edits import differs, edit_of, key_of, undoes_an_operator
@@ -55,7 +55,13 @@ def resent(request: RunInput, log: Thread) -> Message | None:
 
 
 def intent_of(
-    request: RunInput, log: Thread, waits: Waits, guarded: Message | None, *, taken_over: bool
+    request: RunInput,
+    log: Thread,
+    waits: Waits,
+    guarded: Message | None,
+    *,
+    taken_over: bool,
+    stock_chat: bool,
 ) -> Intent:
     """Take from the request what is new and is the client's to say, and nothing else.
 
@@ -66,6 +72,8 @@ def intent_of(
     shared, anchor = _last_shared(theirs, log)
     queued = {message.id for message in log.queued}
     new = [each for each in _new_messages(theirs[shared + 1 :]) if each.id not in queued]
+    if taken_over and stock_chat and request.resume and not waits.interrupts:
+        return Intent(new, key=key_of(new[0], log.rewound) if new else None, stale=True)
     answers = _answers(request, log, waits)
     # A client cannot send an edit past an open interrupt without cancelling that.
     resolves = any(resume.status == "resolved" for resume in request.resume or ())
@@ -81,15 +89,19 @@ def intent_of(
     if not (new or answers):
         _refuse_stray_result(theirs, log)
         return Intent(stale=True)
+    # A call's later wait may have begun with someone else's answer, and a stock chat sends no
+    # message past an interrupt that it knows of.
+    unheard = [w for w in waits.interrupts if stock_chat or w.id != w.call_id]
+    unheard = [] if request.resume else unheard
     if new and taken_over:
         answers = []
     else:
-        _require_cover(waits, answers, resumes=bool(request.resume))
+        _require_cover([wait for wait in waits.interrupts if wait not in unheard], answers)
         answers += passed_over(waits.frontend, answers) if new else []
     has_history = anchor is not None or len(theirs) > len(new) + len(answers)
     stale = has_history and bool(log.lines) and anchor != len(log.lines) - 1
     stale |= any(m.role == "assistant" and m.id in log.rewound for m in theirs[shared + 1 :])
-    stale |= not request.resume and any(w.id != w.call_id for w in waits.interrupts)
+    stale |= bool(unheard)
     return Intent(new, answers, key_of(new[0], log.rewound) if new else None, stale=stale)
 
 
@@ -199,10 +211,8 @@ def _check_closed(resume: Resume, log: Thread, waits: Waits) -> None:
         )
 
 
-def _require_cover(waits: Waits, answers: list[Answer], *, resumes: bool) -> None:
-    """A call's later wait may have begun with someone else's answer, and be news to the client."""
+def _require_cover(known: list[Pending], answers: list[Answer]) -> None:
     answered = {answer.id for answer in answers}
-    known = [wait for wait in waits.interrupts if resumes or wait.id == wait.call_id]
     if missing := [f"{w.name} ({interrupt_id(w)})" for w in known if w.id not in answered]:
         raise HTTPError(
             409,

@@ -40,6 +40,7 @@ class Waits:
 
     Args:
         declared: The names of all the tools that the client declares.
+        holds_interrupts: Whether what would be an interrupt is only a status for now.
 
     Attributes:
         interrupts: The server's waits that this caller may answer.
@@ -50,7 +51,12 @@ class Waits:
     """
 
     def __init__(
-        self, pending: Iterable[Pending], view: View, declared: Collection[str], now: float
+        self,
+        pending: Iterable[Pending],
+        view: View,
+        declared: Collection[str],
+        now: float,
+        holds_interrupts: bool,
     ) -> None:
         self.view = view
         self.interrupts: list[Pending] = []
@@ -68,7 +74,7 @@ class Waits:
             elif is_for_client(wait) or (external and mine and wait.name in declared):
                 self.frontend.append(wait)
             else:
-                (self.interrupts if mine else self.statuses).append(wait)
+                (self.interrupts if mine and not holds_interrupts else self.statuses).append(wait)
 
     def outcome(self, owners: Mapping[str, str]) -> Json:
         """How the run ends. `owners` names the sub-agent of each wait that has one."""

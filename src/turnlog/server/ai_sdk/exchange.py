@@ -30,6 +30,7 @@ from turnlog.server.service import Service
 from turnlog.server.sse import EventStream, Frames
 from turnlog.server.thread import NO_TURN, Line, Thread, read_until
 from turnlog.server.waits import live_waits, own_waits, passed_over
+from turnlog.server.wire import blocked_text
 from turnlog.session.conversation import CallItem, Conversation, EndItem, Projection
 
 
@@ -229,7 +230,7 @@ class Exchange:
     def _blocked(self, result: Result[Any]) -> bytes:
         """What a guard said in place of a reply, or else an error."""
         if not result.text:
-            raise HTTPError(403, "blocked", result.stop_reason or "The message was blocked.")
+            raise HTTPError(403, "blocked", blocked_text(result))
         self._encoder.reply(result.text)
         return self._encoder.finish(result)
 
