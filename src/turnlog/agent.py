@@ -25,6 +25,7 @@ from turnlog.runtime.turn import TurnRunner, follow_up
 from turnlog.runtime.writer import Writer
 from turnlog.session.answers import Answer, Pending
 from turnlog.session.commands import UNNAMED, IfPending
+from turnlog.session.labels import Labels
 from turnlog.session.messages import Media, Message, new_id
 from turnlog.session.result import OutputT, Result
 from turnlog.session.steps import TurnLimits
@@ -193,6 +194,7 @@ class Agent(Sessions, Generic[DepsT, OutputT]):
             time_budget=time_budget,
             expires_in=expires_in,
             aclose=self.aclose,
+            erase=self._erase_elsewhere,
             tasks=Tasks(),
             hands_off=bool(handoffs),
         )
@@ -482,9 +484,8 @@ class Agent(Sessions, Generic[DepsT, OutputT]):
         parts: list[Model | Models | Toolset | Middleware[Any]] = [self.model, self._config.models]
         for part in [*parts, *toolbox.sets, *self.middleware]:
             await part.aclose()
-        for child in toolbox.tools.values():
-            if isinstance(child, Subagent) or (isinstance(child, Handoff) and child.receiver):
-                await child.function().aclose()
+        for member in self._members():
+            await member.aclose()
         await super().aclose()
 
     async def screen(self, message: Message, *, session: str, user: str = DEFAULT_USER) -> Message:
@@ -505,6 +506,18 @@ class Agent(Sessions, Generic[DepsT, OutputT]):
         if not passed:
             raise InvalidInput("A guard dropped the message.")
         return passed[0]
+
+    async def _erase_elsewhere(self, user: str, tenants: Sequence[Labels] | None) -> None:
+        for middleware in self.middleware:
+            await middleware.on_erase(user, tenants)
+        for member in self._members():
+            await member.erase(user, tenants)
+
+    def _members(self) -> Iterator[AgentConfig]:
+        """Its sub-agents, and the agents that it hands off to."""
+        for each in self._config.toolbox.tools.values():
+            if isinstance(each, Subagent) or (isinstance(each, Handoff) and each.receiver):
+                yield each.function()
 
     async def _screened(self, key: Key, messages: list[Message]) -> list[Message]:
         return await screened(self._config, self._logs, key, RunRequest(), messages)

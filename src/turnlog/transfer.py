@@ -16,6 +16,7 @@ from turnlog.session.commands import Assign
 from turnlog.session.entries import Entry, Started, Stopped, Stored, decode, encode
 from turnlog.session.fold import fold
 from turnlog.session.gates import GRANTS
+from turnlog.session.labels import Labels
 from turnlog.stores.protocol import Key, Store
 
 logger = logging.getLogger("turnlog")
@@ -78,7 +79,9 @@ async def salvage(store: Store, key: Key) -> Salvaged:
     return parts
 
 
-async def create(logs: Logs, key: Key, parts: Parts, *, fork: bool = False) -> None:
+async def create(
+    logs: Logs, key: Key, parts: Parts, *, fork: bool = False, labels: Labels | None = None
+) -> None:
     """Make a session from these logs, whole or not at all.
 
     A `fork` is left with no open turn, and with none of the authority that was given in it.
@@ -109,6 +112,7 @@ async def create(logs: Logs, key: Key, parts: Parts, *, fork: bool = False) -> N
             await writer.write(fork_entries(writer.state))
             if GRANTS in writer.state.values:
                 journal.stage(Stored(removed=(GRANTS,)))
+        journal.label(labels or {})
         journal.log.log_id = copy_id(journal.log.log_id, writer.state.version)
 
 

@@ -12,7 +12,10 @@ from tests.servers import Server, program, serve
 from turnlog.temporal import TemporalAgent
 
 INSTALLED = Path(__file__).parents[2] / ".cache/temporal/bin"
-SETTINGS = ["limit.historyCount.suggestContinueAsNew=60"]
+SETTINGS = [
+    "limit.historyCount.suggestContinueAsNew=60",
+    "history.transferProcessorEnsureCloseBeforeDelete=false",  # which takes up to a minute
+]
 
 
 class TemporalServer(Server):

@@ -1,10 +1,11 @@
 """The file tools: read, write, edit, list and search, inside a workspace."""
 
+import asyncio
 import io
 import os
 import re
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from itertools import islice
@@ -55,6 +56,9 @@ class Files(Middleware):
             return await next(call)
         with adding(Access(closed=(self._is_hidden,))):
             return await next(call)
+
+    async def on_erase(self, user: str, tenants: Sequence[Mapping[str, str]] | None) -> None:
+        await asyncio.to_thread(self.workspace.erase, user, tenants)
 
     @tool(idempotent=True)
     def read_file(self, ctx: Context, path: str, line: int = 1, column: int = 1) -> str:

@@ -93,6 +93,9 @@ class Shell(Middleware):
         with adding(Access(sandboxes=(not await self._problem(),))):
             return await next(call)
 
+    async def on_erase(self, user: str, tenants: Sequence[Mapping[str, str]] | None) -> None:
+        await asyncio.to_thread(self.workspace.erase, user, tenants)
+
     @cached_property
     def _sandbox(self) -> Sandbox:
         return Sandbox(self._visible, max(self._limits.max_memory // 2, 1))

@@ -3,7 +3,8 @@
 import hashlib
 import os
 import re
-from collections.abc import Mapping
+import shutil
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from turnlog import Context, InvalidInput, InvalidSetup, Key
@@ -42,10 +43,7 @@ class Workspace:
         """
         if self.shared:
             return self.root
-        # The digest tells users apart, also where the file system ignores letter case.
-        label = re.sub(r"[^a-z0-9]+", "_", user.lower())[:24]
-        name = f"{label}-{hashlib.sha256(user.encode()).hexdigest()[:32]}"
-        folder = self.root / Key.of_user(user, name, tenant).part  # which tells tenants apart
+        folder = self._path(user, tenant)
         folder.mkdir(0o700, parents=True, exist_ok=True)
         return folder
 
@@ -68,6 +66,41 @@ class Workspace:
                 f"session. Move it out, or into {folder / PRIVATE}."
             )
         return folder
+
+    def erase(self, user: str, tenants: Sequence[Mapping[str, str]] | None = None) -> None:
+        """Delete a user's folders. A shared workspace has none, and is left alone.
+
+        Args:
+            user: The user's name.
+            tenants: Only those within these scopes, where `{}` is outside any. By default all.
+        """
+        if self.shared:
+            return
+        if tenants is None:
+            folders = [*self.root.glob(f"{self._path(user, None).name}*")]
+        else:
+            folders = [self._path(user, tenant) for tenant in tenants]
+        for folder in folders:
+            _remove(folder)
+
+    def _path(self, user: str, tenant: Mapping[str, str] | None) -> Path:
+        # The digest tells users apart, also where the file system ignores letter case.
+        label = re.sub(r"[^a-z0-9]+", "_", user.lower())[:24]
+        name = f"{label}-{hashlib.sha256(user.encode()).hexdigest()[:32]}"
+        return self.root / Key.of_user(user, name, tenant).part  # which tells tenants apart
+
+
+def _remove(folder: Path) -> None:
+    """Follows no link. A command may have left folders read-only, as Go's module cache is."""
+    if folder.is_symlink():
+        folder.unlink()
+    elif folder.exists():
+        folder.chmod(0o700)
+        for parent, names, _ in os.walk(folder):
+            for path in (Path(parent, name) for name in names):
+                if not path.is_symlink():
+                    path.chmod(0o700)
+        shutil.rmtree(folder)
 
 
 def as_workspace(given: Workspace | str | os.PathLike[str]) -> Workspace:

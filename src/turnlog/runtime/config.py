@@ -18,6 +18,7 @@ from turnlog.runtime.models import Models
 from turnlog.runtime.tasks import Tasks
 from turnlog.session.answering import Vet
 from turnlog.session.commands import IfPending
+from turnlog.session.labels import Labels
 from turnlog.session.steps import TurnLimits
 from turnlog.session.text import to_json, valid_text
 from turnlog.stores.protocol import Key
@@ -93,6 +94,7 @@ class AgentConfig:
     time_budget: float | None
     expires_in: float | None
     aclose: Callable[[], Awaitable[None]]
+    erase: Callable[[str, Sequence[Labels] | None], Awaitable[None]]
     tasks: Tasks
     hands_off: bool
     readers: list[Reader] = field(default_factory=list)

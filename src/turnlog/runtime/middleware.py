@@ -1,6 +1,6 @@
 """Middleware: the positions at which to watch, guard, change or stop a turn."""
 
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 from turnlog.errors import InvalidInput, check_seconds
@@ -291,6 +291,14 @@ class Middleware(Generic[DepsT]):
 
         Args:
             ctx: The run's context.
+        """
+
+    async def on_erase(self, user: str, tenants: Sequence[Mapping[str, str]] | None) -> None:
+        """Delete what this middleware keeps of a user outside the store. It may be asked again.
+
+        Args:
+            user: The user whom `erase_user` names.
+            tenants: Only what they have in these, each as `ctx.tenant` gives it. `None` is all.
         """
 
     async def aclose(self) -> None:

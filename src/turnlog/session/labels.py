@@ -12,6 +12,7 @@ MAX_LABELS = 64
 Labels = Mapping[str, str]
 
 UNRESOLVED = {"turnlog.unresolved": "yes"}  # in the index row of a session with an unknown call
+COPIED_BY = "turnlog.copied_by"  # of an operator's copy of a user's session
 
 
 class LabelScope(Record, frozen=True):

@@ -1,8 +1,8 @@
 """A session's logs as they are to be without one message, or any copy that turnlog made of it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import chain, groupby, pairwise
 from typing import Any, TypeVar
 
 import msgspec
@@ -14,12 +14,14 @@ from turnlog.session.calls import results_id
 from turnlog.session.fold import apply, fold
 from turnlog.session.history import rewind
 from turnlog.session.messages import Message, Source, Text, ToolCall, ToolResult
+from turnlog.session.prompts import result_text
 from turnlog.session.sources import sources_of
 from turnlog.session.state import State
 
 T = TypeVar("T")
 
 MARK = "[redacted]"
+QUOTE = 12  # characters in a row, from which on a note is taken to quote a message
 
 
 @dataclass
@@ -61,6 +63,38 @@ def target_of(logs: Mapping[str, Sequence[e.Entry]], id: str) -> Target:
     if not is_own and any(call.child for call in state.background.values()):
         raise InvalidInput("A sub-agent is at work in the background. Wait for it, or cancel it.")
     return target
+
+
+def origin_of(logs: Mapping[str, Sequence[e.Entry]], id: str) -> set[tuple[str, float]]:
+    """Where and when a message or a call was written, which is the same in its session's copies."""
+    return {
+        (part, entry.at)
+        for part, entries in logs.items()
+        for entry in entries
+        if isinstance(entry, e.Said | e.Queued | e.Replied)
+        if id in (entry.message.id, results_id(entry.message), *(c.id for c in entry.message.calls))
+    }
+
+
+def texts_of(logs: Mapping[str, Sequence[e.Entry]], target: Target) -> Iterator[str]:
+    """What the target says."""
+    for entry in chain.from_iterable(logs.values()):
+        if isinstance(entry, e.Said | e.Queued | e.Replied):
+            if entry.message.id in target.messages:
+                yield entry.message.text
+            yield from (c.arguments for c in entry.message.calls if c.id in target.arguments)
+        elif isinstance(entry, e.Settled) and entry.id in target.results:
+            yield result_text(entry.result)
+
+
+def unquoted(note: str, texts: Iterable[str]) -> str:
+    """A note with a mark in place of each passage that it shares with these texts."""
+    passages = {note[n : n + QUOTE] for n in range(len(note) - QUOTE + 1)}
+    quoted = passages.intersection(t[n : n + QUOTE] for t in texts for n in range(len(t)))
+    starts = (n for n in range(len(note)) if note[n : n + QUOTE] in quoted)
+    gone = {n for start in starts for n in range(start, start + QUOTE)}
+    runs = groupby(range(len(note)), gone.__contains__)
+    return "".join(MARK if is_gone else "".join(note[n] for n in run) for is_gone, run in runs)
 
 
 def redacted_calls(entries: Sequence[e.Entry]) -> set[str]:

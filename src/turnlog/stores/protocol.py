@@ -100,8 +100,9 @@ class Query(Record, frozen=True):
         labels: Only sessions that have all of these.
         since: Only sessions last written at this time or later.
         reason: Only sessions whose latest turn ended for this reason.
+        without: Only sessions that lack the label of this name.
 
-    A store may ignore the last three. The engine then reads further pages, and filters them.
+    A store may ignore the last four. The engine then reads further pages, and filters them.
     """
 
     user: str | None = None
@@ -113,6 +114,7 @@ class Query(Record, frozen=True):
     labels: dict[str, str] = {}
     since: float | None = None
     reason: str | None = None
+    without: str | None = None
 
     def select(self, sessions: Sequence[SessionInfo]) -> list[SessionInfo]:
         """Answer the query from all sessions, for a store that has no index.
@@ -143,6 +145,7 @@ class Query(Record, frozen=True):
             and self.labels.items() <= info.labels.items()
             and (self.since is None or info.updated_at >= self.since)
             and self.reason in (None, info.reason)
+            and self.without not in info.labels
         )
 
 

@@ -3,7 +3,9 @@
 import asyncio
 import time
 from collections.abc import Mapping, Sequence
+from copy import copy
 from datetime import timedelta
+from functools import partial
 from typing import Any, Literal, get_args
 
 from temporalio.client import Client, WithStartWorkflowOperation, WorkflowUpdateFailedError
@@ -17,7 +19,9 @@ from turnlog.runtime.inputs import key_of, labels_of, name_of, notice_of, split_
 from turnlog.session.commands import UNNAMED, IfPending
 from turnlog.session.messages import new_id
 from turnlog.session.result import Result
+from turnlog.sessions import Sessions
 from turnlog.temporal import orders
+from turnlog.temporal.erasing import delete_workflow
 from turnlog.temporal.orders import Backlog, Order, Outcome, Verb, pack, unpack
 from turnlog.temporal.workflow import SessionWorkflow
 from turnlog.verbs.connected import DEFAULT_USER
@@ -218,6 +222,20 @@ class TemporalAgent:
         if not isinstance(background, bool):
             raise InvalidInput(f"background is True or False, not {background!r:.80}.")
         await self._signal(self._order("cancel", user, session).replace(background=background))
+
+    async def erase_user(self, user: str, sessions: Sessions) -> int:
+        """Erase a user as `Sessions.erase_user` does, and their sessions' workflows too.
+
+        Args:
+            user: The user's name.
+            sessions: The workers' agent, or the `Sessions` of its store. It may be scoped.
+
+        Returns:
+            How many sessions were deleted.
+        """
+        erasing = copy(sessions)
+        erasing._erasers = [partial(delete_workflow, self._client, self.task_queue)]
+        return await erasing.erase_user(user)
 
     def workflow_id(self, session: str, *, user: str = DEFAULT_USER) -> str:
         """Name the session's workflow, for Temporal's own tools.

@@ -4,6 +4,7 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 from temporalio.client import Client
@@ -11,6 +12,7 @@ from temporalio.worker import Worker
 
 from turnlog.agent import Agent
 from turnlog.temporal.activity import Turns
+from turnlog.temporal.erasing import delete_workflow
 from turnlog.temporal.orders import queue_of
 from turnlog.temporal.workflow import SessionWorkflow
 
@@ -47,7 +49,8 @@ async def running_worker(
         # The next workflow task waits this long for a dead worker before another may take it.
         sticky_queue_schedule_to_start_timeout=timedelta(seconds=2),
     )
-    deadline = 0.0
+    erase = partial(delete_workflow, client, worker.task_queue)
+    agent._erasers, deadline = [*agent._erasers, erase], 0.0
     try:
         async with worker:
             try:
@@ -55,4 +58,5 @@ async def running_worker(
             finally:
                 deadline = time.monotonic() + grace_seconds
     finally:
+        agent._erasers = [each for each in agent._erasers if each is not erase]
         await agent.aclose(timeout=max(deadline - time.monotonic(), 0))

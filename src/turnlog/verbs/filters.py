@@ -15,6 +15,7 @@ class Filters(TypedDict, total=False):
     Attributes:
         user: Only this user's sessions. By default everyone's.
         labels: Only those that have all of these labels.
+        without: Only those that lack the label of this name.
         status: Only those that are `"running"`, `"waiting"` or `"idle"`.
         reason: Only those whose latest turn ended for this reason, such as `"failed"`.
         since: Only those last written at this time or later: Unix seconds, a datetime or a date.
@@ -25,6 +26,7 @@ class Filters(TypedDict, total=False):
 
     user: str | None
     labels: Mapping[str, str | int] | None
+    without: str | None
     status: SessionStatus | None
     reason: Reason | None
     since: Time | None
@@ -52,4 +54,5 @@ def query_of(filters: Filters) -> Query:
         labels=labels_of(filters.get("labels")),
         since=time_of("since", filters.get("since")),
         reason=filters.get("reason"),
+        without=filters.get("without"),
     )

@@ -1,6 +1,6 @@
 """Copying, rewinding and removing whole sessions."""
 
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager
 from itertools import chain
 
@@ -8,12 +8,12 @@ from turnlog import transfer
 from turnlog.errors import InvalidInput, StoreError
 from turnlog.log import static
 from turnlog.log.lease import Lease
-from turnlog.log.logs import known, read_known
-from turnlog.runtime.inputs import key_of
+from turnlog.log.logs import known, read_all, read_known
+from turnlog.runtime.inputs import key_of, labels_of
 from turnlog.runtime.writer import writing
 from turnlog.session import history as past
 from turnlog.session.commands import Rewind
-from turnlog.session.entries import Entry, Labeled, Stored
+from turnlog.session.entries import Entry, Labeled, Redacted, Stored
 from turnlog.session.messages import new_id
 from turnlog.stores.protocol import Key, Page
 from turnlog.verbs.connected import DEFAULT_USER
@@ -30,6 +30,7 @@ class Managing(Feeding):
         user: str = DEFAULT_USER,
         turn: int | None = None,
         to: str | None = None,
+        labels: Mapping[str, str | int] | None = None,
     ) -> str:
         """Copy a session, so that the copy can go on separately.
 
@@ -41,6 +42,7 @@ class Managing(Feeding):
             user: Whose session it is.
             turn: Copy only what came before this turn. By default everything.
             to: The copy's name. By default a new one.
+            labels: Added to the copy's.
 
         Returns:
             The copy's name.
@@ -51,13 +53,17 @@ class Managing(Feeding):
         """
         key = key_of(user, session)
         entries = await read_known(self.store, key)
+        version = len(entries)
         labeled = [entry for entry in entries if isinstance(entry, Labeled)]
         if turn is not None:  # a log exists by its first entry, so keep one that says nothing
             entries = entries[: past.start_of(entries, turn)] or [Stored()]
             entries += labeled[sum(isinstance(entry, Labeled) for entry in entries) :]
         parts = await transfer.with_children(self.store, key, entries)
         copy = key_of(user, new_id("session") if to is None else to)
-        await transfer.create(self._logs, copy, parts, fork=True)
+        await transfer.create(self._logs, copy, parts, fork=True, labels=labels_of(labels))
+        if any(type(entry) is Redacted for entry in (await read_all(self.store, key))[version:]):
+            await self.delete(copy.session, user=user)  # that redaction may have missed the copy
+            return await self.fork(session, user=user, turn=turn, to=copy.session, labels=labels)
         return copy.session
 
     async def rewind(self, session: str, *, turn: int, user: str = DEFAULT_USER) -> None:

@@ -1,6 +1,6 @@
 """What a user may ask of their data: a copy of it, its erasure, or that of one message."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -9,14 +9,24 @@ import msgspec
 
 from turnlog import transfer
 from turnlog.errors import InvalidInput, UnknownSession, UnreadableLog
-from turnlog.log import inbox, user_logs
+from turnlog.log import inbox, operator_notes, user_logs
 from turnlog.log.cache import snapshot_key
 from turnlog.log.journal import Journal
 from turnlog.log.logs import read_known
 from turnlog.runtime.inputs import key_of, name_of
-from turnlog.runtime.writer import writing
+from turnlog.runtime.writer import Writer, writing
 from turnlog.session.entries import Entry, Redacted
-from turnlog.session.redaction import Target, redacted, scrubbed, target_of
+from turnlog.session.labels import Labels, tenant_id
+from turnlog.session.redaction import (
+    MARK,
+    Target,
+    origin_of,
+    redacted,
+    scrubbed,
+    target_of,
+    texts_of,
+    unquoted,
+)
 from turnlog.stores import Encrypted
 from turnlog.stores.protocol import Key, Query, SessionInfo
 from turnlog.verbs.connected import DEFAULT_USER
@@ -33,6 +43,8 @@ class Privacy(Controlling, Managing):
     any scope only if all of their sessions are within it.
     """
 
+    _erasers: Sequence[Callable[[Key], Awaitable[None]]] = ()  # of what others keep of a session
+
     async def export_user(self, user: str, *, progress: Progress | None = None) -> bytes:
         """Export all that is stored of a user.
 
@@ -42,13 +54,15 @@ class Privacy(Controlling, Managing):
 
         Returns:
             JSON Lines. The first line has `user`, the names of their `sessions`, and their `notes`.
-            Notes made within scopes are in `tenants`, each with its `labels` and `notes`. Each
-            session follows as `export` writes it, the oldest first.
+            Notes made within scopes are in `tenants`, each with its `labels` and `notes`. Any
+            `operator_notes` are by session. Each session follows as `export` writes it, the oldest
+            first.
 
         Raises:
             SessionBusy: A turn went on running in one of them for `busy_seconds`.
         """
         exports: dict[str, bytes] = {}
+        remarks: dict[str, list[operator_notes.Note]] = {}
         reaches = await self._reaches_all_of(user)
         notes = await self._notes_at(Key.of_user(user, "notes")) if reaches else {}
         tenants = [
@@ -60,14 +74,20 @@ class Privacy(Controlling, Managing):
         for info in sorted(await self._sessions_of(user), key=lambda info: info.created_at):
             with suppress(UnknownSession):
                 exports[info.session] = await self.export(info.session, user=user)
+                if written := await operator_notes.read(self.store, Key(user, info.session)):
+                    remarks[info.session] = written
             if progress:
                 progress(len(exports))
         header = {"user": user, "sessions": list(exports), "notes": notes}
         header |= {"tenants": tenants} if tenants else {}
+        header |= {"operator_notes": remarks} if remarks else {}
         return b"".join([msgspec.json.encode(header), b"\n", *exports.values()])
 
     async def erase_user(self, user: str, *, progress: Progress | None = None) -> int:
         """Delete a user's sessions and notes, and all that was derived from them.
+
+        An `Agent` also erases what its middleware keeps, such as the user's workspace folders, and
+        within `running_worker` the sessions' workflows.
 
         A turn that is running is cancelled. After an interruption, call it again.
 
@@ -80,14 +100,17 @@ class Privacy(Controlling, Managing):
         """
         await self._subscribe(self._logs.unscoped)
         count, whole = 0, await self._reaches_all_of(user)
-        await self._forget(user, whole)  # first, since it is by the sessions that a scope is whole
+        tenants = await self._tenants_of(user, whole)
+        await self._erase_elsewhere(user, tenants)  # first, since the sessions lead to all of this
+        await self._forget(user, whole)
         while found := await self._sessions_of(user):  # again, for any that began meanwhile
             for info in found:
                 await self._erase_session(info)
                 count += 1
                 if progress:
                     progress(count)
-        await self._forget(user, whole)  # a turn may have saved a note meanwhile
+        await self._erase_elsewhere(user, tenants)  # a turn may have written there meanwhile
+        await self._forget(user, whole)
         if whole:
             await self.store.delete(Key(user, "\0budget"))
         await self._clear_traces()
@@ -97,13 +120,15 @@ class Privacy(Controlling, Managing):
         """Remove what one message said from the store, once no turn runs in its session.
 
         It then reads `[redacted]`, to the model too. The copies that turnlog made go as well: in
-        the title, summaries, rewinds, snapshots, the inbox and sub-agents. Replies that quote it,
-        `ctx.state` and forks stay as they are. After an interruption, call it again.
+        the title, summaries, rewinds, snapshots, the inbox, sub-agents, and the sessions that share
+        it through a fork. Operators' notes lose what they quote of it. Replies that quote it and
+        `ctx.state` stay as they are. After an interruption, call it again.
 
         Args:
             session: The session's name.
             message_id: That of any message, a rewound one or a sub-agent's too. A reply loses the
                 arguments of its calls, and a `tool` message its results. A call's id names both.
+                The id of an operator's note removes that note's text.
             user: Whose session it is.
 
         Raises:
@@ -113,16 +138,12 @@ class Privacy(Controlling, Managing):
             SessionBusy: Another caller held the session for `busy_seconds`.
         """
         key, message_id = key_of(user, session), name_of("message_id", message_id)
-        async with writing(self._logs, key) as writer:
-            logs = await transfer.with_children(self.store, key, await read_known(self.store, key))
-            target = target_of(logs, message_id)
-            await inbox.rewrite(writer.journal.store, key, partial(scrubbed, target=target))
-            await self.store.delete(key.sibling("drafts"))  # text that a crash left half streamed
-            for part in filter(None, logs):
-                child = await writer.child(part)
-                await self._stage_redaction(child.journal, logs[part], target, message_id)
-                await child.commit()
-            await self._stage_redaction(writer.journal, logs[""], target, message_id)
+        if any(note.id == message_id for note in await operator_notes.read(self.store, key)):
+            await operator_notes.rewrite(
+                self.store, key, lambda note: MARK if note.id == message_id else note.text
+            )
+        else:
+            await self._redact_with_copies(key, message_id)
         await self._clear_traces()
 
     async def rotate_keys(self, *, progress: Progress | None = None) -> int:
@@ -146,6 +167,40 @@ class Privacy(Controlling, Managing):
             raise InvalidInput("The store has no keys. Set TURNLOG_KEYS, or use Encrypted.")
         return await self.store.rotate(progress)
 
+    async def _redact_with_copies(self, key: Key, message_id: str) -> None:
+        async with writing(self._logs, key) as writer:
+            logs = await self._logs_of(key)
+            await self._redact_in(writer, logs, message_id)
+        origin = origin_of(logs, message_id)
+        for info in await self._sessions_of(key.user):
+            if info.session == key.session or info.created_at != writer.state.created_at:
+                continue  # a copy begins with the same entry
+            try:
+                async with writing(self._logs, copy := Key(key.user, info.session)) as other:
+                    logs = await self._logs_of(copy)
+                    if origin & origin_of(logs, message_id):
+                        await self._redact_in(other, logs, message_id)
+            except UnknownSession:
+                pass
+            except InvalidInput as error:
+                raise InvalidInput(f"The copy {info.session!r} still has it. {error}") from error
+
+    async def _logs_of(self, key: Key) -> transfer.Parts:
+        return await transfer.with_children(self.store, key, await read_known(self.store, key))
+
+    async def _redact_in(self, writer: Writer, logs: transfer.Parts, message_id: str) -> None:
+        key, target = writer.key, target_of(logs, message_id)
+        await operator_notes.rewrite(
+            self.store, key, lambda note: unquoted(note.text, texts_of(logs, target))
+        )
+        await inbox.rewrite(writer.journal.store, key, partial(scrubbed, target=target))
+        await self.store.delete(key.sibling("drafts"))  # text that a crash left half streamed
+        for part in filter(None, logs):
+            child = await writer.child(part)
+            await self._stage_redaction(child.journal, logs[part], target, message_id)
+            await child.commit()
+        await self._stage_redaction(writer.journal, logs[""], target, message_id)
+
     async def _stage_redaction(
         self, journal: Journal, entries: Sequence[Entry], target: Target, message_id: str
     ) -> None:
@@ -168,6 +223,22 @@ class Privacy(Controlling, Managing):
         within = [scope.admits(info.labels, user) async for info in whole.scan(Query(user))]
         return bool(within) and all(within)
 
+    async def _tenants_of(self, user: str, whole: bool) -> list[Labels] | None:
+        """The tenants in which this scope reaches the user, as `Middleware.on_erase` takes them."""
+        if not (scope := self._logs.scope):
+            return None
+        tenants = [scope.labels, *(log.tenant for log in await user_logs.listed(self.store, user))]
+        for info in await self._sessions_of(user):
+            with suppress(UnknownSession, UnreadableLog):
+                tenants.append(
+                    (await self._logs.private_copy(Key(user, info.session))).state.tenant
+                )
+        distinct: dict[str, Labels] = {tenant_id(t): t for t in tenants if scope.admits(t)}
+        return [*distinct.values(), *([{}] if whole else [])]
+
+    async def _erase_elsewhere(self, user: str, tenants: Sequence[Labels] | None) -> None:
+        """Erase what middleware keeps outside the store. Only an `Agent` has any."""
+
     def _reaches(self, log: user_logs.UserLog) -> bool:
         return not self._logs.scope or self._logs.scope.admits(log.tenant)
 
@@ -178,6 +249,8 @@ class Privacy(Controlling, Managing):
 
     async def _erase_session(self, info: SessionInfo) -> None:
         key = Key(info.user, info.session)
+        for erase in self._erasers:
+            await erase(key)
         if info.status == "running":
             with suppress(UnknownSession, UnreadableLog):
                 await self.cancel(info.session, user=info.user)

@@ -11,6 +11,7 @@ from turnlog.server.a2a.tasks import Task, Tasks
 from turnlog.server.connection import Connection
 from turnlog.server.service import Service
 from turnlog.server.wire import Json
+from turnlog.session.labels import COPIED_BY
 
 Rank = tuple[float, str]
 
@@ -58,7 +59,7 @@ async def list_tasks(params: ListParams, connection: Connection, service: Servic
 
 async def _sessions(agent: Sessions, user: str, since: float | None) -> AsyncIterator[SessionInfo]:
     last, since = None, since and max(since - _LAG_SECONDS, 0)
-    while page := await agent.sessions(user=user, since=since, after=last):
+    while page := await agent.sessions(user=user, since=since, without=COPIED_BY, after=last):
         for last in page:
             yield last
 

@@ -24,6 +24,7 @@ from turnlog import events as ev
 from turnlog.server.api.events import STRIDE, Ending, ending_of
 from turnlog.server.api.operation import Call, Operations
 from turnlog.server.errors import HTTPError
+from turnlog.session.labels import COPIED_BY
 from turnlog.session.messages import new_id
 
 operations = Operations()
@@ -290,12 +291,16 @@ class Forked(Struct):
 
 @operations.at("POST", "/sessions/{session}/fork", 201)
 async def fork_session(call: Call, body: Forking) -> Forked:
-    """Copy a session. An operator who has taken it over keeps only the original."""
+    """Copy a session. An operator who has taken it over keeps only the original.
+
+    An operator's copy of someone else's session is not in that user's lists.
+    """
     call.require("fork")
+    labels = {} if call.key.user == call.caller.user else {COPIED_BY: call.caller.user}
     async with call.connection.reading():
         if not call.caller.operator:
             call.connection.store(await _size(call))
-        copy = await call.agent.fork(**call.where, turn=body.turn, to=body.to)
+        copy = await call.agent.fork(**call.where, turn=body.turn, to=body.to, labels=labels)
     return Forked(copy)
 
 

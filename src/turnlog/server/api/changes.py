@@ -11,7 +11,7 @@ from msgspec.json import encode
 
 from turnlog import Key, SessionInfo, UnknownSession
 from turnlog.log.logs import Logs
-from turnlog.server.api.notes import NOTES
+from turnlog.log.operator_notes import NOTES
 from turnlog.server.api.operation import Call, Operations
 from turnlog.server.sse import Frames
 
@@ -88,7 +88,7 @@ async def _inbox(call: Call, pause: float = 0.0) -> InboxSize:
 
 async def _changes(call: Call, query: Watching) -> Changes:
     logs, caller = call.agent._logs, call.caller
-    sessions = await call.agent.sessions(user=call.scope, limit=LATEST)
+    sessions = await call.agent.sessions(user=call.scope, without=call.unlisted, limit=LATEST)
     if not caller.operator:
         return Changes([info.replace(labels={}) for info in sessions])
     if query.session is not None:

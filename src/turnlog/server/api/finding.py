@@ -31,7 +31,7 @@ class Listing(Struct):
         """The filters, for one session more than the page holds."""
         return Filters(
             user=call.scope, labels=call.labels, status=self.status, reason=self.reason,
-            since=self.since, until=self.until, limit=self.limit + 1,
+            since=self.since, until=self.until, limit=self.limit + 1, without=call.unlisted,
             after=_place(self.cursor) if self.cursor else None,
         )  # fmt: skip
 

@@ -18,6 +18,7 @@ from turnlog.server.errors import HTTPError, Json
 from turnlog.server.policy import Verb, View
 from turnlog.server.service import Service
 from turnlog.server.sse import EventStream, Frames
+from turnlog.session.labels import COPIED_BY
 
 Handler = Callable[..., Awaitable[Any]]
 
@@ -69,6 +70,11 @@ class Call:
         if pairs := self.request.query_params.getlist("label"):
             self.require_operator("filter by label")
         return parse_labels(pairs)
+
+    @property
+    def unlisted(self) -> str | None:
+        """The label of the sessions that are left out of this caller's lists."""
+        return None if self.caller.operator else COPIED_BY
 
     @cached_property
     def key(self) -> Key:
