@@ -6,8 +6,20 @@ from contextlib import suppress
 
 import pytest
 
-from tests.kit import Process, S, agent_of, results_of, statuses, until
-from turnlog import Approve, Context, Key, NotDone, Provide, StoreError, tool
+from tests.kit import Gate, Process, S, agent_of, on_entry, results_of, statuses, until
+from turnlog import (
+    Approve,
+    Context,
+    Key,
+    Middleware,
+    ModelError,
+    NotDone,
+    Provide,
+    SessionBusy,
+    Sessions,
+    StoreError,
+    tool,
+)
 from turnlog.runtime import call_leases
 from turnlog.stores import MemoryStore
 from turnlog.testing import call
@@ -173,13 +185,81 @@ async def test_a_sub_agents_timer_waits_for_the_answer_to_its_question():
     assert [timer.text for timer in await agent.timers("s")] == ["Check in"]
 
 
-async def test_a_timer_is_not_left_in_the_inbox_of_a_writer_that_died_at_rest(monkeypatch):
-    monkeypatch.setattr("turnlog.verbs.waking.SEND_SECONDS", 0.01)
+async def test_a_timer_is_not_left_in_the_inbox_of_a_writer_that_died_at_rest():
     agent = agent_of("Hello", "Woken")
     await agent.run("Hi", **S)
     await agent.store.lease(KEY, "a writer that has died", 0.5)
     await agent.schedule("Wake up", after=0, **S)
     assert [result.text for result in await agent.recover()] == ["Woken"]
+
+
+class StallsAtTheEnd(Process):
+    """Stalls before the write that ends a turn, and dies just after it."""
+
+    def __init__(self):
+        super().__init__(fault=on_entry("ended", "die_after"))
+        self.gate = Gate()
+
+    async def append(self, key, batch):
+        if batch.release:
+            await self.gate.hold()
+        return await super().append(key, batch)
+
+
+@pytest.mark.parametrize("verb", ["schedule", "notify"])
+async def test_nothing_is_left_in_the_inbox_of_a_writer_that_dies_as_its_turn_ends(
+    verb, monkeypatch
+):
+    monkeypatch.setattr("turnlog.runtime.writer.OWN_RUN_SECONDS", 0)
+    store, sender = StallsAtTheEnd(), Sessions(Process())
+    sender.store.shared = store.shared
+    sender.store.fingerprint = store.fingerprint  # even in the writer's own process
+    turn = await agent_of("Hello", store=store).start("Hi", **S)
+    await store.gate.reached.wait()
+
+    async def after_its_first_look(changed, seconds):
+        store.gate.opened.set()
+        await asyncio.gather(turn.result(), return_exceptions=True)
+
+    monkeypatch.setattr("turnlog.runtime.writer.next_change", after_its_first_look)
+    await getattr(sender, verb)("Wake up", **S, **{"after": 0} if verb == "schedule" else {})
+    await after_its_first_look(None, None)
+    assert [r.text for r in await agent_of("Woken", store=store.shared).recover()] == ["Woken"]
+
+
+async def test_what_a_writer_has_put_off_keeps_the_session_due():
+    gate, store = Gate(), Process(fault=on_entry("ended", "die_after"))
+    other = agent_of("Woken", store=store.shared)
+    turn = await agent_of(gate.line(ModelError("no", "auth")), store=store).start("Hi", **S)
+    await gate.reached.wait()
+    await other.steer("This must wait for the reply", **S)
+    await other.schedule("Wake up", after=0, **S)
+    copy = await other.fork("s")
+    gate.opened.set()
+    await asyncio.gather(turn.result(), return_exceptions=True)
+    results = [*await other.recover(), *await other.recover()]
+    assert [result.text for result in results] == ["Woken"]
+    assert (await other.latest_turn(copy)).due is None
+
+
+async def test_a_middleware_may_schedule_in_its_own_session(monkeypatch):
+    monkeypatch.setattr("turnlog.runtime.writer.OWN_RUN_SECONDS", 0)
+
+    class FollowUp(Middleware):
+        async def on_agent(self, ctx, inputs, next):
+            result = await next(inputs)
+            await agent.schedule("Still there?", after=60, **S)
+            return result
+
+    await (agent := agent_of("Hello", middleware=[FollowUp()])).run("Hi", **S)
+    assert len(await agent.timers("s")) == 1
+
+
+async def test_a_sender_is_told_if_a_live_writer_never_reads_its_inbox():
+    await (agent := agent_of("Hello", lease_seconds=0.1, busy_seconds=0)).run("Hi", **S)
+    await agent.store.lease(KEY, "a writer that hangs", 600)
+    with pytest.raises(SessionBusy, match="has not read its inbox"):
+        await agent.schedule("Wake up", after=0, **S)
 
 
 def never_done(ctx, args):

@@ -62,6 +62,12 @@ def fetched(log: Folded) -> int:
     return count if log_id == log.log_id else 0
 
 
+def seen(log: Folded) -> int:
+    """How much of the inbox this log knows of. A sweep finds that much, whoever dies."""
+    log_id, count = log.state.fetched
+    return count + log.state.put_off if log_id == log.log_id else 0
+
+
 def may_have_news(journal: Journal) -> bool:
     """Whether the inbox is worth reading."""
     version = journal.inbox_version
@@ -70,14 +76,21 @@ def may_have_news(journal: Journal) -> bool:
     return version is None or version > fetched(journal.log)
 
 
-async def read(journal: Journal) -> list[tuple[Posted, Fetched]]:
-    """The commands that the log has yet to deal with, each with the entry that says that it has."""
-    start, log_id = fetched(journal.log), journal.log.log_id
+async def read(journal: Journal) -> list[Posted]:
+    """The commands that the log has yet to deal with."""
+    start = fetched(journal.log)
     page = await read_range(journal.store, journal.key.sibling(INBOX), start, PAGE)
     journal.inbox_version = page.version
     try:
-        places = enumerate(page.entries, start + 1)
-        return [(_decode(data), Fetched(log_id, place)) for place, data in places]
+        return list(map(_decode, page.entries))
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         session = journal.key.session
         raise UnreadableLog(f"The inbox of session {session!r} cannot be read: {error}") from error
+
+
+def acknowledge(journal: Journal, taken: int, left: int = 0) -> bool:
+    """Stage that so many commands are dealt with, and so many put off, if that is news."""
+    log = journal.log
+    if is_news := bool(taken) or fetched(log) + left > seen(log):
+        journal.stage(Fetched(log.log_id, fetched(log) + taken, left))
+    return is_news

@@ -6,6 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from weakref import WeakValueDictionary
 
 from turnlog import vitals
@@ -28,6 +29,9 @@ after_fork(_kept.clear)
 # Who in this process has each session's lease, or else has asked for it first.
 _holders: dict[Hashable, "Lease"] = {}
 after_fork(_holders.clear)
+
+# The owner of the lease whose run has called the code that asks.
+calling_owner: ContextVar[str] = ContextVar("calling_owner", default="")
 
 # One loop's callers queue for a session, and only the first asks the store.
 _queues: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
@@ -158,6 +162,12 @@ def is_held_here(store: Store, key: Key) -> bool:
     """Whether a writer in this process has the session's lease, as far as it knows."""
     lease = _holders.get(_place_of(store, key))
     return bool(lease and lease._granted and not lease.releasing and not lease._loop.is_closed())
+
+
+def is_held_by_caller(store: Store, key: Key) -> bool:
+    """Whether the caller is a tool or a middleware of the run that has the session's lease."""
+    lease = _holders.get(_place_of(store, key))
+    return lease is not None and lease.owner == calling_owner.get()
 
 
 def _place_of(store: Store, key: Key) -> Hashable:

@@ -69,7 +69,7 @@ class Booking:
                 writer.journal.label(self.labels or {})
                 await writer.apply(Book(writer.journal.log.log_id, self.usage, self.after))
         elif self.log_id == page.log_id:
-            await send(self.logs, self.key, Book(self.log_id, self.usage, self.after), patience=0)
+            await send(self.logs, self.key, Book(self.log_id, self.usage, self.after))
 
 
 async def store_owed(logs: Logs) -> None:

@@ -14,7 +14,7 @@ from turnlog.runtime.handoffs import team_of
 from turnlog.runtime.inputs import split_inputs
 from turnlog.runtime.scope import Control, Scope
 from turnlog.runtime.setup import setup_of
-from turnlog.runtime.writer import SEND_SECONDS, Writer, send
+from turnlog.runtime.writer import Writer, send
 from turnlog.session.commands import Queue
 from turnlog.session.messages import Message
 from turnlog.stores.protocol import Key
@@ -56,9 +56,7 @@ async def open_or_queue(
     if answers or not messages or request.rewind is not None or needs_a_run:
         return await Writer.open(logs, key)
     with watching(logs.store, key) as changed:
-        while not (
-            place := await _place(logs, key, request.key)
-        ):  # its first writer has yet to commit
+        while not (place := await _place(logs, key, request.key)):  # nothing is committed yet
             with suppress(SessionBusy):
                 return await Writer.open(logs, key, wait=False)
             await next_change(changed, RETRY_SECONDS)
@@ -69,7 +67,7 @@ async def open_or_queue(
     messages = await screened(config, logs, key, request, messages)
     config.models.get(request.model or config.model).check(messages)
     request.inputs, request.key, request.due = (), request.key or messages[0].id, True
-    await send(logs, key, Queue(log_id, messages, request.key, setup_of(request)), SEND_SECONDS)
+    await send(logs, key, Queue(log_id, messages, request.key, setup_of(request)))
     queued(messages, turn)
     return await Writer.open_when_free(logs, key)
 

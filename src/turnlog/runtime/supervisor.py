@@ -7,6 +7,7 @@ what they record at the same time shares one append.
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
+from itertools import takewhile
 from typing import TypeVar
 
 from turnlog.errors import LimitReached, StoreError, TurnlogError
@@ -16,7 +17,7 @@ from turnlog.runtime.booking import Booking
 from turnlog.runtime.scope import Control
 from turnlog.runtime.writer import Writer
 from turnlog.session.commands import Cancel, Posted, Report, Steer
-from turnlog.session.entries import Entry, Fetched, Settled, Spent, Stopped, Stored, charges_of
+from turnlog.session.entries import Entry, Settled, Spent, Stopped, Stored, charges_of
 from turnlog.session.labels import Labels
 from turnlog.session.messages import Usage
 from turnlog.stores.protocol import INBOX
@@ -184,26 +185,23 @@ class Supervisor(Control):
         Without `take`, it stops at the first that would put a message before the model.
         """
         self._inbox_changed, journal = False, self._journal
-        posted: list[tuple[Posted, Fetched]] = []
+        posted: list[Posted] = []
         if not journal.key.part:
             with suppress(StoreError):  # the inbox keeps, and must not cost a tool its result
                 posted = await inbox.read(journal)
         if not posted:
             return self.stop is self._staged_stop
-        this_turn, taken = (journal.log.log_id, self._state.turn.number), None
-        if any(isinstance(c, Cancel) and (c.log_id, c.turn) == this_turn for c, _ in posted):
+        log_id, turn = journal.log.log_id, self._state.turn.number
+        if any(isinstance(c, Cancel) and (c.log_id, c.turn) == (log_id, turn) for c in posted):
             self.halt(Stopped("cancelled"))
         self.stage_values()
-        for command, fetched in posted:
-            if not take and _adds_a_message(command):
-                break
-            if command.log_id == fetched.log_id:
+        taken = list(takewhile(lambda command: take or not _adds_a_message(command), posted))
+        for command in taken:
+            if command.log_id == log_id:
                 await self._writer.apply(
                     command.replace(turn=-1) if type(command) is Cancel else command
                 )
-            taken = fetched
-        if taken:
-            journal.stage(taken)
+        if inbox.acknowledge(journal, len(taken), len(posted) - len(taken)):
             self.refresh_values()
             self.wake()
         return False

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from turnlog.errors import LimitReached, ModelError, StoreError, TurnlogError
 from turnlog.log import inbox
+from turnlog.log.lease import calling_owner
 from turnlog.log.logs import Logs
 from turnlog.loops import finish_before_exit
 from turnlog.runtime.agent_middleware import AgentMiddlewareRunner
@@ -137,6 +138,7 @@ class TurnRunner:
             if not isinstance(writer, Writer):
                 writer = await (writer() if writer else Writer.open(self._logs, self.key))
             self._writer, self._supervisor = writer, Supervisor(writer)
+            calling_owner.set(writer.journal.lease.owner)
             known_end = writer.state.turn.result
             try:
                 await self._open()

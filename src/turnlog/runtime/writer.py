@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import math
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterable
@@ -13,7 +12,7 @@ from typing import assert_never
 from turnlog.errors import Conflict, SessionBusy, StoreError, TakenOver
 from turnlog.log import inbox
 from turnlog.log.journal import Journal
-from turnlog.log.lease import RETRY_SECONDS, is_held_here, next_change, watching
+from turnlog.log.lease import RETRY_SECONDS, is_held_by_caller, next_change, watching
 from turnlog.log.logs import Logs, read_known, unknown
 from turnlog.runtime.values import Values
 from turnlog.session import commands as c
@@ -29,7 +28,7 @@ from turnlog.stores.protocol import INBOX, Key
 
 logger = logging.getLogger("turnlog")
 
-SEND_SECONDS = 1.0  # how long a verb waits for a running turn to take its command
+OWN_RUN_SECONDS = 1.0  # a middleware that sends to its own session may be what the writer waits for
 
 
 class Writer:
@@ -149,10 +148,10 @@ class Writer:
         """Carry out the commands in the inbox of a session in which nothing runs."""
         if posted := await inbox.read(self.journal):
             log_id = self.journal.log.log_id
-            commands = [command for command, _ in posted if command.log_id == log_id]
+            commands = [command for command in posted if command.log_id == log_id]
             for command in sorted(commands, key=lambda each: isinstance(each, c.Cancel)):
                 await self.apply(command)
-            self.journal.stage(posted[-1][1])
+            inbox.acknowledge(self.journal, len(posted))
             await self.commit()
 
     async def close(self) -> None:
@@ -248,27 +247,34 @@ async def annotate(logs: Logs, key: Key, entry: e.Rated, log_id: str) -> None:
         await post(logs, key, c.Annotate(log_id, entry))
 
 
-async def send(logs: Logs, key: Key, command: c.Posted, patience: float = math.inf) -> None:
-    """`post`, but return only once the command is in the log.
+async def send(logs: Logs, key: Key, command: c.Posted) -> None:
+    """`post`, but return only once the log has the command, or knows that it is in the inbox.
 
-    After `patience` seconds it is enough that the writer is in this process, or in mid-turn, where
-    a sweep finds it if it has died. Nothing would look into the inbox of a session at rest.
+    Until then its writer may come to rest and die, and no sweep looks into a session at rest.
+    A report is waited for until it is applied, however long that takes.
     """
     with suppress(SessionBusy):
         async with writing(logs, key, wait=False) as writer:
             if writer.journal.log.log_id == command.log_id:
                 await writer.apply(command)
         return
+    is_report, began = isinstance(command, c.Report), time.monotonic()
     with watching(logs.store, key) as changed:
-        place, deadline = await inbox.post(logs.store, key, command), time.monotonic() + patience
+        place = await inbox.post(logs.store, key, command)
         while True:
             await deliver(logs, key)
             async with logs.reading(key) as log:
-                if log.log_id != command.log_id or inbox.fetched(log) >= place:
+                reached = inbox.fetched(log) if is_report else inbox.seen(log)
+                if log.log_id != command.log_id or reached >= place:
                     return
-                is_attended = log.state.turn.status == "running" or is_held_here(logs.store, key)
-            if is_attended and time.monotonic() >= deadline:
+            waited = 0 if is_report else time.monotonic() - began
+            if waited > OWN_RUN_SECONDS and is_held_by_caller(logs.store, key):
                 return
+            if waited > logs.lease_seconds + logs.busy_seconds:
+                raise SessionBusy(
+                    f"The writer of session {key.session!r} has not read its inbox for "
+                    f"{waited:.0f} s. It may yet do so; send again with the same key to be sure."
+                )
             await next_change(changed, RETRY_SECONDS)
 
 

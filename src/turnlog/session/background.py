@@ -67,5 +67,5 @@ def fork_entries(state: State) -> Iterator[e.Entry]:
     yield from cancelled_entries(state, list(state.background))
     yield from [e.Unscheduled(key) for key in state.timers]
     yield from [e.Said(queued.message, queued.key) for queued in state.backlog]
-    if state.woken or state.next_setup:
+    if state.woken or state.next_setup or state.put_off:
         yield e.Forked()

@@ -321,10 +321,15 @@ class Rewound(_Entry, frozen=True):
 
 
 class Fetched(_Entry, frozen=True):
-    """The first `count` items in the inbox of the log `log_id` have been dealt with."""
+    """The first `count` items in the inbox of the log `log_id` have been dealt with.
+
+    Attributes:
+        left: How many more the writer has seen, and put off. They keep the session due.
+    """
 
     log_id: str
     count: int
+    left: int = 0
 
 
 class Assigned(_Entry, frozen=True):

@@ -252,7 +252,7 @@ def _rewound(state: State, entry: e.Rewound) -> None:
 
 
 def _fetched(state: State, entry: e.Fetched) -> None:
-    state.fetched = (entry.log_id, entry.count)
+    state.fetched, state.put_off = (entry.log_id, entry.count), entry.left
 
 
 def _handed_off(state: State, entry: e.HandedOff) -> None:
@@ -277,7 +277,7 @@ def _overdue(state: State, entry: e.Overdue) -> None:
 
 
 def _forked(state: State, entry: e.Forked) -> None:
-    state.woken, state.next_setup = False, None
+    state.woken, state.next_setup, state.put_off = False, None, 0
 
 
 _RUNNING, _OVER = {"running"}, {"over"}

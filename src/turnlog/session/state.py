@@ -191,6 +191,7 @@ class State(Struct):
         ends: The position of the latest `Ended` of the latest turn, and of each that was asked for.
         asked: The latest turn that a key or an answer names; it may be yet to begin.
         fetched: A log's id, and how much of its inbox has been dealt with.
+        put_off: How many further items there a writer has seen.
         operator: Who has taken the session over, if anyone has.
         background: The calls that have left their turns, and have no result yet.
         backlog: Messages that came while a turn ran, and follow it.
@@ -218,6 +219,7 @@ class State(Struct):
     ends: dict[int, int] = {}
     asked: int = 0
     fetched: tuple[str, int] = ("", 0)
+    put_off: int = 0
     operator: str | None = None
     background: dict[str, Call] = {}
     unresolved: dict[str, Unresolved] = {}
@@ -279,7 +281,7 @@ class State(Struct):
     @property
     def due(self) -> float | None:
         """When a sweep next has work here: 0 while anything runs, since its worker may die."""
-        if self.turn.status == "running" or self.owes_turn:
+        if self.turn.status == "running" or self.owes_turn or self.put_off:
             return 0.0
         if not (self.turn.open or self.background or self.timers):
             return None

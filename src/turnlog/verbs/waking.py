@@ -6,7 +6,7 @@ from typing import Any
 from turnlog.log.clock import clock_of
 from turnlog.log.logs import known
 from turnlog.runtime.inputs import key_of, name_of, notice_of, timer_of
-from turnlog.runtime.writer import SEND_SECONDS, send
+from turnlog.runtime.writer import send
 from turnlog.session.commands import Queue, SetTimer
 from turnlog.session.entries import Unscheduled
 from turnlog.session.result import Result, Timer
@@ -32,11 +32,12 @@ class Waking(Connected):
 
         Raises:
             UnknownSession: There is no such session.
+            SessionBusy: The session's writer lives, and has not taken it for `busy_seconds`.
         """
         where, key = key_of(user, session), None if key is None else name_of("key", key)
         page = known(where, await self.store.read(where, 0, 0))
         notices = await self._screened(where, [notice_of(text)])
-        await send(self._logs, where, Queue(page.log_id, notices, key), SEND_SECONDS)
+        await send(self._logs, where, Queue(page.log_id, notices, key))
         return None
 
     async def schedule(
@@ -64,6 +65,7 @@ class Waking(Connected):
 
         Raises:
             UnknownSession: There is no such session.
+            SessionBusy: The session's writer lives, and has not taken it for `busy_seconds`.
             InvalidInput: A guard blocked the text.
 
         Examples:
@@ -78,7 +80,7 @@ class Waking(Connected):
         now = clock_of(page)()
         [notice] = await self._screened(where, [notice_of(text)])
         timer = timer_of(notice, after, key, unless_reply, now)
-        await send(self._logs, where, SetTimer(page.log_id, timer), SEND_SECONDS)
+        await send(self._logs, where, SetTimer(page.log_id, timer))
         return timer.key
 
     async def unschedule(self, key: str, *, session: str, user: str = DEFAULT_USER) -> bool:
@@ -94,11 +96,12 @@ class Waking(Connected):
 
         Raises:
             UnknownSession: There is no such session.
+            SessionBusy: The session's writer lives, and has not taken it for `busy_seconds`.
         """
         where, dropped = key_of(user, session), Unscheduled(name_of("key", key))
         async with self._logs.reading(where) as log:
             command, was_set = SetTimer(log.log_id, dropped), key in log.state.timers
-        await send(self._logs, where, command, SEND_SECONDS)
+        await send(self._logs, where, command)
         return was_set
 
     async def timers(self, session: str, *, user: str = DEFAULT_USER) -> list[Timer]:
