@@ -112,7 +112,7 @@ async def _run_round(
                 logs = None
                 with suppress(TimeoutError) if not fenced else nullcontext():
                     async with asyncio.timeout(None if fenced else CONTROL_PATIENCE):
-                        logs = await _settle(agent, ledger, fenced)
+                        logs = await _settle(agent, ledger)
         lines = ledger.lines()
     if logs is None:  # only what was seen on the way counts, and not the lack of rest
         found, evidence = [line for line in lines if isinstance(line, Wrong)], Counter[str]()
@@ -146,7 +146,7 @@ async def _a_result(ledger: Ledger) -> None:
             await asyncio.sleep(0.005)
 
 
-async def _settle(agent: Agent, ledger: Ledger, fenced: bool) -> checker.Logs:
+async def _settle(agent: Agent, ledger: Ledger) -> checker.Logs:
     """Recover by the list alone, then use every session that anyone has heard of, and read it."""
     await asyncio.sleep(LEASE_SECONDS * 2)
     await _sweep_to_rest(agent, ledger)
@@ -178,8 +178,6 @@ async def _settle(agent: Agent, ledger: Ledger, fenced: bool) -> checker.Logs:
 
     await asyncio.gather(*map(settle, heard | listed.keys()))
     for _ in range(10):  # an answer may wake the agent, whose next step waits again
-        if any(isinstance(line, Wrong) for line in ledger.lines()) and not fenced:
-            break  # the control has failed, as it must, and its logs may never come to rest
         await _sweep_to_rest(agent, ledger)
         if not (waiting := await agent.sessions(status="waiting", limit=10**6)):
             break

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.kit import S, agent_of, statuses, texts, until
-from turnlog import Approve, Sessions, TakenOver, UnknownSession
+from turnlog import Approve, Gate, Sessions, TakenOver, UnknownSession, tool
 from turnlog.harness import Permissions
 from turnlog.testing import call, replay
 
@@ -40,6 +40,22 @@ async def test_only_the_holder_may_answer_and_then_the_tool_runs_in_silence(shop
         await agent.run(Approve(wait.id), by="bob", **S)
     result = await agent.run(Approve(wait.id), by="ann", **S)
     assert (result.reason, result.text, shop.ran) == ("stopped", "", ["refund 5"])
+
+
+@pytest.mark.parametrize("background", [False, True])
+async def test_the_users_own_consent_stays_theirs_to_give(shop, background):
+    gates = [Gate("user"), Gate("supervisor")]
+    refund = tool(shop.refund, approval=gates, background=background)
+    async with agent_of(call("refund", cents=5), then="Asked", tools=[refund]) as agent:
+        await agent.run("Go", **S)
+        await agent.takeover("s", by="ann")
+        for giver, others in ("default", ["bob", None]), ("ann", ["default"]):
+            [wait] = await agent.pending("s")
+            for by in others:
+                with pytest.raises(TakenOver):
+                    await agent.run(Approve(wait.id), by=by, **S)
+            await agent.run(Approve(wait.id), by=giver, **S)
+    assert (shop.ran, len(agent.model.requests)) == (["refund 5"], 1 + background)
 
 
 async def approved_in_a_takeover(shop):

@@ -10,8 +10,11 @@ from turnlog import (
     Context,
     Deny,
     InvalidInput,
+    Message,
     Middleware,
     ModelError,
+    NotDone,
+    Resolve,
     Sessions,
     StoreError,
     UnknownSession,
@@ -45,6 +48,123 @@ async def test_a_timer_is_stored_with_its_calls_result_or_not_at_all():
     with pytest.raises(StoreError):
         await agent_of(call("follow_up"), tools=[follow_up], store=dying).run("Hi", **S)
     assert await Sessions(store).timers("s") == []
+
+
+class Payments:
+    """A worker dies in a tool that has set its follow-up, and another takes over."""
+
+    def __init__(self, where, reconcile=None):
+        self.store, self.where, self.gate = MemoryStore(), where, Gate()
+
+        async def pay(ctx: Context):
+            await ctx.schedule("Send the receipt", after=60, key="receipt")
+            await ctx.schedule("Still there?", after=90, unless_reply=True)
+            await self.gate.hold()
+
+        async def pay_in_a_step(ctx: Context):
+            await ctx.step("pay", pay, ctx)
+
+        body = pay_in_a_step if where == "step" else pay
+        options = {"background": where == "background", "resumable": where == "step"}
+        self.tool = tool(body, name="pay", reconcile=reconcile, **options)
+
+    def worker(self, *script):
+        if self.where != "sub-agent":
+            return agent_of(*script, then="OK", tools=[self.tool], store=self.store)
+        clerk = agent_of(*script, then="OK", name="clerk", tools=[self.tool])
+        script = [call("clerk", task="Pay") for _ in script]
+        return agent_of(*script, then="OK", tools=[clerk], store=self.store)
+
+    async def crash(self):
+        first = self.worker(call("pay"))
+        await first.start("Pay", **S)
+        await self.gate.reached.wait()
+        await first.aclose(timeout=0)
+        assert await first.timers("s") == []
+        async with self.worker() as other:
+            await other.recover()
+        return other
+
+
+async def timer_texts(agent, session="s"):
+    return [timer.text for timer in await agent.timers(session)]
+
+
+WHERE = pytest.mark.parametrize("where", ["turn", "step", "background", "sub-agent"])
+
+
+@WHERE
+@pytest.mark.parametrize("happened", [True, False])
+async def test_the_timers_of_a_call_that_was_cut_off_wait_for_its_resolution(where, happened):
+    agent = await Payments(where).crash()
+    [unknown], copy = await agent.unresolved(), await agent.fork("s")
+    await agent.run("Hello?", **S)
+    assert await timer_texts(agent) == []
+    for session in "s", copy:
+        await agent.run(Resolve(unknown.id, happened=happened), session=session)
+    assert (await timer_texts(agent), await timer_texts(agent, copy)) == (
+        ["Send the receipt"] * happened,
+        [],
+    )
+
+
+@WHERE
+@pytest.mark.parametrize("happened", [True, False])
+async def test_reconcile_brings_the_timers_of_its_call_and_its_own(where, happened):
+    async def find(ctx, args):
+        await ctx.schedule("Say sorry", after=30)
+        if not happened:
+            raise NotDone
+
+    agent = await Payments(where, find).crash()
+    assert await timer_texts(agent) == ["Say sorry", "Send the receipt", "Still there?"] * happened
+
+
+@WHERE
+async def test_a_later_reconcile_sets_a_timer_once_though_it_repeats_the_body(where):
+    async def find(ctx, args):
+        if is_down:
+            raise ConnectionError
+        await ctx.schedule("Send it now", after=0, key="receipt")
+
+    is_down = True
+    agent = await Payments(where, find).crash()
+    is_down = False
+    await agent.run("Hello?", **S)
+    assert [e.text for e in await agent.events("s") if e.type == "scheduled"] == ["Send it now"]
+
+
+@pytest.mark.parametrize("verb", ["run", "steer", "append", "queue", "takeover"])
+async def test_a_timer_that_a_message_drops_gives_an_event(verb):
+    gate = Gate()
+    async with agent_of("Hello", gate.line("OK"), then="OK") as agent:
+        await agent.run("Hi", **S)
+        await agent.schedule("Still there?", after=60, key="k", unless_reply=True, **S)
+        if verb == "queue":
+            await agent.notify("News", wait=False, **S)
+            await gate.reached.wait()
+            await agent.start("Yes", if_running="queue", **S)
+        gate.opened.set()
+        if verb == "takeover":
+            await agent.takeover("s")
+        if verb != "queue":
+            await getattr(agent, verb.replace("takeover", "run"))(Message.user("Yes"), **S)
+    dropped = [(e.key, e.fired) for e in await agent.events("s") if e.type == "unscheduled"]
+    assert (dropped, await agent.timers("s")) == ([("k", False)], [])
+
+
+@pytest.mark.parametrize("ending", ["cancel", "rewind", "deny"])
+async def test_a_message_behind_a_wait_is_answered_once_unless_it_is_taken_back(shop, ending):
+    agent = agent_of(call("refund", cents=5), "At nine", tools=shop.tools)
+    [wait] = (await agent.run("Go", **S)).pending
+    await agent.run("When do you open?", if_pending="queue", **S)
+    await agent.fork("s")  # which owes no reply
+    if ending == "deny":
+        await agent.run(Deny(wait.id), **S)
+    await (agent.rewind("s", turn=1) if ending == "rewind" else agent.cancel("s"))
+    assert [r.session for r in await agent.recover()] == ["s"] * (ending == "cancel")
+    assert await agent.recover() == []
+    assert (await texts(agent))[1:] == ["When do you open?", "At nine"] * (ending != "rewind")
 
 
 async def test_a_sub_agents_timer_is_the_sessions():

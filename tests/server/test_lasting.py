@@ -194,6 +194,8 @@ async def test_a_timer_fires_or_is_dropped_by_name_or_by_a_message(serve):
     assert ends == [("now", "fired"), ("survey", "dropped"), ("nudge", "dropped")]
     assert [i["key"] for i in await items_of(boss, "timer", "user=mei&limit=1")] == ["nudge"]
     assert await items_of(mei, "timer") == []
+    events = (await boss.get(f"{S}/events?user=mei"))["events"]
+    assert [(e["key"], e["status"]) for e in events if e["type"] == "session.timer"][3:] == ends
 
 
 async def test_a_hand_back_answers_the_notice_that_came_meanwhile(serve):
@@ -216,4 +218,54 @@ async def test_during_a_takeover_a_wait_is_answerable_only_by_its_operator(serve
     for caller, answerable in (mei, False), (boss, True):
         waits = (await caller.get("/api/waiting"))["waiting"]
         waits += (await caller.get(f"{S}?user=mei"))["pending"]
-        assert [wait["answerable"] for wait in waits] == [answerable] * 2
+        waits += [item["wait"] for item in await items_of(caller, "wait", "user=mei")]
+        *_, asked, idle, _ = (await caller.get(f"{S}/events?user=mei"))["events"]
+        waits += asked["pending"] + idle["result"]["pending"]
+        assert [wait["answerable"] for wait in waits] == [answerable] * 5
+    [part] = [
+        p
+        for m in await mei.get("/ai-sdk/s/messages")
+        for p in m["parts"]
+        if p["type"] == "data-wait"
+    ]
+    assert not part["data"]["answerable"]
+
+
+async def test_a_follower_is_sent_the_open_waits_again_when_they_change_hands(serve):
+    agent, client = await serve(call("refund", cents=5), policy=Policy(answer=["refund"]))
+    mei, seen = client.of("mei"), []
+    await mei.post(f"{S}/messages", say("Refund"))
+    head = (await mei.get(S))["head"]
+    async with mei.follow(f"{S}/stream?items=true&after={head}") as frames:
+        for change in agent.takeover, agent.handback:
+            await change(**MEI)
+            seen.append((await frames.until("item.wait"))[-1]["wait"]["answerable"])
+    assert seen == [False, True]
+
+
+async def test_the_user_gives_their_own_consent_during_a_takeover(serve):
+    @tool(approval=Approver("user"))
+    def pay() -> str:
+        return "paid"
+
+    agent, client = await serve(call("pay"), tools=[pay])
+    mei, boss = client.of("mei"), client.of("boss")
+    await mei.post(f"{S}/messages", say("Pay"))
+    await boss.post(f"{S}/takeover?user=mei", {})
+    [item] = await items_of(mei, "wait")
+    answers = {"answers": [{"type": "approve", "id": item["wait"]["id"]}], "wait": True}
+    await boss.post(f"{S}/answers?user=mei", answers, 403)
+    await mei.post(f"{S}/answers", answers)
+    assert item["wait"]["answerable"] and len(agent.model.requests) == 1
+    assert (await items_of(mei, "call"))[0]["result"]["status"] == "ok"
+
+
+async def test_a_cancel_has_the_message_behind_the_wait_answered(serve):
+    _, client = await serve(call("refund", cents=5), "At nine", app={"recover_every": None})
+    mei = client.of("mei")
+    for text in "Refund", "When do you open?":
+        await mei.post(f"{S}/messages", say(text))
+    head = (await mei.get(S))["head"]
+    await mei.post(f"{S}/cancel", None, 200)
+    async with mei.follow(f"{S}/stream?after={head}") as frames:
+        assert (await frames.until("agent.message"))[-1]["text"] == "At nine"

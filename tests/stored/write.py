@@ -58,6 +58,7 @@ def lasting_agent(store, *script, billing=()):
     @tool(resumable=True, background=True)
     async def change(ctx: Context):
         fee = await ctx.step("quote", lambda: 50)
+        await ctx.unschedule("old quote")
         return [fee, await ctx.input("Pay it?", bool, remind_after=0)]
 
     @tool(background=True)

@@ -91,9 +91,6 @@ def _facts(event: ev.Durable, items: list[c.Item], *, is_child: bool) -> Iterato
         # The session's own log lists the waits of its sub-agents.
         if is_child and isinstance(item, c.WaitItem):
             continue
-        # Whether a message drops a timer is not known in every run, and a repeat must be the same.
-        if isinstance(item, c.TimerItem) and isinstance(event, ev.MessageEvent | ev.QueuedEvent):
-            continue
         if c.is_news(item, event) and (fact := _fact(item)):
             yield fact
 

@@ -170,7 +170,7 @@ class Recording:
                     cause.effects.append((place, entry))
                 elif isinstance(entry, e.Labeled) and len(self.replies) in self.labels:
                     self.labels[len(self.replies)].append(entry)
-            case e.Spent() | e.Scheduled() | e.Unscheduled() | e.HandedOff():
+            case e.Spent() | e.Scheduled() | e.Unscheduled() | e.Planned() | e.HandedOff():
                 self._latest = latest
             case e.Resumed():
                 self.ending = None

@@ -17,7 +17,7 @@ from turnlog.runtime.middleware import Inputs, Next
 from turnlog.runtime.recorder import RequestRecorder
 from turnlog.runtime.resumable import Question, Steps, running_step
 from turnlog.runtime.scope import ChildRun, Scope
-from turnlog.session.entries import Compacted, Scheduled, Stopped, Unscheduled
+from turnlog.session.entries import Compacted, Planned, Stopped, TimerChange, Unscheduled
 from turnlog.session.events import ToolProgress
 from turnlog.session.history import history
 from turnlog.session.messages import Message, Usage
@@ -37,10 +37,12 @@ class RunContext(Context[Any]):
     Attributes:
         child: The run of the sub-agent that this context's call has begun.
         timers: What its call has set and dropped, to be stored with the call's outcome.
+        plans: Each of those is stored at once too, as a plan that outlasts a crash.
         body_lingers: Its call was given up, and a thread of that still runs.
     """
 
     child: ChildRun | None = None
+    plans = True
     body_lingers = False
     _stops_parents = _may_ask = False
     _steps: Steps | None = None
@@ -49,7 +51,7 @@ class RunContext(Context[Any]):
         self.scope, self.call_id = scope, call_id
         self.parent, self.store = scope.caller, scope.logs.store
         self.user, self.session = scope.key.user, scope.key.session
-        self.timers: list[Scheduled | Unscheduled] = []
+        self.timers: list[TimerChange] = []
 
     def for_parents(self) -> "RunContext":
         """The context for a parent's middleware, whose stop ends the turns above this one too."""
@@ -183,17 +185,21 @@ class RunContext(Context[Any]):
             key = f"{self.call_id}_{len(self.timers) + 1}"  # the same, should the call run again
         root = self.scope.root
         [notice] = await root.screen(root, [notice_of(text)])
-        return self._set(timer_of(notice, after, key, unless_reply, root.control.now()))
+        return await self._set(timer_of(notice, after, key, unless_reply, root.control.now()))
 
     async def unschedule(self, key: str) -> None:
-        self._set(Unscheduled(name_of("key", key)))
+        await self._set(Unscheduled(name_of("key", key)))
 
-    def _set(self, timer: Scheduled | Unscheduled) -> str:
-        if self.call_id:
-            (running_step(self.call_id) or self).timers.append(timer)
-        else:
-            self.scope.root.control.add(timer)
-        return timer.key
+    async def _set(self, change: TimerChange) -> str:
+        control = self.scope.root.control
+        if not self.call_id:
+            control.add(change)
+            return change.key
+        (running_step(self.call_id) or self).timers.append(change)
+        call = self.scope.state.turn.calls.get(self.call_id)
+        if self.plans and call and call.phase == "started" and control.commits:
+            await control.record(Planned(call.id, change))
+        return change.key
 
     async def step(self, name: str, function: Callable[..., Any], *args: Any) -> Any:
         return await self._resumable("ctx.step").step(name, function, args, self._step_lingers)
@@ -220,7 +226,9 @@ class RunContext(Context[Any]):
         is_allowed = call and call.start and (call.start.resumable or self._may_ask)
         if not (call and is_allowed and call.phase == "started"):
             raise InvalidInput(f"{what} works only in the body of a tool with resumable=True.")
-        self._steps = self._steps or Steps(call, self.scope.control, self.scope.root.control)
+        self._steps = self._steps or Steps(
+            call, self.scope.control, self.scope.root.control, self.timers
+        )
         return self._steps
 
     def outlived_by(self, thread: Callable[[], Awaitable[Any]], *, is_body: bool = True) -> None:

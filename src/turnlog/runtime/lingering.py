@@ -41,7 +41,7 @@ def linger(scope: Scope, call: Call, thread: Callable[[], Awaitable[Any]], is_bo
                 with suppress(Exception, Suspend):
                     await thread()
             elif outcome := await finder.by_waiting(thread):
-                await _report_late(scope, outcome)
+                await _report_late(scope, outcome, finder.sequels(outcome))
         finally:
             for lease in call_leases.lingering.pop(call.id, ()):
                 await lease.release()
@@ -62,7 +62,7 @@ def report_late(scope: Scope, outcome: Entry, sequels: Sequence[Entry]) -> None:
         _begin(_report_late(scope, outcome, sequels))
 
 
-async def _report_late(scope: Scope, outcome: Settled, sequels: Sequence[Entry] = ()) -> None:
+async def _report_late(scope: Scope, outcome: Settled, sequels: Sequence[Entry]) -> None:
     root = scope.root
     if root is not scope and root.control.children:  # its call is handed up when they have ended
         await asyncio.wait(root.control.children)

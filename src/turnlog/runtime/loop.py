@@ -29,12 +29,12 @@ class Loop:
 
     Attributes:
         restraint: Why it may call no model, if its caller lacks the turn's set-up.
-        operator_answered: The operator who has the session has given this run answers.
+        has_answers: This run was given answers, so their calls run even during a takeover.
         returned: A terminal call's id, and the very object that its tool returned.
     """
 
     restraint: steps.Restraint | None = None
-    operator_answered = False
+    has_answers = False
     returned: tuple[str, Any] | None = None
     _reviewed = -1  # the step whose results `after_acting` has seen
     _unreconciled: tuple[Unresolved, ...] = ()  # to be looked into before the model is asked
@@ -55,7 +55,7 @@ class Loop:
             supervisor.stage_requests()
             turn, restraint = state.turn, self.restraint
             if session.operator is not None and not restraint:
-                restraint = steps.Restraint(Stopped("stopped", TAKEN_OVER), self.operator_answered)
+                restraint = steps.Restraint(Stopped("stopped", TAKEN_OVER), self.has_answers)
             reviewed = not scope.hooks.after_acting or self._reviewed == turn.steps
             match step := steps.next_step(turn, scope.config.limits, reviewed, restraint):
                 case steps.CallModel() | steps.RunCalls() if scope.speaker != state.speaker:

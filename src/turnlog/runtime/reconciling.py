@@ -18,6 +18,7 @@ from turnlog.session.entries import Resolved, Settled
 from turnlog.session.messages import ToolCall
 from turnlog.session.state import Call
 from turnlog.session.text import to_json
+from turnlog.session.timers import planned_by
 from turnlog.tools.signals import OutcomeUnknown, Suspend, ToolError
 from turnlog.tools.tool import Tool, resolved
 
@@ -36,6 +37,7 @@ class Finder(ToolCallRunner):
         super().__init__(scope, call)
         self._tool, self._gates = tool, OpenGates(call, tool)
         self._json = deepcopy(call.ran_with)
+        self._ctx.plans = False
 
     async def by_reconcile(self, *, may_still_run: bool) -> Settled | None:
         """What the tool's `reconcile` says, if it says anything."""
@@ -46,7 +48,19 @@ class Finder(ToolCallRunner):
         if isinstance(outcome, Settled) and outcome.result.output is NOT_DONE:
             self.happened = False
             return outcome.replace(late=True)
-        return await self._passed_on()
+        if found := await self._passed_on():
+            await self._set_timers()
+        return found
+
+    async def _set_timers(self) -> None:
+        """Those that the body had planned, and those of `reconcile`, go with the result."""
+        root, timers = self._scope.root, self._ctx.timers
+        own = {timer.key for timer in timers}
+        timers[:0] = [plan for plan in planned_by(root.state, self.call.id) if plan.key not in own]
+        if self._scope.parent:
+            await self._hand_up_timers()
+        for timer in timers:
+            root.control.add(timer)
 
     async def by_waiting(self, body: Callable[[], Awaitable[Any]]) -> Settled | None:
         """How the body ends, whose thread has outlived its call."""

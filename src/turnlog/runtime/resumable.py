@@ -1,5 +1,6 @@
 """The steps and questions of a resumable tool, whose body is entered again and again."""
 
+import asyncio
 import inspect
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple, get_type_hints
 
 from turnlog.errors import InvalidInput
 from turnlog.runtime.scope import Control
-from turnlog.session.entries import Scheduled, Stepped, Unscheduled
+from turnlog.session.entries import Stepped, TimerChange
 from turnlog.session.result import copied
 from turnlog.session.state import Call
 from turnlog.threads import in_thread
@@ -23,7 +24,7 @@ class RunningStep(NamedTuple):
     """A step whose function runs. Its timers are stored as it ends, since it will not run again."""
 
     call_id: str
-    timers: list[Scheduled | Unscheduled]
+    timers: list[TimerChange]
 
 
 _running: ContextVar[RunningStep | None] = ContextVar("running_step", default=None)
@@ -46,8 +47,10 @@ class Question(Suspend):
 class Steps:
     """One entry into a body. A name that comes up again, as in a loop, is a further step."""
 
-    def __init__(self, call: Call, control: Control, root: Control) -> None:
-        self._call, self._control, self._root = call, control, root
+    def __init__(
+        self, call: Call, control: Control, root: Control, timers: list[TimerChange]
+    ) -> None:
+        self._call, self._control, self._root, self._timers = call, control, root, timers
         self._seen = Counter[tuple[str, str]]()
 
     async def step(
@@ -69,7 +72,8 @@ class Steps:
                     value = await function(*args)
                 else:
                     value = await resolved(await in_thread(lambda: function(*args), given_up))
-            except OutcomeUnknown:
+            except (OutcomeUnknown, asyncio.CancelledError):
+                self._timers += running.timers  # the step has no end, so they go with the call's
                 raise
             except Exception as error:
                 told = str(error) if isinstance(error, ToolError) else None

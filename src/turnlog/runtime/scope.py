@@ -52,6 +52,11 @@ class Control:
         return self.stop is not None and self.stop.reason != "stopped" and not self.stop.patient
 
     @property
+    def commits(self) -> bool:
+        """Whether what is recorded now will be committed. Work that resists a cancel runs on."""
+        return not (self.halted or self.abandoned)
+
+    @property
     def values(self) -> Values:
         """The working copy of `ctx.state`."""
         if self._values is None:

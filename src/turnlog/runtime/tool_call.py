@@ -304,6 +304,7 @@ class ToolCallRunner:
                 raise value
         except NotDone:
             if not may_still_run:
+                self._ctx.timers.clear()
                 self._settle("error", output=NOT_DONE)
         except (*_FAILURES, Suspend):
             logger.exception("Could not reconcile %s (%s)", tool.name, self.call.id)

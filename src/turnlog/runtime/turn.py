@@ -245,7 +245,7 @@ class TurnRunner:
         if admission.action in ("recall", "keep", "give_up"):
             await self._finish_at_once(admission)
         else:
-            self.phase, self._loop.operator_answered = "running", bool(admission.answers)
+            self.phase, self._loop.has_answers = "running", bool(admission.answers)
             for call in writer.state.turn.calls.values():
                 if call.answer is not None:  # a terminal call's held text, perhaps provided now
                     self.events.expect(call.id)

@@ -22,6 +22,7 @@ from turnlog.session.history import rewind, standing, start_of
 from turnlog.session.state import Call, State
 from turnlog.session.steps import closing
 from turnlog.session.subagents import with_account
+from turnlog.session.timers import heard
 from turnlog.session.usage import Usage
 from turnlog.stores.pages import read_range
 from turnlog.stores.protocol import INBOX, Key
@@ -63,7 +64,7 @@ class Writer:
         state = self.state
         match command:
             case c.Steer():
-                self.journal.stage(e.Said(command.message))
+                self._hear(e.Said(command.message))
             case c.Annotate():
                 self.journal.stage(command.entry)
             case c.Book():
@@ -75,7 +76,7 @@ class Writer:
             case c.Queue():
                 self._queue(command)
             case c.SetTimer(entry=entry):
-                if isinstance(entry, e.Scheduled) or entry.key in state.timers:
+                if isinstance(entry, e.Scheduled) or entry.key in state.timers | state.planned:
                     self.journal.stage(entry)
             case c.Report():
                 self.journal.stage_all(reported_entries(state, command))
@@ -168,6 +169,9 @@ class Writer:
             except StoreError as error:  # the commands keep, and the next writer reads them
                 logger.warning("Could not read the inbox of %r: %s", self.key.session, error)
 
+    def _hear(self, *messages: e.Said | e.Queued) -> None:
+        self.journal.stage_all(heard(self.state, messages))
+
     def _queue(self, command: c.Queue) -> None:
         state, key = self.state, command.key
         if key in state.keys or (key is not None and any(q.key == key for q in state.backlog)):
@@ -176,11 +180,11 @@ class Writer:
             if message.role == "system" and state.turn.status != "running" and not state.backlog:
                 self.journal.stage(e.Said(message, key, wakes=True))
             else:
-                self.journal.stage(e.Queued(message, key, command.setup))
+                self._hear(e.Queued(message, key, command.setup))
             key = None
 
     def _append(self, command: c.Append) -> None:
-        self.journal.stage_all(e.Said(message, command.key) for message in command.messages)
+        self._hear(*(e.Said(message, command.key) for message in command.messages))
         values = Values(self.state.values)
         for name, value in command.values.items():
             values[name] = value

@@ -1,6 +1,7 @@
 """What a caller may see and answer. Everything that leaves the server passes through a `View`."""
 
 from collections.abc import Collection, Iterable
+from copy import copy
 from dataclasses import dataclass
 from typing import Any, Literal, assert_never
 
@@ -22,6 +23,7 @@ from turnlog import (
 from turnlog import events as ev
 from turnlog.server.access import Caller, is_names
 from turnlog.server.errors import HTTPError
+from turnlog.session.answers import is_shut_out
 from turnlog.session.text import to_json
 
 Tools = Collection[str] | Literal[True]
@@ -102,6 +104,13 @@ class View:
     def __init__(self, policy: Policy, caller: Caller) -> None:
         self.caller = caller
         self._policy = _EVERYTHING if caller.operator else policy
+        self._holder: str | None = None
+
+    def during(self, operator: str | None) -> "View":
+        """The view of a session that this operator has taken over, or that nobody has."""
+        view = copy(self)
+        view._holder = operator
+        return view
 
     def may(self, verb: Verb) -> bool:
         """Whether the caller may do this to a session that they reach."""
@@ -112,6 +121,10 @@ class View:
         if wait.role is not None:
             return self.caller.holds(wait.role, wait.user)
         return is_for_client(wait) or _among(wait.name, self._policy.answer)
+
+    def is_answerable(self, wait: Pending) -> bool:
+        """Whether the caller may answer this wait, and no takeover stands in the way."""
+        return self.may_answer(wait) and not is_shut_out(self.caller.user, wait, self._holder)
 
     def may_edit(self, wait: Pending) -> bool:
         """Whether the caller may approve this wait with other arguments."""
@@ -171,9 +184,7 @@ class View:
     def durable(self, event: ev.Durable) -> ev.Durable | None:
         """`event`, for one that is in the log."""
         match event:
-            case ev.TurnStarted():
-                return event if self.caller.operator else event.replace(timers=())
-            case ev.TurnResumed() | ev.RewindEvent() | ev.HandbackEvent():
+            case ev.TurnStarted() | ev.TurnResumed() | ev.RewindEvent() | ev.HandbackEvent():
                 return event
             case ev.RatingEvent():  # an operator's opinion is not for the user
                 return event if self.caller.operator or event.by is None else None

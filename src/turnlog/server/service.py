@@ -225,7 +225,7 @@ class Relay:
 def _is_of_a_turn(event: Event) -> bool:
     if event.type == "turn_finished":
         return event.result.reason != "taken_over"
-    return event.type != "message"
+    return event.type not in ("message", "unscheduled")
 
 
 def _shutting_down() -> HTTPError:

@@ -6,12 +6,13 @@ from typing import Literal
 from turnlog.errors import InvalidAnswer, InvalidInput, PendingCalls, TakenOver
 from turnlog.session import entries as e
 from turnlog.session.answering import Vet, answer_entries, answers_for, is_late, new_answers
-from turnlog.session.answers import Answer, Pending, Resolve, answers_to
+from turnlog.session.answers import Answer, Pending, Resolve, answers_to, is_shut_out
 from turnlog.session.commands import UNNAMED, Submit
 from turnlog.session.messages import Record
 from turnlog.session.result import located
 from turnlog.session.state import State, Turn
 from turnlog.session.steps import closed, closing, settled
+from turnlog.session.timers import heard
 
 MAX_CRASHES = 3
 
@@ -88,13 +89,13 @@ class Admission(Record, frozen=True):
             yield from closing(turn, e.Stopped("cancelled", _SUPERSEDED))
         if self.action in ("begin", "supersede"):
             yield self._began(state)
-        yield from self.said
+        is_held = self.action == "resume" and bool(turn.pending)
+        yield from heard(state, [s.replace(held=True) for s in self.said] if is_held else self.said)
 
     def _began(self, state: State) -> e.Began:
         submit, overlaps = self.submit, bool(state.background or state.backlog)
-        timers = tuple(key for key, timer in state.timers.items() if timer.unless_reply)
         number = state.turn.number + 1
-        return e.Began(number, submit.agent, submit.fingerprint, self.setup, overlaps, timers)
+        return e.Began(number, submit.agent, submit.fingerprint, self.setup, overlaps)
 
     def _resumed(self, turn: Turn, cause: e.Cause) -> e.Resumed:
         submit = self.submit
@@ -199,8 +200,11 @@ def _check_answers(
     turn, answers = state.turn, [answer for answer in news if not isinstance(answer, Resolve)]
     if not answers:
         return
-    if state.operator is not None and any(answer.by != state.operator for answer in answers):
-        raise TakenOver(state.operator)
+    if state.operator is not None:
+        for wait in located(state.pending, *where):
+            givers = (answer.by for answer in answers if answers_to(wait, answer))
+            if any(is_shut_out(by, wait, state.operator) for by in givers):
+                raise TakenOver(state.operator)
     if submit.agent != turn.agent and UNNAMED not in (submit.agent, turn.agent):
         raise InvalidAnswer(
             f"The agent {turn.agent!r} waits for this answer, and {submit.agent!r} would finish "

@@ -168,6 +168,11 @@ class Unresolved(Record, frozen=True):
     user: str = ""
 
 
+def is_shut_out(by: str | None, wait: Pending, operator: str | None) -> bool:
+    """Whether a takeover keeps this person from a wait. The user's own consent stays theirs."""
+    return operator not in (None, by) and (wait.role, wait.user) != ("user", by)
+
+
 def answers_to(wait: Pending, answer: Answer) -> bool:
     """Whether an answer names this wait. A result may name the call, whose id the tool knew."""
     names_call = isinstance(answer, Provide) and wait.kind == "external"

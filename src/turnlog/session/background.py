@@ -1,22 +1,19 @@
-"""What happens to a session beside its turns: timers, reminders, and calls in the background."""
+"""What happens to a session beside its turns: what comes due, and calls in the background."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
 from turnlog.session import entries as e
+from turnlog.session import timers
 from turnlog.session.answering import answer_entries
 from turnlog.session.answers import Answer, Resolve
 from turnlog.session.commands import Report
-from turnlog.session.messages import Message, Text, new_id
 from turnlog.session.state import State
 from turnlog.session.steps import closed
 
 
 def due_entries(state: State, now: float) -> Iterator[e.Entry]:
     """Fire the timers, and give the reminders, whose time has come."""
-    for timer in sorted(state.timers.values(), key=lambda timer: timer.due):
-        if timer.due <= now:
-            yield e.Unscheduled(timer.key, fired=True)
-            yield e.Said(Message("system", (Text(timer.text),), new_id("msg")), wakes=True)
+    yield from timers.fired(state, now)
     for wait in state.pending:
         is_due = wait.remind_at is not None and wait.remind_at <= now
         if is_due and wait.id not in state.reminded and not wait.expired(now):
@@ -28,6 +25,7 @@ def aside_entries(state: State, answers: Sequence[Answer], now: float) -> Iterat
     for answer in answers:
         if isinstance(answer, Resolve):
             yield e.Resolved(answer, state.unresolved[answer.id].name)
+            yield from timers.planned_by(state, answer.id) if answer.happened else ()
     for call in list(state.background.values()):
         yield from answer_entries(call, answers, now)
 
@@ -67,5 +65,5 @@ def fork_entries(state: State) -> Iterator[e.Entry]:
     yield from cancelled_entries(state, list(state.background))
     yield from [e.Unscheduled(key) for key in state.timers]
     yield from [e.Said(queued.message, queued.key) for queued in state.backlog]
-    if state.woken or state.next_setup or state.put_off:
+    if state.woken or state.next_setup or state.put_off or state.planned:
         yield e.Forked()

@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 from turnlog.session.answers import Answer
-from turnlog.session.entries import Entry, Rated, Scheduled, TurnSetup, Unscheduled
+from turnlog.session.entries import Entry, Rated, TimerChange, TurnSetup
 from turnlog.session.messages import Message, Record
 from turnlog.session.usage import Usage
 
@@ -79,7 +79,7 @@ class SetTimer(Record, frozen=True, tag="timer"):
     """Set a timer, or drop one."""
 
     log_id: str
-    entry: Scheduled | Unscheduled
+    entry: TimerChange
 
 
 class Report(Record, frozen=True, tag="report"):

@@ -177,10 +177,14 @@ class Projection:
         self._supplied: MessageItem | None = None  # a last message that may be a middleware's
         self._owners: dict[str, str] = {}  # the background call that each such wait is within
         self._held: dict[str, MessageItem] = {}  # by their own id; if queued, by their message's
-        self._timers: dict[str, None] = {}  # the keys of those that a user's message drops
         self._knows_reply = False  # so that a `reply` of None is not just for lack of events
         for event in events:
             self.apply(event)
+
+    @property
+    def open_waits(self) -> list[WaitItem]:
+        """The waits that have not ended, as far as the events have told."""
+        return list(self._waits.values())
 
     def apply(self, event: ev.Durable) -> list[Item]:
         """Take in the next event. Returns the items that it added or changed, as they now are."""
@@ -190,7 +194,7 @@ class Projection:
             case ev.QueuedEvent(message=message):
                 item = MessageItem(*self._head("message", event), message, held="turn")
                 self._held[message.id] = item
-                return [item, *self._drop_timers(event)]
+                return [item]
             case ev.ToolCallEvent(id=id):
                 head = self._head("call", event)
                 self._calls[id] = CallItem(*head, id, event.name, event.args, event.terminal)
@@ -199,7 +203,6 @@ class Projection:
                 return self._settled(event)
             case ev.TurnStarted():
                 self.turn, self.reply, self._knows_reply = event.turn, None, True
-                self._timers = dict.fromkeys(event.timers)
                 return [StartItem(*self._head("start", event), "start", event.overlaps)]
             case ev.TurnResumed():
                 self.turn = event.turn
@@ -258,13 +261,12 @@ class Projection:
 
     def _heard(self, item: MessageItem, event: ev.MessageEvent) -> list[Item]:
         id = event.message.id
-        queued = self._held.pop(id) if id in self._held and self._held[id].held == "turn" else None
-        if queued:
-            item = item.replace(id=queued.id)
+        if _is_queued(self._held.get(id)):
+            item = item.replace(id=self._held.pop(id).id)
         if self._waits and self._waits_of(None):
             item = item.replace(held="wait")
             self._held[item.id] = item
-        return [item] if queued else [item, *self._drop_timers(event)]
+        return [item]
 
     def _release(self) -> list[Item]:
         """The messages behind a wait go to the model once the turn has no open call."""
@@ -275,18 +277,9 @@ class Projection:
 
     def _timer(self, event: ev.ScheduledEvent | ev.UnscheduledEvent) -> TimerItem:
         head = self._head("timer", event)
-        self._timers.pop(event.key, None)
         if isinstance(event, ev.UnscheduledEvent):
             return TimerItem(*head, event.key, "fired" if event.fired else "dropped")
-        if event.unless_reply:
-            self._timers[event.key] = None
         return TimerItem(*head, event.key, "set", event.text, event.due, event.unless_reply)
-
-    def _drop_timers(self, event: ev.MessageEvent | ev.QueuedEvent) -> list[Item]:
-        if event.message.role != "user":
-            return []
-        keys, self._timers = self._timers, {}
-        return [TimerItem(*self._head(f"timer:{key}", event), key, "dropped") for key in keys]
 
     def _settled(self, event: ev.ToolResultEvent) -> list[Item]:
         call = self._calls.pop(event.id, None)

@@ -55,8 +55,6 @@ class Began(_Entry, frozen=True):
 
     Attributes:
         overlaps: A background call or a queued message from before it is still open.
-        timers: The keys of those that a user's message would drop. With `overlaps`, it is all that
-            a reader who begins here has to know of earlier entries.
     """
 
     turn: int
@@ -64,7 +62,6 @@ class Began(_Entry, frozen=True):
     fingerprint: str | None = None
     setup: TurnSetup | None = None
     overlaps: bool = False
-    timers: tuple[str, ...] = ()
 
 
 class Resumed(_Entry, frozen=True):
@@ -83,12 +80,14 @@ class Resumed(_Entry, frozen=True):
 class Said(_Entry, frozen=True):
     """A message from outside. While calls are open it is queued behind them.
 
-    If it `wakes` the agent, any worker begins a turn for it.
+    If it `wakes` the agent, any worker begins a turn for it. So it does for one that is `held`
+    behind a wait, should that turn be cancelled before the model has read it.
     """
 
     message: Message
     key: str | None = None
     wakes: bool = False
+    held: bool = False
 
 
 class Queued(_Entry, frozen=True):
@@ -383,6 +382,19 @@ class Unscheduled(_Entry, frozen=True):
     fired: bool = False
 
 
+TimerChange = Scheduled | Unscheduled
+
+
+class Planned(_Entry, frozen=True):
+    """A running call has set or dropped a timer, which takes effect with the call's result.
+
+    This is kept in case a crash cuts the call off, and it is then found to have happened.
+    """
+
+    call: str
+    change: TimerChange
+
+
 class Overdue(_Entry, frozen=True):
     """A wait has gone unanswered for its `remind_after`."""
 
@@ -397,7 +409,7 @@ Entry = (
     Began | Resumed | Said | Replied | Reminded | Started | Waited | Answered | Woken | Settled
     | Stopped | Ended | Stored | Spent | Compacted | Withheld | Rewound | Fetched | Assigned
     | Labeled | Rated | Redacted | Queued | Stepped | Deferred | Orphaned | Resolved | HandedOff
-    | Scheduled | Unscheduled | Overdue | Forked
+    | Scheduled | Unscheduled | Planned | Overdue | Forked
 )  # fmt: skip
 
 
@@ -430,7 +442,7 @@ _NEEDS_FORMAT_2: dict[type, Callable[[Any], object]] = {
     Compacted: lambda entry: entry.redacted,
     **dict.fromkeys((Assigned, Labeled, Rated, Redacted, Queued, Stepped, Deferred), _always),
     **dict.fromkeys((Orphaned, Resolved, HandedOff, Scheduled, Unscheduled, Overdue), _always),
-    Forked: _always,
+    **dict.fromkeys((Planned, Forked), _always),
 }
 
 

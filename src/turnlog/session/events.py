@@ -36,17 +36,11 @@ class DurableEvent(_Event, frozen=True):
 
 
 class TurnStarted(DurableEvent, frozen=True):
-    """A new turn begins.
-
-    Attributes:
-        overlaps: A background call or a queued message from before it is still open.
-        timers: The keys of those that are set, and that a user's message would drop.
-    """
+    """A new turn begins. If it `overlaps`, a background call or a queued message is still open."""
 
     turn: int
     agent: str
     overlaps: bool = False
-    timers: tuple[str, ...] = ()
     type: Literal["turn_started"] = "turn_started"
 
 
@@ -225,7 +219,7 @@ class ScheduledEvent(DurableEvent, frozen=True):
 
 
 class UnscheduledEvent(DurableEvent, frozen=True):
-    """A timer has `fired`, or was dropped by name."""
+    """A timer has `fired`, or was dropped: by name, or by a user's message."""
 
     key: str
     fired: bool
@@ -356,7 +350,7 @@ def events_of(entry: e.Entry, position: int, user: str, session: str) -> list[Du
             more = (r.partial, r.edited_args, r.client)
             return [ToolResultEvent(*(*head, *fields, entry.started_at, *more))]
         case e.Began():
-            return [TurnStarted(*head, entry.turn, entry.agent, entry.overlaps, entry.timers)]
+            return [TurnStarted(*head, entry.turn, entry.agent, entry.overlaps)]
         case e.Ended():
             result = entry.result.located(user, session)
             finished = TurnFinished(seq + 1, *head[1:], result)

@@ -13,6 +13,7 @@ from turnlog.session.sent import advance
 from turnlog.session.sources import still_cited
 from turnlog.session.state import Call, State, Turn
 from turnlog.session.steps import TAKEN_OVER
+from turnlog.session.timers import is_a_reply
 
 TITLE_LENGTH = 80
 
@@ -94,6 +95,8 @@ def _began(state: State, entry: e.Began) -> None:
     state.unanswered, state.woken, state.next_setup = False, False, None
     if not state.background:
         state.handed_up = ()
+        if state.planned:
+            _keep_plans(state, lambda plan: plan.call in state.unresolved)
 
 
 def _resumed(state: State, entry: e.Resumed) -> None:
@@ -118,10 +121,11 @@ def _said(state: State, entry: e.Said) -> None:
     )
     show(state, message, wakes=entry.wakes or message.role == "user")
     state.woken |= entry.wakes
+    turn.holds_message |= entry.held
+    if state.planned:
+        _drop_plans_answered_by(state, entry)
     if state.backlog and state.backlog[0].message.id == message.id:
         del state.backlog[0]
-    elif state.timers:
-        _drop_timers_answered_by(state, message)
     if turn.status == "over":
         state.unanswered = message.role == "user"
     if entry.key is not None:
@@ -132,14 +136,18 @@ def _said(state: State, entry: e.Said) -> None:
 
 
 def _queued(state: State, entry: e.Queued) -> None:
+    _drop_plans_answered_by(state, entry)
     state.backlog.append(entry)
     state.next_setup = state.next_setup or entry.setup
-    _drop_timers_answered_by(state, entry.message)
 
 
-def _drop_timers_answered_by(state: State, message: Message) -> None:
-    if message.role == "user":
-        state.timers = {key: timer for key, timer in state.timers.items() if not timer.unless_reply}
+def _drop_plans_answered_by(state: State, entry: e.Said | e.Queued) -> None:
+    if is_a_reply(state, entry):
+        _keep_plans(state, lambda plan: not getattr(plan.change, "unless_reply", False))
+
+
+def _keep_plans(state: State, is_kept: Callable[[e.Planned], bool]) -> None:
+    state.planned = {key: plan for key, plan in state.planned.items() if is_kept(plan)}
 
 
 def _replied(state: State, entry: e.Replied) -> None:
@@ -153,7 +161,8 @@ def _replied(state: State, entry: e.Replied) -> None:
     advance(state.prompts, entry.sent)
     turn.steps += 1
     turn.usage += entry.itemized_usage
-    turn.unseen, turn.crashes, turn.speaker, state.woken = False, 0, state.turn.in_charge, False
+    turn.unseen = turn.holds_message = state.woken = False
+    turn.crashes, turn.speaker = 0, turn.in_charge
     state.messages.append(_as_shown(message))
     if not message.interrupted:  # which the provider did not count
         state.context_tokens, state.refused = entry.usage.total_tokens, ()
@@ -177,6 +186,8 @@ def _ended(state: State, entry: e.Ended) -> None:
     require(all(c.phase != "started" for c in turn.open_calls), "A running call must settle.")
     turn.status, turn.result, turn.crashes = "suspended" if suspended else "over", entry.result, 0
     state.ends[turn.number] = state.version + 1
+    if turn.holds_message and entry.result.reason == "cancelled":
+        state.woken, state.next_setup = True, state.next_setup or turn.setup
     if entry.refused:
         new = takewhile(lambda message: message.role != "assistant", reversed(state.messages))
         state.refused += tuple(m.id for m in new if m.id and m.id not in state.refused)
@@ -246,6 +257,8 @@ def _withheld(state: State, entry: e.Withheld) -> None:
 
 def _rewound(state: State, entry: e.Rewound) -> None:
     state.messages = [*state.messages[: entry.keep], *entry.messages]
+    if state.turn.holds_message:  # which is taken back, so no turn is owed for it
+        state.woken, state.next_setup = False, None
     state.turn = Turn(state.turn.number, state.turn.agent, state.turn.fingerprint)
     state.unanswered, state.context_tokens, state.refused = False, 0, ()
     state.turn.in_charge = entry.agent
@@ -262,6 +275,7 @@ def _handed_off(state: State, entry: e.HandedOff) -> None:
 
 def _scheduled(state: State, entry: e.Scheduled) -> None:
     state.timers[entry.key] = entry
+    state.planned.pop(entry.key, None)
     if entry.call:
         state.handed_up += ((entry.call, entry.key),)
 
@@ -269,6 +283,12 @@ def _scheduled(state: State, entry: e.Scheduled) -> None:
 def _unscheduled(state: State, entry: e.Unscheduled) -> None:
     require(entry.key in state.timers or not entry.fired, "Only a timer that is set can fire.")
     state.timers.pop(entry.key, None)
+    if not entry.fired:
+        state.planned.pop(entry.key, None)
+
+
+def _planned(state: State, entry: e.Planned) -> None:
+    state.planned[entry.change.key] = entry
 
 
 def _overdue(state: State, entry: e.Overdue) -> None:
@@ -277,7 +297,7 @@ def _overdue(state: State, entry: e.Overdue) -> None:
 
 
 def _forked(state: State, entry: e.Forked) -> None:
-    state.woken, state.next_setup, state.put_off = False, None, 0
+    state.woken, state.next_setup, state.put_off, state.planned = False, None, 0, {}
 
 
 _RUNNING, _OVER = {"running"}, {"over"}
@@ -313,6 +333,7 @@ _RULES: dict[type, tuple[Callable[[State, Any], None], set[str]]] = {
     e.HandedOff: (_handed_off, _RUNNING),
     e.Scheduled: (_scheduled, _ANY),
     e.Unscheduled: (_unscheduled, _ANY),
+    e.Planned: (_planned, _ANY),
     e.Overdue: (_overdue, _ANY),
     e.Forked: (_forked, _OVER),
     e.Assigned: (_assigned, _ANY),

@@ -5,7 +5,16 @@ from typing import Any, Literal
 from msgspec import Struct, field
 
 from turnlog.session.answers import Answer, Approve, Pending, Unresolved
-from turnlog.session.entries import Queued, Scheduled, Started, Stepped, Stopped, TurnSetup, Waited
+from turnlog.session.entries import (
+    Planned,
+    Queued,
+    Scheduled,
+    Started,
+    Stepped,
+    Stopped,
+    TurnSetup,
+    Waited,
+)
 from turnlog.session.messages import Message, Record, ToolCall, ToolResult, Usage
 from turnlog.session.result import Result
 from turnlog.session.sent import Prompt
@@ -126,6 +135,7 @@ class Turn(Struct):
         reply: The model's latest reply, which `finish` and `calls` belong to.
         open: How many of those calls have no result.
         unseen: Whether the model has yet to see something that was said to it.
+        holds_message: One of those things is a message that was held behind a wait.
         cut_off: Calls that ended `unknown`, here or in a sub-agent, and may not be repeated.
         in_charge: The agent that the session has been handed to, unless that is the first.
         speaker: The one that was in charge when `reply` was written.
@@ -146,6 +156,7 @@ class Turn(Struct):
     calls: dict[str, Call] = {}
     open: int = 0
     unseen: bool = False
+    holds_message: bool = False
     reminders: int = 0
     silences: int = 0
     speaker: str | None = None
@@ -197,6 +208,7 @@ class State(Struct):
         backlog: Messages that came while a turn ran, and follow it.
         woken: Something has come that the model has yet to be asked about.
         next_setup: The set-up that came with the backlog or a background result.
+        planned: By timer, the changes that calls have made and that are not in effect yet.
         handed_up: The call and the key of each timer from a sub-agent that may still be running.
         reminded: The waits whose reminder has been given.
         fixed: The names of the labels that cannot be changed.
@@ -224,6 +236,7 @@ class State(Struct):
     background: dict[str, Call] = {}
     unresolved: dict[str, Unresolved] = {}
     timers: dict[str, Scheduled] = {}
+    planned: dict[str, Planned] = {}
     handed_up: tuple[tuple[str, str], ...] = ()
     backlog: list[Queued] = []
     woken: bool = False

@@ -34,6 +34,7 @@ class Context:
         """Read the log anew, by default its latest turns."""
         async with self.connection.reading():
             self.log, self.head, self.turn = await read_until(self.service.agent, self.key, enough)
+        self.view = self.view.during(self.turn.operator)
         self.tasks = Tasks(self.key.session, self.view, self.log.events)
 
     async def task(self, turn: int) -> Task | None:

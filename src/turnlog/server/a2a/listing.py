@@ -28,12 +28,13 @@ async def list_tasks(params: ListParams, connection: Connection, service: Servic
     total = 0
 
     async def take(session: str) -> int:
-        events = []
+        events, operator = [], None
         with suppress(UnknownSession):
             events = await agent.events(session, user=user)
+            operator = (await agent.latest_turn(session, user=user)).operator
         tasks = [
             task
-            for task in Tasks(session, view, events).values()
+            for task in Tasks(session, view.during(operator), events).values()
             if (any_state or task.state == params.status) and task.at >= (since or 0)
         ]
         page.extend(task for task in tasks if _rank(task) < before)

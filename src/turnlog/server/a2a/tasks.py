@@ -143,7 +143,7 @@ class Task:
             role=wait.role,
             schema=wait.schema,
             expiresAt=wait.expires_at and datetime.fromtimestamp(wait.expires_at, UTC),
-            answerable=self.view.may_answer(wait),
+            answerable=self.view.is_answerable(wait),
         )
 
     def _keep(self, id: str, parts: list[Json], **fields: Any) -> None:

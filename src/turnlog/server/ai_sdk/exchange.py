@@ -55,6 +55,7 @@ async def history(connection: Connection, service: Service) -> Response:
     async with connection.reading():
         with suppress(UnknownSession):
             events = await service.agent.events(chat, user=caller.user)
+            view = view.during((await service.agent.latest_turn(chat, user=caller.user)).operator)
         transcript = Transcript(view, Conversation(view.events(events)).items)
     messages = transcript.messages + transcript.queued
     return Json([message.json() for message in messages if message.parts])
@@ -325,6 +326,7 @@ class Exchange:
     async def _read(self, enough: Callable[[Thread], bool]) -> None:
         async with self._connection.reading():
             self._log, self._head, self._turn = await read_until(self._agent, self._key, enough)
+        self._view = self._view.during(self._turn.operator)
 
     def _prime(self) -> Transcript:
         """Have the encoder go on from what was read."""

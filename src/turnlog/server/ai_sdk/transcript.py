@@ -123,7 +123,7 @@ class Transcript:
 
     def _waited(self, item: WaitItem) -> Iterator[Json]:
         wait, is_new = item.wait, f"wait:{item.id}" not in self.homes
-        answerable = self._view.may_answer(wait)
+        answerable = self._view.is_answerable(wait)
         asked = self._asked.get(wait.call_id)
         if answerable and (self._fits_its_call(item) if is_new else asked and asked.id == item.id):
             self._asked[wait.call_id] = item

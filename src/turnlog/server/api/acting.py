@@ -16,6 +16,7 @@ from turnlog import (
     Message,
     Provide,
     Resolve,
+    Result,
     RunOptions,
     TakenOver,
     UnknownSession,
@@ -75,6 +76,7 @@ class _Receipt:
 
     def __init__(self, call: Call) -> None:
         self.accepted, self.begun = Accepted(call.key.session), False
+        self.result: Result[Any] | None = None
         self._view, self._first = call.view, 0
 
     @property
@@ -95,6 +97,7 @@ class _Receipt:
                     self.accepted = Accepted(event.session, None, self._first)
                 elif not self.begun:
                     self.accepted = Accepted(event.session, event.result.turn, _before(event))
+                self.result = event.result
                 self.accepted.result = ending_of(event.result, self._view)
 
 
@@ -113,6 +116,8 @@ async def _begin(
     except HTTPError as refusal:
         if not (receipt.is_stored and refusal.status == 503):  # to try again would say it twice
             raise
+    if (ended := receipt.result) and ended.pending:
+        receipt.accepted.result = ending_of(ended, await call.session_view())
     return receipt.accepted
 
 
@@ -262,9 +267,17 @@ class Cancelled(Struct):
 
 @operations.at("POST", "/sessions/{session}/cancel")
 async def cancel_turn(call: Call, query: Cancelling) -> Cancelled:
-    """Cancel the turn that runs or waits, on whatever replica. Background calls go on."""
+    """Cancel the turn that runs or waits, on whatever replica. Background calls go on.
+
+    A message that was held behind its waits is then answered.
+    """
     background = query.background if query.call is None else [query.call]
-    return Cancelled(await call.agent.cancel(**call.where, background=background))
+    cancelled = await call.agent.cancel(**call.where, background=background)
+    turn = await call.agent.latest_turn(**call.where)
+    if cancelled and turn.status == "over" and turn.owes_turn:
+        with suppress(HTTPError):  # the cancel stands, and a sweep begins the turn
+            await _begin(call, wait=False)
+    return Cancelled(cancelled)
 
 
 @operations.at("POST", "/sessions/{session}/steer", 204)

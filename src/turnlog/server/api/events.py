@@ -56,14 +56,11 @@ class Ending(Struct):
     sources: tuple[Source, ...]
 
 
-def wait_of(wait: Pending, view: View, operator: str | None = None) -> Wait:
-    """A wait, as this caller is told of it. An `operator` who has the session alone may answer."""
-    is_open = operator in (None, view.caller.user)
-    return Wait(
-        **asdict(view.wait(wait)),
-        answerable=is_open and view.may_answer(wait),
-        editable=is_open and view.may_edit(wait),
-    )
+def wait_of(wait: Pending, view: View) -> Wait:
+    """A wait, as this caller is told of it."""
+    answerable = view.is_answerable(wait)
+    editable = answerable and view.may_edit(wait)
+    return Wait(**asdict(view.wait(wait)), answerable=answerable, editable=editable)
 
 
 def ending_of(result: Result[Any], view: View) -> Ending:
@@ -177,10 +174,7 @@ class HandedOff(_Event, tag="agent.handed_off"):
 
 
 class TimerChanged(_Event, tag="session.timer"):
-    """A timer is set, has fired, or is dropped by name. Only operators get it.
-
-    A user's message drops those that have `unless_reply`, with no event of this kind.
-    """
+    """A timer is set, has fired, or is dropped. Only operators get it."""
 
     key: str
     status: Literal["set", "fired", "dropped"]
@@ -309,10 +303,13 @@ def seq_before(event_id: int) -> int:
 
 
 class SessionEvents:
-    """Encodes a log for one caller, from just past the id `after`."""
+    """Encodes a log for one caller, from just past the id `after`.
 
-    def __init__(self, view: View, after: int) -> None:
-        self.view, self.after = view, after
+    The view knows who has the session as of the id `head`, and learns of later takeovers.
+    """
+
+    def __init__(self, view: View, after: int, head: int) -> None:
+        self.view, self.after, self._head = view, after, head
         self._projection = Projection()
 
     async def look_back(self, sessions: Sessions, key: Key) -> list[ev.Durable]:
@@ -326,6 +323,10 @@ class SessionEvents:
         if (shown := self.view.durable(event)) is None:
             return [], []
         items, found = self._projection.apply(shown), []
+        if isinstance(event, ev.TakeoverEvent | ev.HandbackEvent):
+            items += self._projection.open_waits  # since others may answer them now
+            if event.seq * STRIDE > self._head:
+                self.view = self.view.during(getattr(event, "by", None))
         first = -1 if isinstance(event, ev.TurnFinished) else 0  # a revision precedes the end
         for place, each in enumerate(_mapped(shown, items, self.view), first):
             if each and (event_id := event.seq * STRIDE + place) > self.after:

@@ -96,7 +96,7 @@ async def _items(call: Call, rows: list[Row]) -> list[InboxItem]:
             wait = subject if isinstance(subject, Pending) else None
             items[key, id] = InboxItem(
                 id, kind, since, key.user, key.session, title, operator,
-                wait=wait_of(wait, call.view, operator) if wait else None,
+                wait=wait_of(wait, call.view.during(operator)) if wait else None,
                 unknown=subject if isinstance(subject, Unresolved) else None,
                 message=subject.text if isinstance(subject, Message) else None,
             )  # fmt: skip

@@ -159,7 +159,7 @@ def item_of(item: c.Item, view: View) -> Item:
                 item.started_at, item.settled_at, item.background,
             )  # fmt: skip
         case c.WaitItem():
-            wait = wait_of(item.wait, view)
+            wait = wait_of(item.wait, view if item.status == "open" else view.during(None))
             return WaitItem(*head, wait, item.status, item.answer, item.ended_at)
         case c.SummaryItem():
             return SummaryItem(*head, item.summary)

@@ -92,6 +92,10 @@ class Call:
         if not self.view.may(verb):
             self.require_operator(f"{verb}, unless the policy has {verb}=True")
 
+    async def session_view(self) -> View:
+        """The caller's view of the session, which an operator may have taken over."""
+        return self.view.during((await self.agent.latest_turn(**self.where)).operator)
+
     def require_operator(self, action: str) -> None:
         if not self.caller.operator:
             raise HTTPError(403, "forbidden", f"Only an operator may {action}.")

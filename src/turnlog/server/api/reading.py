@@ -76,7 +76,7 @@ async def list_waiting(call: Call, query: Amount) -> Waits:
     for user, session in holders:
         with suppress(UnknownSession):
             holders[user, session] = (await call.agent.latest_turn(session, user=user)).operator
-    return Waits([wait_of(wait, call.view, holders[wait.user, wait.session]) for wait in found])
+    return Waits([wait_of(w, call.view.during(holders[w.user, w.session])) for w in found])
 
 
 class Session(Struct):
@@ -111,15 +111,13 @@ async def get_session(call: Call) -> Session:
     """Say where a session stands."""
     head, _ = await _head(call, call.key)
     turn = await call.agent.latest_turn(**call.where)
+    view = call.view.during(turn.operator)
     return Session(
         **call.where,
         status=_STATUS[turn.status],
         turn=turn.number,
-        pending=[
-            wait_of(wait, call.view, turn.operator)
-            for wait in (*turn.background_pending, *turn.pending)
-        ],
-        result=ending_of(turn.result, call.view) if turn.result else None,
+        pending=[wait_of(wait, view) for wait in (*turn.background_pending, *turn.pending)],
+        result=ending_of(turn.result, view) if turn.result else None,
         operator=turn.operator,
         allowed=[verb for verb in get_args(Verb) if call.view.may(verb)],
         background=turn.background,
@@ -175,7 +173,8 @@ async def get_conversation(call: Call, query: Earlier) -> ConversationPage:
         earlier = range(len(items) - query.limit, 0, -1)
         if start := next((place for place in earlier if begins_afresh(items[place])), 0):
             break
-    page = [item_of(item, call.view) for item in items[start:]]
+    view = await call.session_view()
+    page = [item_of(item, view) for item in items[start:]]
     return ConversationPage(page, items[start].seq if start else None, head, log_id)
 
 
@@ -196,7 +195,7 @@ async def list_events(call: Call, query: Paging) -> EventPage:
     """Read a page of session events."""
     key, seq, size = _log(call, query), seq_before(query.after), query.limit + 2
     head, _ = await _head(call, key)
-    events = SessionEvents(call.view, min(query.after, head))
+    events = SessionEvents(await call.session_view(), min(query.after, head), head)
     await events.look_back(call.agent, key)
     found: list[SessionEvent] = []
     while len(found) <= query.limit:
@@ -231,7 +230,7 @@ async def follow_events(call: Call, query: Following) -> Frames:
         raise unknown(key)
     if after > head:
         raise InvalidInput(f"The session has no event {after}. If it was made anew, read from 0.")
-    events = SessionEvents(call.view, after)
+    events = SessionEvents(await call.session_view(), after, head)
     past = await events.look_back(call.agent, key)
     encode = StreamEncoder(events, items=query.items).encode
     seq = seq_before(after)

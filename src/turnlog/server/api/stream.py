@@ -24,13 +24,13 @@ class StreamEncoder:
     """Encodes session events, or with `items` the conversation's items that those events make."""
 
     def __init__(self, events: SessionEvents, *, items: bool) -> None:
-        self._events, self._view, self._items = events, events.view, items
+        self._events, self._items = events, items
 
     def encode(self, event: Event) -> bytes:
         """The frames for the log's next event, or for a provisional one."""
         if isinstance(event, ev.DurableEvent):
             return self._durable(event)
-        match self._view.event(event):
+        match self._events.view.event(event):
             case ev.TextDelta(attempt, text):
                 return _data(Delta(attempt, "text", text))
             case ev.ThinkingDelta(attempt, text):
@@ -46,7 +46,7 @@ class StreamEncoder:
         # One id follows all the frames of an event. The next id belongs to the next event.
         if (last_id := (event.seq + 1) * STRIDE - 2) <= self._events.after:
             return b""
-        shown = [item_of(item, self._view) for item in items]
+        shown = [item_of(item, self._events.view) for item in items]
         frames = [*shown, *(each for each in events if isinstance(each, Idle | Rewound | Redacted))]
         return b"%bid: %d\n\n" % (b"".join(map(_data, frames)), last_id)
 
