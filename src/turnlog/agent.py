@@ -488,25 +488,6 @@ class Agent(Sessions, Generic[DepsT, OutputT]):
             await member.aclose()
         await super().aclose()
 
-    async def screen(self, message: Message, *, session: str, user: str = DEFAULT_USER) -> Message:
-        """Pass a message through the input guards, and store nothing.
-
-        Args:
-            message: What someone would send.
-            session: The session that the guards are told of.
-            user: Whose session it is.
-
-        Returns:
-            The message as it would be stored.
-
-        Raises:
-            InvalidInput: A guard blocks it.
-        """
-        passed = await self._screened(key_of(user, session), [message])
-        if not passed:
-            raise InvalidInput("A guard dropped the message.")
-        return passed[0]
-
     async def _erase_elsewhere(self, user: str, tenants: Sequence[Labels] | None) -> None:
         for middleware in self.middleware:
             await middleware.on_erase(user, tenants)

@@ -18,6 +18,7 @@ from turnlog.session.answers import Answer, Deny, Pending, answers_to
 from turnlog.session.background import aside_entries, due_entries
 from turnlog.session.commands import Rewind, Submit
 from turnlog.session.entries import TurnSetup
+from turnlog.session.originals import marked
 from turnlog.session.result import located
 from turnlog.session.state import State
 from turnlog.session.steps import Restraint
@@ -34,6 +35,8 @@ async def take_in(writer: Writer, ctx: RunContext, jobs: Callable[[], Jobs]) -> 
     """Decide on the scope's inputs and equip it, or raise. What needs no turn is staged here."""
     scope, request, state, where = ctx.scope, ctx.scope.request, writer.state, writer.key[:2]
     messages, answers = split_inputs(scope.inputs, request.by)
+    if scope.inputs is not request.inputs:
+        messages = marked(messages, request.inputs)
     if not (state.version or messages or answers):
         raise unknown(writer.key)
     if request.rewind is not None and request.key not in state.keys:

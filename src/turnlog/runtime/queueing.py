@@ -17,6 +17,7 @@ from turnlog.runtime.setup import setup_of
 from turnlog.runtime.writer import Writer, send
 from turnlog.session.commands import Queue
 from turnlog.session.messages import Message
+from turnlog.session.originals import marked
 from turnlog.stores.protocol import Key
 from turnlog.streaming.dispatcher import EventDispatcher
 
@@ -64,7 +65,7 @@ async def open_or_queue(
     if is_repeat:
         queued([], turn)
         return await Writer.open_when_free(logs, key)
-    messages = await screened(config, logs, key, request, messages)
+    messages = marked(await screened(config, logs, key, request, messages), request.inputs)
     config.models.get(request.model or config.model).check(messages)
     request.inputs, request.key, request.due = (), request.key or messages[0].id, True
     await send(logs, key, Queue(log_id, messages, request.key, setup_of(request)))

@@ -1,10 +1,9 @@
 """Editing a message, or asking it again: what that takes back, and how it is done only once."""
 
-from contextlib import suppress
 from itertools import dropwhile
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from turnlog import Agent, InvalidInput, Key, Media, Message
+from turnlog import Message
 from turnlog.server.thread import Line, Thread
 
 
@@ -41,28 +40,3 @@ def key_of(message: Message, rewound: dict[str, Line]) -> str:
 def undoes_an_operator(log: Thread, turn: int | None) -> bool:
     """Whether a rewind would take back what an operator said, which is not an end user's to do."""
     return any(line.message.by for line in dropwhile(lambda line: line.turn != turn, log.lines))
-
-
-async def as_logged(agent: Agent[Any, Any], key: Key, log: Thread, said: Message) -> Message:
-    """What to compare with the log, to tell an edit of a message from a repeat of it.
-
-    The log has only what the guards left. A digest of the original would give away a card number.
-    """
-    place, gone = log.places.get(said.id), log.rewound.get(said.id)
-    if place is None or not differs(said, log.lines[place].message):
-        return said
-    if gone is None or differs(said, gone.message):
-        with suppress(InvalidInput):  # it is an edit then, and its run will say what is wrong
-            return await agent.screen(said, session=key.session, user=key.user)
-    return said
-
-
-def differs(one: Message, other: Message) -> bool:
-    """Whether two messages say different things. A client still has one that was redacted."""
-
-    def media(message: Message) -> list[object]:
-        return [block.url or block.data for block in message.content if isinstance(block, Media)]
-
-    if one.redacted or other.redacted:
-        return False
-    return one.text != other.text or media(one) != media(other)

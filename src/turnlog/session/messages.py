@@ -196,6 +196,7 @@ class Message(Record, frozen=True, gc=False):
         interrupted: It is as much of a reply as was shown before a cancel or a guard ended it.
         sources: What a model's reply cites.
         redacted: What it said has been removed from the store.
+        original: If a guard changed it, a mark by which a repeat of what was sent is recognised.
     """
 
     role: Role
@@ -206,6 +207,7 @@ class Message(Record, frozen=True, gc=False):
     interrupted: bool = False
     sources: tuple[Source, ...] = ()
     redacted: bool = False
+    original: str | None = None
 
     @classmethod
     def user(cls, *parts: str | Media, id: str = "") -> Self:

@@ -10,12 +10,12 @@ from turnlog.server.agui.encoder import EventEncoder, FrameBuffer
 from turnlog.server.agui.frames import error_frame, messages_json
 from turnlog.server.agui.request import RunInput
 from turnlog.server.agui.waits import STATUS, Waits, interrupt_id
-from turnlog.server.edits import differs
 from turnlog.server.errors import HTTPError
 from turnlog.server.policy import View
 from turnlog.server.thread import Thread, line_of
 from turnlog.server.wire import Json, frame, present
 from turnlog.session.conversation import Item, is_news
+from turnlog.session.originals import differs
 
 # A snapshot with this takes down the statuses, and leaves the client's other activities alone.
 _OWNS_STATUSES = {"@ag-ui/client": {"authoritativeActivityTypes": [STATUS]}}

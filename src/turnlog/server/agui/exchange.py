@@ -11,12 +11,11 @@ from turnlog import Key, Message, Pending, Provide, Result, TurnlogError, Unknow
 from turnlog import events as ev
 from turnlog.server.agui.client_state import ClientState
 from turnlog.server.agui.frames import error_frame
-from turnlog.server.agui.intent import Intent, intent_of, is_covered, resent
+from turnlog.server.agui.intent import Intent, intent_of, is_covered
 from turnlog.server.agui.request import RunInput
 from turnlog.server.agui.waits import Waits
 from turnlog.server.client_tools import tools_for
 from turnlog.server.connection import Connection
-from turnlog.server.edits import as_logged
 from turnlog.server.errors import HTTPError, http_error_of
 from turnlog.server.following import Follower
 from turnlog.server.service import Service
@@ -130,11 +129,9 @@ class Exchange:
         logged = {item.wait.id for item in log.waits if item.status == "open"}
         offered = [wait for wait in self._pending if wait.id in logged]
         waits = await self._waits(offered)
-        said, taken_over = resent(self._request, log), self._turn.operator is not None
-        guarded = await as_logged(self._agent, key, log, said) if said else None
         return intent_of(
-            self._request, log, waits, guarded,
-            taken_over=taken_over, stock_chat=self._is_stock_chat,
+            self._request, log, waits,
+            taken_over=self._turn.operator is not None, stock_chat=self._is_stock_chat,
         )  # fmt: skip
 
     async def _is_stuck(self) -> bool:

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field, replace
 from turnlog import Answer, Approve, InvalidAnswer, InvalidInput, Message, Pending, Provide
 from turnlog.server.agui.request import ClientMessage, Resume, RunInput
 from turnlog.server.agui.waits import Waits, answer_of, interrupt_id
-from turnlog.server.edits import differs, edit_of, key_of, undoes_an_operator
+from turnlog.server.edits import edit_of, key_of, undoes_an_operator
 from turnlog.server.errors import HTTPError
 from turnlog.server.policy import not_theirs
 from turnlog.server.thread import Thread, result_id
 from turnlog.server.waits import passed_over
+from turnlog.session.originals import is_edit
 
 _LATER_PART = re.compile(r"#\d+\Z")
 
@@ -36,11 +37,11 @@ def is_covered(request: RunInput, log: Thread) -> bool:
     waited = {interrupt_id(item.wait) for item in log.waits}
     if any(resume.interrupt_id not in waited for resume in request.resume or ()):
         return False
-    said = resent(request, log)
+    said = _resent(request, log)
     if (
         said
         and said.id not in log.rewound
-        and differs(said, log.lines[log.places[said.id]].message)
+        and is_edit(said, log.lines[log.places[said.id]].message)
     ):
         return False  # it may be a late copy of what an edit replaced
     theirs = request.conversation
@@ -48,25 +49,18 @@ def is_covered(request: RunInput, log: Thread) -> bool:
     return only_new or any(_id_in_log(message) in log.places for message in reversed(theirs))
 
 
-def resent(request: RunInput, log: Thread) -> Message | None:
+def _resent(request: RunInput, log: Thread) -> Message | None:
     """The transcript's last message, if it is the user's and the log has its id."""
     last = request.conversation[-1:]
     return last[0].said() if last and last[0].role == "user" and last[0].id in log.places else None
 
 
 def intent_of(
-    request: RunInput,
-    log: Thread,
-    waits: Waits,
-    guarded: Message | None,
-    *,
-    taken_over: bool,
-    stock_chat: bool,
+    request: RunInput, log: Thread, waits: Waits, *, taken_over: bool, stock_chat: bool
 ) -> Intent:
     """Take from the request what is new and is the client's to say, and nothing else.
 
     While the session is `taken_over`, nothing is rewound, and a message leaves the waits open.
-    `guarded` is the message that is `resent`, as the log would hold it.
     """
     theirs = request.conversation
     shared, anchor = _last_shared(theirs, log)
@@ -80,7 +74,7 @@ def intent_of(
     goes_on = resolves or any(isinstance(answer, Provide) for answer in answers)
     is_queued = any(message.id in queued for message in theirs)
     if anchor is not None and not (taken_over or goes_on or is_queued):
-        edited = _edited(request, guarded, log, anchor)
+        edited = _edited(request, log, anchor)
         redo = _from(log, anchor, anchor, edited) if edited else _redo(request, log, anchor, new)
         if redo and (waits.view.caller.operator or not undoes_an_operator(log, redo.rewind)):
             # With no mark of what the client was shown, only its run's id tells a repeat.
@@ -136,15 +130,14 @@ def _new_messages(unknown: list[ClientMessage]) -> list[Message]:
 # Edits and regenerations
 
 
-def _edited(
-    request: RunInput, guarded: Message | None, log: Thread, anchor: int
-) -> list[Message] | None:
+def _edited(request: RunInput, log: Thread, anchor: int) -> list[Message] | None:
     """The transcript's last message, if it is one of the user's that has new content."""
-    if guarded is None or not differs(guarded, log.lines[anchor].message):
+    said = _resent(request, log)
+    if said is None or not is_edit(said, log.lines[anchor].message):
         return None
-    before = log.rewound.get(guarded.id)
-    is_old_copy = before and not differs(guarded, before.message) and request.seen != log.last
-    return None if is_old_copy else [request.conversation[-1].said()]
+    before = log.rewound.get(said.id)
+    is_old_copy = before and not is_edit(said, before.message) and request.seen != log.last
+    return None if is_old_copy else [said]
 
 
 def _redo(request: RunInput, log: Thread, anchor: int, new: list[Message]) -> Intent | None:

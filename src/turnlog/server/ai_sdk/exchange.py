@@ -23,7 +23,7 @@ from turnlog.server.ai_sdk.request import ChatRequest
 from turnlog.server.ai_sdk.transcript import Transcript, UIMessage
 from turnlog.server.client_tools import ClientTool, tools_for
 from turnlog.server.connection import Connection
-from turnlog.server.edits import as_logged, differs, edit_of, key_of, undoes_an_operator
+from turnlog.server.edits import edit_of, key_of, undoes_an_operator
 from turnlog.server.errors import HTTPError, Json
 from turnlog.server.following import Follower
 from turnlog.server.service import Service
@@ -32,6 +32,7 @@ from turnlog.server.thread import NO_TURN, Line, Thread, read_until
 from turnlog.server.waits import live_waits, own_waits, passed_over
 from turnlog.server.wire import blocked_text
 from turnlog.session.conversation import CallItem, Conversation, EndItem, Projection
+from turnlog.session.originals import differs, is_edit
 
 
 async def send(connection: Connection, service: Service) -> Response:
@@ -136,14 +137,12 @@ class Exchange:
         if line.message.role != "user":
             raise InvalidInput(f"The id {message.id!r:.80} belongs to a reply.")
         replies = self._replies_to(message)
-        is_edit = request.message_id == message.id and differs(
-            await as_logged(self._agent, self._key, log, message), line.message
-        )
-        if not (is_edit or await self._regenerates(request, replies, line)):
+        edits = request.message_id == message.id and is_edit(message, line.message)
+        if not (edits or await self._regenerates(request, replies, line)):
             return self._catch_up(replies, line.turn)
         if self._turn.operator:
             raise TakenOver(self._turn.operator)
-        edit = edit_of(log, place, [message if is_edit else line.message])
+        edit = edit_of(log, place, [message if edits else line.message])
         if edit is None or (undoes_an_operator(log, edit.turn) and not self._view.caller.operator):
             why = "It was sent to an operator, or one has replied since."
             raise HTTPError(409, "not_editable", f"This message cannot be sent anew. {why}")
