@@ -2,8 +2,16 @@
 
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 Span = tuple[int, int]
+
+
+class _Group(NamedTuple):
+    start: int
+    end: int
+    digits: str
+
 
 # One character for one, so that a place in the folded text is the same place in the original.
 _FOLDED = (
@@ -12,7 +20,8 @@ _FOLDED = (
     | dict.fromkeys([0xAD, 0xB7, *range(0x2010, 0x2016), 0x2022, 0x2212, 0x30FB, 0x30FC], ord("-"))
 )
 
-_GROUP = re.compile(r"\d+")
+_GROUP = re.compile(r"(\d+)")
+_WRAPPED_GROUP = re.compile(r"(\d+)(?:-? ?\r?\n(\d+))?")
 _NUMBER = re.compile(r"\d++(?:[-_./\s。]{1,4}+\d++)*+")
 # A card's first digits say how long it is. Most other long numbers fail here, before the checksum.
 _CARD = re.compile(
@@ -63,19 +72,31 @@ def cards(text: str) -> Iterator[Span]:
         start, end = number.span()
         if end - start < 13:
             continue
-        groups = list(_GROUP.finditer(text, start, end))
-        if groups[0][0] == "0" and text[start + 1 : groups[1].start()] == ".":  # a fraction
-            del groups[:2]
-        if 5 <= len(groups) <= 19 and max(len(group[0]) for group in groups) <= 3:  # dictated
-            if len({len(group[0]) for group in groups[:-1]}) == 1 and _is_card(groups):
-                yield start, end
-            continue
-        for first in range(len(groups)):
-            for last in range(first, min(first + 5, len(groups))):
-                if _is_card(groups[first : last + 1]):
-                    yield groups[first].start(), groups[last].end()
-                if len(groups[last][0]) < 4:  # only a card's last group is shorter
-                    break
+        groups = _groups(_GROUP, number)
+        is_fraction = groups[0].digits == "0" and text[start + 1 : groups[1].start] == "."
+        skipped = 2 if is_fraction else 0
+        yield from _cards_among(groups[skipped:])
+        if number[0].count("\n") == 1:  # the line may break within a group; more make a column
+            yield from _cards_among(_groups(_WRAPPED_GROUP, number)[skipped:])
+
+
+def _groups(pattern: re.Pattern[str], number: re.Match[str]) -> list[_Group]:
+    matches = pattern.finditer(number.string, *number.span())
+    return [_Group(*match.span(), "".join(match.groups(""))) for match in matches]
+
+
+def _cards_among(groups: list[_Group]) -> Iterator[Span]:
+    """Where there are card numbers among the groups of digits of one number."""
+    if 5 <= len(groups) <= 19 and max(len(group.digits) for group in groups) <= 3:  # dictated
+        if len({len(group.digits) for group in groups[:-1]}) == 1 and _is_card(groups):
+            yield groups[0].start, groups[-1].end
+        return
+    for first in range(len(groups)):
+        for last in range(first, min(first + 5, len(groups))):
+            if _is_card(groups[first : last + 1]):
+                yield groups[first].start, groups[last].end
+            if len(groups[last].digits) < 4:  # only a card's last group is shorter
+                break
 
 
 def emails(text: str) -> Iterator[Span]:
@@ -91,8 +112,8 @@ def phones(text: str) -> Iterator[Span]:
     yield from (match.span(1) for match in _CALLED_A_PHONE.finditer(text))
 
 
-def _is_card(groups: list[re.Match[str]]) -> bool:
-    written = "".join([group[0] for group in groups])
+def _is_card(groups: list[_Group]) -> bool:
+    written = "".join([group.digits for group in groups])
     if not 13 <= len(written) <= 19:
         return False
     if not _CARD.fullmatch(written if written.isascii() else str(int(written))):

@@ -12,7 +12,7 @@ from turnlog.tools.context import Context
 
 Pattern = str | re.Pattern[str]
 
-REMEMBERED = 64  # characters of earlier sentences; more than a card number with its separators
+REMEMBERED = 64  # characters of earlier sentences
 
 
 class Redact(Middleware):
@@ -76,7 +76,7 @@ class Redact(Middleware):
         return message.replace(content=content)
 
     async def on_output(self, ctx: Context[Any], text: str) -> str:
-        # A sentence can end after a number's first three digits, so the last one is read again.
+        # The sentence before may say what a number is, as "Phone:" on a line of its own does.
         run = ctx.parent or ctx
         before = self._said.get(run, "")
         self._said[run] = (before + text)[-REMEMBERED:] if text[-1:] in "\n 。" else ""

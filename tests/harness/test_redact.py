@@ -6,6 +6,7 @@ import pytest
 
 from tests.kit import agent_of, collect, standing_text, texts
 from tests.models.mock import MockProvider, Say
+from tests.runtime.test_guards import Pieces
 from turnlog import Agent, InvalidInput, Media, Message, Text
 from turnlog.harness import Redact
 from turnlog.testing import call
@@ -114,5 +115,29 @@ async def test_the_sentences_around_a_split_number_stream_however_it_is_cut(gap,
         async with Agent(provider.model(), middleware=[Redact()], store="memory://") as agent:
             events = await collect(agent.stream("Which card?"))
     assert [event.text for event in events if event.type == "text_delta"] == [
-        "Since 2024. ", "It is [card number].\n", "Or 40\n", "[card number]. ", "Order 1234\n"
+        "Since 2024. ", "It is [card number].\n", "Or [card number]. ", "Order 1234\n"
     ]  # fmt: skip
+
+
+@pytest.mark.parametrize("gap", ["\n", "\r\n"])
+@pytest.mark.parametrize("group", [1, 2, 4, 16])
+async def test_no_digit_of_a_card_is_shown_wherever_its_line_breaks(group, gap):
+    card = " ".join(re.findall(f".{{{group}}}", "4012888888881881"))
+    for place in range(1, len(card)):
+        said = f"It is {card[:place]}{gap}{card[place:]}."
+        assert Redact().apply(said) == "It is [card number].", said
+        assert await shown(said) == ["It is [card number]."], said
+
+
+async def test_short_numbers_on_lines_of_their_own_still_stream_line_by_line():
+    lines = ["Seats: 2\n", "14 bags in 2026.\n", "3. ", "Done."]
+    assert await shown("".join(lines)) == lines
+    assert await shown("4012\n• 8888\n• 8888\n• 1881") == ["[card number]"]
+
+
+async def shown(said):
+    """What a reader gets of a reply that comes a character at a time."""
+    events = await collect(
+        Agent(Pieces(said), middleware=[Redact()], store="memory://").stream("?")
+    )
+    return [event.text for event in events if event.type == "text_delta"]

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 _END = re.compile(r"[\n。！？]|[.!?]\s")
 
 # No sentence ends inside a long number, such as a card's, so that a guard sees all of it at once.
-_GAP = r"[-_./\s。．－\u200b-\u2015]"
-_NUMBER_BEFORE = re.compile(rf"(?:\d{_GAP}{{0,4}}){{4}}\Z")
-_NUMBER_AFTER = re.compile(rf"{_GAP}{{0,3}}(?:(\d)|\Z)")
-_LOOKBACK = 20  # the most characters that `_NUMBER_BEFORE` matches
+_LONG = 8  # digits, which the shortest phone number has
+_GAP = r"[-_./\s。．－／＿·•・ー\xad\u200b-\u2015\u2060\u2212\ufeff]{0,4}"
+_DIGITS = re.compile(rf"((?:{_GAP}\d){{0,{_LONG}}})({_GAP}\Z)?")
+_LOOKBACK = 5 * _LONG  # characters, with their gaps
 
 Guard = Callable[[str], Awaitable[str]]
 
@@ -70,14 +70,13 @@ class GuardQueue:
         for match in _END.finditer(text, start - bool(channel.tail)):
             if (end := match.end()) <= start:
                 continue
-            after = _NUMBER_AFTER.match(text, end)
-            if not (after and _NUMBER_BEFORE.search(text, max(end - _LOOKBACK, 0), end)):
+            if (is_inside := _is_inside_a_long_number(text, end)) is None:
+                stop = end - 1
+                break
+            if not is_inside:
                 channel.tail.append(text[start:end])
                 self.end_sentence(name)
                 start = end
-            elif not after[1]:
-                stop = end - 1
-                break
         channel.recent, channel.undecided = text[:stop][-_LOOKBACK:], text[stop:]
         return text[start:stop]
 
@@ -117,3 +116,21 @@ class GuardQueue:
             if self.show:
                 self.show(name, safe)
         self._task = None  # after a failure it stays, so nothing passes and `finish` raises
+
+
+def _is_inside_a_long_number(text: str, place: int) -> bool | None:
+    """`None` if that depends on text that is yet to come."""
+    before, _ = _digits_at(text[max(place - _LOOKBACK, 0) : place][::-1], 0)
+    if not before:
+        return False
+    after, may_go_on = _digits_at(text, place)
+    if after and before + after >= _LONG:
+        return True
+    return None if may_go_on else False
+
+
+def _digits_at(text: str, place: int) -> tuple[int, bool]:
+    """How many digits a number has from here, up to `_LONG`, and whether the text ends in it."""
+    match = _DIGITS.match(text, place)
+    assert match
+    return sum(map(str.isdecimal, match[1])), match[2] is not None
