@@ -239,6 +239,28 @@ async def test_a_guard_in_on_model_call_holds_the_whole_reply_and_is_warned_of_o
     assert ["Censor" in record.message for record in caplog.records] == [True]
 
 
+class MaskReplies(Middleware):
+    async def on_model_call(self, ctx, request, next):
+        reply = await next(request)
+        return Reply.of("[card]") if CARD in reply.text else reply
+
+
+async def test_a_guard_in_on_model_call_covers_sub_agents_at_any_depth():
+    inner = agent_of(f"It is {CARD}.", name="inner")
+    child = agent_of(call("inner", task="Say it."), f"Yes, {CARD}.", name="child", tools=[inner])
+    script = call("child", task="Ask."), "Done."
+    agent = agent_of(*script, tools=[child], middleware=[MaskReplies()])
+    events = await collect(agent.stream("Which card?", **S))
+    assert "[card]" in repr(events) and not await leaks(agent, events)
+
+
+@pytest.mark.parametrize("attribute", [{"hold": None}, {"in_subagents": ("on_acting",)}])
+async def test_an_on_model_call_can_stay_out_of_sub_agents(attribute):
+    child, own = agent_of(CARD, name="child"), type("Own", (MaskReplies,), attribute)
+    agent = agent_of(call("child", task="Say it."), "Done.", tools=[child], middleware=[own()])
+    assert await leaks(agent, await collect(agent.stream("Which card?", **S)))
+
+
 def test_hold_follows_from_the_positions_of_a_class():
     class Counter(Middleware):
         hold = None

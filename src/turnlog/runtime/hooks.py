@@ -79,7 +79,7 @@ class Hooks:
         return [item for each in self._overriding("on_reasoning") for item in each.tools]
 
     def _overriding(self, position: str) -> list[Middleware[Any]]:
-        passed_down = [each for each in self._inherited if position in each.in_subagents]
+        passed_down = [each for each in self._inherited if _is_passed_down(each, position)]
         default = getattr(Middleware, position)
         return [
             each
@@ -99,13 +99,21 @@ class Hooks:
         return layers
 
 
+def _is_passed_down(middleware: Middleware[Any], position: str) -> bool:
+    """An `on_model_call` that holds replies back is a guard, and sub-agents have readers too."""
+    if position == "on_model_call" and middleware.in_subagents is Middleware.in_subagents:
+        return middleware.hold == "reply"
+    return position in middleware.in_subagents
+
+
 def _warn_of_implied_hold(middleware: Middleware[Any]) -> None:
     kind = type(middleware)
     if kind._hold_is_implied and "hold" not in vars(middleware) and kind not in _warned:
         _warned.add(kind)
         logger.warning(
-            "%s has on_model_call, so replies are held back until they are whole. If it never "
-            "changes their text, set `hold = None` on the class; if it does, use on_output.",
+            "%s has on_model_call, so replies are held back until they are whole, and it sees "
+            "those of sub-agents too. If it never changes their text, set `hold = None` on the "
+            "class; if it does, use on_output.",
             kind.__qualname__,
         )
 

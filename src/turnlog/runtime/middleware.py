@@ -98,7 +98,8 @@ class Middleware(Generic[DepsT]):
     Attributes:
         tools: Tools that come with this middleware.
         in_subagents: The methods that also run in sub-agents, at any depth, with the sub-agent's
-            context. They run once where a sub-agent lists an equal middleware itself.
+            context. They run once where a sub-agent lists an equal middleware itself. Unless it is
+            set, an `on_model_call` runs there too while `hold` is `"reply"`.
         innermost: The methods that run inside those of all other middleware, wherever this one is
             listed. So a tracer sees a request as it is sent.
         hold: How long the model's text is kept from readers. It is `"sentence"` for a class with
