@@ -33,6 +33,12 @@ async def test_another_host_or_a_proxy_is_refused_without_credentials():
         {"forwarded": "for=192.0.2.1"},
         {"x-real-ip": "192.0.2.1"},
         {"via": "1.1 proxy"},
+        {"x-client-ip": "192.0.2.1"},
+        {"x-envoy-expected-rq-timeout-ms": "15000"},
+        {"referer": "http://chat.example/"},
+        {"referer": "https://chat.example/", "sec-fetch-site": "same-origin"},
+        {"origin": "https://chat.example", "sec-fetch-site": "same-origin"},
+        {"upgrade-insecure-requests": "1"},
     ]
     async with served(create_app(agent := agent_of("hi"))) as client:
         for headers in doubts:
@@ -40,6 +46,20 @@ async def test_another_host_or_a_proxy_is_refused_without_credentials():
             await client.post("/agui", {}, 403, headers=headers)
             await client.post(SEND, HELLO, 403, headers=headers)
     assert await agent.sessions() == []
+
+
+async def test_a_browser_that_calls_loopback_itself_is_the_operator():
+    listed = {"origin": "https://app.example", "referer": "https://app.example/chat"}
+    async with served(create_app(agent_of(), origins=["https://app.example"])) as client:
+        for headers in (
+            {"upgrade-insecure-requests": "1", "sec-fetch-site": "none"},
+            {"referer": "http://localhost:8000/?a=b", "sec-fetch-site": "same-origin"},
+            {"origin": "http://[::1]:5173", "sec-fetch-site": "same-origin"},
+            listed | {"sec-fetch-site": "cross-site"},
+        ):
+            assert (await client.get("/api/me", headers=headers))["operator"]
+        proxied = listed | {"sec-fetch-site": "same-origin"}
+        assert await code_of(client, "/api/me", 403, headers=proxied) == "not_local"
 
 
 @pytest.mark.parametrize(

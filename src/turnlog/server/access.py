@@ -10,13 +10,17 @@ from functools import lru_cache
 from typing import Literal
 
 from starlette.concurrency import run_in_threadpool
+from starlette.datastructures import Headers
 from starlette.requests import Request
 
 from turnlog import InvalidInput
 from turnlog.runtime.inputs import labels_of
 from turnlog.server.errors import HTTPError
 
-_FORWARDING = re.compile(r"forwarded|via|x-forwarded-.*|x-real-ip|(cf-connecting|true-client)-ip")
+_FORWARDING = re.compile(
+    r"forwarded|via|cdn-loop|x-(forwarded|original|envoy)-.*|.*-(real|client|connecting)-ip"
+    r"|tailscale-.*"
+)
 _PORT = re.compile(r":\d*$")
 _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://[^/*\s]+")
 
@@ -117,7 +121,8 @@ class AuthGuard:
         """The caller of a request, or an `HTTPError`."""
         self._check_origin(request)
         if self._token is None and self._authenticate is None:
-            if doubt := "the app is mounted in another" if mounted else _not_local(request):
+            doubt = _not_local(request) or _not_browsing_here(request.headers, self.origins)
+            if doubt := "the app is mounted in another" if mounted else doubt:
                 raise HTTPError(
                     403,
                     "not_local",
@@ -187,6 +192,24 @@ def _not_local(request: Request) -> str | None:
         return "this request came through a proxy"
     if request.scope.get("http_version") == "1.0":  # nginx's default, with no header to tell by
         return "this request is in HTTP/1.0, as from a proxy"
-    if not is_loopback(_PORT.sub("", host := request.headers.get("host", ""))):
+    if not _names_this_machine(host := request.headers.get("host", "")):
         return f"this request is for the host {host!r:.100}"
     return None
+
+
+def _not_browsing_here(headers: Headers, origins: Sequence[str]) -> str | None:
+    """Why a browser seems to have asked for another address, which a proxy has rewritten."""
+    site = headers.get("sec-fetch-site")
+    # A browser sends Sec-Fetch-* to loopback and to HTTPS, and to no other address.
+    if site is None and "upgrade-insecure-requests" in headers:
+        return "this request is from a browser that opened another address"
+    for name in ("origin", "referer"):
+        if page := _ORIGIN.match(headers.get(name, "").lower()):
+            is_invited = page[0] in origins and site != "same-origin"
+            if not (is_invited or _names_this_machine(page[0].partition("://")[2])):
+                return f"this request is from a page at {page[0]!r:.100}"
+    return None
+
+
+def _names_this_machine(host_and_port: str) -> bool:
+    return is_loopback(_PORT.sub("", host_and_port))
