@@ -13,7 +13,7 @@ from turnlog.models.protocol import Model, Settings
 from turnlog.runtime.config import AgentConfig, Reader, RunRequest, Toolbox, fingerprint_of
 from turnlog.runtime.handoffs import Handoff
 from turnlog.runtime.hooks import Hooks
-from turnlog.runtime.inputs import key_of, labels_of, name_of
+from turnlog.runtime.inputs import key_of, labels_of, name_of, time_of
 from turnlog.runtime.middleware import Middleware
 from turnlog.runtime.models import Models, model_of
 from turnlog.runtime.queueing import screened
@@ -59,6 +59,8 @@ class RunOptions(TypedDict, Generic[DepsT], total=False):
             the message is refused or blocked, nothing is taken back.
         labels: Added to the session's labels, by which it can be found.
         by: Who gives the answers, for the record.
+        sent_at: When the inputs were sent, in Unix seconds, if a queue has held them since. A wait
+            whose deadline has passed meanwhile still takes its answer, unless it is settled.
         authorize: Called with each new answer and the wait that it is for, before anything is
             stored and while nobody else can write. It raises to refuse them all.
         deps: In place of the agent's, for this turn.
@@ -78,6 +80,7 @@ class RunOptions(TypedDict, Generic[DepsT], total=False):
     rewind: int | None
     labels: Mapping[str, str | int] | None
     by: str | None
+    sent_at: float | None
     authorize: Callable[[Pending, Answer], None] | None
     deps: DepsT
     tools: Tools
@@ -526,6 +529,8 @@ class Agent(Sessions, Generic[DepsT, OutputT]):
         )  # fmt: skip
         if "labels" in options:
             request.labels = labels_of(options["labels"])
+        if "sent_at" in options:
+            request.sent_at = time_of("sent_at", options["sent_at"])
         if (if_running := get("if_running", "wait")) != "wait":
             if if_running != "queue":
                 raise InvalidInput(f"if_running must be 'wait' or 'queue', not {if_running!r}.")

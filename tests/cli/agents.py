@@ -3,7 +3,7 @@
 import asyncio
 from pathlib import Path
 
-from turnlog import Agent, Context, Gate, ModelError, OutcomeUnknown, tool
+from turnlog import Agent, Context, Gate, ModelError, OutcomeUnknown, Redact, tool
 from turnlog.demo import agent as support
 from turnlog.testing import ScriptedModel, call
 
@@ -82,3 +82,4 @@ def reply(request):
 model = ScriptedModel(then=reply)
 tools = [pay, wire, pick, hang, boom, crawl, repay, seats, charge, support]
 agent = Agent(model, tools=tools, lease_seconds=2)
+guarded = Agent(model, name="guarded", middleware=[Redact()])

@@ -147,3 +147,14 @@ def test_show_prints_what_the_model_saw(chat, turnlog):
     assert "user hi \\u001b[2J" in shown and "tools as before" in shown
     (last,) = json.loads(turnlog("show", "s", "--requests", "--turn", "2", "--json").stdout)
     assert (last["turn"], last["messages"][-1]["content"][0]["text"]) == (2, "again")
+
+
+@pytest.mark.parametrize("command", [["steer"], ["reply"], ["schedule", "--after", "1h"]])
+def test_text_reaches_a_guarded_session_only_through_its_agent(turnlog, stored, command):
+    target, words = "tests.cli.agents:guarded", [*command, "s", "Mail ann@example.com"]
+    turnlog("chat", target, "--session", "s", input="Hi")
+    before = stored.export("s")
+    assert "--agent MODULE:AGENT" in turnlog(*words, code=1).stderr
+    assert stored.export("s") == before
+    turnlog(*words, "--agent", target)
+    assert b"Mail [email address]" in stored.export("s") and b"ann@" not in stored.export("s")

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from temporalio.client import WorkflowExecutionStatus, WorkflowUpdateFailedError
 from temporalio.worker import Replayer
 
-from tests.kit import statuses, texts
+from tests.kit import results_of, statuses, texts
 from tests.mcp.shops import until
 from turnlog import (
     Agent,
@@ -146,6 +146,28 @@ async def test_a_timer_settles_an_expired_wait_though_the_model_is_down(working,
         await workflow.result()
         assert await said(agent, "assistant") == ["expired"]
     await Replayer(workflows=[SessionWorkflow]).replay_workflow(await workflow.fetch_history())
+
+
+@pytest.mark.parametrize("in_child", [False, True])
+@pytest.mark.parametrize("verb", ["send", "run"])
+async def test_answers_that_were_sent_in_time_count_though_no_worker_ran(
+    working, remote, workflow, verb, in_child, monkeypatch
+):
+    both = [call("refund"), call("refund")]
+    tools = [refund, Agent(ScriptedModel(both, then=echo), name="child", tools=[refund])]
+    async with working(
+        call("child", task="Go") if in_child else both, tools=tools, expires_in=3600
+    ):
+        waits = (await remote.run("go", session="s")).pending
+    answer = getattr(remote, verb)
+    sent = [asyncio.create_task(answer(Approve(wait.id), session="s")) for wait in waits]
+    await asyncio.sleep(0)  # in which they are stamped
+    monkeypatch.setattr(time, "time", lambda now=time.time: now() + 7200)
+    async with working(tools=tools) as agent:
+        await asyncio.gather(*sent)
+        await workflow.result()
+        where = {"child": (await results_of(agent))[0].id} if in_child else {}
+        assert await statuses(agent, **where) == [("refund", "ok")] * 2
 
 
 async def test_a_timer_does_not_continue_what_has_happened_elsewhere(working, remote, workflow):
@@ -393,6 +415,21 @@ async def test_a_background_call_is_looked_at_only_once_a_heartbeat(working, cli
         assert min(filter(None, timers)) > 3000
         shop.gate.opened.set()
     assert await heard(agent) == ["deferred", "well?", "finally"]
+
+
+@pytest.mark.parametrize(("failures", "reason"), [(1, "completed"), (9, "failed")])
+async def test_the_turn_that_answers_a_background_result_is_tried_again(
+    working, client, name, workflow, shop, failures, reason
+):
+    remote = TemporalAgent(client, name, heartbeat_seconds=2, attempts=2)
+    script = call("slow"), "Soon.", *[ModelError("down")] * failures
+    async with working(*script, tools=[tool(shop.slow, background=True)]) as agent:
+        agent.model.retry = agent.model.retry.replace(attempts=1)
+        await remote.run("go", session="s")
+        shop.gate.opened.set()
+        await workflow.result()
+        assert (await agent.latest_turn("s")).result.reason == reason
+        assert len(agent.model.requests) == 4
 
 
 async def test_a_cancel_ends_background_calls_if_it_is_told_to(working, remote, workflow, shop):

@@ -1,10 +1,18 @@
-"""The commands that change sessions and need no agent."""
+"""The commands that change sessions and run no turn."""
 
 import getpass
 
 import click
 
-from turnlog.cli.options import Duration, any_user_option, opened_store, store_option, user_option
+from turnlog.cli.options import (
+    Duration,
+    agent_option,
+    any_user_option,
+    opened_for_text,
+    opened_store,
+    store_option,
+    user_option,
+)
 from turnlog.cli.progress import counting
 from turnlog.cli.text import one_line
 
@@ -32,11 +40,12 @@ def cancel(
 @click.command()
 @click.argument("session")
 @click.argument("text")
+@agent_option
 @user_option
 @store_option
-def steer(session: str, text: str, user: str, store: str | None) -> None:
+def steer(session: str, text: str, target: str | None, user: str, store: str | None) -> None:
     """Give the model TEXT at its next step. If no turn runs, it is kept for the next one."""
-    with opened_store(store) as opened:
+    with opened_for_text(target, store, session, user) as opened:
         opened.sync.steer(text, session=session, user=user)
 
 
@@ -56,12 +65,14 @@ def takeover(session: str, by: str, force: bool, user: str, store: str | None) -
 @click.argument("session")
 @click.argument("text")
 @_operator_option
+@agent_option
 @user_option
 @store_option
-def reply(session: str, text: str, by: str, user: str, store: str | None) -> None:
+def reply(
+    session: str, text: str, by: str, target: str | None, user: str, store: str | None
+) -> None:
     """Add TEXT to SESSION as a person's reply. No model is called."""
-    with opened_store(store) as opened:
-        opened.sync.head(session, user=user)  # an append would make an unknown session
+    with opened_for_text(target, store, session, user) as opened:
         opened.sync.append(text, session=session, user=user, by=by)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from turnlog.agent import Agent
+from turnlog.cli.target import load_agent
 from turnlog.errors import InvalidInput
 from turnlog.runtime.inputs import parse_labels
 from turnlog.sessions import Sessions
@@ -34,6 +35,12 @@ label_option = click.option(
 )
 model_option = click.option("--model", metavar="PROVIDER:NAME", help="In place of the agent's.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+agent_option = click.option(
+    "--agent",
+    "target",
+    metavar="MODULE:AGENT",
+    help="The agent whose guards TEXT is to pass. It must be named if it has any.",
+)
 target_argument = click.argument("target", metavar="MODULE:AGENT")
 
 
@@ -75,6 +82,20 @@ def opened_agent(
     """The agent, with the store and the model that the command line gives it."""
     with agent.override(store=store, model=model), _opened(agent, create):
         yield agent
+
+
+@contextmanager
+def opened_for_text(
+    target: str | None, store: str | None, session: str, user: str
+) -> Iterator[Sessions]:
+    """The way for text into a session that exists: the agent, or the store if that has no guard."""
+    with opened_agent(load_agent(target), store, None) if target else opened_store(store) as opened:
+        if opened.sync.latest_turn(session, user=user).guarded and not target:
+            raise InvalidInput(
+                "This session's agent has guards, which must see the text before it is stored. "
+                "Name it with --agent MODULE:AGENT."
+            )
+        yield opened
 
 
 @contextmanager

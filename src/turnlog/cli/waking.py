@@ -5,9 +5,11 @@ import msgspec
 
 from turnlog.cli.options import (
     Duration,
+    agent_option,
     json_option,
     model_option,
     opened_agent,
+    opened_for_text,
     opened_store,
     store_option,
     target_argument,
@@ -49,6 +51,7 @@ def notify(
 @click.option("--after", type=Duration(), required=True, help="Such as 90s, 12h or 3d.")
 @click.option("--key", help="Names the timer, and replaces one of that name.")
 @click.option("--unless-reply", is_flag=True, help="Drop it when the user next writes.")
+@agent_option
 @user_option
 @store_option
 def schedule(
@@ -57,6 +60,7 @@ def schedule(
     after: float,
     key: str | None,
     unless_reply: bool,
+    target: str | None,
     user: str,
     store: str | None,
 ) -> None:
@@ -64,7 +68,7 @@ def schedule(
 
     It fires from `serve`, from `recover`, or from a `chat` that has SESSION open.
     """
-    with opened_store(store) as opened:
+    with opened_for_text(target, store, session, user) as opened:
         key = opened.sync.schedule(
             text, after=after, key=key, unless_reply=unless_reply, session=session, user=user
         )

@@ -139,5 +139,6 @@ class RunRequest:
     authorize: Vet | None = None
     wait_limits: tuple[float | None, ...] = ()
     labels: dict[str, str] | None = None
+    sent_at: float | None = None
     queues: bool = False
     due: bool = False

@@ -77,7 +77,7 @@ class Blocked(InvalidInput):
 
 async def screen(scope: Scope, messages: list[Message]) -> list[Message]:
     """Messages that begin no turn, as the guards leave them. A stop blocks them, and no turn."""
-    if not (scope.hooks.input or scope.hooks.input_guards):
+    if not scope.hooks.sees_input:
         return messages
     ctx, passed = RunContext(scope.detached(scope.state, Control(scope.state))), []
     ctx.scope.control.tenant = scope.control.tenant  # which a first turn has yet to store

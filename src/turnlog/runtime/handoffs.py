@@ -64,6 +64,13 @@ def team_of(lead: AgentConfig) -> dict[str, AgentConfig]:
     return team
 
 
+def has_input_guards(lead: AgentConfig) -> bool:
+    """Whether any agent of the team has to see a message before it is stored."""
+    if lead.hands_off:
+        return any(member.hooks.sees_input for member in team_of(lead).values())
+    return lead.hooks.sees_input
+
+
 def member_of(lead: AgentConfig, name: str | None) -> AgentConfig:
     """An agent as it runs under the first one. One that a deploy has removed has no tools."""
     if name is None:

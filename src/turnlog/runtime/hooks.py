@@ -44,6 +44,7 @@ class Hooks:
         self.output = self._layers("on_output")
         self.agent = self._hooks("on_agent")
         self.input_guards = [m.on_agent for m in self._overriding("on_agent") if m.guards_input]
+        self.sees_input = bool(self.input or self.input_guards)
         self.system_prompt = self._hooks("on_system_prompt")
         self.reasoning = self._hooks("on_reasoning")
         self.model_call = self._hooks("on_model_call")

@@ -8,6 +8,7 @@ from turnlog.log.logs import unknown
 from turnlog.runtime import setup
 from turnlog.runtime.context import RunContext
 from turnlog.runtime.equipment import equip
+from turnlog.runtime.handoffs import has_input_guards
 from turnlog.runtime.inputs import split_inputs
 from turnlog.runtime.jobs import Jobs
 from turnlog.runtime.reconciling import reconcile_orphans
@@ -42,6 +43,8 @@ async def take_in(writer: Writer, ctx: RunContext, jobs: Callable[[], Jobs]) -> 
     if request.rewind is not None and request.key not in state.keys:
         await _rewind(writer, request.rewind, is_an_edit=bool(messages) and not answers)
     now = writer.journal.now()
+    if request.sent_at is not None:
+        now = min(now, request.sent_at)
     if not (messages or answers):
         writer.journal.stage_all(due_entries(state, now))
 
@@ -52,6 +55,7 @@ async def take_in(writer: Writer, ctx: RunContext, jobs: Callable[[], Jobs]) -> 
     submit = Submit(
         scope.lead.name, messages, answers, request.key, request.if_pending,
         scope.lead.fingerprint, vouched=scope.parent is not None, due=request.due,
+        guarded=has_input_guards(scope.lead),
     )  # fmt: skip
     admission = admit(state, submit, now, where, authorize)
     if admission.aside or (state.background and not messages):

@@ -10,7 +10,7 @@ from turnlog.runtime.booking import Booking
 from turnlog.runtime.config import AgentConfig, RunRequest
 from turnlog.runtime.equipment import put_in_charge
 from turnlog.runtime.guards import screen
-from turnlog.runtime.handoffs import team_of
+from turnlog.runtime.handoffs import has_input_guards, team_of
 from turnlog.runtime.inputs import split_inputs
 from turnlog.runtime.scope import Control, Scope
 from turnlog.runtime.setup import setup_of
@@ -26,8 +26,7 @@ async def screened(
     config: AgentConfig, logs: Logs, key: Key, request: RunRequest, messages: list[Message]
 ) -> list[Message]:
     """Messages that come outside any run, as the agent's guards leave them."""
-    hooks = [member.hooks for member in team_of(config).values()]
-    if not (messages and any(each.input or each.input_guards for each in hooks)):
+    if not (messages and has_input_guards(config)):
         return messages
     log = await logs.private_copy(key)
     scope = Scope(config, request, key, logs, log, Control(log.state), EventDispatcher())

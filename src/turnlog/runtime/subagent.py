@@ -50,7 +50,9 @@ class Subagent(Tool[..., Any]):
         scope, call = caller.scope, caller.scope.state.turn.calls[cast(str, ctx.call_id)]
         if len(list(scope.lineage())) > MAX_DEPTH:
             raise ToolError(f"Sub-agents nest {MAX_DEPTH} deep at most. Do this task yourself.")
-        request = RunRequest([args["task"], *call.answers], key="task")
+        request = RunRequest(
+            [args["task"], *call.answers], key="task", sent_at=scope.request.sent_at
+        )
         request.wait_limits = (self.expires_in, *scope.wait_limits)
         caller.child = scope.spawn(self.function(), request, caller)
         try:

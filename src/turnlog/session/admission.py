@@ -95,7 +95,9 @@ class Admission(Record, frozen=True):
     def _began(self, state: State) -> e.Began:
         submit, overlaps = self.submit, bool(state.background or state.backlog)
         number = state.turn.number + 1
-        return e.Began(number, submit.agent, submit.fingerprint, self.setup, overlaps)
+        return e.Began(
+            number, submit.agent, submit.fingerprint, self.setup, overlaps, submit.guarded
+        )
 
     def _resumed(self, turn: Turn, cause: e.Cause) -> e.Resumed:
         submit = self.submit

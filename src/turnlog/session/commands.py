@@ -21,6 +21,7 @@ class Submit(Record, frozen=True):
         key: The idempotency key.
         vouched: A parent has checked the answers against their deadlines, when they came.
         due: With no inputs, do only what has come due: never try a failed turn again.
+        guarded: The agent has input guards.
     """
 
     agent: str
@@ -31,6 +32,7 @@ class Submit(Record, frozen=True):
     fingerprint: str | None = None
     vouched: bool = False
     due: bool = False
+    guarded: bool = False
 
 
 class Cancel(Record, frozen=True, tag="cancel"):

@@ -55,6 +55,7 @@ class Began(_Entry, frozen=True):
 
     Attributes:
         overlaps: A background call or a queued message from before it is still open.
+        guarded: The agent has input guards, so text from outside should come by way of it.
     """
 
     turn: int
@@ -62,6 +63,7 @@ class Began(_Entry, frozen=True):
     fingerprint: str | None = None
     setup: TurnSetup | None = None
     overlaps: bool = False
+    guarded: bool = False
 
 
 class Resumed(_Entry, frozen=True):

@@ -91,7 +91,9 @@ def _began(state: State, entry: e.Began) -> None:
         entry.setup,
         "running",
         in_charge=state.turn.in_charge,
+        unattended=state.woken,
     )
+    state.guarded = entry.guarded
     state.unanswered, state.woken, state.next_setup = False, False, None
     if not state.background:
         state.handed_up = ()
@@ -105,7 +107,7 @@ def _resumed(state: State, entry: e.Resumed) -> None:
     if turn.status == "over":
         require(turn.result and turn.result.reason == "failed", "A finished turn stays finished.")
         turn.stop, turn.crashes, state.unanswered = None, 0, False
-    turn.status, turn.agent = "running", entry.agent
+    turn.status, turn.agent, turn.unattended = "running", entry.agent, False
     turn.fingerprint, turn.setup = entry.fingerprint or turn.fingerprint, entry.setup or turn.setup
     turn.crashes += entry.cause == "crash"
     for call in turn.calls.values():
@@ -121,6 +123,7 @@ def _said(state: State, entry: e.Said) -> None:
     )
     show(state, message, wakes=entry.wakes or message.role == "user")
     state.woken |= entry.wakes
+    turn.unattended &= message.role == "system"
     turn.holds_message |= entry.held
     if state.planned:
         _drop_plans_answered_by(state, entry)

@@ -142,6 +142,7 @@ class Turn(Struct):
         done: The names of the tools that succeeded, here or in a sub-agent.
         crashes: How often it was taken over since it last made progress.
         result: How its latest run ended.
+        unattended: It answers only notices or background results, and was never resumed.
     """
 
     number: int = 0
@@ -167,6 +168,7 @@ class Turn(Struct):
     crashes: int = 0
     stop: Stopped | None = None
     result: Result[Any] | None = None
+    unattended: bool = False
 
     @property
     def pending(self) -> list[Pending]:
@@ -213,6 +215,7 @@ class State(Struct):
         reminded: The waits whose reminder has been given.
         fixed: The names of the labels that cannot be changed.
         tenant: The labels of the scope in which the session began.
+        guarded: The agent that began the latest turn had input guards.
         prompts: For each purpose, that of the latest request.
     """
 
@@ -246,6 +249,7 @@ class State(Struct):
     fixed: tuple[str, ...] = ()
     prompts: dict[str, Prompt] = {}
     tenant: dict[str, str] = {}
+    guarded: bool = False
 
     def call(self, id: str) -> Call | None:
         """The call of this id, if it is in the background or in the latest step."""

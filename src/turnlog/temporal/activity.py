@@ -41,7 +41,7 @@ class GivenUp(TurnlogError):
 
 
 class WakeFailed(TurnlogError):
-    """A turn that a wake ran has failed. The next attempt tries it again, and learns why."""
+    """A turn with no caller has failed. The next attempt tries it again, and learns why."""
 
 
 class Turns:
@@ -73,6 +73,7 @@ class Attempt:
         self._where: _Where = {"session": order.session, "user": order.user}
         self._number = activity.info().attempt
         self._admitted = self._dropped = False
+        self._owes_retry = order.verb != "cancel"  # to a turn that has failed outside any activity
 
     async def outcome(self) -> Outcome:
         order, outcome = self._order, Outcome()
@@ -114,7 +115,7 @@ class Attempt:
     async def _run(self, order: Order) -> Result[Any]:
         started = await self._agent.start(
             *order.messages, *order.answers, **self._where,
-            key=order.key, if_pending=order.if_pending, labels=order.labels,
+            key=order.key, if_pending=order.if_pending, labels=order.labels, sent_at=order.sent_at,
         )  # fmt: skip
         self._admitted = True
         result = await self._result(started)
@@ -131,26 +132,33 @@ class Attempt:
             except InvalidInput as error:  # a guard's refusal is of that message alone
                 logger.error("Session %r: %s", order.session, error)
         labels = {name: value for order in orders for name, value in (order.labels or {}).items()}
-        return await self._run(self._order.then("wake").replace(labels=labels))
+        turn = self._order.then("wake").replace(labels=labels, sent_at=orders[-1].sent_at)
+        return await self._run(turn)
 
     async def _wake(self) -> Result[Any] | None:
-        """Do what is due, and no more: what was left unfinished elsewhere is not ours to retry."""
+        """Do what is due. A turn that failed for a caller elsewhere is not ours to retry."""
         if (turn := await self._latest()) is None:
             return None
-        if self._number > 1 and turn.result and turn.result.reason == "failed":
+        if self._number > 1 and _has_failed(turn.result):
+            self._owes_retry = False
             return await self._run(self._order.then("wake"))
         results: list[Result[Any]] = []
         with suppress(SessionBusy):  # its writer lives, and the next wake looks again
             results = await self._agent.recover(**self._where)
-        if results and results[-1].reason == "failed":
-            self._admitted = True
+        result = results[-1] if results else turn.result if turn.unattended else None
+        if result and _has_failed(result):
+            self._admitted, self._owes_retry = True, False
             error = GivenUp if turn.crashes >= MAX_CRASHES else WakeFailed
-            raise error(f"The turn has failed: {results[-1].stop_reason}.")
+            raise error(f"The turn has failed: {result.stop_reason}.")
         return results[-1] if results else None
 
     async def _next_wake(self) -> float | None:
         """The next deadline. While work runs outside any activity, a heartbeat later at most."""
-        if (turn := await self._latest()) is None or turn.due is None:
+        if (turn := await self._latest()) is None:
+            return None
+        if self._owes_retry and turn.unattended and _has_failed(turn.result):
+            return await self._agent.now()
+        if turn.due is None:
             return None
         now = await self._agent.now()
         soon = now + self._order.heartbeat_seconds
@@ -196,6 +204,10 @@ class Attempt:
             return await self._agent.latest_turn(**self._where)
         except UnknownSession:
             return None
+
+
+def _has_failed(result: Result[Any] | None) -> bool:
+    return result is not None and result.reason == "failed"
 
 
 async def _beat(seconds: float) -> None:

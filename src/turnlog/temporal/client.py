@@ -250,7 +250,7 @@ class TemporalAgent:
         return orders.workflow_id(self.task_queue, *key_of(user, session)[:2])
 
     def _order(self, verb: Verb, user: str, session: str) -> Order:
-        return Order(verb, user, session, *self._terms)
+        return Order(verb, user, session, *self._terms, sent_at=time.time())
 
     @staticmethod
     def _with_inputs(

@@ -37,6 +37,7 @@ class Order(Record, frozen=True):
         burst: The orders that came behind it, and share its turn.
         text: That of a notice, or of a timer that is `due` then, in Unix seconds.
         background: For a cancel, whether it ends the background calls too.
+        sent_at: When the client sent it, in Unix seconds. Deadlines are held against that.
     """
 
     verb: Verb
@@ -56,6 +57,7 @@ class Order(Record, frozen=True):
     due: float = 0.0
     unless_reply: bool = False
     background: bool = False
+    sent_at: float | None = None
 
     def then(self, verb: Literal["cancel", "interrupt", "wake"]) -> "Order":
         """Another order for the same session."""

@@ -127,7 +127,7 @@ class Reading(Connected):
                 turn.number, turn.status, waits, turn.crashes, result, state.operator,
                 {id: call.request.name for id, call in state.background.items()},
                 located(state.background_pending, user, session), state.due, state.deadline,
-                state.owes_turn,
+                state.owes_turn, turn.unattended, state.guarded,
             )  # fmt: skip
 
     async def state(self, session: str, *, user: str = DEFAULT_USER) -> dict[str, Any]:
