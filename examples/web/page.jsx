@@ -11,11 +11,11 @@ function Desk() {
   const chat = useChat({ id: ID, transport });
   const [text, setText] = useState("");
   const isBusy = chat.status === "submitted" || chat.status === "streaming";
-  const isLoaded = useLog(chat, isBusy);
+  const isReady = useLog(chat, isBusy) && !isBusy;
 
   function send(event) {
     event.preventDefault();
-    if (isBusy || !text.trim()) return;
+    if (!isReady || !text.trim()) return;
     chat.sendMessage({ text });
     setText("");
   }
@@ -37,7 +37,7 @@ function Desk() {
         {chat.messages.map((message) => (
           <div key={message.id} className={message.role}>
             {message.parts.map((part, n) => (
-              <Part key={n} part={part} answer={answer} disabled={isBusy} />
+              <Part key={n} part={part} answer={answer} disabled={!isReady} />
             ))}
           </div>
         ))}
@@ -48,7 +48,7 @@ function Desk() {
         {isBusy ? (
           <button key="stop" type="button" onClick={stop}>Stop</button>
         ) : (
-          <button key="send" disabled={!isLoaded}>Send</button>
+          <button key="send" disabled={!isReady}>Send</button>
         )}
       </form>
     </>
@@ -74,6 +74,7 @@ function Part({ part, answer, disabled }) {
 function useLog(chat, isBusy) {
   const [news, setNews] = useState(0);
   const [loaded, setLoaded] = useState(-1);
+  const [hasResumed, setHasResumed] = useState(false);
   const exists = chat.messages.length > (isBusy ? 1 : 0); // the first message makes the session
 
   useEffect(() => {
@@ -92,7 +93,8 @@ function useLog(chat, isBusy) {
       if (!isCurrent || !response.ok) return;
       chat.setMessages(messages);
       setLoaded(news);
-      if (loaded < 0) chat.resumeStream();
+      // A turn that is begun before this has ended would be picked up twice.
+      if (loaded < 0) chat.resumeStream().finally(() => setHasResumed(true));
     }, 50); // events come in bursts
     return () => {
       isCurrent = false;
@@ -100,7 +102,7 @@ function useLog(chat, isBusy) {
     };
   }, [isBusy, news, loaded]);
 
-  return loaded >= 0;
+  return hasResumed;
 }
 
 createRoot(document.querySelector("main")).render(<Desk />);

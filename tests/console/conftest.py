@@ -23,11 +23,11 @@ async def browser():
 
 @pytest.fixture
 def console(browser):
-    """Serves an agent, and opens its console at an address."""
+    """Serves an agent, and opens its console at an address. After it, all turns have ended."""
 
     @asynccontextmanager
     async def console(agent, address="", app=None, **device):
-        app = app or create_app(agent, drain_seconds=0)
+        app = app or create_app(agent)
         async with served(app) as client, opened(browser, client.url, address, **device) as page:
             yield page
 

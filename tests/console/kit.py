@@ -44,7 +44,7 @@ def team_app(agent, **options):
         user = request.cookies.get("me")
         return user and Caller(user, operator=user in ("ann", "bob"))
 
-    return create_app(agent, authenticate=by_cookie, drain_seconds=0, **options)
+    return create_app(agent, authenticate=by_cookie, **options)
 
 
 def box(page):

@@ -89,6 +89,7 @@ async def test_a_sub_agents_work_and_waits_are_nested_under_its_call(console, sh
         await expect(nested.locator("summary")).to_contain_text(["running"])
         shop.gate.opened.set()
         await expect(page.locator(".wait header")).to_contain_text("clerk › refund")
+        await expect(nested.locator("summary")).to_contain_text(["done", "waiting"])
         await button(page, "Approve").click()
         await expect(nested.locator(".message.agent")).to_have_text("Inner")
         await expect(replies(page)).to_have_text(["Outer"])

@@ -44,7 +44,7 @@ def walk_through(firefox, url):
     cents.send_keys("100")
     find(".wait button", "Approve with edits").click()
     find(".verdict", "Approved by you")
-    find("nav .sessions a", "mei").click()
+    find("nav .sessions a:first-child", "mei").click()
     find(".message.agent", "$1.00")
     find("nav a", "Overview").click()
     find(".amount", "failed").click()
@@ -67,5 +67,5 @@ async def test_the_main_screens_work(tmp_path):
 
     with demo.agent.override(model=demo.SupportScript(), store="memory://"):
         await add_samples(demo.agent.store)
-        async with served(create_app(demo.agent, drain_seconds=0)) as client:
+        async with served(create_app(demo.agent)) as client:
             await asyncio.to_thread(browse, client.url)

@@ -251,6 +251,7 @@ async def test_a_conversation_with_a_person_in_it_is_a_queue_for_the_team(browse
         await expect(bob.get_by_role("dialog")).to_contain_text("Take over from ann?")
         assert (await agent.latest_turn(**mei)).operator == "ann"
         await button(bob.get_by_role("dialog"), "Take over").click()
+        await expect(bob.get_by_role("dialog")).to_be_hidden()
         await expect(ann.locator(".banner")).to_contain_text("Taken over by bob")
         await visit(ann, "#inbox")
         await expect(waits(ann)).to_have_count(1)

@@ -25,13 +25,14 @@ async def test_a_question_is_answered_in_a_form_made_from_its_type(console):
 
     await (agent := agent_of(call("change"), "Done", tools=[change])).run("Go", session="s")
     async with console(agent, "#inbox") as page:
-        await card(page, "Which day?").locator("input[type=date]").fill("2027-03-04")
-        await button(page, "Answer").click()
-        await button(page, "Add Your answer").click()
-        await page.get_by_label("Your answer 1").fill("12")
-        await button(page, "Answer").click()
-        await card(page, "Sure?").get_by_role("combobox").select_option("No")
-        await button(page, "Answer").click()
+        day, seats, sure = (card(page, text) for text in ("Which day?", "Seats?", "Sure?"))
+        await day.locator("input[type=date]").fill("2027-03-04")
+        await button(day, "Answer").click()
+        await button(seats, "Add Your answer").click()
+        await seats.get_by_label("Your answer 1").fill("12")
+        await button(seats, "Answer").click()
+        await sure.get_by_role("combobox").select_option("No")
+        await button(sure, "Answer").click()
         await visit(page, SESSION)
         await expect(replies(page)).to_have_text(["Done"])
     assert (await results_of(agent))[0].output == ["2027-03-04", [12], False]

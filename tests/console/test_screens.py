@@ -59,6 +59,7 @@ async def test_a_search_and_its_filters_are_kept_in_the_address(console, support
         await page.get_by_label("Label").fill("channel:web, sample:yes")
         await page.get_by_label("User").fill("lena")
         await page.get_by_label("Status").select_option("waiting")
+        await expect(page).to_have_url(re.compile("status=waiting"))
         await page.reload()
         await expect(results(page)).to_have_count(1)
         await expect(results(page)).to_contain_text(["Book a pickup"])

@@ -90,7 +90,7 @@ async def test_a_follow_up_arrives_though_its_writer_has_left_and_the_turn_is_lo
     async with console(agent) as page:
         await say(page, "First")
         await gate.reached.wait()
-        async with page.expect_response("**/messages?*"):
+        async with page.expect_response(lambda reply: "Second" in (reply.request.post_data or "")):
             await say(page, "Second")
             await visit(page, "#sessions")
         gate.opened.set()

@@ -1,6 +1,7 @@
 """Signing in and out, and what the console says when it cannot be kept up to date."""
 
 import asyncio
+import os
 import socket
 from contextlib import asynccontextmanager
 
@@ -61,7 +62,8 @@ async def test_a_new_token_link_takes_effect_and_signing_out_forgets_it(console)
         await visit(page, "#token=new&session=s")
         await expect(replies(page)).to_have_text(["Hi"])
         await box(page).fill("A private draft")
-        await button(page, "Sign out").click()
+        async with page.expect_event("load"):
+            await button(page, "Sign out").click()
         await expect(page.get_by_role("dialog")).to_contain_text("Enter an access token")
         kept = await page.evaluate("JSON.stringify(sessionStorage)")
         assert "new" not in kept and "private" not in kept and "Hello" not in await page.content()
@@ -84,7 +86,7 @@ async def test_it_says_that_the_server_has_stopped(browser):
         url, stop = asyncio.Future(), asyncio.Event()
 
         async def serve():
-            async with served(create_app(agent_of(), drain_seconds=0)) as client:
+            async with served(create_app(agent_of())) as client:
                 url.set_result(client.url)
                 await stop.wait()
 
@@ -97,21 +99,20 @@ async def test_it_says_that_the_server_has_stopped(browser):
 
 @asynccontextmanager
 async def proxied(upstream, folder):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    (folder / "nginx.conf").write_text(NGINX % (port, upstream))
-    options = ["-p", folder, "-c", "nginx.conf", "-e", "stderr", "-g", "error_log stderr debug;"]
-    nginx = await asyncio.create_subprocess_exec(program("nginx"), *options, stderr=-1)
+    """nginx inherits a socket that already listens, so there is no start to wait for."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port, fd = listener.getsockname()[1], listener.fileno()
+        listener.setblocking(False)
+        (folder / "nginx.conf").write_text(NGINX % (port, upstream))
+        nginx = await asyncio.create_subprocess_exec(
+            program("nginx"), "-p", folder, "-c", "nginx.conf", "-e", "stderr",
+            pass_fds=[fd], env=os.environ | {"NGINX": f"{fd};"},
+        )  # fmt: skip
     try:
-        async for line in nginx.stderr:
-            if b"epoll add event" in line:  # it has begun to accept
-                break
-        draining = asyncio.create_task(nginx.stderr.read())
         yield f"http://127.0.0.1:{port}"
     finally:
-        nginx.terminate()
+        nginx.kill()
         await nginx.wait()
-    await draining
 
 
 async def test_behind_a_reverse_proxy_a_sign_in_begins_expires_and_ends(browser, shop, tmp_path):

@@ -52,7 +52,8 @@ function urlOf(path: string, query: Values): string {
 export async function send(method: Method, path: string, options: Options): Promise<Response> {
   const { query = {}, body, key, signal } = options;
   const headers = new Headers({ "content-type": "application/json" });
-  if (token.peek()) headers.set("authorization", `Bearer ${token.peek()}`);
+  const bearer = token.peek();
+  if (bearer) headers.set("authorization", `Bearer ${bearer}`);
   if (key) headers.set("idempotency-key", key);
   const request = { method, headers, signal, body: JSON.stringify(body) };
   const response = await fetch(urlOf(path, query), { ...request, redirect: "manual" }).catch(() => {
@@ -61,7 +62,7 @@ export async function send(method: Method, path: string, options: Options): Prom
   if (response.ok) return response;
   // A proxy that wants a new sign-in redirects to its own page.
   const status = response.type === "opaqueredirect" ? 401 : response.status;
-  if (status === 401) isRefused.value = true;
+  if (status === 401 && bearer === token.peek()) isRefused.value = true;
   const failure = (await response.json().catch(() => null)) as Partial<Schemas["Failure"]> | null;
   const code = failure?.error?.code ?? (status > 501 ? "unreachable" : "");
   throw new HTTPError(status, code, failure?.error?.message ?? `HTTP ${status}`);

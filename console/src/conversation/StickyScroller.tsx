@@ -57,7 +57,11 @@ export function StickyScroller(props: Props) {
         else if (scrollTop < place.top) place.sticks = false;
         place.top = scrollTop;
       }}
-      onClick={({ target }) => (place.sticks &&= !(target as Element).closest("summary, .earlier"))}
+      onClick={({ target, currentTarget }) => {
+        if (!(target as Element).closest("summary, .earlier")) return;
+        place.sticks = false;
+        place.top = currentTarget.scrollTop; // the last scroll event may be yet to come
+      }}
     >
       <div class="items" role="log" aria-label={t("Conversation")}>
         {props.children}

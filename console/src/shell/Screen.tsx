@@ -2,7 +2,7 @@
 
 import { signal } from "@preact/signals";
 import type { ComponentChildren } from "preact";
-import { useEffect } from "preact/hooks";
+import { useLayoutEffect } from "preact/hooks";
 import { IconButton } from "../ui/Icon";
 import { t } from "../words/translate";
 
@@ -25,7 +25,7 @@ interface Props {
 }
 
 export function Screen({ class: kind, title, subtitle, tools, children }: Props) {
-  useEffect(focusScreen, []);
+  useLayoutEffect(focusScreen, []); // any later, it could take the focus from a quick reader
   return (
     <main class={kind} inert={isDrawerOpen.value}>
       <header class="bar">

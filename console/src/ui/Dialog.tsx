@@ -19,7 +19,7 @@ export function Dialog({ title, onClose, children }: DialogProps) {
   useLayoutEffect(() => {
     const opener = document.activeElement as HTMLElement | null;
     ref.current?.showModal();
-    return () => void setTimeout(() => opener?.focus());
+    return () => void setTimeout(() => document.activeElement === document.body && opener?.focus());
   }, []);
   return (
     <dialog ref={ref} aria-label={title} onClose={onClose ?? (() => ref.current?.showModal())}>

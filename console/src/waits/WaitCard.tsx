@@ -21,6 +21,7 @@ interface Props {
   /** Who has taken the session over. Nobody else may answer. */
   operator: string | null;
   source?: ComponentChildren;
+  /** Called once the answer is stored, unless the reader has moved on meanwhile. */
   onAnswered?: () => void;
 }
 
@@ -34,6 +35,7 @@ export function WaitCard({ wait, operator, source, onAnswered, ...props }: Props
 
   /** A repeat of someone else's answer succeeds too, so the server is asked whose stands. */
   async function give(answer: Answer) {
+    const focused = document.activeElement;
     setAttempt("sent");
     try {
       await post("/api/sessions/{session}/answers", whereIs(wait), { answers: [answer] });
@@ -44,7 +46,7 @@ export function WaitCard({ wait, operator, source, onAnswered, ...props }: Props
       setFound(other);
       return;
     }
-    onAnswered?.();
+    if (document.activeElement === focused) onAnswered?.();
     setFound(await outcomeOf(wait));
   }
 
