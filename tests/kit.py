@@ -65,6 +65,18 @@ class Gate:
         return held
 
 
+def held_before_building(monkeypatch, projection):
+    """A gate at which the building of an index stands still."""
+    gate, read = Gate(), projection.read
+
+    async def held(logs, changes):
+        await gate.hold()
+        return await read(logs, changes)
+
+    monkeypatch.setattr(projection, "read", held)
+    return gate
+
+
 class Shop:
     """Tools that write what they did to `ran`."""
 

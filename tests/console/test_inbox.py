@@ -20,9 +20,11 @@ from tests.console.kit import (
     visit,
     waits,
 )
-from tests.kit import Gate, agent_of, results_of
+from tests.kit import Gate, agent_of, held_before_building, results_of
 from tests.server.live import served
 from turnlog import Approve, Deny, Message, tool
+from turnlog.feed.worklist import WORKLIST
+from turnlog.server.worklist import version_of
 from turnlog.testing import call
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -174,6 +176,32 @@ async def test_all_waits_are_paged_oldest_first_and_typing_survives_a_new_one(co
         await expect(page.locator(".wait > a")).to_contain_text(["user150"])
 
 
+async def test_the_oldest_waits_are_answered_while_the_index_is_built(console, shop, monkeypatch):
+    users = [f"user{n:02}" for n in range(30)]
+    agent = await asking_for_refunds(shop, *users)
+    building = held_before_building(monkeypatch, WORKLIST)
+    async with console(agent, "#inbox") as page:
+        await expect(waits(page)).to_contain_text(users[:25])
+        await expect(page.locator("hgroup")).to_contain_text("The rest is being gathered")
+        await button(card(page, "user00"), "Approve").click()
+        await expect(card(page, "user00")).to_contain_text("Approved by you")
+        building.opened.set()
+        await expect(page.locator("hgroup")).to_contain_text("29 waiting")
+
+
+async def test_a_wait_that_came_and_went_between_two_frames_goes(console, shop):
+    agent = agent_of(call("refund", cents=1), "ok", tools=shop.tools)
+    empty = f'data: {{"type": "inbox", "total": 0, "version": "{version_of([])}"}}\n\n'
+    async with console(agent, "#sessions") as page:
+        await page.route("**/api/changes?*", lambda route: route.fulfill(body=empty))
+        await page.reload()
+        await agent.run("go", session="s", user="mei")
+        await visit(page, "#inbox")
+        await expect(page.locator("hgroup")).to_contain_text("1 waiting")
+        await answer(agent, "mei")
+        await expect(card(page, "mei")).to_contain_text("Already approved by ann")
+
+
 async def test_the_other_wait_stays_while_an_approved_tool_runs(console, shop):
     @tool(approval=True)
     async def wire() -> str:
@@ -216,6 +244,23 @@ async def test_an_answer_that_comes_second_says_whose_stands(console, shop, verb
     assert shop.ran == ["refund 1"]
 
 
+async def test_a_slow_answer_leaves_the_focus_where_the_reader_has_gone(console, shop):
+    refunds, gate = [call("refund", cents=111), call("refund", cents=222)], Gate()
+    await (agent := agent_of(refunds, "Paid", tools=shop.tools)).run("go", session="s")
+
+    async def delay(route):
+        await gate.hold()
+        await route.continue_()
+
+    async with console(agent, SESSION) as page:
+        await page.route("**/answers?*", delay)
+        await button(card(page, "111"), "Approve").click()
+        await button(card(page, "222"), "Deny").click()
+        async with page.expect_request("**/conversation?*"):  # it asks whose answer stands
+            gate.opened.set()
+        await expect(page.get_by_label("Reason (optional)")).to_be_focused()
+
+
 async def test_it_is_worked_by_keyboard_alone(console, shop):
     async with console(await asking_for_refunds(shop, "mei", "omar")) as page:
         await tab_to(page, page.get_by_role("link", name="Inbox"))
@@ -230,6 +275,7 @@ async def test_it_is_worked_by_keyboard_alone(console, shop):
         await expect(page.get_by_label("cents")).to_be_focused()
         await page.keyboard.press("Escape")
         await expect(button(card(page, "omar"), "Approve")).to_be_focused()
+        await expect(card(page, "mei")).to_contain_text("Approved by you")
     assert shop.ran == ["refund 1"]
 
 

@@ -20,11 +20,13 @@ from tests.console.kit import (
     visit,
     waits,
 )
-from tests.kit import agent_of
+from tests.kit import agent_of, held_before_building
 from tests.server.live import served
 from turnlog import Agent, demo
 from turnlog.demo.samples import add_samples
+from turnlog.feed.search import SEARCH
 from turnlog.models import OpenAIChat, Retry
+from turnlog.reports.tables import REPORT_TABLES
 from turnlog.stores import MemoryStore
 from turnlog.testing import call, replay_test
 
@@ -88,6 +90,28 @@ async def test_each_chart_leads_to_what_is_behind_it(console, support):
         await expect(results(page).last.locator("a")).to_have_attribute(
             "href", f"#session={oldest.session}&user={oldest.user}"
         )
+
+
+async def test_a_day_with_no_turns_has_no_time(console):
+    await (agent := agent_of("Hi")).run("Hello")
+    async with console(agent, "#overview") as page:
+        days = page.get_by_role("region", name="Time of a turn").get_by_role("link")
+        await expect(days.first).to_have_accessible_name(re.compile(": no turns$"))
+
+
+@pytest.mark.parametrize(
+    ("index", "address", "part"),
+    [(SEARCH, "#sessions&q=hello", ".results"), (REPORT_TABLES, "#overview", ".figures")],
+)
+async def test_a_screen_says_how_far_its_index_is(console, monkeypatch, index, address, part):
+    await (agent := agent_of("Hi")).run("Hello")
+    building = held_before_building(monkeypatch, index)
+    async with console(agent, address) as page:
+        await expect(
+            page.get_by_text("sessions for the first time: 0%")
+        ).to_be_visible()
+        building.opened.set()
+        await expect(page.locator(part)).to_be_visible()
 
 
 @pytest.mark.parametrize("locale", ["en-US", "zh-CN"])

@@ -1,7 +1,6 @@
 """Signing in and out, and what the console says when it cannot be kept up to date."""
 
 import asyncio
-import os
 import socket
 from contextlib import asynccontextmanager
 
@@ -9,7 +8,7 @@ import pytest
 from playwright.async_api import expect
 
 from tests.console.kit import box, button, opened, program, replies, say, team_app, visit, waits
-from tests.kit import agent_of
+from tests.kit import Gate, agent_of
 from tests.server.live import served
 from turnlog.server import Caller, Limits, create_app
 from turnlog.testing import call
@@ -53,6 +52,26 @@ async def test_a_token_comes_from_the_dialog_or_the_address(console):
     async with console(agent, "#token=s3cret", app) as page:
         await expect(page.locator(".sessions")).to_contain_text("Hello")
         assert "s3cret" not in page.url
+
+
+async def test_a_late_refusal_of_the_old_token_does_not_ask_for_another(console):
+    agent, gate = agent_of("Hi"), Gate()
+
+    async def delay(route):
+        if route.request.headers["authorization"] == "Bearer old":
+            await gate.hold()
+        await route.continue_()
+
+    async with console(agent, "#token=old", create_app(agent, token="new")) as page:
+        await page.route("**/api/me?*", delay)
+        await gate.reached.wait()
+        await visit(page, "#token=new&session=s")
+        await expect(box(page)).to_be_focused()
+        async with page.expect_response(lambda response: response.status == 401):
+            gate.opened.set()
+        await say(page, "Hello")
+        await expect(replies(page)).to_have_text(["Hi"])
+        await expect(page.get_by_role("dialog")).to_have_count(0)
 
 
 async def test_a_new_token_link_takes_effect_and_signing_out_forgets_it(console):
@@ -99,20 +118,21 @@ async def test_it_says_that_the_server_has_stopped(browser):
 
 @asynccontextmanager
 async def proxied(upstream, folder):
-    """nginx inherits a socket that already listens, so there is no start to wait for."""
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port, fd = listener.getsockname()[1], listener.fileno()
-        listener.setblocking(False)
-        (folder / "nginx.conf").write_text(NGINX % (port, upstream))
-        nginx = await asyncio.create_subprocess_exec(
-            program("nginx"), "-p", folder, "-c", "nginx.conf", "-e", "stderr",
-            pass_fds=[fd], env=os.environ | {"NGINX": f"{fd};"},
-        )  # fmt: skip
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    (folder / "nginx.conf").write_text(NGINX % (port, upstream))
+    options = ["-p", folder, "-c", "nginx.conf", "-e", "stderr", "-g", "error_log stderr debug;"]
+    nginx = await asyncio.create_subprocess_exec(program("nginx"), *options, stderr=-1)
     try:
+        async for line in nginx.stderr:
+            if b"epoll add event" in line:  # it has begun to accept
+                break
+        draining = asyncio.create_task(nginx.stderr.read())
         yield f"http://127.0.0.1:{port}"
     finally:
-        nginx.kill()
+        nginx.terminate()
         await nginx.wait()
+    await draining
 
 
 async def test_behind_a_reverse_proxy_a_sign_in_begins_expires_and_ends(browser, shop, tmp_path):

@@ -206,6 +206,7 @@ async def test_the_document_is_valid_and_every_operation_does_as_it_says(shop):
         for path in ("/api/me", "/api/sessions", "/api/search", "/api/waiting", ""):
             await attempt("get", path)
         await attempt("post", "/notes", {"text": "Called back"})
+        await attempt("get", "/api/index")
         for path in ("/api/inbox", "/api/changes", "/api/tools", "/notes", "/timeline", "/export"):
             await attempt("get", path)
         answers = [{"type": "approve", "id": a}, {"type": "provide", "id": b, "output": 1}]

@@ -4,9 +4,10 @@ import asyncio
 
 import pytest
 
-from tests.kit import agent_of
+from tests.kit import agent_of, held_before_building
 from tests.server.live import by_header, served
 from turnlog import Approve, Message, Middleware, ModelError
+from turnlog.feed.worklist import WORKLIST
 from turnlog.server import Caller, create_app
 from turnlog.stores import MemoryStore
 from turnlog.testing import call
@@ -80,6 +81,28 @@ async def test_the_inbox_and_the_changes_keep_to_the_caller_and_the_scope(shop):
             assert sorted(each["user"] for each in changes["sessions"]) == users
             assert (size["total"], changes["notes"]) == (len(users), 0)
         assert page["items"][0]["wait"]["args"] == {} and "acme" not in str(changes)
+
+
+async def test_a_partial_page_needs_no_index_and_keeps_to_the_caller(shop, monkeypatch):
+    agent = agent_of(then=refunding, tools=shop.tools)
+    for user, tenant in ("mei", "acme"), ("omar", "globex"), ("lena", "acme"), ("kofi", "acme"):
+        await agent.run("1", session="s", user=user, labels={"tenant": tenant})
+
+    def of_acme(request):
+        user = request.headers["x-user"]
+        return Caller(user, operator=user == "boss", scope={"tenant": "acme"})
+
+    building = held_before_building(monkeypatch, WORKLIST)
+    async with served(create_app(agent, authenticate=of_acme)) as client:
+        for caller, users in ("boss", ["mei", "lena"]), ("kofi", ["kofi"]):
+            page = await client.of(caller).get("/api/inbox?partial=true&limit=2")
+            assert ([user for user, _ in names(page)], page["version"]) == (users, None)
+        building.opened.set()
+        whole = await client.of("boss").get("/api/inbox")
+        async with client.of("boss").follow("/api/changes") as frames:
+            *_, size = await frames.until("inbox")
+        assert (whole["total"], whole["version"]) == (3, size["version"])
+        await client.of("kofi").get("/api/index?name=report", 403)
 
 
 async def test_notes_are_private_added_once_and_deleted_with_their_session():

@@ -1,13 +1,10 @@
 // All that needs a person, oldest first.
 
 import { useRef, useState } from "preact/hooks";
-import { get } from "../api/http";
 import type { Schemas } from "../api/types";
-import { useLoaded } from "../hooks/useLoaded";
 import { steadied } from "../hooks/useSteady";
 import { Screen, focusScreen } from "../shell/Screen";
 import { linkTo, linkToSession } from "../state/address";
-import { versions } from "../state/changes";
 import { Blank } from "../ui/Blank";
 import { Pager } from "../ui/Pager";
 import { Problem } from "../ui/Problem";
@@ -16,6 +13,7 @@ import { KIND_NAMES } from "../words/names";
 import { t } from "../words/translate";
 import { InboxCard } from "./InboxCard";
 import { ageRange } from "./ages";
+import { useInbox } from "./useInbox";
 
 type Item = Schemas["InboxItem"];
 type Kind = Item["kind"];
@@ -28,8 +26,8 @@ export function InboxScreen({ filters }: { filters: Partial<Record<string, strin
   const kind = filters.kind as Kind | undefined;
   const ages = { min_age: numberOf(filters.min_age), max_age: numberOf(filters.max_age) };
   const query = { kind, cursor, ...ages };
-  const load = () => get("/api/inbox", query);
-  const { value: page, failure } = useLoaded(load, query, versions.inbox.value);
+  const { value: page, failure } = useInbox({ ...query, partial: true });
+  const whole = page?.version ? page : undefined;
   const [clearings, setClearings] = useState(0);
 
   // What is done stays in its place until it is cleared, and what is new goes at the end.
@@ -51,7 +49,8 @@ export function InboxScreen({ filters }: { filters: Partial<Record<string, strin
       {t("Clear finished")}
     </button>
   );
-  const subtitle = page ? t("{0} waiting, oldest first", count(page.total)) : t("Loading…");
+  let subtitle = page ? t("The oldest waits. The rest is being gathered…") : t("Loading…");
+  if (whole) subtitle = t("{0} waiting, oldest first", count(whole.total));
   return (
     <Screen class="inbox" title={t("Inbox")} subtitle={subtitle} tools={tools}>
       <div class="scroller" tabIndex={-1} key={JSON.stringify(query)}>
@@ -67,14 +66,14 @@ export function InboxScreen({ filters }: { filters: Partial<Record<string, strin
             )}
             {Object.entries(KIND_NAMES).map(([each, name]) => (
               <a key={each} href={linkTo("inbox", { kind: each })} aria-current={each === kind}>
-                {name} <b>{count(page?.kinds[each])}</b>
+                {name} <b>{whole && count(whole.kinds[each])}</b>
               </a>
             ))}
           </div>
           {items.map((item) => (
             <InboxCard key={keyOf(item)} item={item} isListed={listed.has(keyOf(item))} />
           ))}
-          {page && !items.length && (
+          {whole && !items.length && (
             <Blank
               icon="inbox"
               title={t("Nothing is waiting.")}

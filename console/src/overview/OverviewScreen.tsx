@@ -4,10 +4,13 @@ import { get } from "../api/http";
 import type { Schemas } from "../api/types";
 import { useLoaded } from "../hooks/useLoaded";
 import { ageRange } from "../inbox/ages";
+import { useInbox } from "../inbox/useInbox";
 import { Screen } from "../shell/Screen";
 import { linkTo } from "../state/address";
-import { now, versions } from "../state/changes";
+import { now } from "../state/changes";
+import { whenBuilt } from "../state/indexes";
 import { Figure } from "../ui/Figure";
+import { Loading } from "../ui/Loading";
 import { Problem } from "../ui/Problem";
 import { DAY, count, dollars, duration, isoDay, shortDay } from "../words/format";
 import { statusName } from "../words/names";
@@ -24,10 +27,11 @@ export function OverviewScreen({ filters }: { filters: Partial<Record<string, st
   const length = PERIODS.find((each) => each === Number(filters.days)) ?? 14;
   const days = Array.from({ length }, (_, n) => isoDay(now.value - (length - 1 - n) * DAY));
   const from = days[0];
-  const load = async () => ({
-    daily: await get("/api/report", { by: "day", since: from }),
-    tools: await get("/api/report", { by: "tool", since: from }),
-  });
+  const report = (by: string) => get("/api/report", { by, since: from });
+  async function load() {
+    await whenBuilt("report");
+    return { daily: await report("day"), tools: await report("tool") };
+  }
   const { value, failure } = useLoaded(load, from, Math.floor(now.value / REFRESH_SECONDS));
   return (
     <Screen title={t("Overview")}>
@@ -41,7 +45,7 @@ export function OverviewScreen({ filters }: { filters: Partial<Record<string, st
             ))}
           </div>
           <Problem failure={failure} />
-          {!value && !failure && <p class="quiet">{t("Loading…")}</p>}
+          {!value && !failure && <Loading index="report" />}
           {value && <Totals total={value.daily.total} />}
           {value && <Charts days={days} {...value} />}
         </div>
@@ -70,12 +74,22 @@ function Charts(props: { days: string[]; daily: Schemas["Report"]; tools: Schema
   const { days, daily, tools } = props;
   const from = days[0];
   const rows = new Map(daily.rows.map((row) => [row.group.day, row]));
-  const series = (read: (row: Row) => number | null, write: (n: number) => string, status = "") =>
+  const series = (
+    read: (row: Row) => number | null,
+    write: (n: number) => string,
+    status: string,
+  ) =>
     days.map((day): Bar => {
       const row = rows.get(day);
-      const value = (row && read(row)) ?? 0;
+      const value = row ? read(row) : null;
       const href = linkTo("sessions", { from: day, to: day });
-      return { label: shortDay(day), value, text: write(value), href, status };
+      return {
+        label: shortDay(day),
+        value: value ?? 0,
+        text: value === null ? t("no turns") : write(value),
+        href,
+        status,
+      };
     });
 
   const outcomes = Object.entries(daily.total.outcomes)
@@ -124,8 +138,7 @@ function filterFor(outcome: string) {
 }
 
 function Ages() {
-  const load = () => get("/api/inbox", { limit: 1 });
-  const { value } = useLoaded(load, null, versions.inbox.value);
+  const { value } = useInbox({ limit: 1 });
   const bars = value?.ages.map(({ count: waiting, ...ages }): Bar => ({
     label: ageRange(ages.min_age, ages.max_age),
     value: waiting,

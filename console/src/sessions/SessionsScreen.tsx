@@ -7,7 +7,9 @@ import { useSteady } from "../hooks/useSteady";
 import { Screen } from "../shell/Screen";
 import { linkTo, linkToSession } from "../state/address";
 import { latestSessions } from "../state/changes";
+import { whenBuilt } from "../state/indexes";
 import { Blank } from "../ui/Blank";
+import { Loading } from "../ui/Loading";
 import { Pager } from "../ui/Pager";
 import { Problem } from "../ui/Problem";
 import { Time } from "../ui/Time";
@@ -20,7 +22,7 @@ import { Standing } from "./Standing";
 const PAGE = 50;
 
 /** `to` names the last day, where the API takes the time at which that day is over. */
-function find({ q = "", failed, user, label, status, reason, from, to, cursor }: Filters) {
+async function find({ q = "", failed, user, label, status, reason, from, to, cursor }: Filters) {
   const query = {
     ...({ status, reason } as Query<"get", "/api/sessions">),
     user,
@@ -30,9 +32,9 @@ function find({ q = "", failed, user, label, status, reason, from, to, cursor }:
     cursor,
     limit: PAGE,
   };
-  return q.trim() || failed
-    ? get("/api/search", { ...query, q, failed_tool: failed })
-    : get("/api/sessions", query);
+  if (!q.trim() && !failed) return get("/api/sessions", query);
+  await whenBuilt("search");
+  return get("/api/search", { ...query, q, failed_tool: failed });
 }
 
 export function SessionsScreen({ filters }: { filters: Filters }) {
@@ -43,7 +45,7 @@ export function SessionsScreen({ filters }: { filters: Filters }) {
         <div class="items wide">
           <FilterForm filters={filters} />
           <Problem failure={failure} />
-          {!page && !failure && <p class="quiet">{t("Loading…")}</p>}
+          {!page && !failure && <Loading index="search" />}
           {page?.sessions.length === 0 && <Blank icon="search" title={t("No session matches.")} />}
           {page && <Rows key={JSON.stringify(filters)} sessions={page.sessions} />}
           <Pager

@@ -1,15 +1,16 @@
 // What the server pushes: the latest sessions, signs that something is to be read again, the time.
 
-import { batch, signal } from "@preact/signals";
+import { batch, computed, signal } from "@preact/signals";
 import { frames, keepConnected } from "../api/stream";
-import type { Reply, SessionInfo, Where } from "../api/types";
+import type { Reply, Schemas, SessionInfo, Where } from "../api/types";
 import { identify } from "./caller";
 
 const SILENCE_MS = 12_000; // the server's clock comes every five seconds
 
 export const latestSessions = signal<SessionInfo[] | null>(null);
-export const waiting = signal(0);
-export const versions = { inbox: signal(""), notes: signal(0), subagents: signal(0) };
+export const inbox = signal<Schemas["InboxSize"] | null>(null);
+export const waiting = computed(() => inbox.value?.total ?? 0);
+export const versions = { notes: signal(0), subagents: signal(0) };
 
 /** The store's time, in Unix seconds. Ages follow it, since this machine's clock may be wrong. */
 export const now = signal(Date.now() / 1000);
@@ -59,8 +60,7 @@ function take(frame: Reply<"get", "/api/changes">) {
       now.value = frame.now;
       break;
     case "inbox":
-      waiting.value = frame.total;
-      versions.inbox.value = frame.version;
+      inbox.value = frame;
       break;
     case "changes":
       latestSessions.value = frame.sessions;

@@ -20,9 +20,10 @@ from turnlog.session.result import located
 from turnlog.stores.changes import Change
 from turnlog.stores.database import Database, Dialect, Statement
 from turnlog.stores.pages import read_range
-from turnlog.stores.protocol import Key, SessionInfo
+from turnlog.stores.protocol import Key, Query, SessionInfo
 
 Kind = Literal["approval", "external", "input", "unknown", "reply"]
+FOR_OPERATORS: tuple[Kind, ...] = ("unknown", "reply")
 
 _LOOK_BACK = 50  # entries, for the first message that nobody has replied to
 
@@ -94,6 +95,14 @@ async def all_work(logs: Logs) -> list[Row]:
     return sorted((row for (rows,) in stored for row in _decode_rows(rows)), key=lambda r: r.place)
 
 
+async def longest_waiting(logs: Logs, user: str | None, sessions: int) -> list[Row]:
+    """The waits of the sessions that have stood still longest, oldest first. It needs no index."""
+    waiting = [info async for info in logs.scan(Query(user, "waiting"))]
+    found = await asyncio.gather(*(_rows_in(logs, info) for info in waiting[-sessions:]))
+    waits = (row for rows in found for row in rows if row.kind not in FOR_OPERATORS)
+    return sorted(waits, key=lambda row: row.place)
+
+
 async def work_in(logs: Logs, key: Key) -> tuple[str, str | None, list[Work]]:
     """A session's title, who has taken it over, and its work. One that cannot be read has none."""
     with suppress(UnknownSession, UnreadableLog, IllegalEntry):
@@ -115,9 +124,13 @@ async def _rows_of(logs: Logs, change: Change) -> Update:
     key, info = change.key or Key("", ""), change.info
     update = _Rows(change, key, info, Cursor(), reset=info is None)
     if info and _may_have_work(info):
-        *_, work = await work_in(logs, key)
-        update.rows = [Row(*each[:3], key.user, key.session, info.labels) for each in work]
+        update.rows = await _rows_in(logs, info)
     return update
+
+
+async def _rows_in(logs: Logs, info: SessionInfo) -> list[Row]:
+    *_, work = await work_in(logs, Key(info.user, info.session))
+    return [Row(*each[:3], info.user, info.session, info.labels) for each in work]
 
 
 def _may_have_work(info: SessionInfo) -> bool:

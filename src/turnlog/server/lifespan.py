@@ -49,6 +49,7 @@ async def serving(
             yield
     finally:
         service.closing.set()
+        await service.indexes.stop()
         stopped.set_result(None)
         await attending
 

@@ -14,6 +14,7 @@ from turnlog.server.access import Caller, Person
 from turnlog.server.draft_log import DraftWriter
 from turnlog.server.drafts import Drafts, RunDrafts
 from turnlog.server.errors import HTTPError, http_error_of
+from turnlog.server.indexes import Indexes
 from turnlog.server.limits import Accounts, Limits
 from turnlog.server.policy import Policy, View
 from turnlog.server.worklist import SharedWorklist
@@ -34,7 +35,8 @@ class Service:
         self.agent, self.policy, self.limits, self.sign_out = agent, policy, limits, sign_out
         self.accounts, self.drafts = Accounts(limits), Drafts()
         self.closing, self.closed = asyncio.Event(), asyncio.Event()
-        self.worklist = SharedWorklist()
+        self.indexes = Indexes()
+        self.worklist = SharedWorklist(self.indexes)
         self._unscoped = agent
         self._pumps: dict[Key, set[asyncio.Task[None]]] = {}
         self._holders: dict[Key, Person] = {}  # whose limit each of those sessions counts against

@@ -13,6 +13,7 @@ from turnlog.server.api import (
     feedback,
     finding,
     inbox,
+    indexing,
     inspecting,
     lasting,
     notes,
@@ -26,6 +27,7 @@ from turnlog.server.errors import Json
 
 OPERATIONS = (
     *finding.operations,
+    *indexing.operations,
     *feed.operations,
     *reading.operations,
     *inspecting.operations,

@@ -3,7 +3,6 @@
 import asyncio
 import time
 from contextlib import suppress
-from hashlib import blake2b
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -14,6 +13,7 @@ from turnlog.log.logs import Logs
 from turnlog.log.operator_notes import NOTES
 from turnlog.server.api.operation import Call, Operations
 from turnlog.server.sse import Frames
+from turnlog.server.worklist import version_of
 
 operations = Operations()
 
@@ -39,7 +39,10 @@ class Changes(Struct, tag="changes"):
 
 
 class InboxSize(Struct, tag="inbox"):
-    """How many items the inbox has. `version` changes whenever they do."""
+    """How many items the inbox has. A page of it is out of date unless it has this `version`.
+
+    It is repeated with the clock, since a page may show what came and went between two frames.
+    """
 
     total: int
     version: str
@@ -70,6 +73,7 @@ async def _frames(call: Call, query: Watching) -> Frames:
             if time.monotonic() >= due:
                 news.append(Clock(await call.agent.now()))
                 due = time.monotonic() + CLOCK_SECONDS
+                sent.pop(InboxSize, None)
             for frame in news:
                 if sent.get(type(frame)) != frame:
                     sent[type(frame)] = frame
@@ -83,7 +87,7 @@ async def _frames(call: Call, query: Watching) -> Frames:
 async def _inbox(call: Call, pause: float = 0.0) -> InboxSize:
     await asyncio.sleep(pause)
     rows = await call.service.worklist.rows(call.agent._logs, call.caller, LOOK_SECONDS)
-    return InboxSize(len(rows), blake2b(encode(rows), digest_size=8).hexdigest())
+    return InboxSize(len(rows), version_of(rows))
 
 
 async def _changes(call: Call, query: Watching) -> Changes:

@@ -1,12 +1,11 @@
 """The operations that find sessions, and that label them to be found."""
 
-import base64
 from typing import Annotated
 
-import msgspec
 from msgspec import Meta, Struct
 
-from turnlog import Filters, InvalidInput, SessionInfo
+from turnlog import Filters, SessionInfo
+from turnlog.server.api.cursors import Cursor, cursor_at, place_of
 from turnlog.server.api.operation import Call, Operations
 from turnlog.server.api.reading import PageSize
 from turnlog.session.result import Reason
@@ -24,7 +23,7 @@ class Listing(Struct):
     label: Label | None = None
     since: Time | None = None
     until: Time | None = None
-    cursor: Annotated[str, Meta(description="The `next` of the page before.")] | None = None
+    cursor: Cursor | None = None
     limit: PageSize = 100
 
     def filters(self, call: Call) -> Filters:
@@ -90,14 +89,9 @@ def _page(call: Call, found: list[SessionInfo], limit: int) -> SessionPage:
 
 
 def _cursor(last: SessionInfo) -> str:
-    place = msgspec.json.encode((last.user, last.session, last.updated_at))
-    return base64.urlsafe_b64encode(place).decode()
+    return cursor_at((last.user, last.session, last.updated_at))
 
 
 def _place(cursor: str) -> SessionInfo:
-    try:
-        place = base64.urlsafe_b64decode(cursor)
-        user, session, at = msgspec.json.decode(place, type=tuple[str, str, float])
-    except ValueError:
-        raise InvalidInput(f"The cursor {cursor!r:.80} is not the `next` of a page.") from None
+    user, session, at = place_of(cursor, tuple[str, str, float])
     return SessionInfo(user, session, "idle", at, at)

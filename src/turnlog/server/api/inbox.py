@@ -1,23 +1,24 @@
 """The operation that lists what needs a person."""
 
 import asyncio
-import base64
 from bisect import bisect_right
 from collections import Counter
 from typing import Annotated
 
-import msgspec
 from msgspec import Meta, Struct
 
-from turnlog import InvalidInput, Key, Message, Pending, Unresolved
-from turnlog.feed.worklist import Kind, Row, work_in
+from turnlog import Key, Message, Pending, Unresolved
+from turnlog.feed.worklist import WORKLIST, Kind, Row, longest_waiting, work_in
+from turnlog.server.api.cursors import Cursor, cursor_at, place_of
 from turnlog.server.api.events import Wait, wait_of
 from turnlog.server.api.operation import Call, Operations
 from turnlog.server.api.reading import PageSize
+from turnlog.server.worklist import version_of
 
 operations = Operations()
 
 AGES = (0, 300, 3600, 4 * 3600, 86400)
+PATIENCE_SECONDS = 0.5  # for the index, when a `partial` page will do
 
 Seconds = Annotated[float, Meta(ge=0, description="Of its age, in seconds.")]
 
@@ -26,8 +27,9 @@ class Choosing(Struct):
     kind: Kind | None = None
     min_age: Seconds = 0
     max_age: Seconds | None = None
-    cursor: Annotated[str, Meta(description="The `next` of the page before.")] | None = None
+    cursor: Cursor | None = None
     limit: PageSize = 25
+    partial: Annotated[bool, Meta(description="Do not wait for the index to be built.")] = False
 
 
 class InboxItem(Struct):
@@ -54,32 +56,47 @@ class AgeGroup(Struct):
 
 
 class InboxPage(Struct):
-    """Items, oldest first. `total` counts all pages; `kinds` and `ages` ignore the filters."""
+    """Items, oldest first. `total` counts all pages; `kinds` and `ages` ignore the filters.
+
+    `version` is that of `/changes`. It is null on a `partial` page, which has only the waits of
+    the sessions that have stood still longest, counts only those, and has no `next`.
+    """
 
     items: list[InboxItem]
     next: str | None
     total: int
     kinds: dict[str, int]
     ages: list[AgeGroup]
+    version: str | None
 
 
 @operations.at("GET", "/inbox")
 async def get_inbox(call: Call, query: Choosing) -> InboxPage:
     """List what needs a person, oldest first. An end user gets the waits in their own sessions."""
-    everything = await call.service.worklist.rows(call.agent._logs, call.caller)
+    everything, version = await _everything(call, query)
     everything = [row for row in everything if call.scope in (None, row.user)]
     now = await call.agent.now()
     rows = [row for row in everything if _matches(query, row, max(now - row.since, 0))]
-    start = bisect_right(rows, _place(query.cursor), key=lambda r: r.place) if query.cursor else 0
+    after = query.cursor and place_of(query.cursor, tuple[float, str, str, str])
+    start = bisect_right(rows, after, key=lambda row: row.place) if after else 0
     page = rows[start : start + query.limit]
     groups = Counter(bisect_right(AGES, max(now - row.since, 0)) - 1 for row in everything)
     return InboxPage(
         items=await _items(call, page),
-        next=_cursor(page[-1]) if start + len(page) < len(rows) else None,
+        next=cursor_at(page[-1].place) if version and start + len(page) < len(rows) else None,
         total=len(rows),
         kinds=dict(Counter(row.kind for row in everything)),
         ages=[AgeGroup(age, (*AGES, None)[n + 1], groups[n]) for n, age in enumerate(AGES)],
+        version=version,
     )
+
+
+async def _everything(call: Call, query: Choosing) -> tuple[list[Row], str | None]:
+    logs, service = call.agent._logs, call.service
+    if query.partial and not await service.indexes.build(logs, WORKLIST).wait(PATIENCE_SECONDS):
+        return await longest_waiting(logs, call.scope, query.limit), None
+    rows = await service.worklist.rows(logs, call.caller)
+    return rows, version_of(rows)
 
 
 def _matches(query: Choosing, row: Row, age: float) -> bool:
@@ -101,15 +118,3 @@ async def _items(call: Call, rows: list[Row]) -> list[InboxItem]:
                 message=subject.text if isinstance(subject, Message) else None,
             )  # fmt: skip
     return [item for row in rows if (item := items.get((Key(row.user, row.session), row.id)))]
-
-
-def _cursor(last: Row) -> str:
-    return base64.urlsafe_b64encode(msgspec.json.encode(last.place)).decode()
-
-
-def _place(cursor: str) -> tuple[float, str, str, str]:
-    try:
-        place = base64.urlsafe_b64decode(cursor)
-        return msgspec.json.decode(place, type=tuple[float, str, str, str])
-    except ValueError:
-        raise InvalidInput(f"The cursor {cursor!r:.80} is not the `next` of a page.") from None
