@@ -6,6 +6,7 @@ from typing import Literal
 import pytest
 from playwright.async_api import expect
 
+import turnlog
 from tests.console.kit import (
     SESSION,
     button,
@@ -279,6 +280,18 @@ async def test_it_is_worked_by_keyboard_alone(console, shop):
     assert shop.ran == ["refund 1"]
 
 
+async def test_a_customer_confirms_their_own_wait_during_a_takeover(console):
+    @tool(approval=[turnlog.Gate("user")])
+    def wire() -> str:
+        return "sent"
+
+    await (agent := agent_of(call("wire"), tools=[wire])).run("Pay", session="s", user="mei")
+    await agent.takeover("s", user="mei", by="ann")
+    async with console(agent, "#session=s", team_app(agent), user="mei") as page:
+        await button(page, "Approve").click()
+        await expect(page.locator(".call summary")).to_contain_text("done")
+
+
 async def test_a_conversation_with_a_person_in_it_is_a_queue_for_the_team(browser, shop):
     agent, mei = await asking_for_refunds(shop, "mei"), {"session": "s", "user": "mei"}
     async with (
@@ -286,8 +299,10 @@ async def test_a_conversation_with_a_person_in_it_is_a_queue_for_the_team(browse
         opened(browser, client.url, "#session=s&user=mei", user="ann") as ann,
         opened(browser, client.url, "#inbox", user="bob") as bob,
     ):
+        await expect(button(bob, "Approve")).to_be_visible()
         await button(ann, "Take over").click()
         await expect(bob.locator("nav .sessions")).to_contain_text("with ann")
+        await expect(waits(bob)).to_contain_text(["Waiting for ann, who has taken over."])
         await button(ann, "Approve").click()
         await expect(ann.locator(".call summary")).to_contain_text("done")
         await agent.run(Message.user("Is anyone there?"), **mei)

@@ -107,9 +107,7 @@ async def test_a_screen_says_how_far_its_index_is(console, monkeypatch, index, a
     await (agent := agent_of("Hi")).run("Hello")
     building = held_before_building(monkeypatch, index)
     async with console(agent, address) as page:
-        await expect(
-            page.get_by_text("sessions for the first time: 0%")
-        ).to_be_visible()
+        await expect(page.get_by_text("sessions for the first time: 0%")).to_be_visible()
         building.opened.set()
         await expect(page.locator(part)).to_be_visible()
 

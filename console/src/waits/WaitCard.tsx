@@ -18,7 +18,7 @@ import { type Outcome, alreadyAnswered, answered, outcomeOf, whereIs } from "./o
 interface Props {
   wait: Wait;
   outcome: Outcome | null;
-  /** Who has taken the session over. Nobody else may answer. */
+  /** Who has taken the session over. No other operator may answer. */
   operator: string | null;
   source?: ComponentChildren;
   /** Called once the answer is stored, unless the reader has moved on meanwhile. */
@@ -76,11 +76,11 @@ export function WaitCard({ wait, operator, source, onAnswered, ...props }: Props
 }
 
 function obstacleTo({ answerable, role }: Wait, operator: string | null): string | null {
+  if (answerable) return null;
+  if (role === "user") return t("Waiting for the customer.");
   if (operator !== null && operator !== me().user) {
     return t("Waiting for {0}, who has taken over.", otherName(operator));
   }
-  if (answerable) return null;
-  if (role === "user") return t("Waiting for the customer.");
   return role ? t("Waiting for someone with this role.") : t("Waiting for an operator.");
 }
 

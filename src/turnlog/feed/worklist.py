@@ -46,6 +46,7 @@ class Row(msgspec.Struct, frozen=True, array_like=True, gc=False):
     user: str
     session: str
     labels: dict[str, str]
+    operator: str | None  # so that a takeover changes the list, as it changes who may answer
 
     @property
     def place(self) -> tuple[float, str, str, str]:
@@ -129,8 +130,8 @@ async def _rows_of(logs: Logs, change: Change) -> Update:
 
 
 async def _rows_in(logs: Logs, info: SessionInfo) -> list[Row]:
-    *_, work = await work_in(logs, Key(info.user, info.session))
-    return [Row(*each[:3], info.user, info.session, info.labels) for each in work]
+    _, operator, work = await work_in(logs, Key(info.user, info.session))
+    return [Row(*each[:3], info.user, info.session, info.labels, operator) for each in work]
 
 
 def _may_have_work(info: SessionInfo) -> bool:
