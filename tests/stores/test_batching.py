@@ -38,6 +38,37 @@ async def test_appends_share_a_round_trip(url, connect):
         assert await stored(store) == [key.session for key in KEYS]
 
 
+async def test_requests_that_are_a_few_passes_apart_share_a_round_trip(url, connect, monkeypatch):
+    async def append(passes, key):
+        for _ in range(passes):
+            await asyncio.sleep(0)
+        await store.append(key, first(key))
+
+    monkeypatch.setattr("turnlog.stores.batching.LINGER_SECONDS", 600)
+    with Relay(url) as relay:
+        store = connect(relay.url)
+        await append_to_all(store, [key._replace(user="bob") for key in KEYS])
+        before = relay.round_trips
+        await asyncio.gather(*map(append, range(4), KEYS))
+        assert relay.round_trips - before == 1
+
+
+async def test_leases_reads_and_appends_in_one_trip_each_get_their_own_answer(url, connect):
+    store, (key, other, *_) = connect(url), KEYS
+    await store.lease(other, "holder", 600)
+    taken, refused, _, page, _, fenced = await asyncio.gather(
+        store.acquire(key, "first", 600, 0, 9),
+        store.acquire(key, "second", 600, 0, 9),
+        store.append(key, Batch("log", 0, [b"a", b"", b"bc"], "first")),
+        store.read(key, 1, 9),
+        store.append(other, Batch("log", 0, [b"d"], "holder", release=True)),
+        store.append(other, Batch("log", 1, [b"e"], "holder")),
+        return_exceptions=True,
+    )
+    assert (taken.version, refused, page.entries, type(fenced)) == (0, None, [b"", b"bc"], Conflict)
+    assert await stored(store, [key, other]) == ["abc", "d"]
+
+
 async def test_a_conflict_fails_only_its_own_append(url, connect):
     store = connect(url)
     *others, again = await append_to_all(store, [*KEYS, KEYS[3]])

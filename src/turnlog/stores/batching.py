@@ -1,7 +1,8 @@
 """Requests that are made at the same time share a round trip, and so a sync of the disk."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+import time
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -14,6 +15,7 @@ T = TypeVar("T")
 MAX_REQUESTS = 16
 MAX_REQUEST_BYTES = 2**15  # a larger one goes alone, and holds up no other
 SETTLE_SECONDS = 1.0
+LINGER_PASSES, LINGER_SECONDS = 4, 0.002
 
 
 @dataclass(slots=True)
@@ -26,7 +28,7 @@ class _Trip(Generic[Q]):
 
 
 class Batcher(Generic[C, Q]):
-    """Gathers requests until a connection is free for them. None waits for others to come.
+    """Gathers requests until a connection is free for them.
 
     Args:
         send: Makes one request.
@@ -38,27 +40,40 @@ class Batcher(Generic[C, Q]):
         self,
         pool: Pool[C],
         send: Callable[[C, Q], Awaitable[Any]],
-        send_many: Callable[[C, list[Q]], Awaitable[list[Any]]],
+        send_many: Callable[[C, list[Q]], Awaitable[Sequence[Any]]],
     ) -> None:
-        self._pool, self._send, self._send_many = pool, send, send_many
+        self.pool, self._send, self._send_many = pool, send, send_many
         self._boarding: _Trip[Q] | None = None
+        self._is_crowded = False  # whether the latest trip was shared
 
     async def run(self, request: Q, accept: Callable[[Any], T], sends: int = 0) -> T:
         """What `accept` makes of the reply. As in `Pool.run`, the request may be made twice."""
-
-        async def alone(connection: C) -> T:
-            return accept(await self._send(connection, request))
-
         if sends > MAX_REQUEST_BYTES:
-            return await self._pool.run(alone, sends)
+            return await self._alone(request, accept, sends)
         trip = self._trip()
-        reply = await self._reply(trip, request)
+        trip.requests[future := asyncio.get_running_loop().create_future()] = request
         try:
-            return await self._pool.run(alone) if isinstance(reply, Exception) else accept(reply)
+            reply = await future
+        except asyncio.CancelledError:
+            await self._withdraw(trip)
+            raise
+        try:
+            if isinstance(reply, Exception):
+                return await self._alone(request, accept, sends)
+            return accept(reply)
         except Conflict:
             if trip.attempts > 1:  # it may have conflicted with itself
                 raise in_doubt() from None
             raise
+
+    async def aclose(self) -> None:
+        await self.pool.aclose()
+
+    async def _alone(self, request: Q, accept: Callable[[Any], T], sends: int) -> T:
+        async def exchange(connection: C) -> T:
+            return accept(await self._send(connection, request))
+
+        return await self.pool.run(exchange, sends)
 
     def _trip(self) -> _Trip[Q]:
         if self._boarding is None or len(self._boarding.requests) == MAX_REQUESTS:
@@ -66,23 +81,19 @@ class Batcher(Generic[C, Q]):
             self._boarding.task = asyncio.create_task(self._travel(self._boarding))
         return self._boarding
 
-    async def _reply(self, trip: _Trip[Q], request: Q) -> Any:
-        future = asyncio.get_running_loop().create_future()
-        trip.requests[future] = request
-        try:
-            return await future
-        except asyncio.CancelledError:
-            if all(each.cancelled() for each in trip.requests):
-                self._depart(trip)
-                trip.task.cancel()
-            elif trip.attempts:  # what the caller sends next, such as a release, must not overtake
-                await asyncio.wait([trip.task], timeout=SETTLE_SECONDS)
-            raise
+    async def _withdraw(self, trip: _Trip[Q]) -> None:
+        """One of the trip's callers has been cancelled."""
+        if all(future.cancelled() for future in trip.requests):
+            self._depart(trip)
+            trip.task.cancel()
+        elif trip.attempts:  # what the caller sends next, such as a release, must not overtake
+            await asyncio.wait([trip.task], timeout=SETTLE_SECONDS)
 
     async def _travel(self, trip: _Trip[Q]) -> None:
         async def exchange(connection: C) -> dict[asyncio.Future[Any], Any]:
             self._depart(trip)
             trip.attempts += 1
+            self._is_crowded = len(trip.requests) > 1
             futures = [future for future in trip.requests if not future.cancelled()]
             requests = [trip.requests[future] for future in futures]
             if len(requests) > 1:
@@ -90,7 +101,9 @@ class Batcher(Generic[C, Q]):
             return {f: await self._send(connection, trip.requests[f]) for f in futures}
 
         try:
-            for future, reply in (await self._pool.run(exchange)).items():
+            if self._is_crowded:
+                await _linger(trip)
+            for future, reply in (await self.pool.run(exchange)).items():
                 if not future.done():
                     future.set_result(reply)
         except Exception as error:
@@ -105,3 +118,11 @@ class Batcher(Generic[C, Q]):
     def _depart(self, trip: _Trip[Q]) -> None:
         if self._boarding is trip:
             self._boarding = None
+
+
+async def _linger(trip: _Trip[Q]) -> None:
+    """Let the tasks that can run now board too. Their next requests are a few passes away."""
+    deadline = time.monotonic() + LINGER_SECONDS
+    for _ in range(LINGER_PASSES):
+        if len(trip.requests) < MAX_REQUESTS and time.monotonic() < deadline:
+            await asyncio.sleep(0)

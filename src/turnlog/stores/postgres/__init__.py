@@ -3,21 +3,20 @@
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Mapping, Sequence
 from contextlib import aclosing, suppress
 from functools import partial
-from itertools import groupby
 from typing import Any, TypeVar
 
 from turnlog.loops import PerLoop
 from turnlog.stores import listing
+from turnlog.stores.batching import Batcher
 from turnlog.stores.changes import FeedStore, Tracker
 from turnlog.stores.database import Database, Statement
 from turnlog.stores.endpoint import Endpoint
 from turnlog.stores.fencing import refusal
-from turnlog.stores.keys import label_ids, session_id, stand_in, topic
+from turnlog.stores.keys import session_id, stand_in, topic
 from turnlog.stores.notifications import Notifications
-from turnlog.stores.pages import PAGE_BYTES, page_of
+from turnlog.stores.pages import page_of
 from turnlog.stores.pool import Pool, PoolTerms
 from turnlog.stores.postgres import schema
-from turnlog.stores.postgres.calls import Arguments, Calls
 from turnlog.stores.postgres.connection import (
     DEADLOCK,
     FAILURES,
@@ -28,17 +27,13 @@ from turnlog.stores.postgres.connection import (
     subscribe,
 )
 from turnlog.stores.postgres.options import take_options
+from turnlog.stores.postgres.requests import Append, Read, Rows, send, send_many, serve
 from turnlog.stores.protocol import Batch, Key, Page, Query, SessionInfo
 from turnlog.stores.renewals import RenewalConnection
 from turnlog.stores.sql_changes import SQLTracker
 
 T = TypeVar("T")
 
-_READ_MANY = """
-SELECT page.*, place FROM unnest($1::text[], $2::text[], $3::text[]::bigint[])
-WITH ORDINALITY AS logs (session, part, start, place),
-turnlog_read_page(session, part, start, $4, $5, NULL, NULL) AS page ORDER BY place, _number
-"""
 _LOGS = """
 SELECT session, part FROM turnlog_logs WHERE (session, part) > ($1, $2)
 ORDER BY session, part LIMIT 1000
@@ -91,7 +86,9 @@ class PostgresStore(FeedStore):
         self._endpoint = endpoint = Endpoint(url, "Postgres", FAILURES)
         self._options = options = take_options(endpoint)
         terms, open_link = PoolTerms(endpoint), partial(dial, endpoint, options)
-        self._calls = PerLoop(lambda: aclosing(Calls(Pool(open_link, LOST, terms))))
+        self._batchers = PerLoop(
+            lambda: aclosing(Batcher(Pool(open_link, LOST, terms), send, send_many))
+        )
         self._renewals = RenewalConnection(lambda: self.renew_many([], 1))
         self._feed = Notifications(endpoint, partial(subscribe, endpoint, options))
 
@@ -99,34 +96,13 @@ class PostgresStore(FeedStore):
         return f"PostgresStore({self._endpoint.name!r})"
 
     async def read(self, key: Key, after: int, limit: int) -> Page:
-        return await self._read(key, after, limit, None, None) or Page()
+        return await self._read(Read(session_id(key), key.part, after, limit)) or Page()
 
     async def append(self, key: Key, batch: Batch) -> int:
-        if batch.info and batch.info.labels:
-            labels = label_ids(batch.info.labels)
-            return await self._write("turnlog_append_labeled", key, batch, labels)
-        return await self._write("turnlog_append", key, batch)
+        return await self._write(Append(session_id(key), key.part, batch))
 
     async def overwrite(self, key: Key, batch: Batch, entries: Mapping[int, bytes]) -> None:
-        labels = label_ids(batch.info.labels) if batch.info else None
-        numbers, bodies = list(map(str, entries)), _joined([*entries.values()])
-        await self._write("turnlog_overwrite", key, batch, labels, numbers, *bodies)
-
-    async def _write(self, function: str, key: Key, batch: Batch, *more: object) -> int:
-        values = (
-            *(session_id(key), key.part, batch.log_id, batch.expected, batch.owner, batch.release),
-            *_joined(batch.entries),
-            *(listing.row(batch.info) if batch.info else [None] * 5),
-            *more,
-        )
-
-        def accept(rows: list[Any]) -> int:
-            [(inbox_version, holder, log_id, version, _)] = rows
-            if conflict := refusal(batch, holder, log_id, version or 0):
-                raise conflict
-            return int(inbox_version)
-
-        return await self._call(function, values, accept)
+        await self._write(Append(session_id(key), key.part, batch, entries))
 
     async def lease(self, key: Key, owner: str, seconds: float) -> bool:
         return await self.acquire(key, owner, seconds, 0, 0) is not None
@@ -135,7 +111,7 @@ class PostgresStore(FeedStore):
         self, key: Key, owner: str, seconds: float, after: int, limit: int
     ) -> Page | None:
         await self._renewals.open()
-        return await self._read(key, after, limit, owner, seconds)
+        return await self._read(Read(session_id(key), key.part, after, limit, owner, seconds))
 
     async def renew(self, key: Key, owner: str, seconds: float) -> bool:
         [(held,)] = await self._run(lambda link: link.call(_RENEW, session_id(key), owner, seconds))
@@ -178,11 +154,9 @@ class PostgresStore(FeedStore):
         return await self._endpoint.bounded(look())
 
     async def read_many(self, starts: Sequence[tuple[Key, int]], limit: int) -> list[Page]:
-        sessions, parts = [session_id(key) for key, _ in starts], [key.part for key, _ in starts]
-        values = sessions, parts, [str(after) for _, after in starts], limit, PAGE_BYTES
-        rows = await self._run(lambda link: link.call(_READ_MANY, *values))
-        logs = groupby(rows, lambda row: row[-1])
-        return [_page([*log], starts[place - 1][1], limit) for place, log in logs]
+        reads = [Read(session_id(key), key.part, after, limit) for key, after in starts]
+        replies = await self._run(lambda link: serve(link, reads))
+        return [_page(read, rows) or Page() for read, rows in zip(reads, replies, strict=True)]
 
     def changes(self) -> Tracker:
         return SQLTracker(self.database())
@@ -199,34 +173,41 @@ class PostgresStore(FeedStore):
     async def aclose(self) -> None:
         await self._feed.aclose()
         self._renewals.closed()
-        await self._calls.aclose()
+        await self._batchers.aclose()
 
-    async def _read(
-        self, key: Key, after: int, limit: int, owner: str | None, seconds: float | None
-    ) -> Page | None:
-        values = session_id(key), key.part, after, limit, PAGE_BYTES, owner, seconds
-        rows = await self._call("turnlog_read_page", values, lambda rows: rows)
-        return _page(rows, after, limit) if rows else None
+    async def _read(self, read: Read) -> Page | None:
+        batcher = await self._batchers.get()
+        with self._endpoint.explaining():
+            return await batcher.run(read, partial(_page, read))
+
+    async def _write(self, append: Append) -> int:
+        batcher, size = await self._batchers.get(), sum(map(len, append.batch.entries))
+        if append.replaced:
+            size += sum(map(len, append.replaced.values()))
+        with self._endpoint.explaining():
+            return await batcher.run(append, partial(_inbox_version, append.batch), size)
 
     async def _run(self, operation: Callable[[Link], Awaitable[T]], sends: int = 0) -> T:
-        calls = await self._calls.get()
+        pool = (await self._batchers.get()).pool
         with self._endpoint.explaining():
             with suppress(DEADLOCK):  # with a batch, if its rows are not in the order of sessions
-                return await calls.pool.run(operation, sends)
-            return await calls.pool.run(operation, sends)
-
-    async def _call(self, function: str, values: Arguments, accept: Callable[[list[Any]], T]) -> T:
-        calls = await self._calls.get()
-        with self._endpoint.explaining():
-            return await calls.run(function, values, accept)
+                return await pool.run(operation, sends)
+            return await pool.run(operation, sends)
 
 
-def _joined(entries: Sequence[bytes]) -> tuple[bytes, list[str]]:
-    return b"".join(entries), [str(len(entry)) for entry in entries]
+def _inbox_version(batch: Batch, rows: Rows) -> int:
+    [(_, inbox_version, log_id, version, holder, *_)] = rows
+    if inbox_version is None:
+        conflict = refusal(batch, holder, log_id, version or 0)
+        assert conflict
+        raise conflict
+    return int(inbox_version)
 
 
-def _page(rows: list[Any], after: int, limit: int) -> Page:
-    log_id, version, inbox_version, now, *_ = rows[0]
-    numbered = (row[4:6] for row in rows if row[4])
-    entries = page_of(numbered, after, min(version, after + limit))
-    return Page(log_id, version, entries, inbox_version, now)
+def _page(read: Read, rows: Rows) -> Page | None:
+    if not rows:
+        return None
+    _, inbox_version, log_id, version, _, now, number, _ = rows[0]
+    numbered = [row[6:] for row in rows] if number else ()
+    entries = page_of(numbered, read.after, min(version or 0, read.after + read.most))
+    return Page(log_id or "", version or 0, entries, inbox_version or 0, now)

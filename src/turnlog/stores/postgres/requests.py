@@ -1,0 +1,98 @@
+"""Appends and reads, as `turnlog_serve` takes them. Those made together are one statement."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from msgspec import Struct, json
+from msgspec.structs import asdict
+
+from turnlog.stores import listing
+from turnlog.stores.keys import label_ids
+from turnlog.stores.pages import PAGE_BYTES
+from turnlog.stores.postgres.connection import LOST, REFUSED, Link
+from turnlog.stores.protocol import Batch
+
+_SERVE = "SELECT * FROM turnlog_serve($1, $2, $3)"
+
+Rows = list[Any]  # of the type `turnlog_reply`
+
+
+class Append(Struct):
+    """`Store.append`, or with `replaced`, `Store.overwrite`."""
+
+    session: str
+    part: str
+    batch: Batch
+    replaced: Mapping[int, bytes] | None = None
+
+
+class Read(Struct):
+    """`Store.read`, or with an `owner`, `Store.acquire`."""
+
+    session: str
+    part: str
+    after: int
+    most: int
+    owner: str | None = None
+    seconds: float | None = None
+
+
+Request = Append | Read
+
+
+async def send(link: Link, request: Request) -> Rows:
+    """Make one request."""
+    return (await serve(link, [request]))[0]
+
+
+async def send_many(link: Link, requests: list[Request]) -> Sequence[Rows | Exception]:
+    """`serve`, but if the server refuses the statement, its error is each request's reply."""
+    try:
+        return await serve(link, requests)
+    except LOST:
+        raise
+    except REFUSED as error:  # all were rolled back, and one's fault must not fail the others
+        return [error] * len(requests)
+
+
+async def serve(link: Link, requests: Sequence[Request]) -> list[Rows]:
+    """The rows that answer each request."""
+    data = bytearray()
+    fields = [
+        _fields(place, each, data) if isinstance(each, Append) else {"place": place, **asdict(each)}
+        for place, each in sorted(enumerate(requests), key=lambda each: each[1].session)
+    ]
+    replies: list[Rows] = [[] for _ in requests]
+    for row in await link.call(_SERVE, json.encode(fields).decode(), data, PAGE_BYTES):
+        replies[row[0]].append(row)
+    return replies
+
+
+def _fields(place: int, append: Append, data: bytearray) -> dict[str, object]:
+    """An append as a `turnlog_request`. Its bytes are added to `data`."""
+    batch = append.batch
+    fields: dict[str, object] = {
+        "place": place, "session": append.session, "part": append.part, "log_id": batch.log_id,
+        "after": batch.expected, "owner": batch.owner, "release": batch.release,
+        "entries": _add(data, batch.entries),
+    }  # fmt: skip
+    if batch.info:
+        user_id, status, updated_at, due, info = listing.row(batch.info)
+        fields.update(user_id=user_id, status=status, updated_at=updated_at, due=due)
+        fields["info"] = _add(data, [info])
+        if batch.info.labels:
+            fields["labels"] = label_ids(batch.info.labels)
+    if append.replaced:
+        fields.update(
+            replaced=[*append.replaced], replacements=_add(data, append.replaced.values())
+        )
+    return fields
+
+
+def _add(data: bytearray, pieces: Iterable[bytes]) -> list[int]:
+    """Add pieces to the statement's bytes. Returns where each begins, and where the last ends."""
+    bounds = [len(data)]
+    for piece in pieces:
+        data += piece
+        bounds.append(len(data))
+    return bounds
