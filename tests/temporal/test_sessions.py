@@ -314,14 +314,17 @@ async def test_a_busy_session_continues_as_new_and_keeps_its_order(working, remo
 
 
 async def test_a_deadline_is_carried_into_the_next_run(working, remote, workflow):
-    async with working(call("refund"), expires_in=4) as agent:
+    async with working(call("refund"), expires_in=3600), asyncio.timeout(60):
         await remote.run("go", session="s")
-        for _ in range(10):
-            await remote.send(session="s")
-        await workflow.result()
-        assert await said(agent, "assistant") == ["expired"]
+        first = (await workflow.describe()).run_id
+        while (await workflow.describe()).run_id == first:
+            await remote.run(session="s")
+        async for event in workflow.fetch_history_events(wait_new_event=True):
+            if event.HasField("timer_started_event_attributes"):
+                break
+        assert event.timer_started_event_attributes.start_to_fire_timeout.seconds > 3000
         (start, *_) = (await workflow.fetch_history()).events
-        assert start.workflow_execution_started_event_attributes.continued_execution_run_id
+        assert start.workflow_execution_started_event_attributes.continued_execution_run_id == first
 
 
 async def test_what_is_not_an_order_does_not_block_the_session(working, remote, workflow):

@@ -167,9 +167,9 @@ async def test_a_turn_that_kills_every_worker_is_given_up(workers, client, name)
 
 
 def test_the_command_says_why_it_cannot_work(tmp_path):
-    def complaint(*options):
+    def complaint(*options, **variables):
         command = [*COMMAND, "--address", f"127.0.0.1:{free_port()}", *options]
-        environment = os.environ | {"CLERK": "clerk"}
+        environment = os.environ | {"CLERK": "clerk"} | variables
         done = subprocess.run(
             command, cwd=tmp_path, env=environment, capture_output=True, text=True
         )
@@ -178,3 +178,4 @@ def test_the_command_says_why_it_cannot_work(tmp_path):
 
     assert "Temporal does not answer at 127.0.0.1:" in complaint()
     assert "ends with its worker" in complaint("--store", "memory://")
+    assert "ends with its worker" in complaint("--store", "memory://", TURNLOG_KEYS="ab" * 32)

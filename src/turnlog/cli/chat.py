@@ -106,7 +106,7 @@ class Chat:
             self._watcher.catch_up()
             self._put_off.clear()
         else:
-            self._send(*([] if line.lower() == "/retry" else [line]))
+            self._watcher.run(*([] if line.lower() == "/retry" else [line]))
 
     def _answer(self, waits: list[Pending]) -> None:
         """Ask about each wait, and go on with all the answers in one run."""
@@ -124,13 +124,10 @@ class Chat:
             raise
         except (EOFError, InvalidInput):  # the answers so far still count
             if answers:
-                self._send(*answers)
+                self._watcher.run(*answers)
             raise
         if answers:
-            self._send(*answers)
-
-    def _send(self, *inputs: Input) -> None:
-        self._watcher.run(*inputs)
+            self._watcher.run(*answers)
 
     def _pending(self) -> list[Pending]:
         try:

@@ -7,13 +7,12 @@ import sys
 import click
 
 from turnlog import InvalidInput, Pending
-from turnlog.cli.options import opened_agent, store_option
+from turnlog.cli.options import is_in_memory, opened_agent, store_option
 from turnlog.cli.screen import Screen
 from turnlog.cli.watching import Watcher
 from turnlog.demo import agent
 from turnlog.demo.script import SupportScript
 from turnlog.session.messages import new_id
-from turnlog.stores import MemoryStore
 from turnlog.verbs.connected import DEFAULT_USER
 
 TARGET = "turnlog.demo:agent"
@@ -28,7 +27,7 @@ def demo(store: str | None) -> None:
     second process. It uses TURNLOG_MODEL if that is set, and otherwise a script."""
     screen, session = Screen(), new_id("demo")
     with opened_agent(agent, store, None, create=True):
-        if isinstance(agent.store, MemoryStore):
+        if is_in_memory(agent.store):
             raise InvalidInput("The demo needs a store that two processes share, not memory://.")
         screen.line(_introduction(), NARRATION)
         screen.line(f"\n1. Process {os.getpid()} takes a customer's message.\n", NARRATION)

@@ -20,7 +20,7 @@ from turnlog.cli.options import (
 )
 from turnlog.cli.progress import counting
 from turnlog.cli.screen import Screen
-from turnlog.cli.text import json_text, one_line, when
+from turnlog.cli.text import json_list, one_line, when
 from turnlog.runtime.inputs import parse_labels
 from turnlog.session.result import Reason
 from turnlog.sessions import Sessions
@@ -100,7 +100,7 @@ def _filters(opened: Sessions, after: str | None, limit: int, **others: Any) -> 
 def _print_page(found: list[SessionInfo], limit: int, as_json: bool) -> None:
     page = found[:limit]
     if as_json:
-        click.echo(json_text([msgspec.structs.asdict(info) for info in page], indent=2))
+        click.echo(json_list(page))
     elif page:
         head = ["SESSION", "USER", "STATE", "TURNS", "UPDATED", "TITLE"]
         rows = [

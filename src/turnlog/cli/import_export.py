@@ -6,11 +6,10 @@ import sys
 import click
 
 from turnlog import InvalidInput
-from turnlog.cli.options import opened_store, store_option, user_option
+from turnlog.cli.options import is_in_memory, opened_store, store_option, user_option
 from turnlog.cli.text import one_line, plain
 from turnlog.importing import import_history
 from turnlog.importing.files import MAX_BYTES
-from turnlog.stores import Encrypted, MemoryStore
 from turnlog.sync import block_on
 from turnlog.verbs.connected import DEFAULT_USER
 
@@ -60,8 +59,7 @@ def import_(
     """
     source = sys.stdin.buffer.read(MAX_BYTES + 1) if file == "-" else file
     with opened_store(store, create=True) as opened:
-        inner = opened.store.store if isinstance(opened.store, Encrypted) else opened.store
-        if isinstance(inner, MemoryStore):
+        if is_in_memory(opened.store):
             click.echo("The store is memory://, so this is a trial, and nothing is kept.", err=True)
         made = block_on(
             lambda: import_history(source, opened, session=session, user=user, external=external)

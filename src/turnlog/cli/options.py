@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import click
@@ -12,7 +12,9 @@ from turnlog.cli.target import load_agent
 from turnlog.errors import InvalidInput
 from turnlog.runtime.inputs import parse_labels
 from turnlog.sessions import Sessions
+from turnlog.stores import Encrypted, MemoryStore
 from turnlog.stores.encrypted import require_keys
+from turnlog.stores.protocol import Store
 from turnlog.sync import block_on
 from turnlog.verbs.connected import DEFAULT_USER
 
@@ -68,6 +70,11 @@ def moment(given: str | None, sessions: Sessions) -> str | float | None:
     return given
 
 
+def is_in_memory(store: Store) -> bool:
+    """Whether a store ends with this process."""
+    return isinstance(store.store if isinstance(store, Encrypted) else store, MemoryStore)
+
+
 @contextmanager
 def opened_store(url: str | None, *, create: bool = False) -> Iterator[Sessions]:
     """The sessions of a store, which must exist unless `create` is set."""
@@ -84,12 +91,19 @@ def opened_agent(
         yield agent
 
 
+def opened_agent_or_store(
+    target: str | None, store: str | None
+) -> AbstractContextManager[Sessions]:
+    """The agent that `--agent` names, or with none the store alone."""
+    return opened_agent(load_agent(target), store, None) if target else opened_store(store)
+
+
 @contextmanager
 def opened_for_text(
     target: str | None, store: str | None, session: str, user: str
 ) -> Iterator[Sessions]:
     """The way for text into a session that exists: the agent, or the store if that has no guard."""
-    with opened_agent(load_agent(target), store, None) if target else opened_store(store) as opened:
+    with opened_agent_or_store(target, store) as opened:
         if opened.sync.latest_turn(session, user=user).guarded and not target:
             raise InvalidInput(
                 "This session's agent has guards, which must see the text before it is stored. "

@@ -3,9 +3,8 @@
 import click
 
 from turnlog.cli.import_export import write_export
-from turnlog.cli.options import opened_agent, opened_store, store_option, user_option
+from turnlog.cli.options import opened_agent_or_store, opened_store, store_option, user_option
 from turnlog.cli.progress import counting
-from turnlog.cli.target import load_agent
 from turnlog.sync import block_on
 
 
@@ -26,8 +25,7 @@ def export_user(user: str, output: str | None, store: str | None) -> None:
 @store_option
 def erase_user(user: str, agent: str | None, store: str | None) -> None:
     """Delete all of USER's sessions and notes. A running turn is cancelled."""
-    opening = opened_agent(load_agent(agent), store, None) if agent else opened_store(store)
-    with opening as opened, counting("Sessions deleted") as progress:
+    with opened_agent_or_store(agent, store) as opened, counting("Sessions deleted") as progress:
         count = opened.sync.erase_user(user, progress=progress)
     click.echo(f"Deleted {count} session{'' if count == 1 else 's'}, and any notes.")
 

@@ -20,7 +20,7 @@ from turnlog.cli.options import (
 from turnlog.cli.printer import Printer, signature, waiting_call
 from turnlog.cli.requests import print_requests
 from turnlog.cli.screen import Screen
-from turnlog.cli.text import json_text, one_line, when
+from turnlog.cli.text import json_list, json_text, one_line, when
 from turnlog.verbs.connected import DEFAULT_USER
 
 
@@ -37,7 +37,7 @@ def pending(session: str | None, user: str | None, as_json: bool, store: str | N
         else:
             waits = opened.sync.pending(session, user=DEFAULT_USER if user is None else user)
     if as_json:
-        click.echo(json_text([msgspec.structs.asdict(wait) for wait in waits], indent=2))
+        click.echo(json_list(waits))
     elif waits:
         head = ["SESSION", "USER", "ID", "KIND", "ROLE", "SINCE", "CALL"]
         rows = [
@@ -67,7 +67,7 @@ def unresolved(session: str | None, user: str | None, as_json: bool, store: str 
     with opened_store(store) as opened:
         calls = opened.sync.unresolved(user=user, session=session)
     if as_json:
-        click.echo(json_text([msgspec.structs.asdict(call) for call in calls], indent=2))
+        click.echo(json_list(calls))
     elif calls:
         rows = [
             [c.session, c.user, c.id, when(c.at), " › ".join([*c.path, signature(c.name, c.args)])]

@@ -5,6 +5,7 @@ import logging
 import re
 import time
 import traceback
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
@@ -30,6 +31,11 @@ def one_line(text: str, limit: int | None = None) -> str:
 def json_text(value: Any, indent: int | None = None) -> str:
     """A record or a JSON value, as JSON."""
     return plain(json.dumps(msgspec.to_builtins(value), ensure_ascii=False, indent=indent))
+
+
+def json_list(records: Iterable[msgspec.Struct]) -> str:
+    """Records as a JSON list in which each has all of its fields, those at their defaults too."""
+    return json_text([msgspec.structs.asdict(record) for record in records], indent=2)
 
 
 def explain(error: BaseException) -> str:

@@ -1,7 +1,6 @@
 """The commands that give an agent something to answer that no user wrote: notices and timers."""
 
 import click
-import msgspec
 
 from turnlog.cli.options import (
     Duration,
@@ -17,7 +16,7 @@ from turnlog.cli.options import (
 )
 from turnlog.cli.screen import Screen
 from turnlog.cli.target import load_agent
-from turnlog.cli.text import json_text, one_line, when
+from turnlog.cli.text import json_list, one_line, when
 from turnlog.cli.watching import Watcher
 
 
@@ -97,7 +96,7 @@ def timers(session: str, user: str, as_json: bool, store: str | None) -> None:
     with opened_store(store) as opened:
         found = opened.sync.timers(session, user=user)
     if as_json:
-        click.echo(json_text([msgspec.structs.asdict(timer) for timer in found], indent=2))
+        click.echo(json_list(found))
     elif found:
         rows = [[t.key, when(t.due), "yes" if t.unless_reply else "no", t.text] for t in found]
         Screen().table(["KEY", "DUE", "UNLESS REPLY", "TEXT"], rows)

@@ -8,12 +8,18 @@ from typing import Any
 import click
 
 from turnlog.agent import Agent
-from turnlog.cli.options import Duration, model_option, opened_agent, store_option, target_argument
+from turnlog.cli.options import (
+    Duration,
+    is_in_memory,
+    model_option,
+    opened_agent,
+    store_option,
+    target_argument,
+)
 from turnlog.cli.target import load_agent
 from turnlog.cli.text import LogFormatter
 from turnlog.errors import InvalidInput, TurnlogError, needs_extra
 from turnlog.loops import fast_loop
-from turnlog.stores import MemoryStore
 
 
 @click.command()
@@ -55,7 +61,7 @@ def worker(
     handler.setFormatter(LogFormatter("%(levelname)s %(name)s: %(message)s"))
     logging.basicConfig(handlers=[handler])
     with opened_agent(load_agent(target), store, model, create=True) as agent:
-        if isinstance(agent.store, MemoryStore):
+        if is_in_memory(agent.store):
             raise InvalidInput("A store in memory ends with its worker. Name another with --store.")
         with asyncio.Runner(loop_factory=fast_loop) as runner:
             runner.run(_work(agent, address, namespace, options))

@@ -24,9 +24,8 @@ class Limits(NamedTuple):
         shell, block = ("/bin/bash", 1024) if is_bash else ("/bin/sh", 512)
         limits = ["-c 0", f"-d {self.max_memory // 1024}", f"-f {self.max_file_size // block}"]
         if sandboxed and is_bash:  # outside a sandbox it would count all of the user's processes
-            limits.append(
-                f"-u {self.max_processes + 8}"
-            )  # `Watch` comes first, and names the cause
+            # A few more than allowed, so that `Watch` comes first and names the cause.
+            limits.append(f"-u {self.max_processes + 8}")
         script = "".join(f"ulimit {limit} 2>/dev/null; " for limit in limits)  # unless it is lower
         return [shell, "-c", f'{script}exec "$0" -c -- "$1"', shell, command]
 

@@ -41,10 +41,10 @@ class Gate:
             raise InvalidInput(f"when must be a function of (ctx, args), not {self.when!r:.80}.")
 
 
-Approval = bool | str | When | Gate | Sequence[Gate] | None
+ApprovalOption = bool | str | When | Gate | Sequence[Gate] | None
 
 
-def gates_of(approval: Approval) -> tuple[Gate, ...]:
+def gates_of(approval: ApprovalOption) -> tuple[Gate, ...]:
     """The gates that a tool's `approval=` stands for."""
     if not approval:
         return ()

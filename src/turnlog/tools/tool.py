@@ -20,7 +20,7 @@ from turnlog.session.text import valid
 from turnlog.threads import in_thread
 from turnlog.tools.arguments import decoded
 from turnlog.tools.context import Context
-from turnlog.tools.gates import Approval, Gate, gates_of
+from turnlog.tools.gates import ApprovalOption, Gate, gates_of
 from turnlog.tools.signals import Suspend, ToolError
 from turnlog.tools.signature import Signature
 
@@ -39,7 +39,7 @@ class Options(TypedDict, total=False):
     name: str
     description: str | None
     terminal: bool
-    approval: Approval
+    approval: ApprovalOption
     external: bool | str
     idempotent: bool
     alone: bool
@@ -88,7 +88,7 @@ class Tool(Generic[P, R]):
     name: str
     description: str | None = None
     terminal: bool = False
-    approval: Approval = False
+    approval: ApprovalOption = False
     external: bool | str = False
     idempotent: bool = False
     alone: bool = False
