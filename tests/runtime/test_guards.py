@@ -8,8 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.kit import Gate, S, agent_of, collect, standing_text, statuses, texts
+from tests.kit import Gate, S, agent_of, collect, results_of, standing_text, statuses, texts
 from turnlog import (
+    Deny,
     InvalidInput,
     Media,
     Message,
@@ -70,6 +71,25 @@ async def test_every_way_in_passes_on_input():
     assert [m.text for m in history if "[card]" in m.text] == [f"{n} [card]" for n in range(1, 6)]
     assert (history[1].id, history[1].content[1]) == ("mine", photo)
     assert not await leaks(agent, await agent.sessions())
+
+
+class Fragile(Mask):
+    async def on_input(self, ctx, message):
+        assert "boom" not in message.text
+        return await super().on_input(ctx, message)
+
+
+@pytest.mark.parametrize(
+    ("reason", "kept"),
+    [(f"Use {CARD}", "Use [card]"), (f"password {CARD}", None), (f"boom {CARD}", None)],
+)
+async def test_the_reason_for_a_denial_is_guarded_and_the_denial_stands(shop, reason, kept):
+    agent = agent_of(call("refund", cents=5), "OK", tools=shop.tools, middleware=[Fragile()])
+    [wait] = (await agent.run("Refund", **S)).pending
+    for _ in range(2):
+        assert (await agent.run(Deny(wait.id, reason), **S)).text == "OK"
+    assert [(each.status, each.reason) for each in await results_of(agent)] == [("denied", kept)]
+    assert not await leaks(agent, agent.model.requests)
 
 
 async def test_a_blocked_message_is_stored_nowhere():

@@ -1,7 +1,8 @@
 """Guards: `on_input` before a message is stored, and `on_output` before text is read."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import suppress
+import logging
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -12,7 +13,7 @@ from turnlog.runtime.hooks import chain
 from turnlog.runtime.inputs import message_of, split_inputs
 from turnlog.runtime.middleware import Inputs
 from turnlog.runtime.scope import Control, Scope
-from turnlog.session.answers import Answer, Provide, answers_to
+from turnlog.session.answers import MOVED_ON, Answer, Deny, Provide, answers_to
 from turnlog.session.calls import fingerprint
 from turnlog.session.messages import Block, Message, Source, Text, Thinking, ToolCall, with_text
 from turnlog.session.state import State
@@ -21,6 +22,8 @@ from turnlog.streaming.attempts import TEXT, THINKING
 from turnlog.streaming.sentences import GuardQueue
 from turnlog.tools.output import as_json
 from turnlog.tools.tool import Tool, resolved
+
+logger = logging.getLogger("turnlog")
 
 # The session whose `on_agent` is running. What that appends or steers there is its own doing.
 within_on_agent: ContextVar[tuple[str, str] | None] = ContextVar("on_agent", default=None)
@@ -41,8 +44,20 @@ async def guard_inputs(ctx: RunContext, inputs: Inputs) -> Inputs:
             item = item.replace(output=await _each_text(as_json(item.output), partial(_said, ctx)))
             if ctx.scope.control.stop:
                 return ()
+        elif isinstance(item, Deny) and item.reason and item.reason != MOVED_ON:
+            item = item.replace(reason=await _reason_for_denial(ctx.scope, str(item.reason)))
         guarded.append(item)
     return tuple(guarded)
+
+
+async def _reason_for_denial(scope: Scope, reason: str) -> str | None:
+    """A denial always settles its wait, so it goes without a reason that does not pass."""
+    with _apart(scope) as ctx:
+        try:
+            return await _said(ctx, reason) or None
+        except Exception:
+            logger.exception("A guard failed on the reason for a denial, which is left out")
+            return None
 
 
 def _may_answer_a_question(state: State, answer: Provide) -> bool:
@@ -79,18 +94,26 @@ async def screen(scope: Scope, messages: list[Message]) -> list[Message]:
     """Messages that begin no turn, as the guards leave them. A stop blocks them, and no turn."""
     if not scope.hooks.sees_input:
         return messages
-    ctx, passed = RunContext(scope.detached(scope.state, Control(scope.state))), []
-    ctx.scope.control.tenant = scope.control.tenant  # which a first turn has yet to store
-    try:
+    passed: list[Message] = []
+    with _apart(scope) as ctx:
         for message in messages:
             guarded = await _guard_message(ctx, message)
             passed += await _shown_to_on_agent(ctx, guarded) if guarded else []
             if stop := ctx.scope.control.stop:
                 raise Blocked(stop.detail)
-    finally:
-        if ctx.scope.control.unbooked:
-            scope.spend(ctx.scope.control.unbooked)
     return passed
+
+
+@contextmanager
+def _apart(scope: Scope) -> Iterator[RunContext]:
+    """A context for guards in which a stop ends no turn. What they spend still counts."""
+    control = Control(scope.state)
+    control.tenant = scope.control.tenant  # which a first turn has yet to store
+    try:
+        yield RunContext(scope.detached(scope.state, control))
+    finally:
+        if control.unbooked:
+            scope.spend(control.unbooked)
 
 
 async def _guard_message(ctx: RunContext, message: Message) -> Message | None:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from turnlog import Answer, Deny, Pending, Sessions
 from turnlog.server.policy import View
+from turnlog.session.answers import MOVED_ON
 
 
 async def live_waits(sessions: Sessions, waits: Sequence[Pending]) -> list[Pending]:
@@ -20,5 +21,4 @@ async def own_waits(sessions: Sessions, view: View, waits: Sequence[Pending]) ->
 def passed_over(waits: Iterable[Pending], answers: Iterable[Answer]) -> list[Answer]:
     """A denial for each of these waits that has no answer."""
     answered = {answer.id for answer in answers}
-    moved_on = "The user sent a message instead."
-    return [Deny(wait.id, moved_on) for wait in waits if wait.id not in answered]
+    return [Deny(wait.id, MOVED_ON) for wait in waits if wait.id not in answered]

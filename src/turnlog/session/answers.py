@@ -6,6 +6,8 @@ from msgspec.structs import force_setattr
 
 from turnlog.session.messages import Media, Record
 
+MOVED_ON = "The user sent a message instead."  # the reason of a denial that nobody wrote
+
 
 class Pending(Record, frozen=True):
     """A call that waits. It has no result until it is answered.
