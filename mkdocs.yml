@@ -69,6 +69,7 @@ nav:
       - skills-and-notes.md
   - Serving:
       - server.md
+      - session-api.md
       - console.md
       - ai-sdk.md
       - copilotkit.md
