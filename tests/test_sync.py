@@ -104,6 +104,7 @@ def test_ctrl_c_cancels_the_turn_and_a_hung_tool_does_not_keep_the_process():
 def test_import_loads_no_client_driver_or_server():
     heavy = (
         "aiohttp",
+        "pycurl",
         "pydantic",
         "sqlite3",
         "redis",

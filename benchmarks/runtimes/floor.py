@@ -1,4 +1,4 @@
-"""The floor: a hand-written loop on aiohttp and msgspec, with no features.
+"""The floor: a hand-written loop on pycurl and msgspec, with no features.
 
 It validates nothing, has no leases, events or recovery, and commits once, at the end of a turn.
 """
@@ -7,8 +7,8 @@ import asyncio
 from collections import defaultdict
 from contextlib import AsyncExitStack, closing
 
-import aiohttp
 import msgspec
+import pycurl
 
 from benchmarks.runtimes import Heard, Runtime, Setup
 from benchmarks.script import INSTRUCTIONS, lookup
@@ -49,21 +49,31 @@ def encoded(**message: object) -> msgspec.Raw:
     return msgspec.Raw(msgspec.json.encode(message))
 
 
-async def read_reply(response: aiohttp.ClientResponse, heard: Heard) -> list[Call]:
-    calls: dict[int, Call] = {}
-    rest = b""
-    async for data in response.content.iter_any():
-        *events, rest = (rest + data).split(b"\n\n")
+class ReplyReader:
+    def __init__(self, heard: Heard) -> None:
+        self.heard, self.calls, self.rest = heard, dict[int, Call](), b""
+
+    def feed(self, data: bytes) -> None:
+        *events, self.rest = (self.rest + data).split(b"\n\n")
         for event in events:
             if event == b"data: [DONE]":
                 continue
             for choice in decode_chunk(event[6:]).choices:
                 if choice.delta.content:
-                    heard.text.append(choice.delta.content)
+                    self.heard.text.append(choice.delta.content)
                 for call in choice.delta.tool_calls:
-                    if calls.setdefault(call.index, call) is not call:
-                        calls[call.index].function.arguments += call.function.arguments
-    return list(calls.values())
+                    if self.calls.setdefault(call.index, call) is not call:
+                        self.calls[call.index].function.arguments += call.function.arguments
+
+
+def new_handle(url: str) -> pycurl.Curl:
+    curl = pycurl.Curl()
+    headers = ["content-type: application/json", "authorization: Bearer none", "expect:"]
+    curl.setopt(pycurl.URL, f"{url}/chat/completions")
+    curl.setopt(pycurl.HTTPHEADER, headers)
+    curl.setopt(pycurl.BUFFERSIZE, 2**17)
+    curl.setopt(pycurl.FAILONERROR, True)
+    return curl
 
 
 class Memory:
@@ -102,16 +112,17 @@ class Sqlite:
 
 
 async def connect(setup: Setup, stack: AsyncExitStack) -> Runtime:
-    headers = {"content-type": "application/json", "authorization": "Bearer none"}
-    http = await stack.enter_async_context(aiohttp.ClientSession(headers=headers))
+    http, idle = await stack.enter_async_context(pycurl.AsyncCurlMulti()), list[pycurl.Curl]()
     store = stack.enter_context(closing(Sqlite(setup.database))) if setup.database else Memory()
     system = encoded(role="system", content=INSTRUCTIONS)
 
     async def step(messages: list[msgspec.Raw], heard: Heard) -> list[Call]:
         body = {"model": "mock", "stream": True, "tools": TOOLS, "messages": messages}
-        url = f"{setup.url}/chat/completions"
-        async with http.post(url, data=msgspec.json.encode(body), raise_for_status=True) as reply:
-            return await read_reply(reply, heard)
+        curl, reply = idle.pop() if idle else new_handle(setup.url), ReplyReader(heard)
+        curl.setopt(pycurl.POSTFIELDS, msgspec.json.encode(body))
+        curl.setopt(pycurl.WRITEFUNCTION, reply.feed)
+        idle.append(await http.perform(curl))
+        return list(reply.calls.values())
 
     async def act(call: Call) -> msgspec.Raw:
         output = await lookup(**msgspec.json.decode(call.function.arguments))

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import gzip
 import os
 import ssl
 import subprocess
@@ -254,28 +255,95 @@ async def test_a_token_server_that_is_down_for_a_moment_is_asked_again(provider)
     assert (await answer(provider.model(api_key=token))).text == "Fine."
 
 
-@pytest.mark.parametrize("platform", ["linux", "another"])
-def test_only_a_certificate_that_the_system_trusts_is_accepted(tmp_path, platform):
-    """Another platform is only named here, so that truststore runs, on Linux's certificates."""
+@pytest.fixture
+def secure(tmp_path):
+    """A provider behind TLS, whose certificate is `server.pem`."""
     pem, key = str(tmp_path / "server.pem"), str(tmp_path / "server.key")
     options = "-x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
     command = ["openssl", "req", *options.split(), "-out", pem, "-keyout", key]
     subprocess.run(command, check=True, capture_output=True)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(pem, key)
-    with MockProvider("Trusted.", tls=context) as secure:
-        program = f"""
-import asyncio, sys, aiohttp
-from turnlog.models import Deltas, OpenAIChat, Request
+    with MockProvider(tls=context) as provider:
+        provider.default = "Trusted."
+        yield provider
+
+
+def asked_in_a_new_process(url, platform="linux", **variables):
+    program = f"""
+import asyncio, sys
+import turnlog.models.transport
+from turnlog import ModelError
+from turnlog.models import Deltas, OpenAIChat, Request, proxies
+proxies.proxy_for("{url}")
 sys.platform = "{platform}"
-model = OpenAIChat("m", "{secure.url}")
-print(asyncio.run(model.generate(Request(model, "", []), Deltas())).text)
+model = OpenAIChat("m", "{url}")
+async def ask():
+    try:
+        return (await model.generate(Request(model, "", []), Deltas())).text
+    except ModelError as error:
+        return "certificate" in str(error), error.retryable
+async def main():
+    print(*{{await ask(), *await asyncio.gather(ask(), ask(), ask())}})
+asyncio.run(main())
 """
-        refused, trusted = (
-            subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True)
-            for env in (os.environ, os.environ | {"SSL_CERT_FILE": pem})
+    return subprocess.check_output(
+        [sys.executable, "-c", program], env=os.environ | variables, text=True
+    )
+
+
+@pytest.mark.parametrize("platform", ["linux", "win32"])
+def test_only_a_certificate_that_the_system_trusts_is_accepted(secure, tmp_path, platform):
+    """Windows is only named here, so that its thread for sockets is used."""
+    trusting = {"SSL_CERT_FILE": str(tmp_path / "server.pem")}
+    assert asked_in_a_new_process(secure.url, platform) == "(True, False)\n"
+    assert asked_in_a_new_process(secure.url, platform, **trusting) == "Trusted.\n"
+
+
+def test_a_certificate_for_another_name_is_refused(secure, tmp_path):
+    url, pem = secure.url.replace("127.0.0.1", "localhost"), str(tmp_path / "server.pem")
+    assert asked_in_a_new_process(url, SSL_CERT_FILE=pem) == "(True, False)\n"
+
+
+def test_a_directory_of_certificates_is_trusted(secure, tmp_path):
+    subprocess.run(["openssl", "rehash", tmp_path], check=True, capture_output=True)
+    assert asked_in_a_new_process(secure.url, SSL_CERT_DIR=str(tmp_path)) == "Trusted.\n"
+
+
+async def test_a_header_cannot_add_another(provider):
+    error = await error_of(ask(provider.model(headers={"X-A: 1\r\nX-B": "2"})))
+    assert ("no header named" in str(error), provider.requests) == (True, [])
+
+
+async def test_a_proxy_that_opens_no_tunnel_is_named_and_the_key_is_not_blamed(
+    provider, monkeypatch
+):
+    async def refuse(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(b"HTTP/1.1 403 Forbidden\r\ncontent-length: 0\r\n\r\n")
+        writer.close()
+
+    async with await asyncio.start_server(refuse, "127.0.0.1", 0) as proxy:
+        monkeypatch.setenv("HTTPS_PROXY", f"127.0.0.1:{proxy.sockets[0].getsockname()[1]}")
+        error = await error_of(ask(OpenAIChat("m", provider.url.replace("http", "https"))))
+    assert (error.kind != "auth", error.retryable) == (True, False)
+    assert "the proxy refused to connect: 403" in str(error)
+
+
+async def test_a_compressed_reply_is_read(provider):
+    provider.script(
+        lambda request: Raw(
+            [gzip.compress(b"".join(request.frames("Small.")))],
+            headers={"Content-Encoding": "gzip"},
         )
-    assert ("CERTIFICATE_VERIFY_FAILED" in refused.stderr, trusted.stdout) == (True, "Trusted.\n")
+    )
+    assert (await ask(provider.model())).text == "Small."
+
+
+async def test_a_path_may_hold_any_text(provider):
+    provider.script("Fine.")
+    await ask(OpenAIChat("m", f"{provider.url}/模 型/v1"))
+    assert provider.requests[0].path == "/%E6%A8%A1%20%E5%9E%8B/v1/chat/completions"
 
 
 async def test_a_socks_proxy_is_refused_and_not_skipped(pointed, monkeypatch):
@@ -289,7 +357,7 @@ def test_nothing_heavy_is_imported_before_first_use():
 import sys, turnlog, turnlog.models
 assert "turnlog.models.chat" not in sys.modules
 turnlog.models.resolve("openai:any")
-assert not {"aiohttp", "botocore", "turnlog.models.gemini"} & sys.modules.keys()
+assert not {"pycurl", "botocore", "turnlog.models.gemini"} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", program], check=True)
 
