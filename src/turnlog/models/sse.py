@@ -16,6 +16,7 @@ MAX_EVENT_BYTES = 256 * 1024 * 1024
 _BOM = b"\xef\xbb\xbf"
 # llama.cpp has used a field named `error`, and Gemini breaks off a stream with bare JSON.
 _ERROR = re.compile(rb'^(?:event: ?error$|error:|\{\s*"error")', re.MULTILINE)
+_DATA = re.compile(rb"\ndata:(.*)")
 _SPACE = re.compile(r"\s*")
 
 
@@ -108,4 +109,4 @@ def json_values(text: str) -> Iterator[Any]:
 
 
 def _data(text: bytes) -> list[bytes]:
-    return [line[5:] for line in text.split(b"\n") if line and line.startswith(b"data:")]
+    return _DATA.findall(b"\n" + text)
