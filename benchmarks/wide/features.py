@@ -32,12 +32,14 @@ class Case:
     Attributes:
         options: Keywords for `Agent`. Its `tools` are in addition to `lookup`.
         earlier: What the session holds before the turn.
+        goes_on: Its calls' results may come after the turn, and the turns that they wake count too.
     """
 
     plan: Plan = field(default_factory=Plan)
     protocol: str = "OpenAIChat"
     options: dict[str, Any] = field(default_factory=dict)
     earlier: Sequence[Message] = ()
+    goes_on: bool = False
 
     def agent(self, url: str, store: Any = "memory://") -> Agent:
         """The agent, which asks the mock at `url`."""
@@ -191,6 +193,24 @@ def _sources(count: int, url: str) -> Case:
     return _using(search, Plan("search", calls=1, result=len(PAGE) * 10 * count))
 
 
+def _handoff(count: int, url: str) -> Case:
+    team = [Case(options={"name": f"desk_{number}"}).agent(url) for number in range(count)]
+    return Case(Plan("transfer_to_desk_0", calls=1, result=50), options={"handoffs": team})
+
+
+def _background(count: int, url: str) -> Case:
+    later = tool(lookup, name="ship", background=True)
+    return Case(Plan("ship", calls=count), options={"tools": [later]}, goes_on=True)
+
+
+def _timers(count: int, url: str) -> Case:
+    async def remind(ctx: Context, order: str) -> str:
+        await ctx.schedule(f"Ask whether {order} has arrived.", after=86_400, key=order)
+        return await lookup(order)
+
+    return _using(remind, Plan("remind", calls=count, result=60))
+
+
 FEATURES = {
     "calls": Feature("{} calls in a step", 10, lambda n, _: Case(Plan(calls=n))),
     "sync-tools": Feature("{} calls of a sync tool", 10, _sync_tools),
@@ -212,4 +232,7 @@ FEATURES = {
     "encryption": Feature("{} calls in an encrypted store", 10, _encryption),
     "steps": Feature("A tool with {} steps", 5, _steps),
     "sources": Feature("A result with {} sources", 10, _sources),
+    "handoff": Feature("A hand-off to one of {} agents", 3, _handoff),
+    "background": Feature("{} background calls, and the turns that they wake", 2, _background),
+    "timers": Feature("{} calls that each set a timer", 3, _timers),
 }

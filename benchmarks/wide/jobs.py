@@ -5,7 +5,7 @@ import itertools
 import statistics
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, aclosing
 from typing import Any
 
 from benchmarks.script import Plan, answer, lookup
@@ -59,10 +59,23 @@ async def feature(url: str, name: str, size: int, interface: str) -> float:
                 await agent.append(*case.earlier, session=session)
 
         async def talk() -> None:
-            case.plan.check(await line.talk(session, case.plan.message))
+            said = await line.talk(session, case.plan.message)
+            if case.goes_on:
+                await _answered(agent, session, case.plan.calls)
+                said = said[-len(answer(case.plan.tokens)) :]  # the model may have replied twice
+            case.plan.check(said)
 
         end_set_up()
         return await cost(talk, prepare, line.clock)
+
+
+async def _answered(agent: Agent, session: str, results: int) -> None:
+    """Wait for this many results, and for the end of a turn after them."""
+    async with aclosing(agent.follow(session)) as events:
+        async for event in events:
+            results -= event.type == "tool_result"
+            if event.type == "turn_finished" and not results:
+                return
 
 
 class Instant(Model):
