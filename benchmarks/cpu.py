@@ -2,8 +2,9 @@
 
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,20 +12,21 @@ from tests.servers import PostgresServer, RedisServer
 
 
 class Site(NamedTuple):
-    """A store, and the process id of its server if it has one."""
+    """A store, and the process id of its server if it has one. `another` makes one beside it."""
 
     name: str
     url: str
+    another: Callable[[], str]
     pid: int | None = None
 
     def cpu_seconds(self) -> float:
         """A clock of the CPU time of this process, and of the server's that serve clients."""
-        began, server = time.process_time(), 0
+        began = time.process_time()
         for process in self._serving():
             with suppress(OSError):
-                server += int((process / "schedstat").read_text().split()[0])
+                _served[process] = int((process / "schedstat").read_text().split()[0])
         _overhead[0] += time.process_time() - began
-        return time.process_time() - _overhead[0] + server / 1e9
+        return time.process_time() - _overhead[0] + sum(_served.values()) / 1e9
 
     def _serving(self) -> Iterator[Path]:
         if self.pid:
@@ -35,6 +37,7 @@ class Site(NamedTuple):
                         yield Path(f"/proc/{child}")
 
 
+_served: dict[Path, int] = {}  # nanoseconds by process, which stay when a connection closes
 _overhead = [0.0]  # of reading the clock
 
 
@@ -43,7 +46,8 @@ def sites(names: Iterable[str]) -> Iterator[Site]:
     for name in names:
         if name == "SQLite":
             with tempfile.TemporaryDirectory() as folder:
-                yield Site(name, f"sqlite:///{folder}/sessions.db")
+                another = (f"sqlite:///{folder}/{number}.db" for number in count()).__next__
+                yield Site(name, another(), another)
         else:
             with {"Postgres": PostgresServer, "Redis": RedisServer}[name]() as server:
-                yield Site(name, server.empty_store(), server.process.pid)
+                yield Site(name, server.empty_store(), server.empty_store, server.process.pid)

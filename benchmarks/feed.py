@@ -2,25 +2,27 @@
 
 import argparse
 import asyncio
+import random
 import statistics
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
+from functools import partial
 from operator import truediv
 
 from benchmarks.cpu import Site, sites
-from benchmarks.stores import AT_ONCE, QUESTION, Instant, track
+from benchmarks.stores import AT_ONCE, QUESTION, instant_agent
 from turnlog import Agent
 from turnlog.stores.changes import Reader
 
-ROUNDS = 30
-TURNS = 64  # in a round
-BACKLOG = 1500  # sessions of one turn, which is the worst case for the feed
+ROUNDS = 80
+TURNS = 12  # in a round
+DRAINS = 4
+BACKLOG = 48 * AT_ONCE  # sessions of one turn, which is the worst case for the feed
 
-# How to take the trigger away and put it back, to see what a store without a feed would cost.
-_TRIGGER = {
-    "SQLite": "SELECT sql FROM sqlite_master WHERE name = 'turnlog_mark'",
-    "Postgres": "SELECT pg_get_triggerdef(oid) FROM pg_trigger WHERE tgname = 'turnlog_mark'",
-}
+READERS = {"no reader": 0, "one reader": 1, "three readers": 3}
+
+# What makes a store without a feed.
 _DROP = {
     "SQLite": "DROP TRIGGER turnlog_mark",
     "Postgres": "DROP TRIGGER turnlog_mark ON turnlog_logs",
@@ -47,27 +49,23 @@ async def _drain(agent: Agent, name: str) -> None:
         pass
 
 
-async def _turn_costs(site: Site, agent: Agent) -> str:
-    costs: dict[str, list[float]] = {}
-
-    async def measure(label: str) -> None:
-        await _write(agent, 4)
-        costs.setdefault(label, []).append((await _timed(site, _write(agent, TURNS)))[1] / TURNS)
-
-    for _ in range(ROUNDS):
-        if site.name in _TRIGGER:
-            db = agent.store.database()
-            [(trigger,)] = await db.fetch(_TRIGGER[site.name])
-            await db.write([(_DROP[site.name], [()])])
-            await measure("no feed")
-            await db.write([(trigger, [()])])
-        await measure("no reader")
-        for label, names in ("one reader", "a"), ("three readers", "bc"):
-            for name in names:
+async def _turn_costs(site: Site) -> str:
+    """Each case has a store of its own, and they take turns in a random order."""
+    cases = ({"no feed": 0} if site.name in _DROP else {}) | READERS
+    costs: dict[str, list[float]] = {case: [] for case in cases}
+    async with AsyncExitStack() as stack:
+        agents = {
+            case: await stack.enter_async_context(instant_agent(site.another())) for case in cases
+        }
+        for case, agent in agents.items():
+            if case == "no feed":
+                await agent.store.database().write([(_DROP[site.name], [()])])
+            for name in "abc"[: cases[case]]:
                 await agent.store.changes().register(Reader(name, time.time(), reads_past=False))
-            await measure(label)
-        for name in "abc":
-            await agent.drop_feed(name)
+            await _write(agent, 4 * TURNS)
+        for _ in range(ROUNDS):
+            for case in random.sample([*cases], len(cases)):
+                costs[case].append((await _timed(site, _write(agents[case], TURNS)))[1] / TURNS)
     first, *others = costs
     extras = (
         f"{label} {statistics.median(map(truediv, costs[label], costs[first])) - 1:+.1%}"
@@ -76,36 +74,39 @@ async def _turn_costs(site: Site, agent: Agent) -> str:
     return f"{statistics.median(costs[first]) * 1000:.2f} ms with {first}; {', '.join(extras)}"
 
 
-async def _drain_rates(site: Site, agent: Agent) -> str:
-    await _drain(agent, "audit")
-    await agent.search("orders")
-    turns = BACKLOG // AT_ONCE * AT_ONCE
-    written = await _timed(site, _write(agent, turns, AT_ONCE))
-    parts = [
-        f"a worker writes {turns / written[0]:,.0f} turns a second",
-        f"at {written[1] / turns * 1000:.2f} ms of CPU each",
+async def _rates(site: Site, agent: Agent, read: Callable[[], Awaitable[object]]) -> str:
+    """Writing and reading take turns, so that both meet the same load on the machine."""
+    await _write(agent, AT_ONCE, AT_ONCE)
+    await read()
+    rounds = [
+        (*await _timed(site, _write(agent, BACKLOG, AT_ONCE)), *await _timed(site, read()))
+        for _ in range(DRAINS)
     ]
-    for label, work in ("the feed", _drain(agent, "audit")), ("the index", agent.search("orders")):
-        wall, cpu = await _timed(site, work)
-        parts.append(
-            f"{label} takes in {turns / wall:,.0f} ({written[0] / wall:.1f} times as fast; "
-            f"{written[1] / cpu:.1f} times by CPU)"
-        )
-    return ", ".join(parts)
+    write_wall, write_cpu, wall, cpu = (statistics.mean(each) for each in zip(*rounds, strict=True))
+    return (
+        f"it takes in {BACKLOG / wall:,.0f} turns a second, and a worker writes "
+        f"{BACKLOG / write_wall:,.0f} ({write_wall / wall:.1f} times as fast; "
+        f"{write_cpu / cpu:.1f} times by CPU)"
+    )
 
 
 async def _measure(site: Site, parts: list[str]) -> None:
-    for name, measure in ("turn", _turn_costs), ("drain", _drain_rates):
-        async with Agent(Instant(), tools=[track], store=site.url) as agent:
-            if name in parts:
-                print(f"{site.name}, {name}: {await measure(site, agent)}", flush=True)
+    if "turn" in parts:
+        print(f"{site.name}, turn: {await _turn_costs(site)}", flush=True)
+    async with instant_agent(site.url) as agent:
+        readings = {
+            "drain": partial(_drain, agent, "audit"),
+            "index": partial(agent.search, "orders"),
+        }
+        for part in filter(parts.__contains__, readings):
+            print(f"{site.name}, {part}: {await _rates(site, agent, readings[part])}", flush=True)
 
 
 def main() -> None:
     """Print a turn's CPU with and without readers, and the rates of writing and reading."""
     parser = argparse.ArgumentParser("python -m benchmarks.feed", description=__doc__)
     parser.add_argument("--stores", nargs="+", default=["SQLite", "Postgres", "Redis"])
-    parser.add_argument("--parts", nargs="+", default=["turn", "drain"])
+    parser.add_argument("--parts", nargs="+", default=["turn", "drain", "index"])
     options = parser.parse_args()
     for site in sites(options.stores):
         asyncio.run(_measure(site, options.parts))

@@ -233,3 +233,12 @@ async def test_it_works_on_a_cluster_and_behind_a_pooler(deployment_url):
         assert len(said(await drained(agent))) == 16
         assert await drained(agent) == []
         assert await found(agent, "w3") == await found(agent, "hello", labels={"n": 3}) == ["3"]
+
+
+async def test_large_entries_and_long_logs_come_whole_among_small_ones(store):
+    agent, texts = agent_of(store=store), {"small": ["é\0"], "long": ["a"] * 450}
+    texts["large"] = ["before", "x" * 20_000, "after"]
+    for session, some in texts.items():
+        await agent.append(*some, session=session)
+    events = await drained(agent)
+    assert {name: said(e for e in events if e.session == name) for name in texts} == texts

@@ -14,7 +14,7 @@ from typing import ClassVar
 
 from turnlog.feed.reading import holding
 from turnlog.feed.scanner import Scanner
-from turnlog.feed.updates import SESSIONS, Cursor, Update, read_updates
+from turnlog.feed.updates import Cursor, Update, read_updates
 from turnlog.log.logs import Logs
 from turnlog.session.entries import Entry
 from turnlog.stores.changes import OWN_PREFIX, Change, FeedStore, Reader, Tracker, drop_derived
@@ -24,6 +24,8 @@ from turnlog.stores.memory import MemoryStore
 from turnlog.stores.protocol import Key, Store
 
 logger = logging.getLogger("turnlog")
+
+SESSIONS = 256  # in one transaction, for which a SQLite store's writers wait
 
 Progress = Callable[[int, int], object]
 """Told how many sessions are done, and of how many."""
@@ -203,10 +205,12 @@ class _Tables:
         ours = f"SELECT session, cursor FROM {self._cursors} WHERE session IN"
         cursors = {row[0]: row[1] for row in await self.db.fetch_among(ours, ids)}
         changes = [change._replace(cursor=cursors.get(change.id)) for change in changes]
-        updates = await read_updates(store, reader, changes)
+        updates = [update async for update in read_updates(store, reader, changes)]
         for n, update in enumerate(updates):
             if any(self._projection.starts_over(each.entry) for each in update.entries):
                 again = update.change._replace(cursor=None)
-                [updates[n]] = await read_updates(store, reader, [again], whole=True)
+                [updates[n]] = [
+                    one async for one in read_updates(store, reader, [again], whole=True)
+                ]
                 updates[n].reset = True
         return updates

@@ -13,7 +13,7 @@ import msgspec
 from turnlog.backoff import pause
 from turnlog.errors import InvalidInput, SessionBusy, StoreError
 from turnlog.feed.scanner import FEED_USER, StoredScanner
-from turnlog.feed.updates import SESSIONS, Cursor, Update, read_updates
+from turnlog.feed.updates import Cursor, read_updates
 from turnlog.log.lease import Lease
 from turnlog.log.logs import Logs
 from turnlog.session.events import FeedEvent
@@ -22,18 +22,20 @@ from turnlog.stores.changes import OWN_PREFIX, Acknowledgement, FeedStore, Reade
 from turnlog.stores.protocol import Key, Store
 
 MAX_NAME = 200
+SESSIONS = 512  # in a batch
 
 
 class FeedBatch:
     """Some of the feed's events."""
 
-    def __init__(self, name: str, events: list[FeedEvent], updates: list[Update]) -> None:
-        self.events, self._name, self._updates = events, name, updates
+    def __init__(self, name: str) -> None:
+        self.events: list[FeedEvent] = []
+        self._name, self._read = name, list[Acknowledgement]()
 
     @property
     def receipt(self) -> str:
         """What acknowledges the events in a later reading, by any process."""
-        cursors = {update.id: update.cursor for update in self._updates}
+        cursors = {each.id: msgspec.Raw(each.cursor) for each in self._read}
         return base64.urlsafe_b64encode(msgspec.json.encode((self._name, cursors))).decode()
 
 
@@ -85,20 +87,24 @@ async def holding(store: Store, name: str, seconds: float, patience: float) -> A
         await lease.release()
 
 
-async def _prepare_for_repeat(tracker: Tracker, reader: Reader, updates: list[Update]) -> None:
-    """Store what it takes to tell of these sessions' deletion, should the batch come again."""
-    named = []
-    for update in updates:
+async def _next_batch(store: Store, tracker: Tracker, reader: Reader) -> FeedBatch:
+    """The next batch, once the store has what it takes to tell of its deletions a second time."""
+    batch, named = FeedBatch(reader.name), []
+    async for update in read_updates(store, reader, await tracker.take(reader, SESSIONS)):
         if update.deleted and not update.deleted.log_id:
             # Nothing else would tell it from the next deletion under this name.
             update.deleted = update.deleted.replace(log_id=new_id("log"))
             named.append(_moved(update.id, Cursor(update.deleted.log_id)))
-        elif isinstance(tracker, StoredScanner) and update.change.cursor is None and update.entries:
+        elif type(tracker) is StoredScanner and update.change.cursor is None and update.entries:
             # A scanner notices that a session is gone only if it has a cursor for it.
             start = Cursor(update.cursor.log_id, is_skipping=not reader.reads_past)
             named.append(_moved(update.id, start))
+        batch.events += update.events(copies=reader.reads_past)
+        batch._read.append(update.acknowledgement(update.saved_cursor))
+        update.entries.clear()  # at once, which spares the garbage collector
     if named:
         await tracker.acknowledge(reader, named)
+    return batch
 
 
 async def batches(
@@ -126,16 +132,12 @@ async def batches(
                 if earlier:
                     await tracker.acknowledge(reader, earlier)
                 while not lease.failure:
-                    changes = await tracker.take(reader, SESSIONS)
-                    updates = await read_updates(logs.store, reader, changes)
-                    await _prepare_for_repeat(tracker, reader, updates)
-                    events = [e for each in updates for e in each.events(copies=reader.reads_past)]
-                    if events or not updates:
-                        yield FeedBatch(name, events, updates)
+                    batch = await _next_batch(logs.store, tracker, reader)
+                    if batch.events or not batch._read:
+                        yield batch
                     failures, deadline = 0, time.monotonic() + logs.busy_seconds
-                    if updates and not lease.failure:
-                        read = [each.acknowledgement(each.saved_cursor) for each in updates]
-                        await tracker.acknowledge(reader, read)
+                    if batch._read and not lease.failure:
+                        await tracker.acknowledge(reader, batch._read)
         except StoreError:
             if time.monotonic() >= deadline:
                 raise

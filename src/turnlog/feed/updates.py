@@ -3,9 +3,11 @@
 import logging
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, NamedTuple
+from itertools import groupby
+from operator import attrgetter
+from typing import Annotated, Any
 
 import msgspec
 
@@ -18,15 +20,14 @@ from turnlog.stores.protocol import Key, Page, SessionInfo, Store
 
 logger = logging.getLogger("turnlog")
 
-SESSIONS = 256  # in a batch
-AT_ONCE = 64  # of those, in one reading
+AT_ONCE = 64  # sessions in one reading
 ENTRIES = 200  # of one session in a batch
 BATCH_BYTES = 8 * 2**20
 
 Path = tuple[tuple[str, str], ...]
 
 
-class Cursor(msgspec.Struct, omit_defaults=True):
+class Cursor(msgspec.Struct, omit_defaults=True, gc=False):
     """How far a log has been read.
 
     Attributes:
@@ -44,7 +45,7 @@ class Cursor(msgspec.Struct, omit_defaults=True):
     is_skipping: bool = False
 
 
-class Logged(NamedTuple):
+class Logged(msgspec.Struct, frozen=True, gc=False):
     """An entry in its log.
 
     Attributes:
@@ -93,47 +94,54 @@ class Update:
         is_gone = self.info is None and not self.cursor.log_id
         return Acknowledgement(self.id, self.change.stamp, cursor, self.is_done, is_gone)
 
-    def events(self, *, copies: bool) -> Iterator[ev.FeedEvent]:
+    def events(self, *, copies: bool) -> list[ev.FeedEvent]:
         """The events, with or without those of copied entries."""
-        log_id = self.cursor.log_id
+        log_id, (user, session, _) = self.cursor.log_id, self.key
+        found: list[ev.FeedEvent] = []
         if self.deleted:
             # It also ends any later session of that name which was read but never acknowledged.
             successor = log_id or self.change.stamp
-            yield ev.identified(self.deleted, self.id, self.deleted.log_id, successor)
-        user, session, _ = self.key
-        for entry, position, path, copied in self.entries:
-            for own in ev.events_of(entry, position, user, session) if copies or not copied else ():
-                event: ev.Durable | ev.SubagentEvent = own
-                for call_id, agent in reversed(path):
-                    event = ev.SubagentEvent(call_id, agent, event)
-                calls = [call_id for call_id, _ in path]
-                yield ev.identified(event, self.id, log_id, calls, own.seq, own.at)
+            ev.identify([self.deleted], f"{self.id} {self.deleted.log_id} {successor}")
+            found.append(self.deleted)
+        wanted = self.entries if copies else [each for each in self.entries if not each.copied]
+        for path, run in groupby(wanted, _path_of):
+            events: list[Any] = []
+            for each in run:
+                events += ev.events_of(each.entry, each.position, user, session)
+            for call_id, agent in reversed(path):
+                events = [ev.SubagentEvent(call_id, agent, event) for event in events]
+            ev.identify(events, f"{self.id} {log_id} {path[-1][0] if path else ''}")
+            found += events
+        return found
 
 
+_path_of = attrgetter("path")
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(Cursor).decode
 
 
 async def read_updates(
     store: Store, reader: Reader, changes: Sequence[Change], *, whole: bool = False
-) -> list[Update]:
+) -> AsyncIterator[Update]:
     """The updates for the first of these changes: as many as make a batch.
 
     Each has a bounded part of what is new in its session, or with `whole` all of it.
     """
-    updates: list[Update] = []
+    size = 0
     for start in range(0, len(changes), AT_ONCE):
-        updates += (some := [_begin(reader, change) for change in changes[start : start + AT_ONCE]])
-        live = [update for update in some if update.info]
-        for update, page in zip(live, await _first_pages(store, live), strict=True):
-            walk = _Walk(store, reader, update, whole, page)
+        updates = [_begin(reader, change) for change in changes[start : start + AT_ONCE]]
+        pages = iter(await _first_pages(store, [update for update in updates if update.info]))
+        for update in updates:
             try:
-                update.is_done = await walk.log(update.key, update.cursor, ())
+                if update.info:
+                    walk = _Walk(store, reader, update, whole, next(pages))
+                    update.is_done = await walk.log(update.key, update.cursor, ())
             except UnreadableLog as error:  # the others go on, and this one at its next write
                 logger.error("The feed cannot go on with %r. %s", update.key.session, error)
-        if sum(update.size for update in updates) >= BATCH_BYTES:
+            size += update.size
+            yield update
+        if size >= BATCH_BYTES:
             break
-    return updates
 
 
 def _begin(reader: Reader, change: Change) -> Update:
@@ -162,6 +170,14 @@ def _note_deletion(update: Update) -> None:
     seq = (cursor.position + 1) * ev.SEQ_STRIDE
     update.deleted = ev.Deleted(seq, time.time(), user, session, cursor.log_id)
     update.reset, update.cursor = True, Cursor()
+
+
+def _entries(page: Page) -> Iterable[e.Entry]:
+    """A page's entries. If one cannot be read, those before it are given first."""
+    try:
+        return e.decode_all(page.entries)
+    except StoreError:
+        return map(_entry, page.entries)
 
 
 def _entry(data: bytes) -> e.Entry:
@@ -199,14 +215,13 @@ class _Walk:
                 return False
             if not path:
                 cursor.log_id, self._copied = page.log_id, copied_entries(page.log_id)
-            for data in page.entries:
-                entry = _entry(data)
+            update.size += sum(map(len, page.entries))
+            for entry in _entries(page):
                 if cursor.children and not await self._before(entry, key, cursor, path):
                     return False
                 if path and type(entry) is e.Began:
                     cursor.agent, path = entry.agent, (*path[:-1], (key.part, entry.agent))
                 self._add(entry, cursor, path)
-                update.size += len(data)
                 if one_run and type(entry) is e.Ended:
                     cursor.is_running = False
                     return True
@@ -236,17 +251,18 @@ class _Walk:
         return await self.log(key.sibling(id), cursor, (*path, (id, cursor.agent)), one_run=one_run)
 
     def _add(self, entry: e.Entry, cursor: Cursor, path: Path) -> None:
-        root, base = self._update.cursor, self._update.change.base
+        update = self._update
         cursor.position += 1
         self._room -= 1
         if cursor.is_skipping:
+            base = update.change.base
             may_be_old = bool(path) or base is None or cursor.position <= base
             cursor.is_skipping = may_be_old and entry.at < self._since
         if not cursor.is_skipping:
-            is_copy = root.position + bool(path) <= self._copied
-            self._update.entries.append(Logged(entry, cursor.position, path, is_copy))
+            is_copy = self._copied > 0 and update.cursor.position + bool(path) <= self._copied
+            update.entries.append(Logged(entry, cursor.position, path, is_copy))
         if type(entry) is e.Started and entry.child:
             child = cursor.children.setdefault(entry.id, Cursor(is_skipping=cursor.is_skipping))
             child.is_running = True
-        elif type(entry) is e.Settled:
+        elif cursor.children and type(entry) is e.Settled:
             cursor.children.pop(entry.result.id, None)

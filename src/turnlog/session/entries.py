@@ -1,7 +1,8 @@
 """The entries of a log, and their stored form: one JSON object each."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any, Literal
 
 import msgspec
@@ -454,6 +455,7 @@ class _Versioned(msgspec.Struct):
 
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(Entry).decode
+_format_of = attrgetter("v")
 
 
 def encode(entry: Entry) -> tuple[Entry, bytes]:
@@ -496,6 +498,17 @@ def decode(data: bytes) -> Entry:
     if entry.v > FORMAT:
         _refuse_newer(data)
     return entry
+
+
+def decode_all(page: Sequence[bytes]) -> list[Entry]:
+    """`decode` for many entries, in less time."""
+    try:
+        entries: list[Entry] = [*map(_decode, page)]
+        if max(map(_format_of, entries), default=0) <= FORMAT:
+            return entries
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        pass
+    return [*map(decode, page)]
 
 
 def _refuse_newer(data: bytes) -> None:

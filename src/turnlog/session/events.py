@@ -1,13 +1,15 @@
 """Events. The durable ones are a view of the log; the provisional ones are never stored."""
 
+from collections.abc import Iterable
 from hashlib import blake2b
 from typing import Any, Generic, Literal
 
-from msgspec import json, to_builtins
+from msgspec import to_builtins
+from msgspec.structs import force_setattr
 
 from turnlog.session import entries as e
 from turnlog.session.answers import Answer, Pending
-from turnlog.session.messages import Media, Message, Record, Role, Status, Usage
+from turnlog.session.messages import Media, Message, Record, Role, Status, ToolCall, Usage
 from turnlog.session.result import OutputT, Result, located
 
 # `seq` is an entry's position times this, plus the event's place among those of the entry, so
@@ -23,7 +25,11 @@ class _Event(Record, frozen=True, omit_defaults=False, dict=True):
 
         It is no field, so the event equals the same one from `events` or `stream`.
         """
-        return str(vars(self).get("feed_id", ""))
+        event = self.innermost if isinstance(self, SubagentEvent) else self
+        if not ((origin := self.__dict__.get("origin")) and isinstance(event, DurableEvent)):
+            return ""
+        facts = origin if isinstance(event, Deleted) else f"{origin} {event.seq} {event.at}"
+        return f"evt_{blake2b(facts.encode(), digest_size=16).hexdigest()}"
 
 
 class DurableEvent(_Event, frozen=True):
@@ -320,10 +326,11 @@ EventOf = _Progress | TurnFinished[OutputT] | Provisional
 """An event of an agent with this type of output."""
 
 
-def identified(event: FeedEvent, *facts: object) -> FeedEvent:
-    """The event, with the `feed_id` that stands for these facts."""
-    vars(event)["feed_id"] = f"evt_{blake2b(json.encode(facts), digest_size=16).hexdigest()}"
-    return event
+def identify(events: Iterable[FeedEvent], origin: str) -> None:
+    """Give events their `feed_id`. `origin` tells their log from any other."""
+    shared = {"origin": origin}
+    for event in events:
+        force_setattr(event, "__dict__", shared)
 
 
 def feed_json(event: FeedEvent) -> dict[str, Any]:
@@ -334,26 +341,38 @@ def feed_json(event: FeedEvent) -> dict[str, Any]:
 def events_of(entry: e.Entry, position: int, user: str, session: str) -> list[Durable]:
     """The events of the entry at this position, counted from 1."""
     seq = position * SEQ_STRIDE
-    head = (seq, entry.at, user, session)
-    match entry:
+    head = (seq, at := entry.at, user, session)
+    match entry:  # the most frequent first
+        case e.Started():
+            return []
+        case e.Settled():
+            r = entry.result
+            return [
+                ToolResultEvent(
+                    seq, at, user, session, r.id, r.name, r.status, r.output, r.reason, r.media,
+                    r.withheld, r.answer, entry.started_at, r.partial, r.edited_args, r.client,
+                )
+            ]  # fmt: skip
+        case e.Replied():
+            message = entry.message
+            events: list[Durable] = [
+                MessageEvent(*head, message, entry.itemized_usage, entry.started_at)
+            ]
+            for c in message.content:
+                if type(c) is ToolCall:
+                    event = ToolCallEvent(
+                        seq + len(events), at, user, session,
+                        c.id, c.name, c.args, message.id, c.id in entry.terminal, c.client,
+                    )  # fmt: skip
+                    events.append(event)
+            return events
         case e.Said():
             return [MessageEvent(*head, entry.message)]
-        case e.Replied(message=message, terminal=terminal):
-            return [MessageEvent(*head, message, entry.itemized_usage, entry.started_at)] + [
-                ToolCallEvent(
-                    seq + n, *head[1:], c.id, c.name, c.args, message.id, c.id in terminal, c.client
-                )
-                for n, c in enumerate(message.calls, 1)
-            ]
-        case e.Settled(result=r):
-            fields = (r.id, r.name, r.status, r.output, r.reason, r.media, r.withheld, r.answer)
-            more = (r.partial, r.edited_args, r.client)
-            return [ToolResultEvent(*(*head, *fields, entry.started_at, *more))]
         case e.Began():
             return [TurnStarted(*head, entry.turn, entry.agent, entry.overlaps)]
         case e.Ended():
             result = entry.result.located(user, session)
-            finished = TurnFinished(seq + 1, *head[1:], result)
+            finished = TurnFinished(seq + 1, at, user, session, result)
             return [Suspended(*head, result.pending), finished] if result.pending else [finished]
         case e.Resumed():
             return [TurnResumed(*head, entry.turn, entry.cause)]

@@ -1,11 +1,13 @@
 """How much of a log one reading gives."""
 
 from collections.abc import Iterable
+from itertools import accumulate, pairwise
 
 from turnlog.errors import StoreError
 from turnlog.stores.protocol import Key, Page, Store
 
 PAGE_BYTES = 4 * 2**20  # a page ends with the entry that reaches this size
+SMALL_ENTRY = 2**14  # a page of only such entries is read in one piece, beside those of other logs
 
 
 def page_of(rows: Iterable[tuple[int, bytes]], after: int, last: int) -> list[bytes]:
@@ -22,6 +24,11 @@ def page_of(rows: Iterable[tuple[int, bytes]], after: int, last: int) -> list[by
         if size >= PAGE_BYTES:
             return entries
     return entries + [b""] * (last - after - len(entries))
+
+
+def split(joined: bytes, sizes: Iterable[int], start: int = 0) -> list[bytes]:
+    """The entries of these sizes, which lie end to end from `start` on."""
+    return [joined[a:b] for a, b in pairwise(accumulate(sizes, initial=start))]
 
 
 async def read_range(store: Store, key: Key, after: int, limit: int) -> Page:

@@ -54,7 +54,7 @@ class Key(NamedTuple):
         return Key(user, "\0notes", part)  # a session with no log of its own is never listed
 
 
-class SessionInfo(Record, frozen=True):
+class SessionInfo(Record, frozen=True, gc=False):
     """A row in the list of sessions. Times are Unix seconds.
 
     Attributes:

@@ -1,5 +1,6 @@
 """A store in Postgres, reached directly or through a transaction pooler."""
 
+import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Mapping, Sequence
 from contextlib import aclosing, suppress
 from functools import partial
@@ -14,7 +15,7 @@ from turnlog.stores.endpoint import Endpoint
 from turnlog.stores.fencing import refusal
 from turnlog.stores.keys import session_id, stand_in, topic
 from turnlog.stores.notifications import Notifications
-from turnlog.stores.pages import page_of
+from turnlog.stores.pages import SMALL_ENTRY, page_of
 from turnlog.stores.pool import Pool, PoolTerms
 from turnlog.stores.postgres import schema
 from turnlog.stores.postgres.connection import (
@@ -27,13 +28,28 @@ from turnlog.stores.postgres.connection import (
     subscribe,
 )
 from turnlog.stores.postgres.options import take_options
-from turnlog.stores.postgres.requests import Append, Read, Rows, send, send_many, serve
+from turnlog.stores.postgres.requests import Append, Read, Rows, send, send_many
 from turnlog.stores.protocol import Batch, Key, Page, Query, SessionInfo
 from turnlog.stores.renewals import RenewalConnection
 from turnlog.stores.sql_changes import SQLTracker
 
 T = TypeVar("T")
 
+_SMALL_PAGES = f"""
+SELECT coalesce(log.id, ''), coalesce(log.version, 0), ARRAY(
+    SELECT body FROM turnlog_entries AS entry
+    WHERE entry.log = log.number AND entry.number > start AND entry.number <= start + $4
+        AND octet_length(body) <= {SMALL_ENTRY}
+    ORDER BY entry.number
+)
+FROM unnest($1::text[], $2::text[], $3::text[]::bigint[]) WITH ORDINALITY
+    AS wanted (session, part, start, place)
+LEFT JOIN LATERAL (
+    SELECT id, version, number FROM turnlog_logs
+    WHERE session = wanted.session AND part = wanted.part LIMIT 1
+) AS log ON TRUE
+ORDER BY place
+"""
 _LOGS = """
 SELECT session, part FROM turnlog_logs WHERE (session, part) > ($1, $2)
 ORDER BY session, part LIMIT 1000
@@ -154,9 +170,18 @@ class PostgresStore(FeedStore):
         return await self._endpoint.bounded(look())
 
     async def read_many(self, starts: Sequence[tuple[Key, int]], limit: int) -> list[Page]:
-        reads = [Read(session_id(key), key.part, after, limit) for key, after in starts]
-        replies = await self._run(lambda link: serve(link, reads))
-        return [_page(read, rows) or Page() for read, rows in zip(reads, replies, strict=True)]
+        sessions, parts = [session_id(key) for key, _ in starts], [key.part for key, _ in starts]
+        values = sessions, parts, [str(after) for _, after in starts], limit
+        rows = await self._run(lambda link: link.call(_SMALL_PAGES, *values))
+        pages = [Page(*row) for row in rows]
+        others = {  # that have an entry that is large, or missing
+            place: self.read(key, after, limit)
+            for place, ((key, after), page) in enumerate(zip(starts, pages, strict=True))
+            if len(page.entries) < min(page.version - after, limit)
+        }
+        for place, page in zip(others, await asyncio.gather(*others.values()), strict=True):
+            pages[place] = page
+        return pages
 
     def changes(self) -> Tracker:
         return SQLTracker(self.database())

@@ -1,11 +1,13 @@
 """A store in Redis, on one server or a Cluster."""
 
 import math
-from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import aclosing
 from hashlib import blake2b
 from heapq import nlargest
 from typing import Any
+
+from msgspec import json, msgpack
 
 from turnlog.errors import InvalidInput
 from turnlog.loops import PerLoop
@@ -16,7 +18,7 @@ from turnlog.stores.endpoint import Endpoint
 from turnlog.stores.fencing import refusal
 from turnlog.stores.keys import label_ids, session_id, stand_in, topic, user_id
 from turnlog.stores.notifications import Notifications
-from turnlog.stores.pages import PAGE_BYTES
+from turnlog.stores.pages import PAGE_BYTES, split
 from turnlog.stores.pool import PoolTerms
 from turnlog.stores.protocol import Batch, Key, Page, Query, SessionInfo
 from turnlog.stores.redis.buckets import BUCKETS, bucket_of, sortable
@@ -152,12 +154,15 @@ class RedisStore(FeedStore):
             await self._index.purge(force=force)
 
     async def read_many(self, starts: Sequence[tuple[Key, int]], limit: int) -> list[Page]:
-        wanted = [(session_id(key), key.part, after) for key, after in starts]
-        arguments: dict[int, list[Argument]] = {}
-        for log in wanted:
-            arguments.setdefault(bucket_of(log[0]), ["read_many", limit, PAGE_BYTES]).extend(log)
-        pages = {b: iter(reply) for b, reply in (await self._on_buckets(arguments)).items()}
-        return [_page(next(pages[bucket_of(session)])) for session, _, _ in wanted]
+        ids = [session_id(key) for key, _ in starts]
+        logs: dict[int, list[tuple[str, str, int]]] = {}
+        for id, (key, after) in zip(ids, starts, strict=True):
+            logs.setdefault(bucket_of(id), []).append((id, key.part, after))
+        replies = await self._on_buckets(
+            {b: ["read_many", json.encode(logs[b]), limit, PAGE_BYTES] for b in logs}
+        )
+        pages = {bucket: _pages(*reply) for bucket, reply in replies.items()}
+        return [next(pages[bucket_of(id)]) for id in ids]
 
     def changes(self) -> Tracker:
         return self._tracker
@@ -234,6 +239,13 @@ def _rows(found: Iterable[bytes]) -> list[tuple[str, bytes]]:
 def _page(reply: list[Any]) -> Page:
     log_id, version, inbox_version, now, *entries = reply
     return Page(log_id.decode(), version, entries, inbox_version, float(now))
+
+
+def _pages(heads: bytes, entries: bytes) -> Iterator[Page]:
+    start = 0
+    for log_id, version, sizes in msgpack.decode(heads):
+        yield Page(log_id, version, split(entries, sizes, start))
+        start += sum(sizes)
 
 
 def _milliseconds(seconds: float) -> int:

@@ -7,7 +7,7 @@ every second, and all of it now and then.
 
 import math
 import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ import msgspec
 
 from turnlog.stores import listing
 from turnlog.stores.changes import Acknowledgement, Backlog, Change, Reader, Tracker
+from turnlog.stores.pages import split
 from turnlog.stores.redis.buckets import BUCKETS, bucket_of, sortable
 from turnlog.stores.redis.connection import Argument
 
@@ -60,13 +61,7 @@ class RedisTracker(Tracker):
     async def take(self, reader: Reader, limit: int, until: float = math.inf) -> list[Change]:
         await self._compare(reader, rest=1)
         found = await self._on_all("take", reader.name, until, math.ceil(limit / BUCKETS))
-        return [
-            listing.change(
-                id.decode(), int(stamp), cursor and cursor.decode(), base and int(base), *rest
-            )
-            for changes in found
-            for id, stamp, cursor, base, *rest in changes
-        ]
+        return [change for reply in found for change in _changes(*reply)]
 
     async def acknowledge(self, reader: Reader, read: Sequence[Acknowledgement]) -> None:
         groups: dict[int, list[Acknowledgement]] = {}
@@ -101,6 +96,17 @@ class RedisTracker(Tracker):
 
     async def _on_all(self, *arguments: Argument) -> list[Any]:
         return [*(await self._on_buckets(dict.fromkeys(range(BUCKETS), arguments))).values()]
+
+
+def _changes(heads: bytes, rows: bytes) -> Iterator[Change]:
+    start = 0
+    for id, stamp, cursor, base, *sizes in msgspec.msgpack.decode(heads):
+        deleted, info = split(rows, sizes, start)
+        start += sum(sizes)
+        yield listing.change(
+            id, int(stamp), None if cursor is False else cursor, int(base) if base else None,
+            None if sizes[0] is False else deleted, None if sizes[1] is False else info,
+        )  # fmt: skip
 
 
 def _reader(terms: bytes) -> Reader:

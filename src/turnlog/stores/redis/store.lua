@@ -88,14 +88,33 @@ function op.read(part, after, limit, bytes)
   return page
 end
 
--- `session` is the start of the name of each session in the bucket. Ids, parts and places follow.
-function op.read_many(limit, bytes)
-  local start, pages = session, {}
-  for argument = 4, #ARGV, 3 do
-    session = start .. ARGV[argument]
-    pages[#pages + 1] = op.read(ARGV[argument + 1], ARGV[argument + 2], limit, bytes)
+-- `session` is the start of the name of each session in the bucket, and `logs` has an id, a part and
+-- a place for each. Gives each page's log id, version and sizes in MessagePack, and all entries joined.
+function op.read_many(logs, limit, bytes)
+  local heads, pieces, count = {}, {}, 0
+  local digits = setmetatable({}, {__index = function(known, number)  -- Lua writes numbers slowly
+    known[number] = tostring(number)
+    return known[number]
+  end})
+  for n, log in ipairs(cjson.decode(logs)) do
+    local name, part, after = session .. log[1], ':' .. log[2], log[3]
+    local found = call('HMGET', name, 'id' .. part, 'version' .. part)
+    local version, room = tonumber(found[2]) or 0, tonumber(bytes)
+    local last, sizes = math.min(version, after + limit), {}
+    for first = after + 1, last, 16 do
+      local fields = {}
+      for number = first, math.min(first + 15, last) do fields[number - first + 1] = digits[number] .. part end
+      for _, entry in ipairs(call('HMGET', name, unpack(fields))) do
+        if room > 0 then
+          entry, count = entry or '', count + 1
+          pieces[count], sizes[#sizes + 1], room = entry, #entry, room - #entry
+        end
+      end
+      if room <= 0 then break end
+    end
+    heads[n] = {found[1] or '', version, sizes}
   end
-  return pages
+  return {cmsgpack.pack(heads), table.concat(pieces)}
 end
 
 function op.acquire(part, after, limit, bytes, owner, span)
@@ -283,17 +302,37 @@ function op.drop(name)
   return call('UNLINK', reader_keys(name))
 end
 
--- It changes with each write to the session, whoever makes it.
-local function signature(id)
-  local stem, owner = unpack(redis.pcall('HMGET', bucket .. id, 'stem', 'owner'))
-  return stem and stem:sub(33, 49) .. call('HLEN', bucket .. id) - (owner and 2 or 0)
+-- It changes with each write to the session, whoever makes it. The value of `field` follows.
+local function signature(id, field)
+  local name = bucket .. id
+  local found = redis.pcall('HMGET', name, 'stem', 'owner', field or 'stem')
+  local stem = found[1]
+  return stem and stem:sub(33, 49) .. call('HLEN', name) - (found[2] and 2 or 0), found[3]
 end
 
-local function see(feed, id)
-  local info = redis.pcall('HGET', bucket .. id, 'info')
-  if type(info) ~= 'string' then return false end
-  call('HSET', feed, 'seen' .. id, signature(id) or '', 'names' .. id, names_in(info))
+-- Gives the session's row, and adds to `fields` what its reader is to keep of it.
+local function see(id, fields)
+  local signed, info = signature(id, 'info')
+  if info then
+    local n = #fields
+    fields[n + 1], fields[n + 2] = 'seen' .. id, signed or ''
+    fields[n + 3], fields[n + 4] = 'names' .. id, names_in(info)
+  end
   return info
+end
+
+-- Runs a command on a key with these further arguments, unless there are none.
+local function call_with(command, key, arguments)
+  return #arguments > 0 and call(command, key, unpack(arguments)) or {}
+end
+
+-- The values of these fields of each session, one session after another.
+local function fields_of(feed, ids, ...)
+  local kinds, fields = {...}, {}
+  for _, id in ipairs(ids) do
+    for _, kind in ipairs(kinds) do fields[#fields + 1] = kind .. id end
+  end
+  return call_with('HMGET', feed, fields)
 end
 
 -- Marks what 0.1 has written, and what is older than the reader: among the running sessions, and a
@@ -301,12 +340,14 @@ end
 -- rank, if there may be more.
 function op.find_written(name, after, old, limit)
   if call('HEXISTS', readers, name) == 0 then return '' end
-  local feed = reader_keys(name)
+  local feed, marked = reader_keys(name)
   local function look(rank, is_running)
-    local id = rank:sub(-32)
+    local id, noted = rank:sub(-32), {}
+    if call('ZSCORE', marked, id) then return end
     local seen, stamp = unpack(call('HMGET', feed, 'seen' .. id, 'stamp' .. id))
     if not (seen or stamp or is_running) and rank < old then
-      see(feed, id)
+      see(id, noted)
+      call_with('HSET', feed, noted)
     elseif (seen or false) ~= (signature(id) or false) then
       mark(name, id)
     end
@@ -332,33 +373,43 @@ function op.backlog(name)
   return {call('ZCARD', marked), call('ZRANGE', marked, -1, -1, 'WITHSCORES')[2] or '0'}
 end
 
+-- Gives in MessagePack each change's id, stamp, cursor and base, and the sizes of its `deleted` and
+-- its row; and all of those joined. What a change lacks is false.
 function op.take(name, until_, limit)
   local feed, marked = reader_keys(name)
-  local changes = {}
-  for n, id in ipairs(call('ZRANGEBYSCORE', marked, '-inf', until_, 'LIMIT', 0, limit)) do
-    local info = see(feed, id)
-    local stamp, cursor, base, deleted, names = unpack(call(
-      'HMGET', feed, 'stamp' .. id, 'cursor' .. id, 'base' .. id, 'deleted' .. id, 'names' .. id))
-    changes[n] = {id, stamp, cursor, base, deleted or (not info and names), info}
+  local ids = call('ZRANGEBYSCORE', marked, '-inf', until_, 'LIMIT', 0, limit)
+  local found = fields_of(feed, ids, 'stamp', 'cursor', 'base', 'deleted', 'names')
+  local heads, pieces, seen = {}, {}, {}
+  for n, id in ipairs(ids) do
+    local stamp, cursor, base, deleted, names = unpack(found, 5 * n - 4, 5 * n)
+    local info = see(id, seen) or false
+    deleted = deleted or (not info and names)
+    heads[n] = {id, stamp, cursor, base, deleted and #deleted, info and #info}
+    pieces[2 * n - 1], pieces[2 * n] = deleted or '', info or ''
   end
-  return changes
+  call_with('HSET', feed, seen)
+  return {cmsgpack.pack(heads), table.concat(pieces)}
 end
 
 function op.acknowledge(name, acknowledgements)
   local feed, marked = reader_keys(name)
-  for _, each in ipairs(cjson.decode(acknowledgements)) do
-    local id, stamp, cursor, is_done, is_gone = unpack(each)
-    local latest = tonumber(call('HGET', feed, 'stamp' .. id))
-    if latest == stamp and is_done then call('ZREM', marked, id) end
+  local read, ids, cleared, cursors = cjson.decode(acknowledgements), {}, {}, {}
+  for n, each in ipairs(read) do ids[n] = each[1] end
+  for n, latest in ipairs(fields_of(feed, ids, 'stamp')) do
+    local id, stamp, cursor, is_done, is_gone = unpack(read[n])
+    latest = tonumber(latest)
+    if latest == stamp and is_done then cleared[#cleared + 1] = id end
     if latest == stamp and is_gone then
       for field in ('stamp base cursor names deleted seen'):gmatch('%a+') do
         call('HDEL', feed, field .. id)
       end
     elseif latest then
-      call('HSET', feed, 'cursor' .. id, cursor)
+      cursors[#cursors + 1], cursors[#cursors + 2] = 'cursor' .. id, cursor
       if latest ~= stamp and is_done then call('ZADD', marked, now, id) end
     end
   end
+  call_with('HSET', feed, cursors)
+  call_with('ZREM', marked, cleared)
   return 0
 end
 

@@ -5,10 +5,12 @@ from collections.abc import Mapping
 from contextlib import closing
 from sqlite3 import Connection
 
+import msgspec
+
 from turnlog.stores import listing
 from turnlog.stores.fencing import refusal
 from turnlog.stores.keys import label_ids
-from turnlog.stores.pages import page_of
+from turnlog.stores.pages import SMALL_ENTRY, page_of, split
 from turnlog.stores.protocol import INBOX, Batch, Page, Query
 
 _SPAN = 1 << 32
@@ -28,6 +30,14 @@ FROM (SELECT 1)
 LEFT JOIN turnlog_leases AS lease ON lease.session = ?1
 LEFT JOIN turnlog_logs AS log ON log.session = ?1 AND log.part = ?2
 LEFT JOIN turnlog_logs AS inbox ON inbox.session = ?1 AND inbox.part = '{INBOX}'
+"""
+_SMALL_PAGE = f"""
+SELECT id, {_version("log")}, '[' || coalesce(group_concat(length(body)), '') || ']',
+    CAST(coalesce(group_concat(body, ''), '') AS BLOB)
+FROM turnlog_logs AS log LEFT JOIN turnlog_entries
+ON place > number * {_SPAN} + ?3 AND place <= number * {_SPAN} + min(?3 + ?4, {_SPAN - 1})
+    AND length(body) <= {SMALL_ENTRY}
+WHERE session = ?1 AND part = ?2
 """
 _LIST = """
 INSERT INTO turnlog_sessions VALUES (?1, ?2, ?3, ?4, ?5, ?6)
@@ -54,7 +64,16 @@ def read(db: Connection, session: str, part: str, after: int, limit: int) -> Pag
 
 
 def read_many(db: Connection, logs: list[tuple[str, str, int]], limit: int) -> list[Page]:
-    return [read(db, *log, limit) for log in logs]
+    return [_small_page(db, *log, limit) or read(db, *log, limit) for log in logs]
+
+
+def _small_page(db: Connection, session: str, part: str, after: int, limit: int) -> Page | None:
+    """A page from one row, unless one of its entries is large, missing or damaged."""
+    [(log_id, version, listed, joined)] = db.execute(_SMALL_PAGE, (session, part, after, limit))
+    sizes = msgspec.json.decode(listed)
+    if log_id is None or len(sizes) != min(version - after, limit) or sum(sizes) != len(joined):
+        return None
+    return Page(log_id, version, split(joined, sizes))
 
 
 def append(db: Connection, session: str, part: str, batch: Batch) -> int:

@@ -30,7 +30,7 @@ SECURITY DEFINER SET search_path FROM CURRENT AS $$ BEGIN
     RETURN NULL;
 END $$;
 CREATE TRIGGER turnlog_mark AFTER INSERT OR UPDATE OF version ON turnlog_logs
-FOR EACH ROW EXECUTE FUNCTION turnlog_mark();
+FOR EACH ROW WHEN (NEW.version > 0) EXECUTE FUNCTION turnlog_mark();
 
 -- Of the session's row, only its names are kept, and only until the reader has been told.
 CREATE FUNCTION turnlog_mark_deleted() RETURNS trigger LANGUAGE plpgsql
