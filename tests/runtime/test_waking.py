@@ -223,6 +223,23 @@ async def test_a_notice_is_the_applications_and_is_answered_once():
             await verb("The password is 1", **S)
 
 
+async def test_a_notice_that_is_not_yet_answered_outlasts_a_rewind():
+    agent = agent_of("Hello", "It has shipped")
+    await agent.run("Hi", **S)
+    await Sessions(agent.store).notify("Shipped", **S)
+    await agent.rewind("s", turn=1)
+    assert [result.text for result in await agent.recover()] == ["It has shipped"]
+    assert [m.text for m in agent.model.requests[-1].messages] == ["[System message]\nShipped"]
+
+
+async def test_a_session_that_is_deleted_before_its_notice_is_answered_logs_no_error(caplog):
+    async with agent_of("Hello") as agent:
+        await agent.run("Hi", **S)
+        await agent.notify("Shipped", wait=False, **S)
+        await agent.delete("s")
+    assert (caplog.messages, await agent.sessions()) == ([], [])
+
+
 async def test_a_sweep_answers_a_notice_but_does_not_try_a_failed_turn_again():
     agent = agent_of(ModelError("no", "auth"), ModelError("no", "auth"))
     await asyncio.gather(agent.run("Hi", **S), return_exceptions=True)

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any, Literal
 
-from turnlog.errors import LimitReached, ModelError, StoreError, TurnlogError
+from turnlog.errors import LimitReached, ModelError, StoreError, TurnlogError, UnknownSession
 from turnlog.log import inbox
 from turnlog.log.lease import calling_owner
 from turnlog.log.logs import Logs
@@ -120,7 +120,8 @@ class TurnRunner:
         """Nobody will ask for the outcome, so log a failure."""
 
         def report(outcome: asyncio.Future[Result[Any]]) -> None:
-            if not outcome.cancelled() and (error := outcome.exception()):
+            error = None if outcome.cancelled() else outcome.exception()
+            if error and not isinstance(error, UnknownSession):  # a deleted session is owed nothing
                 self._log_failure(error)
 
         self.outcome.add_done_callback(report)

@@ -260,8 +260,8 @@ def _withheld(state: State, entry: e.Withheld) -> None:
 
 def _rewound(state: State, entry: e.Rewound) -> None:
     state.messages = [*state.messages[: entry.keep], *entry.messages]
-    if state.turn.holds_message:  # which is taken back, so no turn is owed for it
-        state.woken, state.next_setup = False, None
+    if not entry.wakes:
+        state.woken, state.next_setup = False, state.next_setup if state.backlog else None
     state.turn = Turn(state.turn.number, state.turn.agent, state.turn.fingerprint)
     state.unanswered, state.context_tokens, state.refused = False, 0, ()
     state.turn.in_charge = entry.agent

@@ -1,6 +1,7 @@
 """The conversation as a list of messages, and the entry that takes part of it back."""
 
 from collections.abc import Iterable, Sequence
+from itertools import takewhile
 
 from turnlog.errors import InvalidInput
 from turnlog.session import entries as e
@@ -76,9 +77,17 @@ def rewind(entries: Sequence[e.Entry], state: State, turn: int) -> e.Rewound:
     then = before.messages
     if effects := _effects(entries, start):
         then.append(prompts.rewind_note(effects))
+    then += map(prompts.system_note, notices := _unread_notices(entries))
+    wakes = state.woken and bool(notices or (effects and not state.turn.holds_message))
     same = (old == new for old, new in zip(then, state.messages, strict=False))
     keep = [*same, False].index(False)
-    return e.Rewound(turn, keep, tuple(then[keep:]), before.turn.in_charge)
+    return e.Rewound(turn, keep, tuple(then[keep:]), before.turn.in_charge, wakes)
+
+
+def _unread_notices(entries: Sequence[e.Entry]) -> list[Message]:
+    """The notices, fired timers among them, that no turn has put to the model yet."""
+    latest = takewhile(lambda entry: not isinstance(entry, e.Began | e.Replied), reversed(entries))
+    return [entry.message for entry in latest if isinstance(entry, e.Said) and entry.wakes][::-1]
 
 
 def _effects(entries: Sequence[e.Entry], start: int) -> list[str]:
