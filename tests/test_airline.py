@@ -1,5 +1,6 @@
 """The airline example does what its README says."""
 
+import asyncio
 import os
 import subprocess
 import sys
@@ -31,8 +32,8 @@ def worker(airline):
     """Makes a desk that shares only the store and the airline with those before it."""
     shared = MemoryStore()
 
-    def worker(fault=lambda batch: None):
-        return service_desk(Script(), airline, store=Process(shared, fault))
+    def worker(fault=lambda batch: None, **options):
+        return service_desk(Script(), airline, store=Process(shared, fault), **options)
 
     return worker
 
@@ -72,10 +73,24 @@ async def test_nobody_is_asked_about_a_booking_that_the_customer_lacks(worker):
     assert ("TL999 does not exist" in result.text, await worker().pending("s")) == (True, [])
 
 
-async def test_a_fee_that_is_declined_changes_nothing(worker, airline):
-    [wait] = (await worker().run("Change TL100", **S)).pending
+@pytest.mark.parametrize("code", ["TL100", "TL200"])  # the second has no fee
+async def test_a_change_that_is_declined_changes_nothing(worker, airline, code):
+    [wait] = (await worker().run(f"Change {code}", **S)).pending
     result = await worker().run(Provide(wait.id, False), **S)
     assert (result.text, airline.receipts) == ("I have changed nothing.", {})
+
+
+async def test_a_refund_that_a_crash_cut_off_is_followed_up(worker, airline):
+    await worker().run("Refund TL200", **S)
+    await worker().run(Approve((await worker().pending("s"))[0].id), **S)
+    [wait] = await worker().pending("s")
+    async with worker(on_entry("settled", "die_before"), lease_seconds=0.1) as dying:
+        await dying.run(Approve(wait.id), **S)
+    async with worker() as desk:
+        while (await desk.latest_turn("s")).background:  # until the call's lease has run out
+            await asyncio.sleep(0.05)
+            await desk.recover()
+    assert (len(airline.receipts), [t.key for t in await desk.timers("s")]) == (1, ["refund TL200"])
 
 
 @pytest.mark.parametrize(

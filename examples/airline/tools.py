@@ -39,26 +39,26 @@ def refund_terms(ctx: Context[Airline], args: dict[str, Any]) -> str:
 )
 async def refund(ctx: Context[Airline], code: str) -> Receipt:
     """Cancel a booking and refund its fare, once the customer and a supervisor have agreed."""
-    receipt = ctx.deps.cancel(ctx.user, live_booking(ctx, code).code, ctx.call_id)
-    await ctx.schedule(
-        f"Ask whether the refund for {code} has arrived.",
+    booking = live_booking(ctx, code)
+    await ctx.schedule(  # first, so that no crash comes between a refund and its follow-up
+        f"If the refund for {code} was made, ask the customer whether it has arrived.",
         after=FOLLOW_UP_AFTER,
         key=f"refund {code}",
     )
-    return receipt
+    return ctx.deps.cancel(ctx.user, booking.code, ctx.call_id)
 
 
 @tool(resumable=True, reconcile=find_receipt)
 async def change_flight(ctx: Context[Airline], code: str, day: date) -> Receipt | str:
-    """Move a booking to another day. If there is a fee, this asks the customer about it."""
+    """Move a booking to another day. This tells the customer the fee, and asks for their yes."""
     booking = live_booking(ctx, code)
     if day < date.today():
         raise ToolError(f"{day} is in the past.")
     # The body is entered again with the answer. As a step, the fee stays the one that was shown.
     fee = await ctx.step("quote", lambda: booking.change_fee_cents)
     question = f"Moving {code} to {day} costs {dollars(fee)}. Go ahead?"
-    if fee and not await ctx.input(question, bool, expires_in=HOUR):
-        return "The customer declined the fee, so the booking is unchanged."
+    if not await ctx.input(question, bool, expires_in=HOUR):
+        return "The customer said no, so the booking is unchanged."
     return await ctx.step("move", ctx.deps.move, ctx.user, code, day, fee, ctx.call_id)
 
 

@@ -39,7 +39,7 @@ class Handoff(Tool[..., Any]):
         state = cast(RunContext, ctx).scope.state
         if state.turn.in_charge != state.turn.speaker:
             raise ToolError("This reply has already handed the conversation to another agent.")
-        return f"The agent {self.agent!r} is now in charge of the conversation."
+        return f"You are now the agent {self.agent!r}. Go on with the user's request."
 
     def entry(self, scope: Scope) -> HandedOff:
         """What the log says once the call has succeeded."""
