@@ -174,7 +174,7 @@ class Writer:
 
     def _queue(self, command: c.Queue) -> None:
         state, key = self.state, command.key
-        if key in state.keys or (key is not None and any(q.key == key for q in state.backlog)):
+        if key in state.keys or state.is_queued(key):
             return
         for message in command.messages:
             if message.role == "system" and state.turn.status != "running" and not state.backlog:

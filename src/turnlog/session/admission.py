@@ -126,7 +126,7 @@ class Admission(Record, frozen=True):
 def admit(state: State, submit: Submit, now: float, where: tuple[str, str], vet: Vet) -> Admission:
     """Drop what the session has had before, and decide on the rest, or raise if it does not fit."""
     turn, asked = state.turn, state.keys.get(submit.key) if submit.key is not None else None
-    is_queued = submit.key is not None and any(each.key == submit.key for each in state.backlog)
+    is_queued = state.is_queued(submit.key)
     has_had_its_turn = submit.vouched and turn.number  # a sub-agent has only one
     own = submit.messages if asked is None and not (is_queued or has_had_its_turn) else []
     said = [e.Said(message, None if n else submit.key) for n, message in enumerate(own)]

@@ -50,7 +50,7 @@ def reported_entries(state: State, report: Report) -> Sequence[e.Entry]:
 
 
 _KNOWN = ("ok", "error")
-_CHANGES = (e.Scheduled, e.Unscheduled, e.Stored, e.Labeled)  # which go with a call's outcome
+_CHANGES = e.TimerChange | e.Stored | e.Labeled  # which go with a call's outcome
 
 
 def resolution(outcome: e.Settled, by: str | None, *, happened: bool = True) -> e.Resolved:

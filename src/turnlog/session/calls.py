@@ -56,8 +56,7 @@ def results_id(reply: Message) -> str:
 
 
 def _call(state: State, id: str, to: str | None = None) -> Call:
-    call = state.background.get(id) or state.turn.calls.get(id)
-    if call is None:
+    if (call := state.call(id)) is None:
         raise IllegalEntry(f"The latest step has no call {id!r}.")
     if to is not None and to not in MOVES[call.phase]:
         raise IllegalEntry(f"The call {id!r} cannot go from {call.phase} to {to}.")
@@ -83,7 +82,9 @@ def stepped(state: State, entry: e.Stepped) -> None:
     call.steps[entry.name] = entry
     call.moves += 1
     if entry.done:  # it has got further, so its crashes are counted anew
-        call.starts, state.turn.crashes = 1, 0 if call.origin is None else state.turn.crashes
+        call.starts = 1
+        if call.origin is None:
+            state.turn.crashes = 0
 
 
 def waited(state: State, entry: e.Waited) -> None:
@@ -165,13 +166,13 @@ def settled(state: State, entry: e.Settled) -> None:
         for inner in entry.unresolved:
             state.unresolved[inner.id] = _placed(state, call, inner, (result.name, *inner.path))
     if call.origin is None:
-        return _close_place(state)
+        _close_place(state)
+        return
     del state.background[call.id]
     is_news = not entry.quiet
     show(state, prompts.background_note(call.request, result), wakes=is_news)
     if is_news:
         state.woken, state.next_setup = True, state.next_setup or call.origin.setup
-    return None
 
 
 def _note_unknown(state: State, call: Call, entry: e.Settled) -> None:

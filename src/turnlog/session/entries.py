@@ -313,8 +313,8 @@ class Withheld(_Entry, frozen=True):
 class Rewound(_Entry, frozen=True):
     """The conversation goes back to before `turn`: the first `keep` messages, then `messages`.
 
-    `agent` was in charge then, if the session had been handed off. If it `wakes`, the agent is still
-    owed a turn, for news among `messages`.
+    `agent` was in charge then, if the session had been handed off. If it `wakes`, the agent is
+    still owed a turn, for news among `messages`.
     """
 
     turn: int

@@ -179,11 +179,11 @@ class ToolResult(Record, frozen=True, gc=False, tag="tool_result"):
         return self.status not in ("ok", "deferred")
 
 
-# Messages hold only JSON, so they are in no cycle. With `gc=False` the collector does not walk a
-# long session again and again while it loads.
 Block = Text | Thinking | Opaque | Media | ToolCall | ToolResult
 
 
+# Messages hold only JSON, so they are in no cycle. With `gc=False` the collector does not walk a
+# long session again and again while it loads.
 class Message(Record, frozen=True, gc=False):
     """One message. A `tool` message holds the results of one step, in the order of the calls.
 

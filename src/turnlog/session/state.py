@@ -255,6 +255,10 @@ class State(Struct):
         """The call of this id, if it is in the background or in the latest step."""
         return self.background.get(id) or self.turn.calls.get(id)
 
+    def is_queued(self, key: str | None) -> bool:
+        """Whether a message with this idempotency key is in the backlog."""
+        return key is not None and any(queued.key == key for queued in self.backlog)
+
     @property
     def speaker(self) -> str | None:
         """The agent whose work is next, unless that is the first. A step keeps its own."""
