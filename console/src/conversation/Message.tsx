@@ -56,7 +56,7 @@ export function Aside({ label, text, open }: { label: string; text: string; open
   );
 }
 
-const Said = ({ text }: { text: string }) => (
+export const Said = ({ text }: { text: string }) => (
   <div class="said" dir="auto">
     {text}
   </div>

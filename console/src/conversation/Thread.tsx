@@ -10,7 +10,7 @@ import { Blank } from "../ui/Blank";
 import { Problem } from "../ui/Problem";
 import { t } from "../words/translate";
 import { Items } from "./Items";
-import { Aside } from "./Message";
+import { Aside, Said } from "./Message";
 import { StickyScroller } from "./StickyScroller";
 import { Unknowns } from "./Unknowns";
 
@@ -54,9 +54,7 @@ export function Thread({ conversation }: { conversation: Conversation }) {
       <Drafts conversation={conversation} />
       {outgoing.map(({ key, role, text, isStored }) => (
         <article key={key} class={`message outgoing ${role === "user" ? "user" : "agent human"}`}>
-          <div class="said" dir="auto">
-            {text}
-          </div>
+          <Said text={text} />
           {!isStored && <small>{t("Sending…")}</small>}
         </article>
       ))}

@@ -1,5 +1,6 @@
 // The search box and the filters. What they hold is kept in the address.
 
+import type { ComponentChildren } from "preact";
 import { useLayoutEffect, useState } from "preact/hooks";
 import { go, linkTo } from "../state/address";
 import { me } from "../state/caller";
@@ -25,9 +26,18 @@ export function FilterForm({ filters }: { filters: Filters }) {
     onInput: (event: { currentTarget: HTMLInputElement }) =>
       setTyped({ ...typed, [name]: event.currentTarget.value }),
   });
+  const text = (name: Name, label: string, example?: string) => (
+    <Labelled label={label}>
+      <input type="text" placeholder={example} {...typing(name)} />
+    </Labelled>
+  );
+  const date = (name: Name, label: string) => (
+    <Labelled label={label}>
+      <input type="date" {...typing(name)} />
+    </Labelled>
+  );
   const choice = (name: Name, label: string, values: string[]) => (
-    <label class="field">
-      <span>{label}</span>
+    <Labelled label={label}>
       <select
         aria-label={label}
         value={typed[name] ?? ""}
@@ -40,7 +50,7 @@ export function FilterForm({ filters }: { filters: Filters }) {
           </option>
         ))}
       </select>
-    </label>
+    </Labelled>
   );
 
   return (
@@ -54,34 +64,22 @@ export function FilterForm({ filters }: { filters: Filters }) {
         />
         <button class="primary">{t("Search")}</button>
       </div>
-      {me().operator && (
-        <>
-          <label class="field">
-            <span>{t("User")}</span>
-            <input type="text" {...typing("user")} />
-          </label>
-          <label class="field">
-            <span>{t("Label")}</span>
-            <input type="text" placeholder={t("name:value")} {...typing("label")} />
-          </label>
-        </>
-      )}
-      {filters.failed && (
-        <label class="field">
-          <span>{t("Failed tool")}</span>
-          <input type="text" {...typing("failed")} />
-        </label>
-      )}
+      {me().operator && text("user", t("User"))}
+      {me().operator && text("label", t("Label"), t("name:value"))}
+      {filters.failed && text("failed", t("Failed tool"))}
       {choice("status", t("Status"), STATUSES)}
       {choice("reason", t("Outcome"), OUTCOMES)}
-      <label class="field">
-        <span>{t("From (UTC)")}</span>
-        <input type="date" {...typing("from")} />
-      </label>
-      <label class="field">
-        <span>{t("To (UTC)")}</span>
-        <input type="date" {...typing("to")} />
-      </label>
+      {date("from", t("From (UTC)"))}
+      {date("to", t("To (UTC)"))}
     </Form>
+  );
+}
+
+function Labelled({ label, children }: { label: string; children: ComponentChildren }) {
+  return (
+    <label class="field">
+      <span>{label}</span>
+      {children}
+    </label>
   );
 }

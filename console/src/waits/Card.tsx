@@ -15,6 +15,15 @@ interface Props {
   children: ComponentChildren;
 }
 
+/** A call's name, after those of the sub-agents that lead to it. */
+export const nameOf = (call: { path?: string[]; name: string }) =>
+  [...(call.path ?? []), call.name].join(" › ");
+
+/** For a control that is about to go: its card keeps the keyboard's place. */
+export function focusCardOf(control: Element | null) {
+  control?.closest<HTMLElement>(".wait")?.focus({ preventScroll: true });
+}
+
 export function Card({ kind, name, since, isDone, source, children }: Props) {
   const ref = useRef<HTMLElement>(null);
   const height = useRef(0);

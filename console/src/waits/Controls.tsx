@@ -3,6 +3,7 @@
 import { useLayoutEffect, useRef, useState } from "preact/hooks";
 import type { Answer, Wait } from "../api/types";
 import { t } from "../words/translate";
+import { focusCardOf } from "./Card";
 import { DenialForm, EditForm, QuestionForm, ResultForm } from "./forms";
 
 interface Props {
@@ -19,9 +20,8 @@ export function Controls({ wait, isBusy, onAnswer }: Props) {
     ref.current?.querySelector<HTMLElement>("textarea, input, select, button")?.focus();
   }, [mode]);
 
-  /** The controls are about to go, so their card keeps the keyboard's place. */
   function answer(given: Answer) {
-    ref.current?.closest("section")?.focus({ preventScroll: true });
+    focusCardOf(ref.current);
     onAnswer(given);
   }
 

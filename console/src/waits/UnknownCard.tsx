@@ -10,7 +10,7 @@ import { Problem } from "../ui/Problem";
 import { Value } from "../ui/Value";
 import { actorName } from "../words/names";
 import { t } from "../words/translate";
-import { Card } from "./Card";
+import { Card, focusCardOf, nameOf } from "./Card";
 import { whereIs } from "./outcome";
 
 type Call = Schemas["Unresolved"];
@@ -56,7 +56,7 @@ export function UnknownCard({ call, isOpen, source }: Props) {
     <button
       type="button"
       onClick={({ currentTarget }) => {
-        currentTarget.closest("section")?.focus({ preventScroll: true });
+        focusCardOf(currentTarget);
         action.run(() => resolve(happened));
       }}
     >
@@ -64,7 +64,7 @@ export function UnknownCard({ call, isOpen, source }: Props) {
     </button>
   );
 
-  const name = [...(call.path ?? []), call.name].join(" › ");
+  const name = nameOf(call);
   return (
     <Card kind="unknown" name={name} since={call.at} isDone={isDone} source={source}>
       <p>{t("This call was cut off. Check whether it took effect. It will not be run again.")}</p>

@@ -11,7 +11,7 @@ import { Value } from "../ui/Value";
 import { clock, literal, relative } from "../words/format";
 import { otherName } from "../words/names";
 import { t } from "../words/translate";
-import { Card } from "./Card";
+import { Card, nameOf } from "./Card";
 import { Controls } from "./Controls";
 import { type Outcome, alreadyAnswered, answered, outcomeOf, whereIs } from "./outcome";
 
@@ -50,7 +50,7 @@ export function WaitCard({ wait, operator, source, onAnswered, ...props }: Props
     setFound(await outcomeOf(wait));
   }
 
-  const name = [...(wait.path ?? []), wait.name].join(" › ");
+  const name = nameOf(wait);
   const obstacle = obstacleTo(wait, operator);
   return (
     <Card kind={wait.kind} name={name} since={wait.created_at} isDone={!!outcome} source={source}>

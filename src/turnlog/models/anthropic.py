@@ -6,10 +6,10 @@ from typing import Any, ClassVar
 import msgspec
 
 from turnlog.errors import ModelError
-from turnlog.models.claude import Claude, SignedTranscript, SigningModel
+from turnlog.models.claude import Claude, SignedReader, SignedTranscript, SigningModel
 from turnlog.models.hosts import Host
 from turnlog.models.protocol import Deltas, Finish, Request, ToolSpec
-from turnlog.models.reader import Part, Reader, Wire, updated
+from turnlog.models.reader import Part, Wire, updated
 from turnlog.models.remote import encoded_once
 from turnlog.models.schemas import fit, wire_name
 from turnlog.models.transcript import Item, absent
@@ -156,14 +156,12 @@ class _Event(Wire):
     error: Any = None
 
 
-class _Reader(Reader[_Event]):
+class _Reader(SignedReader[_Event]):
     decoder = msgspec.json.Decoder(_Event)
 
     def __init__(self, model_id: str, request: Request, deltas: Deltas, binding: str | None):
-        super().__init__(model_id, request.tools, deltas)
-        self._binding = binding
+        super().__init__(model_id, request, deltas, binding)
         self._usage = _Usage()
-        self._blocks: dict[int, Part] = {}
         self._inputs: dict[Part, Item] = {}
 
     def read(self, events: list[_Event]) -> None:
@@ -203,10 +201,9 @@ class _Reader(Reader[_Event]):
         )
 
     def complete(self) -> None:
+        super().complete()
         for part in self.parts:
-            if part.kind == "thinking" and part.opaque and self._binding:
-                part.opaque["binding"] = self._binding
-            elif part.kind == "opaque" and part.opaque and part.pieces:
+            if part.kind == "opaque" and part.opaque and part.pieces:
                 part.opaque["input"] = ToolCall("", "", self.text_of(part)).args or {}
             elif part in self._inputs and not part.pieces:
                 self.add(part, to_json(self._inputs[part]).decode())

@@ -9,12 +9,12 @@ import msgspec
 
 from turnlog.errors import ModelError
 from turnlog.models.aws import AWSAccess, EventFrames
-from turnlog.models.claude import Claude, SignedTranscript, SigningModel
+from turnlog.models.claude import Claude, SignedReader, SignedTranscript, SigningModel
 from turnlog.models.endpoint import Key
 from turnlog.models.failures import request_id
 from turnlog.models.hosts import Host
 from turnlog.models.protocol import Deltas, Request, ToolSpec
-from turnlog.models.reader import Kind, Part, Reader, Wire
+from turnlog.models.reader import CamelWire, Kind, Part
 from turnlog.models.remote import encoded_once
 from turnlog.models.schemas import fit, wire_name
 from turnlog.models.transcript import ACKNOWLEDGEMENT, Item, absent
@@ -119,21 +119,17 @@ def _is_file(part: Item) -> bool:
     return "document" in part or "video" in part
 
 
-class _Camel(Wire, rename="camel"):
-    pass
-
-
-class _Input(_Camel):
+class _Input(CamelWire):
     input: str = ""
 
 
-class _Reasoning(_Camel):
+class _Reasoning(CamelWire):
     text: str | None = None
     signature: str | None = None
     redacted_content: str | None = None
 
 
-class _Delta(_Camel):
+class _Delta(CamelWire):
     text: str | None = None
     tool_use: _Input | None = None
     reasoning_content: _Reasoning | None = None
@@ -141,14 +137,14 @@ class _Delta(_Camel):
     citation: Item | None = None
 
 
-class _Usage(_Camel):
+class _Usage(CamelWire):
     input_tokens: int = 0
     output_tokens: int = 0
     cache_read_input_tokens: int | None = None
     cache_write_input_tokens: int | None = None
 
 
-class _Event(_Camel):
+class _Event(CamelWire):
     """Any of the events. No two kinds share a field, so their names are not needed."""
 
     content_block_index: int = 0
@@ -158,14 +154,9 @@ class _Event(_Camel):
     usage: _Usage | None = None
 
 
-class _Reader(Reader[_Event]):
+class _Reader(SignedReader[_Event]):
     decoder = msgspec.json.Decoder(_Event)
-
-    def __init__(self, model_id: str, request: Request, deltas: Deltas, binding: str | None):
-        super().__init__(model_id, request.tools, deltas)
-        self._binding = binding
-        self._usage = _Usage()
-        self._blocks: dict[int, Part] = {}
+    _usage = _Usage()
 
     def events(self) -> EventFrames[_Event]:
         return EventFrames(self.decoder)
@@ -197,10 +188,9 @@ class _Reader(Reader[_Event]):
 
     def complete(self) -> None:
         self.identify(request_id(self.headers), None)
+        super().complete()
         for part in self.parts:
-            if part.kind == "thinking" and part.opaque and self._binding:
-                part.opaque["binding"] = self._binding
-            elif part.kind == "opaque" and part.opaque and "toolUse" in part.opaque:
+            if part.kind == "opaque" and part.opaque and "toolUse" in part.opaque:
                 part.opaque["toolUse"]["input"] = ToolCall("", "", self.text_of(part)).args or {}
 
     def _part(self, event: _Event, kind: Kind) -> Part:

@@ -6,7 +6,8 @@ from abc import abstractmethod
 from typing import Any, TypeVar
 
 from turnlog.models.hosts import THINKING_BUDGETS, Host
-from turnlog.models.protocol import Request, Settings
+from turnlog.models.protocol import Deltas, Request, Settings
+from turnlog.models.reader import Part, Reader
 from turnlog.models.remote import RemoteModel
 from turnlog.models.transcript import Item, Transcript
 from turnlog.session.messages import Message, Thinking
@@ -61,7 +62,22 @@ class SignedTranscript(Transcript):
         return all(seal and seal.get("binding", binding) == binding for seal in seals)
 
 
+E = TypeVar("E")
 S = TypeVar("S", bound=SignedTranscript)
+
+
+class SignedReader(Reader[E]):
+    """Reads a reply in numbered blocks, and marks its thinking with the transcript's `binding`."""
+
+    def __init__(self, model_id: str, request: Request, deltas: Deltas, binding: str | None):
+        super().__init__(model_id, request.tools, deltas)
+        self._binding = binding
+        self._blocks: dict[int, Part] = {}
+
+    def complete(self) -> None:
+        for part in self.parts:
+            if part.kind == "thinking" and part.opaque and self._binding:
+                part.opaque["binding"] = self._binding
 
 
 class SigningModel(RemoteModel[S]):

@@ -9,7 +9,7 @@ import msgspec
 from turnlog.errors import ModelError
 from turnlog.models.hosts import THINKING_BUDGETS
 from turnlog.models.protocol import Deltas, Request, ToolSpec
-from turnlog.models.reader import Kind, Part, Reader, Wire, updated
+from turnlog.models.reader import CamelWire, Kind, Part, Reader, updated
 from turnlog.models.remote import RemoteModel, encoded_once
 from turnlog.models.schemas import fit, wire_name
 from turnlog.models.transcript import PDF, Item, Transcript, absent
@@ -90,15 +90,11 @@ class _Transcript(Transcript):
         return {"functionCall": call, _SIGNATURE: _UNSIGNED} if first else {"functionCall": call}
 
 
-class _Camel(Wire, rename="camel"):
-    pass
-
-
-class _Content(_Camel):
+class _Content(CamelWire):
     parts: list[Item] | None = None
 
 
-class _Candidate(_Camel):
+class _Candidate(CamelWire):
     index: int | None = None
     content: _Content | None = None
     finish_reason: str | None = None
@@ -107,7 +103,7 @@ class _Candidate(_Camel):
     citation_metadata: Item | None = None
 
 
-class _Usage(_Camel):
+class _Usage(CamelWire):
     prompt_token_count: int | None = None
     tool_use_prompt_token_count: int | None = None
     cached_content_token_count: int | None = None
@@ -115,11 +111,11 @@ class _Usage(_Camel):
     thoughts_token_count: int | None = None
 
 
-class _Feedback(_Camel):
+class _Feedback(CamelWire):
     block_reason: str | None = None
 
 
-class _Chunk(_Camel):
+class _Chunk(CamelWire):
     response_id: Any = None
     model_version: Any = None
     candidates: tuple[_Candidate, ...] | None = None
@@ -128,7 +124,7 @@ class _Chunk(_Camel):
     error: Any = None
 
 
-class _Blob(_Camel):
+class _Blob(CamelWire):
     mime_type: str
     data: bytes
 

@@ -27,6 +27,10 @@ class Wire(msgspec.Struct, gc=False):
     """Part of an event. It names only the fields that are used, and the rest is skipped."""
 
 
+class CamelWire(Wire, rename="camel"):
+    """The same, for a protocol that writes its fields in camel case."""
+
+
 class Events(Protocol[E]):
     """Turns the bytes of a response into events. `EventStream` says what each member means."""
 

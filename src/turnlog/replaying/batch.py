@@ -1,11 +1,12 @@
 """Replays sessions side by side, and each one's turns in order, within a spending limit."""
 
 import asyncio
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 from turnlog.errors import IllegalEntry, StoreError, UnknownSession
+from turnlog.feed.projection import Progress
 from turnlog.log.logs import read_stored
 from turnlog.models.protocol import Model
 from turnlog.replaying.judge import judged
@@ -18,8 +19,6 @@ from turnlog.runtime.config import AgentConfig
 from turnlog.session.entries import decode
 from turnlog.session.messages import Usage
 from turnlog.stores.protocol import Key, Store
-
-Progress = Callable[[int, int], object]
 
 
 @dataclass

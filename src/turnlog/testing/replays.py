@@ -9,8 +9,9 @@ from typing import Any, TypedDict, Unpack
 
 from turnlog.agent import Agent
 from turnlog.errors import InvalidInput
+from turnlog.feed.projection import Progress
 from turnlog.models.protocol import Model
-from turnlog.replaying.batch import Batch, Progress
+from turnlog.replaying.batch import Batch
 from turnlog.replaying.report import Report
 from turnlog.runtime.inputs import Time, key_of
 from turnlog.sessions import Sessions
@@ -96,9 +97,9 @@ async def replay(
         raise InvalidInput(f"max_cost must be a number of dollars above 0, not {max_cost!r:.80}.")
     query = query_of({"user": user, "labels": labels, "since": since})
     if session is not None:
-        keys = [key := key_of(DEFAULT_USER if user is None else user, session)]
+        key = key_of(DEFAULT_USER if user is None else user, session)
         async with source._logs.reading(key) as log:
-            keys = keys if query.labels.items() <= log.state.labels.items() else []
+            keys = [key] if query.labels.items() <= log.state.labels.items() else []
     else:
         keys = []
         async with aclosing(source._logs.scan(query)) as found:

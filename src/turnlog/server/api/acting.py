@@ -23,7 +23,7 @@ from turnlog import (
 )
 from turnlog import events as ev
 from turnlog.server.api.events import STRIDE, Ending, ending_of
-from turnlog.server.api.operation import Call, Operations
+from turnlog.server.api.operation import IDEMPOTENCY_KEY, Call, Operations
 from turnlog.server.errors import HTTPError
 from turnlog.session.labels import COPIED_BY
 from turnlog.session.messages import new_id
@@ -33,8 +33,6 @@ operations = Operations()
 RECENT = 250  # how many entries back a retried message is looked for
 
 Patience = Annotated[bool, Meta(description="Respond only when the run has ended.")]
-
-ONCE = ("Idempotency-Key", "Within a session, the same key is the same request, done once.")
 
 
 class _Body(Struct, forbid_unknown_fields=True):
@@ -137,13 +135,13 @@ class Sending(Words):
     wait: Patience = False
 
 
-@operations.at("POST", "/sessions/{session}/messages", 202, ONCE)
+@operations.at("POST", "/sessions/{session}/messages", 202, IDEMPOTENCY_KEY)
 async def send_message(call: Call, body: Sending) -> Accepted:
     """Send a message, which makes the session if it is new. The turn outlives the request.
 
     While a turn runs it is stored at once, and all that come meanwhile get one reply afterwards.
     """
-    key = call.request.headers.get(ONCE[0]) or None
+    key = call.idempotency_key
     id = f"msg_{sha256(key.encode()).hexdigest()[:16]}" if key else new_id("msg")
     message = _users(call, body).replace(id=id)
     if key and not body.wait and (accepted := await _accepted_before(call, message)):
@@ -348,13 +346,13 @@ async def take_over(call: Call, body: Taking) -> None:
     await call.agent.takeover(**call.where, by=call.caller.user, force=body.force)
 
 
-@operations.at("POST", "/sessions/{session}/replies", 204, ONCE)
+@operations.at("POST", "/sessions/{session}/replies", 204, IDEMPOTENCY_KEY)
 async def reply(call: Call, body: Words) -> None:
     """Reply in the agent's place. Operators only."""
     call.require_operator("reply in the agent's place")
     await call.agent.head(**call.where)  # an append would make an unknown session
     message = Message.assistant(*body.parts(), by=call.caller.user)
-    await call.agent.append(message, **call.where, key=call.request.headers.get(ONCE[0]) or None)
+    await call.agent.append(message, **call.where, key=call.idempotency_key)
 
 
 @operations.at("POST", "/sessions/{session}/handback", 204)

@@ -14,9 +14,11 @@ from turnlog.session.usage import Tokens
 
 operations = Operations()
 
+TurnNumber = Annotated[int, Meta(ge=1, description="By default the latest.")]
+
 
 class WhichTurn(Log):
-    turn: Annotated[int, Meta(ge=1, description="By default the latest.")] | None = None
+    turn: TurnNumber | None = None
     last: Annotated[int, Meta(ge=1, description="Only so many messages of each.")] | None = None
 
 
@@ -76,7 +78,7 @@ def _shown(request: LoggedRequest, last: int | None) -> ModelRequest:
 
 
 class OneTurn(Struct):
-    turn: Annotated[int, Meta(ge=1, description="By default the latest.")] | None = None
+    turn: TurnNumber | None = None
 
 
 @operations.at("GET", "/sessions/{session}/timeline")

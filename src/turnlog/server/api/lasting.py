@@ -5,8 +5,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from turnlog import InvalidInput, Timer, Unresolved
-from turnlog.server.api.acting import ONCE
-from turnlog.server.api.operation import Call, Operations
+from turnlog.server.api.operation import IDEMPOTENCY_KEY, Call, Operations
 from turnlog.server.api.reading import Amount
 
 operations = Operations()
@@ -38,12 +37,11 @@ class Notice(Struct, forbid_unknown_fields=True):
     text: str
 
 
-@operations.at("POST", "/sessions/{session}/notices", 204, ONCE)
+@operations.at("POST", "/sessions/{session}/notices", 204, IDEMPOTENCY_KEY)
 async def notify(call: Call, body: Notice) -> None:
     """Wake the agent with a notice. Its turn outlives the request. Operators only."""
     call.require_operator("notify the agent")
-    key = call.request.headers.get(ONCE[0]) or None
-    await call.agent.notify(body.text, **call.where, key=key, wait=False)
+    await call.agent.notify(body.text, **call.where, key=call.idempotency_key, wait=False)
 
 
 class Timers(Struct):

@@ -22,6 +22,8 @@ from turnlog.session.labels import COPIED_BY
 
 Handler = Callable[..., Awaitable[Any]]
 
+IDEMPOTENCY_KEY = ("Idempotency-Key", "In a session, the same key is the same request, done once.")
+
 
 class CSV(Response):
     """What an operation returns in place of JSON, for a spreadsheet."""
@@ -87,6 +89,10 @@ class Call:
     @property
     def where(self) -> Where:
         return {"session": self.key.session, "user": self.key.user}
+
+    @property
+    def idempotency_key(self) -> str | None:
+        return self.request.headers.get(IDEMPOTENCY_KEY[0]) or None
 
     def require(self, verb: Verb) -> None:
         if not self.view.may(verb):
