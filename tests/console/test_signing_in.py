@@ -65,8 +65,8 @@ async def test_a_late_refusal_of_the_old_token_does_not_ask_for_another(console)
     async with console(agent, "#token=old", create_app(agent, token="new")) as page:
         await page.route("**/api/me?*", delay)
         await gate.reached.wait()
-        await visit(page, "#token=new&session=s")
-        await expect(box(page)).to_be_focused()
+        await visit(page, "#token=new&session=s&user=default")
+        await expect(page.get_by_text("No sessions yet.")).to_be_visible()
         async with page.expect_response(lambda response: response.status == 401):
             gate.opened.set()
         await say(page, "Hello")
