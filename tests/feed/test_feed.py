@@ -242,3 +242,15 @@ async def test_large_entries_and_long_logs_come_whole_among_small_ones(store):
         await agent.append(*some, session=session)
     events = await drained(agent)
     assert {name: said(e for e in events if e.session == name) for name in texts} == texts
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "postgres"])
+async def test_a_name_with_many_sessions_is_dropped_and_the_others_stay(kind, request):
+    async with agent_of(store=request.getfixturevalue(f"{kind}_url")) as agent:
+        db, rows = agent.store.database(), "SELECT reader, count(*) FROM turnlog_feed GROUP BY 1"
+        for name in "audit", "other":
+            await drained(agent, name)
+            known = [(name, f"{number:032x}") for number in range(4500)]
+            await db.write([("INSERT INTO turnlog_feed (reader, session) VALUES ($1, $2)", known)])
+        await agent.drop_feed("audit")
+        assert [*map(tuple, await db.fetch(rows))] == [("other", 4500)]

@@ -27,10 +27,11 @@ SELECT $1, id, updated_at FROM turnlog_sessions WHERE id > $2 AND id <= $3 ORDER
 ON CONFLICT (reader, session) DO UPDATE
 SET stamp = turnlog_feed.stamp + 1, marked = coalesce(turnlog_feed.marked, excluded.marked)
 """
-_DROP_PAGE = f"""
-DELETE FROM turnlog_feed WHERE reader = $1
-AND session IN (SELECT session FROM turnlog_feed WHERE reader = $1 LIMIT {PAGE})
+_DROP_END = f"""
+SELECT session FROM turnlog_feed WHERE reader = $1 AND session > $2
+ORDER BY session LIMIT 1 OFFSET {PAGE}
 """
+_DROP_PAGE = "DELETE FROM turnlog_feed WHERE reader = $1 AND session > $2 AND session <= $3"
 _FORGET = "DELETE FROM turnlog_feed WHERE reader = $1 AND session = $2 AND stamp = $3"
 _ADVANCE = """
 UPDATE turnlog_feed SET cursor = $4,
@@ -63,9 +64,10 @@ class SQLTracker(Tracker):
         return found[0]
 
     async def drop(self, name: str) -> None:
-        more = f"SELECT 1 FROM turnlog_feed WHERE reader = $1 LIMIT 1 OFFSET {PAGE}"
-        while await self._db.fetch(more, name):
-            await self._db.write([(_DROP_PAGE, [(name,)])])
+        start = ""
+        while end := await self._db.fetch(_DROP_END, name, start):
+            await self._db.write([(_DROP_PAGE, [(name, start, end[0][0])])])
+            start = end[0][0]
         last = "turnlog_readers WHERE name", "turnlog_feed WHERE reader"
         await self._db.write(
             [(f"DELETE FROM {rows} = $1", [(name,)]) for rows in last], erases=True
@@ -89,9 +91,9 @@ class SQLTracker(Tracker):
 
     async def acknowledge(self, reader: Reader, read: Sequence[Acknowledgement]) -> None:
         name = reader.name
+        read = sorted(read)  # as a batch of appends locks them, and as they lie on the disk
         if self._is_postgres:  # in one statement, so that a client that freezes holds no lock
-            in_order = sorted(read, key=lambda each: each.id)  # as a batch of appends locks them
-            columns = [list(map(str, column)) for column in zip(*in_order, strict=True)]
+            columns = [list(map(str, column)) for column in zip(*read, strict=True)]
             await self._db.fetch(
                 "SELECT turnlog_acknowledge($1, $2, $3, $4, $5, $6)", name, *columns
             )
