@@ -2,9 +2,9 @@
 
 from turnlog.verbs.controlling import Controlling
 from turnlog.verbs.managing import Managing
-from turnlog.verbs.privacy import Privacy
 from turnlog.verbs.rating import Rater
 from turnlog.verbs.reading import Reading
+from turnlog.verbs.redacting import Redacting
 from turnlog.verbs.reporting import Reporting
 from turnlog.verbs.resolving import Resolving
 from turnlog.verbs.retaining import Retaining
@@ -12,7 +12,7 @@ from turnlog.verbs.waking import Waking
 
 
 class Sessions(
-    Reading, Waking, Resolving, Retaining, Privacy, Controlling, Managing, Rater, Reporting
+    Reading, Waking, Resolving, Retaining, Redacting, Controlling, Managing, Rater, Reporting
 ):
     """The sessions of a store. An `Agent` is one of these that can also run turns.
 

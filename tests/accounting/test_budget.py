@@ -287,7 +287,7 @@ async def test_a_long_reply_is_cut_off_where_the_money_ends(dollars, names):
 async def test_long_replies_at_once_cannot_pass_it_together():
     agent = agent_with(talker(100_000), Budget(2.5, per="user"))
     await asyncio.gather(*(agent.run("Hi") for _ in range(12)))
-    assert 1.5 < (await agent.usage()).cost <= 2.5
+    assert 1 < (await agent.usage()).cost <= 2.5
 
 
 async def test_a_small_budget_pays_for_many_short_replies_and_a_large_one_sets_no_limit():

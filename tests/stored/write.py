@@ -135,3 +135,5 @@ if __name__ == "__main__":
     if path.exists():
         raise SystemExit(f"{path.name} exists, and must never change.")
     asyncio.run(write(f"sqlite:///{path}"))
+    for spare in HERE.glob("*.headroom"):  # room for a full disk, which holds no data
+        spare.unlink()

@@ -50,10 +50,8 @@ def _arguments(node: Node, body: Node) -> str:
     raw = body.child("content", "raw_input").value
     if str(node.value.get("type")).startswith("custom"):  # such a tool takes free text
         given = {"input": given}
-    if (
-        not given and isinstance(raw, str) and raw
-    ):  # AgentScope could not parse what the model wrote
-        return raw
+    if not given and isinstance(raw, str) and raw:
+        return raw  # AgentScope could not parse what the model wrote
     return given if isinstance(given, str) else to_json({} if given is None else given).decode()
 
 

@@ -20,7 +20,6 @@ from turnlog.stores.database import Database, Dialect, Statement
 from turnlog.stores.keys import user_id
 
 DAY = 86_400
-MAX_PARAMETERS = 500
 
 SESSIONS, LABELS, FACTS, TOTALS = (
     f"turnlog_report_{name}" for name in ("sessions", "labels", "facts", "totals")
@@ -208,11 +207,7 @@ class _Batch:
         await self._load_sessions(sessions - self._updated)
 
     async def _select(self, what: str, column: str, among: Iterable[str]) -> list[Any]:
-        values, rows = list(among), list[Any]()
-        for start in range(0, len(values), MAX_PARAMETERS):
-            some = values[start : start + MAX_PARAMETERS]
-            rows += await self._db.fetch_among(f"SELECT {what} WHERE {column} IN", some)
-        return rows
+        return await self._db.fetch_among(f"SELECT {what} WHERE {column} IN", list(among))
 
 
 def _places(count: int) -> str:

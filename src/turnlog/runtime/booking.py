@@ -38,7 +38,7 @@ class Booking:
 
     async def store(self) -> None:
         """Store it now; or later, if the store is away."""
-        if not await self._try():
+        if not await self.attempt():
             self.store_later()
 
     def store_later(self) -> None:
@@ -49,9 +49,10 @@ class Booking:
     async def _keep_trying(self) -> None:
         while self in _owed(self.logs):
             await asyncio.sleep(RETRY_SECONDS)
-            await self._try()
+            await self.attempt()
 
-    async def _try(self) -> bool:
+    async def attempt(self) -> bool:
+        """Try once. Returns whether nothing more is owed."""
         try:
             with suppress(UnknownSession):  # it is deleted, and its usage with it
                 await self._write()
@@ -75,7 +76,7 @@ class Booking:
 async def store_owed(logs: Logs) -> None:
     """Store what this process still has to count, unless the store is still away."""
     for booking in _owed(logs).copy():
-        if not await booking._try():
+        if not await booking.attempt():
             return
 
 

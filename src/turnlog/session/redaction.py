@@ -192,9 +192,8 @@ def _blanked(record: Any, target: Target) -> Any:
         case e.Started(id=id) if id in target.arguments:
             return record.replace(args=None)
         case e.Waited(id=id) if id in target.arguments:
-            gate = (
-                _mark(record.gate) if record.kind == "input" else record.gate
-            )  # which is its question
+            is_question = record.kind == "input"
+            gate = _mark(record.gate) if is_question else record.gate
             return record.replace(answer=_mark(record.answer), gate=gate)
         case e.Stepped(id=id) if id in target.results:
             return record.replace(value=None, error=_mark(record.error))

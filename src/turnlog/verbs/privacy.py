@@ -1,35 +1,17 @@
-"""What a user may ask of their data: a copy of it, its erasure, or that of one message."""
+"""What a user may ask of their data: a copy of it, its erasure, and its encryption."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import msgspec
 
-from turnlog import transfer
 from turnlog.errors import InvalidInput, UnknownSession, UnreadableLog
-from turnlog.log import inbox, operator_notes, user_logs
-from turnlog.log.cache import snapshot_key
-from turnlog.log.journal import Journal
-from turnlog.log.logs import read_known
-from turnlog.runtime.inputs import key_of, name_of
-from turnlog.runtime.writer import Writer, writing
-from turnlog.session.entries import Entry, Redacted
+from turnlog.log import operator_notes, user_logs
+from turnlog.runtime.inputs import name_of
 from turnlog.session.labels import Labels, tenant_id
-from turnlog.session.redaction import (
-    MARK,
-    Target,
-    origin_of,
-    redacted,
-    scrubbed,
-    target_of,
-    texts_of,
-    unquoted,
-)
 from turnlog.stores import Encrypted
 from turnlog.stores.protocol import Key, Query, SessionInfo
-from turnlog.verbs.connected import DEFAULT_USER
 from turnlog.verbs.controlling import Controlling
 from turnlog.verbs.managing import Managing
 
@@ -37,7 +19,7 @@ Progress = Callable[[int], object]
 
 
 class Privacy(Controlling, Managing):
-    """The verbs that export, erase, redact and encrypt.
+    """The verbs that export, erase and encrypt.
 
     A scope reaches the notes that a user has within it. It reaches those that they have outside
     any scope only if all of their sessions are within it.
@@ -116,36 +98,6 @@ class Privacy(Controlling, Managing):
         await self._clear_traces()
         return count
 
-    async def redact(self, session: str, message_id: str, *, user: str = DEFAULT_USER) -> None:
-        """Remove what one message said from the store, once no turn runs in its session.
-
-        It then reads `[redacted]`, to the model too. The copies that turnlog made go as well: in
-        the title, summaries, rewinds, snapshots, the inbox, sub-agents, and the sessions that share
-        it through a fork. Operators' notes lose what they quote of it. Replies that quote it and
-        `ctx.state` stay as they are. After an interruption, call it again.
-
-        Args:
-            session: The session's name.
-            message_id: That of any message, a rewound one or a sub-agent's too. A reply loses the
-                arguments of its calls, and a `tool` message its results. A call's id names both.
-                The id of an operator's note removes that note's text.
-            user: Whose session it is.
-
-        Raises:
-            InvalidInput: There is no such message, one of its calls is still open or unresolved, or
-                the store has no `overwrite` method.
-            UnknownSession: There is no such session.
-            SessionBusy: Another caller held the session for `busy_seconds`.
-        """
-        key, message_id = key_of(user, session), name_of("message_id", message_id)
-        if any(note.id == message_id for note in await operator_notes.read(self.store, key)):
-            await operator_notes.rewrite(
-                self.store, key, lambda note: MARK if note.id == message_id else note.text
-            )
-        else:
-            await self._redact_with_copies(key, message_id)
-        await self._clear_traces()
-
     async def rotate_keys(self, *, progress: Progress | None = None) -> int:
         """Encrypt all that is stored with the newest key, so that the others can be dropped.
 
@@ -166,50 +118,6 @@ class Privacy(Controlling, Managing):
         if not isinstance(self.store, Encrypted):
             raise InvalidInput("The store has no keys. Set TURNLOG_KEYS, or use Encrypted.")
         return await self.store.rotate(progress)
-
-    async def _redact_with_copies(self, key: Key, message_id: str) -> None:
-        async with writing(self._logs, key) as writer:
-            logs = await self._logs_of(key)
-            await self._redact_in(writer, logs, message_id)
-        origin = origin_of(logs, message_id)
-        for info in await self._sessions_of(key.user):
-            if info.session == key.session or info.created_at != writer.state.created_at:
-                continue  # a copy begins with the same entry
-            try:
-                async with writing(self._logs, copy := Key(key.user, info.session)) as other:
-                    logs = await self._logs_of(copy)
-                    if origin & origin_of(logs, message_id):
-                        await self._redact_in(other, logs, message_id)
-            except UnknownSession:
-                pass
-            except InvalidInput as error:
-                raise InvalidInput(f"The copy {info.session!r} still has it. {error}") from error
-
-    async def _logs_of(self, key: Key) -> transfer.Parts:
-        return await transfer.with_children(self.store, key, await read_known(self.store, key))
-
-    async def _redact_in(self, writer: Writer, logs: transfer.Parts, message_id: str) -> None:
-        key, target = writer.key, target_of(logs, message_id)
-        await operator_notes.rewrite(
-            self.store, key, lambda note: unquoted(note.text, texts_of(logs, target))
-        )
-        await inbox.rewrite(writer.journal.store, key, partial(scrubbed, target=target))
-        await self.store.delete(key.sibling("drafts"))  # text that a crash left half streamed
-        for part in filter(None, logs):
-            child = await writer.child(part)
-            await self._stage_redaction(child.journal, logs[part], target, message_id)
-            await child.commit()
-        await self._stage_redaction(writer.journal, logs[""], target, message_id)
-
-    async def _stage_redaction(
-        self, journal: Journal, entries: Sequence[Entry], target: Target, message_id: str
-    ) -> None:
-        new = redacted(entries, target)
-        if changed := [n for n, entry in enumerate(entries, 1) if entry != new[n - 1]]:
-            await self.store.delete(snapshot_key(journal.key))
-            self._logs.cache.take(journal.key)
-            journal.rewrite(new, changed)
-            journal.stage(Redacted(message_id))
 
     async def _sessions_of(self, user: str) -> list[SessionInfo]:
         return [info async for info in self._logs.scan(Query(user))]
