@@ -140,11 +140,11 @@ class App:
             *((op.method, op.path, op) for op in api.OPERATIONS),
         ]
         routes = [
-            *(Route(path, guarded(each), methods=[method]) for method, path, each in endpoints),
             *(
                 Route(path, guarded(each, HTTPError.plain_response), methods=[method])
                 for method, path, each in ai_sdk.TRANSPORT_ROUTES
             ),
+            *(Route(path, guarded(each), methods=[method]) for method, path, each in endpoints),
             Route("/openapi.json", api.document),
             *health.routes(),
             *console.routes(),

@@ -122,13 +122,16 @@ class Connection:
         finally:
             self.buffer(-len(data))
 
+    @property
+    def can_be_revoked(self) -> bool:
+        """Whether the caller may yet be refused, or turn out to be someone else."""
+        return self._admit is not None
+
     async def watch_caller(self, *, resumable: bool) -> None:
         """Raise when the caller is no longer who they were, or that cannot be told in time.
 
         If the client would resume, it also returns when only a new request can tell.
         """
-        if self._admit is None:
-            await asyncio.Future()
         every = self.limits.reauthenticate_seconds
         while self._admit:
             await asyncio.sleep(every)

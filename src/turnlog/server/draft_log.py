@@ -48,10 +48,10 @@ class DraftWriter:
     async def run(self) -> None:
         """Go on until cancelled."""
         for pause in pauses(WRITE_SECONDS, LOOK_SECONDS):
-            await asyncio.sleep(pause)
             with suppress(StoreError):
                 if self._run.open and (page := await self._store.read(self._key, 0, 0)).version:
                     await self._write(page.log_id, page.version)
+            await asyncio.sleep(pause)
 
     async def _write(self, log_id: str, version: int) -> None:
         self._written = dict.fromkeys(self._written, (0, 0))  # the log may be a new one

@@ -49,7 +49,7 @@ class RunDrafts:
                 continue
             if isinstance(event, ev.DurableEvent):
                 self._after = event.seq
-            if attempt := ended_by(event):
+            if self.open and (attempt := ended_by(event)):
                 for name in [name for name in self.open if name[1] == attempt]:
                     self.open.pop(name).retracted = type(event) is ev.Retracted
 

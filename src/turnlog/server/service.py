@@ -11,12 +11,13 @@ from turnlog import Agent, Answer, Approve, Event, Key, Message, Resolve, RunOpt
 from turnlog import events as ev
 from turnlog.log.logs import unknown
 from turnlog.server.access import Caller, Person
-from turnlog.server.draft_log import DraftWriter
+from turnlog.server.draft_log import WRITE_SECONDS, DraftWriter
 from turnlog.server.drafts import Drafts, RunDrafts
 from turnlog.server.errors import HTTPError, http_error_of
 from turnlog.server.indexes import Indexes
 from turnlog.server.limits import Accounts, Limits
 from turnlog.server.policy import Policy, View
+from turnlog.server.relay import Relay
 from turnlog.server.worklist import SharedWorklist
 from turnlog.streaming.deltas import Emit
 
@@ -99,7 +100,7 @@ class Service:
         return self.agent.streaming_to(reader)
 
     async def _pump(
-        self, key: Key, inputs: Sequence[Message | Answer], options: RunOptions[Any], relay: "Relay"
+        self, key: Key, inputs: Sequence[Message | Answer], options: RunOptions[Any], relay: Relay
     ) -> None:
         """Read a run to its end, whether anyone else does or not."""
         shared = SharedRun(self.drafts, self.store, key)
@@ -166,6 +167,7 @@ class SharedRun:
     def __init__(self, drafts: Drafts, store: Store, key: Key) -> None:
         self._all, self._own, self._store, self._key = drafts, RunDrafts(), store, key
         self._began = False
+        self._first_look: asyncio.TimerHandle | None = None
         self.writing: asyncio.Task[None] | None = None
 
     def note(self, events: Sequence[Event]) -> None:
@@ -175,53 +177,19 @@ class SharedRun:
         )
         if self._began:
             self._all.note(self._key, self._own, events)
-        if self._own.open and self.writing is None:
-            self.writing = asyncio.create_task(DraftWriter(self._store, self._key, self._own).run())
+        if self._own.open and self._first_look is None:
+            self._first_look = asyncio.get_running_loop().call_later(WRITE_SECONDS, self._write)
 
     def end(self) -> None:
         """The run is over."""
         self._all.end(self._key, self._own)
+        if self._first_look:
+            self._first_look.cancel()
         if self.writing:
             self.writing.cancel()
 
-
-class Relay:
-    """Hands batches to a reader one at a time, so that a slow one's deltas merge in the run."""
-
-    def __init__(self) -> None:
-        self._batch: list[Event] = []
-        self._ready, self._taken = asyncio.Event(), asyncio.Event()
-        self._left = self._ended = False
-        self._failure: HTTPError | None = None
-
-    async def give(self, batch: list[Event]) -> None:
-        """Pass a batch on, once the one before it was taken."""
-        if self._batch and not self._left:
-            self._taken.clear()
-            await self._taken.wait()
-        self._batch = batch
-        self._ready.set()
-
-    def end(self, failure: HTTPError | None) -> None:
-        """There will be no more."""
-        self._ended, self._failure = True, failure
-        self._ready.set()
-
-    async def take(self) -> list[Event]:
-        """The next batch, or an empty one at the end."""
-        if not (self._batch or self._ended):
-            self._ready.clear()
-            await self._ready.wait()
-        batch, self._batch = self._batch, []
-        self._taken.set()
-        if self._failure and not batch:
-            raise self._failure
-        return batch
-
-    def leave(self) -> None:
-        """The reader has gone."""
-        self._left = True
-        self._taken.set()
+    def _write(self) -> None:
+        self.writing = asyncio.create_task(DraftWriter(self._store, self._key, self._own).run())
 
 
 def _is_of_a_turn(event: Event) -> bool:

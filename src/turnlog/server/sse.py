@@ -46,9 +46,10 @@ class EventStream(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send(start_of(self))
-        watch = self._connection.watch_caller(resumable=self._resumable)
-        ends = self._write(send), watch, self._connection.departure(), self._until.wait()
-        tasks = [asyncio.ensure_future(end) for end in ends]
+        ends = [self._write(send), self._connection.departure(), self._until.wait()]
+        if self._connection.can_be_revoked:
+            ends.append(self._connection.watch_caller(resumable=self._resumable))
+        tasks = [asyncio.create_task(end) for end in ends]
         try:
             await self._attend(tasks, send)
         finally:

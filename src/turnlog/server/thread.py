@@ -106,7 +106,7 @@ async def read_until(sessions: Sessions, key: Key, enough: Callable[[Thread], bo
                     break
             if log.turns >= turn.number:  # or else a turn began between the first two
                 return Standing(log, head, turn)
-    return Standing(Thread(), 0, NO_TURN)
+    return NO_SESSION
 
 
 def _lines(items: Iterable[Item]) -> list[Line]:
@@ -122,3 +122,6 @@ def _with_arguments(message: Message, args: dict[str, dict[str, object]]) -> Mes
     }
     content = (filled.get(b.id, b) if isinstance(b, ToolCall) else b for b in message.content)
     return message.replace(content=tuple(content))
+
+
+NO_SESSION = Standing(Thread(), 0, NO_TURN)

@@ -18,7 +18,11 @@ def present(**fields: Any) -> Json:
 
 def frame(type: str, **fields: Any) -> bytes:
     """One event."""
-    return b"data: %b\n\n" % encode(present(type=type, **fields))
+    event = {"type": type}
+    for name, value in fields.items():
+        if value is not None:
+            event[name] = value
+    return b"data: %b\n\n" % encode(event)
 
 
 def delta_frame(type: str, field: str = "delta", **fields: Any) -> bytes:

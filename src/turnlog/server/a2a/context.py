@@ -9,7 +9,7 @@ from turnlog.server.a2a.tasks import Task, Tasks, not_found, place_of
 from turnlog.server.a2a.updates import Updates
 from turnlog.server.connection import Connection
 from turnlog.server.service import Service
-from turnlog.server.thread import NO_TURN, Thread, read_until
+from turnlog.server.thread import NO_SESSION, Thread, read_until
 from turnlog.server.wire import Json
 
 Results = AsyncGenerator[list[Json], None]
@@ -27,7 +27,7 @@ class Context:
     def __init__(self, session: str, connection: Connection, service: Service) -> None:
         self.connection, self.service = connection, service
         self.key, self.view = Key(connection.caller.user, session), service.view(connection.caller)
-        self.log, self.head, self.turn = Thread(), 0, NO_TURN
+        self.log, self.head, self.turn = NO_SESSION
         self.tasks = Tasks(session, self.view)
 
     async def read(self, enough: Callable[[Thread], bool] = lambda log: True) -> None:

@@ -140,12 +140,14 @@ def _normalized(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
     return {
-        re.sub(r"_(\w)", lambda found: found[1].upper(), name): (
-            each if name in ("data", "metadata") else _normalized(each)
-        )
+        _camel(name): each if name in ("data", "metadata") else _normalized(each)
         for name, each in value.items()
         if each is not None or name == "data"
     }
+
+
+def _camel(name: str) -> str:
+    return re.sub(r"_(\w)", lambda found: found[1].upper(), name) if "_" in name else name
 
 
 def _bytes(text: str) -> bytes:

@@ -28,7 +28,7 @@ from turnlog.server.errors import HTTPError, Json
 from turnlog.server.following import Follower
 from turnlog.server.service import Service
 from turnlog.server.sse import EventStream, Frames
-from turnlog.server.thread import NO_TURN, Line, Thread, read_until
+from turnlog.server.thread import NO_SESSION, Line, Thread, read_until
 from turnlog.server.waits import live_waits, own_waits, passed_over
 from turnlog.server.wire import blocked_text
 from turnlog.session.conversation import CallItem, Conversation, EndItem, Projection
@@ -76,7 +76,7 @@ class Exchange:
         self._agent, self._key = service.agent, Key(connection.caller.user, session)
         self._view = service.view(connection.caller)
         self._deltas = connection.request.query_params.get("deltas") != "false"
-        self._log, self._head, self._turn = Thread(), 0, NO_TURN
+        self._log, self._head, self._turn = NO_SESSION
         self._encoder = ChunkEncoder(Transcript(self._view), Projection())
         self._began = False
         self._result: Result[Any] | None = None
