@@ -16,6 +16,7 @@ from turnlog.runtime.scope import Control, Scope
 from turnlog.session.answers import MOVED_ON, Answer, Deny, Provide, answers_to
 from turnlog.session.calls import fingerprint
 from turnlog.session.messages import Block, Message, Source, Text, Thinking, ToolCall, with_text
+from turnlog.session.originals import with_output
 from turnlog.session.state import State
 from turnlog.session.text import to_json, valid_text
 from turnlog.streaming.attempts import TEXT, THINKING
@@ -41,7 +42,8 @@ async def guard_inputs(ctx: RunContext, inputs: Inputs) -> Inputs:
                 is_text = isinstance(item, str) and after.content == (Text(after.text),)
                 item = after.text if is_text else after
         elif isinstance(item, Provide) and _may_answer_a_question(ctx.scope.state, item):
-            item = item.replace(output=await _each_text(as_json(item.output), partial(_said, ctx)))
+            sent = item.replace(output=as_json(item.output))
+            item = with_output(sent, await _each_text(sent.output, partial(_said, ctx)))
             if ctx.scope.control.stop:
                 return ()
         elif isinstance(item, Deny) and item.reason and item.reason != MOVED_ON:

@@ -109,6 +109,7 @@ class Provide(Record, frozen=True, tag="provide"):
         by: Who answered, for the record.
         media: Images, audio or documents that go with the result.
         message_id: The id of the chat message that gave the answer, if a front end took one for it.
+        original: If a guard changed `output`, a mark by which a repeat of the answer is known.
     """
 
     id: str
@@ -117,6 +118,7 @@ class Provide(Record, frozen=True, tag="provide"):
     by: str | None = None
     media: tuple[Media, ...] = ()
     message_id: str | None = None
+    original: str | None = None
 
 
 class Resolve(Record, frozen=True, tag="resolve"):

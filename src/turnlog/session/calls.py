@@ -46,6 +46,8 @@ def fingerprint(answer: Answer) -> str:
     """Equal for answers that say the same, whoever gave them."""
     if isinstance(answer, Approve):
         answer = answer.replace(operator=True)
+    elif isinstance(answer, Provide):
+        answer = answer.replace(message_id=None, original=None)
     data = msgspec.json.encode(answer.replace(by=None), order="sorted")
     return blake2b(data, digest_size=12).hexdigest()
 

@@ -10,6 +10,8 @@ import re
 from collections.abc import Iterable
 from hashlib import blake2b
 
+from turnlog.session.answers import Answer, Provide
+from turnlog.session.calls import fingerprint
 from turnlog.session.messages import Media, Message
 from turnlog.session.text import to_json
 
@@ -47,6 +49,25 @@ def is_edit(sent: Message, logged: Message) -> bool:
     if logged.original.startswith(f"{process}."):
         return not logged.original.startswith(f"{process}.{exact}.")
     return not logged.original.endswith(f".{outline}")
+
+
+def with_output(sent: Provide, guarded: object) -> Provide:
+    """An answer with the output that the guards left, and a mark if that is another."""
+    answer = sent.replace(output=guarded)
+    [message] = marked([_as_message(answer)], [_as_message(sent)])
+    return answer.replace(original=message.original)
+
+
+def repeats(sent: Answer, logged: Answer) -> bool:
+    """Whether an answer is the logged one, or the one that the guards made into that."""
+    if isinstance(sent, Provide) and isinstance(logged, Provide) and logged.original:
+        return not is_edit(_as_message(sent), _as_message(logged))
+    return fingerprint(sent) == fingerprint(logged)
+
+
+def _as_message(answer: Provide) -> Message:
+    text = to_json(answer.output).decode()
+    return Message.user(text, id=answer.id).replace(original=answer.original)
 
 
 def _mark(sent: Message, logged: Message) -> tuple[str, str, str]:

@@ -261,7 +261,7 @@ def _answer(answer: Answer, call_id: str, target: Target) -> Answer:
         case Deny() if call_id in target.results:
             return answer.replace(reason=_mark(answer.reason))
         case Provide() if call_id in target.results:
-            return answer.replace(output=MARK, media=())
+            return answer.replace(output=MARK, media=(), original=None)
     return answer
 
 

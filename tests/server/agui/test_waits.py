@@ -6,7 +6,19 @@ import pytest
 
 from tests.kit import results_of, statuses
 from tests.server.agui.tabs import CONFIRM, post, resolved, result, user
-from turnlog import Approve, Gate, Message, Pending, Result, Suspend, ToolCall, Toolset, tool
+from turnlog import (
+    Approve,
+    Context,
+    Gate,
+    Message,
+    Pending,
+    Redact,
+    Result,
+    Suspend,
+    ToolCall,
+    Toolset,
+    tool,
+)
 from turnlog.server import Policy
 from turnlog.session import entries as e
 from turnlog.testing import call
@@ -85,6 +97,22 @@ async def test_an_approval_is_an_interrupt_and_its_resume_is_safe_to_repeat(
     await retry.run(resume=[resolved(interrupt, payload)])
     assert tab.chat == retry.chat == ["Refund", "Done"]
     assert shop.ran == ran
+
+
+async def test_an_answer_that_a_guard_rewrote_is_safe_to_repeat(chat):
+    @tool(resumable=True)
+    async def ask(ctx: Context) -> str:
+        return await ctx.input("Your address?")
+
+    agent, tab = await chat(call("ask"), "Done", tools=[ask], middleware=[Redact()])
+    [interrupt] = (await tab.say("Mail me")).outcome["interrupts"]
+    retry, other = tab.duplicate(), tab.duplicate()
+    for each in (tab, retry):
+        run = await each.run(resume=[resolved(interrupt, "mei@example.com")])
+        assert (run.outcome, each.chat) == ({"type": "success"}, ["Mail me", "Done"])
+    run = await other.run(resume=[resolved(interrupt, "ann@example.com")])
+    assert run.error == "invalid_answer"
+    assert "mei@" not in str(await agent.events("s", user="boss"))
 
 
 async def test_a_server_tool_that_waits_is_an_interrupt_with_the_adapters_own_message(chat):

@@ -104,7 +104,7 @@ class Exchange:
     async def _answer(self) -> Frames:
         client = self._client
         intent = await self._intent(lambda log: is_covered(self._request, log))
-        if self._holds_interrupts and self._request.resume and not intent.messages:
+        if intent.is_turned_away:
             await self._turn_away(_NOT_TAKEN, None)
             return
         for _ in range(2):
@@ -262,11 +262,6 @@ class Exchange:
     def _pending(self) -> list[Pending]:
         return [*self._turn.background_pending, *self._turn.pending]
 
-    @property
-    def _holds_interrupts(self) -> bool:
-        """Whether an interrupt would keep the user from writing to the operator."""
-        return self._is_stock_chat and self._turn.operator not in (None, self._user)
-
     async def _last_waits(self, of_the_turn: Sequence[Pending]) -> Waits:
         """The waits that a run ends on, with those that are in the background by now."""
         if not (self._turn.background or self._client.has_background):
@@ -275,8 +270,9 @@ class Exchange:
         return await self._waits([*turn.background_pending, *of_the_turn])
 
     async def _waits(self, pending: Sequence[Pending]) -> Waits:
-        now = await self._now(pending)
-        return Waits(pending, self._view, self._declared, now, self._holds_interrupts)
+        # An interrupt that cannot be answered would keep a stock chat from the operator.
+        view = self._view.during(self._turn.operator) if self._is_stock_chat else self._view
+        return Waits(pending, view, self._declared, await self._now(pending))
 
     async def _now(self, pending: Sequence[Pending]) -> float:
         """The store's time, if any of these waits has a deadline to hold against it."""

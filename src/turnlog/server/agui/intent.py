@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field, replace
 
-from turnlog import Answer, Approve, InvalidAnswer, InvalidInput, Message, Pending, Provide
+from turnlog import Answer, InvalidAnswer, InvalidInput, Message, Pending, Provide
 from turnlog.server.agui.request import ClientMessage, Resume, RunInput
 from turnlog.server.agui.waits import Waits, answer_of, interrupt_id
 from turnlog.server.edits import edit_of, key_of, undoes_an_operator
@@ -11,7 +11,7 @@ from turnlog.server.errors import HTTPError
 from turnlog.server.policy import not_theirs
 from turnlog.server.thread import Thread, result_id
 from turnlog.server.waits import passed_over
-from turnlog.session.originals import is_edit
+from turnlog.session.originals import is_edit, repeats
 
 _LATER_PART = re.compile(r"#\d+\Z")
 
@@ -23,6 +23,7 @@ class Intent:
     Attributes:
         rewind: The turn to take back first.
         stale: Whether the client lacks messages, so that it needs a snapshot.
+        is_turned_away: Whether it has only answers, which a takeover stands in the way of.
     """
 
     messages: list[Message] = field(default_factory=list)
@@ -30,6 +31,7 @@ class Intent:
     key: str | None = None
     rewind: int | None = None
     stale: bool = False
+    is_turned_away: bool = False
 
 
 def is_covered(request: RunInput, log: Thread) -> bool:
@@ -66,8 +68,9 @@ def intent_of(
     shared, anchor = _last_shared(theirs, log)
     queued = {message.id for message in log.queued}
     new = [each for each in _new_messages(theirs[shared + 1 :]) if each.id not in queued]
-    if taken_over and stock_chat and request.resume and not waits.interrupts:
-        return Intent(new, key=key_of(new[0], log.rewound) if new else None, stale=True)
+    key = key_of(new[0], log.rewound) if new else None
+    if request.resume and waits.held & {resume.interrupt_id for resume in request.resume}:
+        return Intent(new, key=key, stale=True, is_turned_away=not new)
     answers = _answers(request, log, waits)
     # A client cannot send an edit past an open interrupt without cancelling that.
     resolves = any(resume.status == "resolved" for resume in request.resume or ())
@@ -96,7 +99,7 @@ def intent_of(
     stale = has_history and bool(log.lines) and anchor != len(log.lines) - 1
     stale |= any(m.role == "assistant" and m.id in log.rewound for m in theirs[shared + 1 :])
     stale |= bool(unheard)
-    return Intent(new, answers, key_of(new[0], log.rewound) if new else None, stale=stale)
+    return Intent(new, answers, key, stale=stale)
 
 
 def _id_in_log(message: ClientMessage) -> str:
@@ -193,9 +196,8 @@ def _check_closed(resume: Resume, log: Thread, waits: Waits) -> None:
     item = next((w for w in log.waits if interrupt_id(w.wait) == resume.interrupt_id), None)
     if item is None:
         raise InvalidAnswer(f"This thread has no interrupt {resume.interrupt_id!r:.80}.")
-    given = item.answer.replace(operator=True) if isinstance(item.answer, Approve) else item.answer
     # Another's answer is not compared, or a caller could guess at what is hidden in it.
-    if given and waits.view.may_answer(item.wait) and answer_of(resume) == given.replace(by=None):
+    if item.answer and waits.view.may_answer(item.wait) and repeats(answer_of(resume), item.answer):
         return
     if resume.status != "cancelled":
         raise InvalidAnswer(

@@ -40,7 +40,6 @@ class Waits:
 
     Args:
         declared: The names of all the tools that the client declares.
-        holds_interrupts: Whether what would be an interrupt is only a status for now.
 
     Attributes:
         interrupts: The server's waits that this caller may answer.
@@ -51,12 +50,7 @@ class Waits:
     """
 
     def __init__(
-        self,
-        pending: Iterable[Pending],
-        view: View,
-        declared: Collection[str],
-        now: float,
-        holds_interrupts: bool,
+        self, pending: Iterable[Pending], view: View, declared: Collection[str], now: float
     ) -> None:
         self.view = view
         self.interrupts: list[Pending] = []
@@ -74,7 +68,13 @@ class Waits:
             elif is_for_client(wait) or (external and mine and wait.name in declared):
                 self.frontend.append(wait)
             else:
-                (self.interrupts if mine and not holds_interrupts else self.statuses).append(wait)
+                (self.interrupts if view.is_answerable(wait) else self.statuses).append(wait)
+
+    @property
+    def held(self) -> set[str]:
+        """The ids of the interrupts that a takeover has made into statuses."""
+        theirs = (wait for wait in self.statuses if self.view.may_answer(wait))
+        return {interrupt_id(wait) for wait in theirs if not wait.background}
 
     def outcome(self, owners: Mapping[str, str]) -> Json:
         """How the run ends. `owners` names the sub-agent of each wait that has one."""
