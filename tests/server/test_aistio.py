@@ -2,6 +2,9 @@
 
 import asyncio
 import json
+import os
+import subprocess
+import sys
 from collections import defaultdict
 
 import grpc
@@ -49,6 +52,7 @@ class ControlPlane:
     def __init__(self):
         self.known, self.posts, self.events, self.beats = set(), [], {}, 0
         self.faults, self.acks, self.changed = [], True, asyncio.Condition()
+        self.context = None
 
     async def until(self, test):
         async with self.changed:
@@ -105,24 +109,34 @@ class ControlPlane:
 
 @pytest.fixture
 async def plane():
-    plane, app, server = ControlPlane(), web.Application(), grpc.aio.server()
+    plane, app, servers = ControlPlane(), web.Application(), []
     app.router.add_post("/api/v1/dataplanes/register", plane.post)
     app.router.add_post("/api/v1/dataplanes/{id}/heartbeat", plane.post)
     methods = {"Connect": grpc.stream_stream_rpc_method_handler(plane.connect)}
     service = "agentscope.protocol.v1.AgentDataPlaneService"
-    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, methods)])
-    target = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
-    await server.start()
+
+    async def listen(credentials=None):
+        server = grpc.aio.server(handlers=[grpc.method_handlers_generic_handler(service, methods)])
+        if credentials:
+            port = server.add_secure_port("127.0.0.1:0", credentials)
+        else:
+            port = server.add_insecure_port("127.0.0.1:0")
+        await server.start()
+        servers.append(server)
+        return f"127.0.0.1:{port}"
+
+    target = await listen()
     async with HTTPServer(app) as http:
 
         def join(agent, **options):
             options = {"grpc": target, "heartbeat_seconds": 0.02, "acks": plane.acks} | options
-            aistio = Aistio(str(http.make_url("")), token="secret", base_url="http://me", **options)
+            aistio = Aistio(plane.url, token="secret", base_url="http://me", **options)
             return served(create_app(agent, token="other", aistio=aistio, recover_every=None))
 
-        plane.join = join
+        plane.join, plane.listen, plane.url = join, listen, str(http.make_url(""))
         yield plane
-    await server.stop(None)
+    for server in servers:
+        await server.stop(None)
 
 
 async def test_it_registers_sends_heartbeats_and_registers_again_when_forgotten(plane):
@@ -224,6 +238,53 @@ async def test_an_abort_over_the_stream_cancels_the_turn(plane):
         for session in (b"nobody", ID.encode()):
             await plane.context.write(packed((12, packed((1, session), (2, b"abort")))))
         assert (await running).reason == "cancelled"
+
+
+JOIN_WITH_TLS = """
+import asyncio, sys
+from turnlog import Agent
+from turnlog.server import Aistio
+from turnlog.testing import ScriptedModel
+
+async def main(url, target):
+    agent = Agent(ScriptedModel("Hello."), name="desk", store="memory://")
+    await agent.run("Hi")
+    await Aistio(url, token="secret", base_url="http://me", grpc=target, tls=True).attend(agent)
+
+asyncio.run(main(*sys.argv[1:]))
+"""
+
+
+def certificate(folder, name):
+    """The paths of a new key, and of its certificate for the loopback address."""
+    key, pem = folder / f"{name}.key", folder / f"{name}.pem"
+    options = "-x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -subj /CN=test"
+    command = ["openssl", "req", *options.split(), "-addext", "subjectAltName=IP:127.0.0.1"]
+    subprocess.run([*command, "-keyout", key, "-out", pem], check=True, capture_output=True)
+    return key, pem
+
+
+@pytest.mark.parametrize("server", ["trusted", "stranger", "plain"])
+async def test_with_tls_only_a_trusted_control_plane_is_told_anything(plane, tmp_path, server):
+    """In a process of its own, since gRPC reads its authorities only once."""
+    pairs = {name: certificate(tmp_path, name) for name in ("trusted", "stranger")}
+    own = [tuple(path.read_bytes() for path in pairs[server])] if server in pairs else None
+    target = await plane.listen(own and grpc.ssl_server_credentials(own))
+    process = await asyncio.create_subprocess_exec(
+        sys.executable, "-c", JOIN_WITH_TLS, plane.url, target,
+        env=os.environ | {"GRPC_DEFAULT_SSL_ROOTS_FILE_PATH": str(pairs["trusted"][1])},
+        stderr=subprocess.PIPE,
+    )  # fmt: skip
+    try:
+        if server == "trusted":
+            await plane.until(lambda: len(plane.events) == 3)
+            assert plane.story == ["session_start", "message Hi", "message Hello."]
+        else:
+            await process.stderr.readuntil(b"The stream to Aistio failed")
+            assert plane.context is None
+    finally:
+        process.kill()
+        await process.communicate()
 
 
 @pytest.mark.parametrize("wrong", [{"token": ""}, {"base_url": "me"}, {"heartbeat_seconds": 0}])
