@@ -50,6 +50,25 @@ class Track:
         seconds = self._medians({who.title: partial(run, who) for who in (TURNLOG, *SERVERS)})
         return _cheapest("A streamed turn over HTTP", seconds, 5)
 
+    def fronts(self) -> str:
+        """The same turn through each front end, against `Agent.stream`."""
+        from benchmarks import fronts  # only now, to keep this process small for the other races
+
+        def run() -> Figures:
+            with Worker(TURNLOG) as worker:
+                return worker.run(fronts.turns, url=self._url)
+
+        runs = [run() for _ in range(self._repeats)]
+        rows, worst = [], 0.0
+        for way in runs[0]:
+            times = statistics.median(each[way] / each[fronts.STREAM] for each in runs)
+            rows.append([way, _ms(statistics.median(each[way] for each in runs)), f"{times:.2f}"])
+            worst = max(worst, times)
+        table = page.table(["The usual turn", "CPU (ms)", "Times `stream`"], rows)
+        return (
+            f"{table}\n\nThe target of twice `stream` is {'met' if worst <= 2 else '**missed**'}."
+        )
+
     def durable(self) -> str:
         """Durable turns, with the CPU time of every process."""
         loads = self._loads(load.streamed, [TURNLOG, DBOS, RESTATE], "Postgres")
@@ -134,7 +153,7 @@ def _rates(title: str, loads: dict[str, Figures]) -> str:
     return page.table(head, rows)
 
 
-NAMES = ["pi", "served", "durable", "postgres", "redis"]
+NAMES = ["pi", "served", "fronts", "durable", "postgres", "redis"]
 
 
 def measure(names: Sequence[str], repeats: int) -> Iterator[tuple[str, str]]:

@@ -7,8 +7,8 @@ import json
 import re
 import socket
 import time
-from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack, closing
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AsyncExitStack, closing, contextmanager
 from typing import Any, NamedTuple
 
 import uvicorn
@@ -33,16 +33,20 @@ class Service(NamedTuple):
     client: Callable[[Post, str, str], str]
 
 
-def serve(service: Service, stack: AsyncExitStack) -> Line:
-    """Serve the app in this process. The client runs in a thread."""
+def listen(app: Any, stack: AsyncExitStack) -> int:
+    """Serve the app in this process. Gives its port."""
     listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    server = uvicorn.Server(uvicorn.Config(service.app, log_config=None, http="h11", ws="none"))
-    connection = stack.enter_context(closing(http.client.HTTPConnection(*listener.getsockname())))
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, http="h11", ws="none"))
     serving = asyncio.create_task(server.serve([listener.dup()]))
     stack.push_async_callback(asyncio.wait, [serving])
     stack.callback(setattr, server, "should_exit", True)
-    spent = 0.0
+    return listener.getsockname()[1]
+
+
+@contextmanager
+def connected(port: int) -> Iterator[Post]:
+    """A blocking client, on one connection."""
 
     def post(path: str, body: dict[str, Any] | str) -> str:
         kind = "x-www-form-urlencoded" if isinstance(body, str) else "json"
@@ -53,6 +57,14 @@ def serve(service: Service, stack: AsyncExitStack) -> Line:
         if response.status >= 300:
             raise RuntimeError(f"POST {path} got {response.status}: {text[:500]}")
         return text
+
+    with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+        yield post
+
+
+def serve(service: Service, stack: AsyncExitStack) -> Line:
+    """Serve the app in this process. The client runs in a thread."""
+    post, spent = stack.enter_context(connected(listen(service.app, stack))), 0.0
 
     def talk(session: str, message: str) -> str:
         nonlocal spent

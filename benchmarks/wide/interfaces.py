@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
+from functools import partial
 from typing import Any
 
 from click.testing import CliRunner
@@ -67,71 +68,65 @@ async def cli(agent: Agent, stack: AsyncExitStack) -> Line:
     return Line(talk)
 
 
-async def agui(agent: Agent, stack: AsyncExitStack) -> Line:
-    """`POST /agui`, with its events read to their end."""
-    return serve(Service(create_app(agent), agui_client), stack)
-
-
-async def ai_sdk(agent: Agent, stack: AsyncExitStack) -> Line:
+def ai_sdk_client(post: Post, session: str, message: str) -> str:
     """`POST /ai-sdk`, with its chunks read to their end."""
-
-    def client(post: Post, session: str, message: str) -> str:
-        said = {"id": "said", "role": "user", "parts": [{"type": "text", "text": message}]}
-        chunks = events_in(post("/ai-sdk", {"id": session, "messages": [said]}))
-        approved = [
-            {
-                "toolCallId": chunk["toolCallId"],
-                "state": "approval-responded",
-                "approval": {"id": chunk["approvalId"], "approved": True},
-            }
-            for chunk in chunks
-            if chunk["type"] == "tool-approval-request"
-        ]
-        if approved:
-            reply = {"id": chunks[0]["messageId"], "role": "assistant", "parts": approved}
-            chunks = events_in(post("/ai-sdk", {"id": session, "messages": [said, reply]}))
-        texts = [chunk for chunk in chunks if chunk["type"] == "text-delta"]
-        return "".join(chunk["delta"] for chunk in texts if chunk["id"] == texts[-1]["id"])
-
-    return serve(Service(create_app(agent), client), stack)
+    said = {"id": "said", "role": "user", "parts": [{"type": "text", "text": message}]}
+    chunks = events_in(post("/ai-sdk", {"id": session, "messages": [said]}))
+    approved = [
+        {
+            "toolCallId": chunk["toolCallId"],
+            "state": "approval-responded",
+            "approval": {"id": chunk["approvalId"], "approved": True},
+        }
+        for chunk in chunks
+        if chunk["type"] == "tool-approval-request"
+    ]
+    if approved:
+        reply = {"id": chunks[0]["messageId"], "role": "assistant", "parts": approved}
+        chunks = events_in(post("/ai-sdk", {"id": session, "messages": [said, reply]}))
+    texts = [chunk for chunk in chunks if chunk["type"] == "text-delta"]
+    return "".join(chunk["delta"] for chunk in texts if chunk["id"] == texts[-1]["id"])
 
 
-async def a2a(agent: Agent, stack: AsyncExitStack) -> Line:
+def a2a_client(post: Post, session: str, message: str) -> str:
     """A2A's `SendStreamingMessage`, with its events read to their end."""
 
-    def client(post: Post, session: str, message: str) -> str:
-        def results_of(id: str, part: object) -> list[dict[str, Any]]:
-            said = {"messageId": id, "contextId": session, "role": "ROLE_USER", "parts": [part]}
-            call = {"method": "SendStreamingMessage", "params": {"message": said}}
-            return [
-                e["result"] for e in events_in(post("/a2a", {"jsonrpc": "2.0", "id": 1, **call}))
-            ]
+    def results_of(id: str, part: object) -> list[dict[str, Any]]:
+        said = {"messageId": id, "contextId": session, "role": "ROLE_USER", "parts": [part]}
+        call = {"method": "SendStreamingMessage", "params": {"message": said}}
+        return [e["result"] for e in events_in(post("/a2a", {"jsonrpc": "2.0", "id": 1, **call}))]
 
-        results = results_of("said", {"text": message})
-        if asked := results[-1]["statusUpdate"]["status"].get("message"):
-            waits = asked["parts"][1]["data"]["waits"]
-            answers = [{"type": "approve", "id": wait["id"]} for wait in waits]
-            results = results_of("answered", {"data": {"answers": answers}})
-        return results[-2]["artifactUpdate"]["artifact"]["parts"][0]["text"]
-
-    return serve(Service(create_app(agent, a2a=True), client), stack)
+    results = results_of("said", {"text": message})
+    if asked := results[-1]["statusUpdate"]["status"].get("message"):
+        waits = asked["parts"][1]["data"]["waits"]
+        answers = [{"type": "approve", "id": wait["id"]} for wait in waits]
+        results = results_of("answered", {"data": {"answers": answers}})
+    return results[-2]["artifactUpdate"]["artifact"]["parts"][0]["text"]
 
 
-async def session_api(agent: Agent, stack: AsyncExitStack) -> Line:
+def session_api_client(post: Post, session: str, message: str) -> str:
     """`POST /api/sessions/…/messages`, waiting for the result."""
 
-    def client(post: Post, session: str, message: str) -> str:
-        def result_of(path: str, **body: object) -> dict[str, Any]:
-            return json.loads(post(f"/api/sessions/{session}/{path}", body | {"wait": True}))[
-                "result"
-            ]
+    def result_of(path: str, **body: object) -> dict[str, Any]:
+        return json.loads(post(f"/api/sessions/{session}/{path}", body | {"wait": True}))["result"]
 
-        result = result_of("messages", text=message)
-        if answers := [{"type": "approve", "id": wait["id"]} for wait in result["pending"]]:
-            result = result_of("answers", answers=answers)
-        return result["text"]
+    result = result_of("messages", text=message)
+    if answers := [{"type": "approve", "id": wait["id"]} for wait in result["pending"]]:
+        result = result_of("answers", answers=answers)
+    return result["text"]
 
-    return serve(Service(create_app(agent), client), stack)
+
+CLIENTS = {
+    "AG-UI": agui_client,
+    "AI SDK": ai_sdk_client,
+    "A2A": a2a_client,
+    "Session API": session_api_client,
+}
+
+
+async def front_end(name: str, agent: Agent, stack: AsyncExitStack) -> Line:
+    """One of the server's front ends, and its client."""
+    return serve(Service(create_app(agent, a2a=True), CLIENTS[name]), stack)
 
 
 INTERFACES = {
@@ -139,8 +134,5 @@ INTERFACES = {
     "`stream`": stream,
     "`run_sync`": run_sync,
     "CLI": cli,
-    "AG-UI": agui,
-    "AI SDK": ai_sdk,
-    "A2A": a2a,
-    "Session API": session_api,
+    **{name: partial(front_end, name) for name in CLIENTS},
 }
