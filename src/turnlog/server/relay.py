@@ -4,6 +4,7 @@ import asyncio
 import time
 
 from turnlog import Event
+from turnlog import events as ev
 from turnlog.server.errors import HTTPError
 
 GATHER_SECONDS = 0.003  # between batches, at the least: each is a write to the socket
@@ -58,3 +59,8 @@ class Relay:
         """The reader has gone."""
         self._left = True
         self._taken.set()
+
+
+def ends_a_run(batch: list[Event]) -> bool:
+    """Whether a response's last frames come next, so that this batch's can share their write."""
+    return type(batch[-1]) is ev.TurnFinished

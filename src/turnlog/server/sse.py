@@ -11,6 +11,7 @@ from turnlog.server.connection import END, PIECE_BYTES, Connection, pieces, star
 from turnlog.server.errors import HTTPError, http_error_of
 
 KEEP_ALIVE = b": keep-alive\n\n"
+UNWATCHED_SECONDS = 0.02  # a response that is over by then is spared the tasks that watch it
 
 Frames = AsyncGenerator[bytes, None]
 
@@ -46,17 +47,16 @@ class EventStream(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send(start_of(self))
-        ends = [self._write(send), self._connection.departure(), self._until.wait()]
-        if self._connection.can_be_revoked:
-            ends.append(self._connection.watch_caller(resumable=self._resumable))
-        tasks = [asyncio.create_task(end) for end in ends]
+        tasks: list[asyncio.Task[object]] = [asyncio.create_task(self._write(send))]
         try:
-            await self._attend(tasks, send)
+            _, is_long = await asyncio.wait(tasks, timeout=UNWATCHED_SECONDS)
+            if is_long:
+                tasks += self._watchers()
+                await self._attend(tasks, send)
         finally:
             stalled = self._sending
-            for task in tasks:
-                task.cancel()
-            await asyncio.wait(tasks)
+            if unfinished := [task for task in tasks if task.cancel()]:
+                await asyncio.wait(unfinished)
         errors = [task.exception() for task in tasks if not task.cancelled()]
         last = [self._error_frame(http_error_of(e)) for e in errors if isinstance(e, Exception)]
         if not stalled:
@@ -65,6 +65,14 @@ class EventStream(Response):
                     await send({**END, "body": b"".join(last[:1])})
                 return
         await self._connection.drop()
+
+    def _watchers(self) -> list[asyncio.Task[object]]:
+        """A task for each thing that ends the response early."""
+        connection = self._connection
+        ends = [connection.departure(), self._until.wait()]
+        if connection.can_be_revoked:
+            ends.append(connection.watch_caller(resumable=self._resumable))
+        return [asyncio.create_task(end) for end in ends]
 
     async def _attend(self, tasks: Sequence[asyncio.Task[object]], send: Send) -> None:
         """Wait for one of the tasks to end. One timer serves both silence and stalls."""

@@ -61,19 +61,17 @@ class ClientState:
     def show(self, events: Iterable[Event], view: View) -> None:
         """Show events, as far as the view allows."""
         for event in events:
-            if type(event) is ev.TextDelta:
-                self.encoder.take(event)
+            if isinstance(event, ev.DurableEvent):
+                self.seq = max(self.seq, event.seq)
+                if logged := view.durable(event):
+                    self._note(logged, self.encoder.commit(logged))
                 continue
             shown = view.event(event)
             if isinstance(event, ev.SubagentEvent):
                 child = self.encoder.child(event.id, event.name)
                 if shown is None and isinstance(event.event, ev.Suspended):
                     child.take(event.event)
-            elif isinstance(event, ev.DurableEvent):
-                self.seq = max(self.seq, event.seq)
-            if isinstance(shown, ev.DurableEvent):
-                self._note(shown, self.encoder.commit(shown))
-            elif shown:
+            if shown:
                 self.encoder.take(shown)
 
     def snapshot(self, log: Thread) -> None:
@@ -134,11 +132,12 @@ class ClientState:
         self.buffer.out.append(error_frame(refusal))
 
     def _note(self, event: ev.Durable, items: list[Item]) -> None:
-        for message, *_ in filter(None, (line_of(i) for i in items if is_news(i, event))):
-            self.last = message.id
-            if message.role == "user":  # someone else's, or one that a middleware changed
-                sent = self.sent.get(message.id)
-                self.buffer.stale |= sent is None or differs(sent, message)
+        for item in items:
+            if is_news(item, event) and (line := line_of(item)):
+                self.last = line.message.id
+                if line.message.role == "user":  # someone else's, or one that a middleware changed
+                    sent = self.sent.get(self.last)
+                    self.buffer.stale |= sent is None or differs(sent, line.message)
         match event:
             case ev.TurnStarted() | ev.TurnResumed():
                 self.began = True

@@ -18,6 +18,7 @@ from turnlog.server.client_tools import tools_for
 from turnlog.server.connection import Connection
 from turnlog.server.errors import HTTPError, http_error_of
 from turnlog.server.following import Follower
+from turnlog.server.relay import ends_a_run
 from turnlog.server.service import Service
 from turnlog.server.sse import EventStream, Frames
 from turnlog.server.tail import tails
@@ -171,7 +172,8 @@ class Exchange:
                     await self._snapshot()
                 if is_first and client.began:
                     client.mark()
-                yield client.flush()
+                if not ends_a_run(batch):
+                    yield client.flush()
 
     def _after_rewind(self, batch: list[ev.Event]) -> list[ev.Event]:
         """The events without the end of the turn that an edit takes back: the client dropped it."""

@@ -88,7 +88,7 @@ class ChunkEncoder:
                 self._put(home.parts[key])
 
     def take(self, event: Event) -> None:
-        """Say what an event says. Of a sub-agent, only the call is shown."""
+        """Say what an event that is not in the log says. Of a sub-agent, only the call is shown."""
         match event:
             case ev.TextDelta():
                 self._say("text", event.attempt, event.text)
@@ -101,10 +101,6 @@ class ChunkEncoder:
             case ev.ToolProgress(id=id, message=report, done=done, total=total):
                 data = present(toolCallId=id, message=report, done=done, total=total)
                 self._send("data-progress", data=data, transient=True)
-            case ev.SubagentEvent():
-                pass
-            case _:
-                self._commit(event)
 
     def reply(self, text: str) -> None:
         """Say something in place of a turn."""
@@ -137,7 +133,8 @@ class ChunkEncoder:
 
     # From the log
 
-    def _commit(self, event: ev.Durable) -> None:
+    def commit(self, event: ev.Durable) -> None:
+        """Say what a durable event does to the reply."""
         transcript = self.transcript
         changed = [part for item in self._projection.apply(event) for part in transcript.add(item)]
         for part in sorted(changed, key=lambda part: part.step):

@@ -26,6 +26,7 @@ from turnlog.server.connection import Connection
 from turnlog.server.edits import edit_of, key_of, undoes_an_operator
 from turnlog.server.errors import HTTPError, Json
 from turnlog.server.following import Follower
+from turnlog.server.relay import ends_a_run
 from turnlog.server.service import Service
 from turnlog.server.sse import EventStream, Frames
 from turnlog.server.thread import NO_SESSION, Line, Thread, read_until
@@ -287,21 +288,25 @@ class Exchange:
         run = self._service.run(self._view, *inputs, **options)
         async with aclosing(run) as batches:
             async for batch in batches:
-                yield self._show(batch)
+                self._show(batch)
+                if not ends_a_run(batch):
+                    yield self._encoder.flush()
 
     async def _follow(self) -> Frames:
         def is_over() -> object:
             return self._result and self._result.turn >= self._turn.number
 
-        follower = Follower(
-            self._service, self._key, self._head, self._log.events,
-            lambda event: self._show([event]), deltas=self._deltas,
-        )  # fmt: skip
+        def encode(event: ev.Event) -> bytes:
+            self._show([event])
+            return self._encoder.flush()
+
+        past = self._log.events
+        follower = Follower(self._service, self._key, self._head, past, encode, deltas=self._deltas)
         async with aclosing(follower.frames(is_over)) as chunks:
             async for chunk in chunks:
                 yield chunk
 
-    def _show(self, events: Sequence[ev.Event]) -> bytes:
+    def _show(self, events: Sequence[ev.Event]) -> None:
         for event in events:
             if not isinstance(event, ev.DurableEvent):
                 if self._deltas and (shown := self._view.event(event)):
@@ -312,9 +317,8 @@ class Exchange:
                 self._result = self._view.result(event.result)
             if event.seq > self._head:
                 self._head = event.seq
-                if shown := self._view.event(event):
-                    self._encoder.take(shown)
-        return self._encoder.flush()
+                if logged := self._view.durable(event):
+                    self._encoder.commit(logged)
 
     # The log
 
