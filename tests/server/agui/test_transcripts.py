@@ -122,29 +122,49 @@ async def test_a_client_without_state_regenerates_only_when_it_says_so(serve):
     assert [message.text for message in await agent.history("s", user="boss")] == ["U1", "Again"]
 
 
+async def test_a_client_without_state_regenerates_an_earlier_reply_by_ending_before_it(two_turns):
+    agent, tab = await two_turns("A3", "Again")
+    await tab.say("U3")
+    for _ in ("send", "retry"):
+        await post(tab.client, *tab.messages[:3])
+    assert asked(agent) == ["U1", "A1", "U2"]
+    assert (await agent.history("s", user="boss"))[-1].text == "Again"
+
+
 def reply(text):
     return user(text) | {"role": "assistant"}
 
 
 @pytest.mark.parametrize("own_ids", [True, False])
-async def test_a_stale_tab_without_state_takes_nothing_back(two_turns, own_ids):
-    agent, tab = await two_turns("A3", "A4")
-    await tab.say("U3")
-    start = [tab.messages[0], reply("A1") if own_ids else tab.messages[1]]
-    assert "A3" in str(await post(tab.client, *start, tab.messages[2]))
-    assert "A3" in str(await post(tab.client, *start, user("U4")))
-    assert asked(agent) == ["U1", "A1", "U2", "A2", "U3", "A3", "U4"]
-
-
-@pytest.mark.parametrize("is_edit", [True, False])
-async def test_a_client_without_state_rewinds_once_for_each_run_that_says_so(two_turns, is_edit):
+async def test_a_client_without_state_edits_by_branching_after_a_reply(two_turns, own_ids):
     agent, tab = await two_turns("New", "Newer")
-    last = user("Edited") if is_edit else tab.messages[2]
-    for run_id, answer in ("r1", "New"), ("r1", "New"), ("r2", "Newer"):
-        says = {"runId": run_id, "forwardedProps": {"rewind": True}}
-        assert answer in str(await post(tab.client, *tab.messages[:2], last, **says))
-        history = await agent.history("s", user="boss")
-        assert [message.text for message in history] == ["U1", "A1", last["content"], answer]
+    start = [tab.messages[0], reply("A1") if own_ids else tab.messages[1]]
+    edit = user("Edited")
+    for _ in ("send", "retry"):
+        await post(tab.client, *start, edit)
+    assert asked(agent) == ["U1", "A1", "Edited"]
+    await post(tab.client, *start, user("Again"))
+    assert asked(agent) == ["U1", "A1", "Again"]
+
+
+async def test_a_client_without_state_that_renames_later_messages_takes_nothing_back(two_turns):
+    agent, tab = await two_turns("A3")
+    await post(tab.client, *tab.messages[:2], user("U2"), reply("A2"), user("U3"))
+    assert asked(agent) == ["U1", "A1", "U2", "A2", "U3"]
+
+
+async def test_a_client_without_state_does_not_take_back_an_operators_reply(two_turns):
+    agent, tab = await two_turns("A3")
+    await tab.client.of("boss").post("/api/sessions/s/replies", {"text": "Human here"})
+    await post(tab.client, *tab.messages[:2], user("U3"))
+    assert asked(agent) == ["U1", "A1", "U2", "A2", "Human here", "U3"]
+
+
+async def test_a_client_without_state_does_not_take_back_a_turn_that_waits(two_turns):
+    agent, tab = await two_turns(call("refund", cents=5), name="mei")
+    await tab.say("Refund")
+    await post(tab.client, *tab.messages[:4], user("Hello?"), name="mei")
+    assert [wait.name for wait in await agent.pending("s", user="mei")] == ["refund"]
 
 
 async def test_a_stale_tab_loses_nothing_and_is_brought_up_to_date(two_turns):

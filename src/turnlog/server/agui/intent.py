@@ -1,7 +1,7 @@
 """What a request means, worked out by laying the client's transcript beside the log's."""
 
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from turnlog import Answer, InvalidAnswer, InvalidInput, Message, Pending, Provide
 from turnlog.server.agui.request import ClientMessage, Resume, RunInput
@@ -78,11 +78,13 @@ def intent_of(
     is_queued = any(message.id in queued for message in theirs)
     if anchor is not None and not (taken_over or goes_on or is_queued):
         edited = _edited(request, log, anchor)
-        redo = _from(log, anchor, anchor, edited) if edited else _redo(request, log, anchor, new)
+        redo = (
+            _redo(request, theirs[shared:], log, anchor, new)
+            if edited is None
+            else _from(log, anchor, anchor, edited)
+        )
         if redo and (waits.view.caller.operator or not undoes_an_operator(log, redo.rewind)):
-            # With no mark of what the client was shown, only its run's id tells a repeat.
-            once = f"agui:run:{request.run_id}:{redo.messages[-1].id}"
-            return replace(redo, key=once) if request.asks_to_rewind else redo
+            return redo
     if not (new or answers):
         _refuse_stray_result(theirs, log)
         return Intent(stale=True)
@@ -143,7 +145,9 @@ def _edited(request: RunInput, log: Thread, anchor: int) -> list[Message] | None
     return None if is_old_copy else [said]
 
 
-def _redo(request: RunInput, log: Thread, anchor: int, new: list[Message]) -> Intent | None:
+def _redo(
+    request: RunInput, tail: list[ClientMessage], log: Thread, anchor: int, new: list[Message]
+) -> Intent | None:
     """A transcript that stops short is an edit only if the client once had what it leaves out.
 
     Otherwise it is a stale tab, a reconnect or a retry, which look just the same.
@@ -155,13 +159,47 @@ def _redo(request: RunInput, log: Thread, anchor: int, new: list[Message]) -> In
         return None
     if new:
         replaced = next((place for place in asked if place > anchor), None)
-        return None if replaced is None or seen < asked[-1] else _from(log, replaced, anchor, new)
+        if replaced is None:
+            return None
+        unmarked = request.seen is None and _branches(tail, log, anchor, replaced, new)
+        return _from(log, replaced, anchor, new) if unmarked or seen >= asked[-1] else None
     again = max((place for place in asked if place <= anchor), default=None)
-    if again is None or seen < last or log.lines[anchor + 1].message.role == "user":
+    if again is None or log.lines[anchor + 1].message.role == "user":
+        return None
+    if seen < last and not (request.seen is None and _goes_back(request, log, again, asked)):
         return None
     question = log.lines[again].message
     held = any(message.id == question.id for message in request.messages)
     return _from(log, again, anchor, [question]) if held else None
+
+
+def _goes_back(request: RunInput, log: Thread, again: int, asked: list[int]) -> bool:
+    """Whether a whole transcript ends at an earlier question. A retry would end at the latest."""
+    return (
+        asked[0] < again < asked[-1]
+        and request.conversation[-1].role == "user"
+        and any(message.role == "assistant" for message in request.conversation)
+        and log.is_idle
+        and all(line.turn is not None for line in log.lines[again:])
+    )
+
+
+def _branches(
+    tail: list[ClientMessage], log: Thread, anchor: int, replaced: int, new: list[Message]
+) -> bool:
+    """Whether a transcript puts its new messages right after a reply, in the place of whole turns.
+
+    With no mark of what the client was shown, that is taken at its word, unless it would cut off
+    a turn that is still open or an operator's words, which the client need never have seen.
+    """
+    said = [message for message in tail[1:] if message.role == "user"]
+    return (
+        any(message.role == "assistant" for message in tail)
+        and len(said) == len(new)
+        and new[0].id not in log.rewound
+        and log.is_idle
+        and all(line.turn not in (None, log.lines[anchor].turn) for line in log.lines[replaced:])
+    )
 
 
 def _from(log: Thread, place: int, anchor: int, messages: list[Message]) -> Intent | None:
