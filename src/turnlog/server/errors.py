@@ -89,6 +89,11 @@ class HTTPError(TurnlogError):
         return PlainTextResponse(self.message, self.status, headers)
 
 
+def turn_failed() -> HTTPError:
+    """The error for a caller who has only followed a turn, and so has no exception of it."""
+    return HTTPError(502, "turn_failed", "The turn failed. Send it again to retry.")
+
+
 def http_error_of(error: Exception) -> HTTPError:
     """What may be said of any error. One whose text is withheld is logged."""
     for kind, (status, code) in _CALLERS_FAULT.items():

@@ -1,4 +1,4 @@
-"""What a new message does to the waits that its sender was to answer."""
+"""Which waits a caller can answer now, and what their new message does to those."""
 
 from collections.abc import Iterable, Sequence
 
@@ -7,9 +7,14 @@ from turnlog.server.policy import View
 from turnlog.session.answers import MOVED_ON
 
 
+async def time_for(sessions: Sessions, waits: Sequence[Pending]) -> float:
+    """The store's time, if any of these waits has a deadline to hold against it."""
+    return await sessions.now() if any(wait.expires_at for wait in waits) else 0
+
+
 async def live_waits(sessions: Sessions, waits: Sequence[Pending]) -> list[Pending]:
     """Those that have not expired, by the store's clock."""
-    now = await sessions.now() if any(wait.expires_at for wait in waits) else 0
+    now = await time_for(sessions, waits)
     return [wait for wait in waits if not wait.expired(now)]
 
 

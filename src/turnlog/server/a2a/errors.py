@@ -39,6 +39,11 @@ def refusal(code: Code, message: str) -> HTTPError:
     return HTTPError(400, code.name.lower(), message)
 
 
+def no_push() -> HTTPError:
+    """The error for anything to do with push notifications."""
+    return refusal(Code.PUSH_NOTIFICATION_NOT_SUPPORTED, "This agent sends no push notifications.")
+
+
 def error_json(error: HTTPError) -> Json:
     """JSON-RPC's error object."""
     code = _CODES.get(error.code, Code.INTERNAL_ERROR)

@@ -12,7 +12,7 @@ from starlette.responses import Response
 
 from turnlog.server import errors
 from turnlog.server.a2a.context import Results, find
-from turnlog.server.a2a.errors import Code, error_json, refusal
+from turnlog.server.a2a.errors import Code, error_json, no_push, refusal
 from turnlog.server.a2a.listing import list_tasks
 from turnlog.server.a2a.request import VERSION, ListParams, SendParams, TaskParams, params_of
 from turnlog.server.a2a.sending import Sending
@@ -90,10 +90,7 @@ class _Call:
             case "GetExtendedAgentCard":
                 raise refusal(Code.UNSUPPORTED_OPERATION, "This agent has no extended card.")
             case _ if re.fullmatch(r"(Create|Get|List|Delete)TaskPushNotificationConfigs?", method):
-                raise refusal(
-                    Code.PUSH_NOTIFICATION_NOT_SUPPORTED,
-                    "This agent does not send push notifications.",
-                )
+                raise no_push()
             case _:
                 raise refusal(Code.METHOD_NOT_FOUND, f"There is no method {method!r:.80}.")
         return errors.Json(self.envelope(result=result))

@@ -9,7 +9,7 @@ from typing import Any
 from turnlog import Answer, InvalidAnswer, InvalidInput, Media, Message, Pending, Provide, Result
 from turnlog import events as ev
 from turnlog.server.a2a.context import Context, Results, find
-from turnlog.server.a2a.errors import Code, refusal
+from turnlog.server.a2a.errors import Code, no_push, refusal
 from turnlog.server.a2a.request import SendParams
 from turnlog.server.a2a.tasks import Task, message_json
 from turnlog.server.a2a.updates import Updates
@@ -32,9 +32,7 @@ class Sending:
 
     def __init__(self, params: SendParams, connection: Connection, service: Service) -> None:
         if params.configuration.task_push_notification_config:
-            raise refusal(
-                Code.PUSH_NOTIFICATION_NOT_SUPPORTED, "This agent does not send push notifications."
-            )
+            raise no_push()
         self._params, self._connection, self._service = params, connection, service
         self._said, self._answers = params.message.said(), params.message.answers()
         self.task: Task | None = None

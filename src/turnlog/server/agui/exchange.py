@@ -16,13 +16,14 @@ from turnlog.server.agui.request import RunInput
 from turnlog.server.agui.waits import Waits
 from turnlog.server.client_tools import tools_for
 from turnlog.server.connection import Connection
-from turnlog.server.errors import HTTPError, http_error_of
+from turnlog.server.errors import HTTPError, http_error_of, turn_failed
 from turnlog.server.following import Follower
 from turnlog.server.relay import ends_a_run
 from turnlog.server.service import Service
 from turnlog.server.sse import EventStream, Frames
 from turnlog.server.tail import tails
 from turnlog.server.thread import NO_TURN, Thread, read_until
+from turnlog.server.waits import time_for
 from turnlog.server.wire import blocked_text
 
 _NOT_TAKEN = "An operator has this conversation, so your answer was not taken."
@@ -139,7 +140,7 @@ class Exchange:
         """Whether the client is trying again at a turn that failed, or whose wait has expired."""
         request, turn = self._request, self._turn
         failed = turn.result is not None and turn.result.reason == "failed"
-        now = await self._now(turn.pending)
+        now = await time_for(self._agent, turn.pending)
         late = turn.status == "suspended" and any(wait.expired(now) for wait in turn.pending)
         return late or (failed and bool(request.conversation or request.resume))
 
@@ -225,7 +226,7 @@ class Exchange:
                     yield chunk
             result = client.finished.result if client.finished else None
             if result and result.reason == "failed":
-                raise HTTPError(502, "turn_failed", "The turn failed. Send it again to retry.")
+                raise turn_failed()
             if client.buffer.stale or (result and result.pending):
                 await self._snapshot()
         waits = await self._last_waits(result.pending if result else ())
@@ -274,8 +275,4 @@ class Exchange:
     async def _waits(self, pending: Sequence[Pending]) -> Waits:
         # An interrupt that cannot be answered would keep a stock chat from the operator.
         view = self._view.during(self._turn.operator) if self._is_stock_chat else self._view
-        return Waits(pending, view, self._declared, await self._now(pending))
-
-    async def _now(self, pending: Sequence[Pending]) -> float:
-        """The store's time, if any of these waits has a deadline to hold against it."""
-        return await self._agent.now() if any(wait.expires_at for wait in pending) else 0
+        return Waits(pending, view, self._declared, await time_for(self._agent, pending))

@@ -24,7 +24,7 @@ from turnlog.server.ai_sdk.transcript import Transcript, UIMessage
 from turnlog.server.client_tools import ClientTool, tools_for
 from turnlog.server.connection import Connection
 from turnlog.server.edits import edit_of, key_of, undoes_an_operator
-from turnlog.server.errors import HTTPError, Json
+from turnlog.server.errors import HTTPError, Json, turn_failed
 from turnlog.server.following import Follower
 from turnlog.server.relay import ends_a_run
 from turnlog.server.service import Service
@@ -268,7 +268,7 @@ class Exchange:
                 async for chunk in chunks:
                     yield chunk
         if self._result and self._result.reason == "failed":
-            raise HTTPError(502, "turn_failed", "The turn failed. Send it again to retry.")
+            raise turn_failed()
         yield self._encoder.finish(self._result)
 
     async def _run(
