@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterable
 from hashlib import blake2b
 
-from turnlog.session.answers import Answer, Provide
+from turnlog.session.answers import Answer, Deny, Provide
 from turnlog.session.calls import fingerprint
 from turnlog.session.messages import Media, Message
 from turnlog.session.text import to_json
@@ -62,6 +62,8 @@ def repeats(sent: Answer, logged: Answer) -> bool:
     """Whether an answer is the logged one, or the one that the guards made into that."""
     if isinstance(sent, Provide) and isinstance(logged, Provide) and logged.original:
         return not is_edit(_as_message(sent), _as_message(logged))
+    if isinstance(sent, Deny) and isinstance(logged, Deny):  # whatever is left of its reason
+        return True
     return fingerprint(sent) == fingerprint(logged)
 
 

@@ -6,9 +6,10 @@ import re
 import pytest
 
 from tests.kit import Gate, until
-from tests.server.agui.tabs import post, user
+from tests.server.agui.tabs import post, resolved, user
 from turnlog import Message, Middleware, Text
 from turnlog.session import originals
+from turnlog.testing import call
 
 PAY = "Pay 5 with 4111 1111 1111 1111, please."
 BOSS = {"session": "s", "user": "boss"}
@@ -86,3 +87,13 @@ async def test_no_guess_at_what_was_taken_out_can_be_tested_against_the_log(serv
     assert {originals.is_edit(guess, logged) for guess in guesses} == {False}
     await agent.redact("s", "m", user="boss")
     assert logged.original.encode() not in await agent.export("s", user="boss")
+
+
+async def test_a_denial_whose_reason_a_guard_rewrote_is_safe_to_repeat(serve):
+    agent, client = await serve(call("refund", cents=5), "Done.", middleware=[OnInput(token)])
+    asked = user("Refund", "m")
+    [interrupt] = (await post(client, asked)).outcome["interrupts"]
+    resume = [resolved(interrupt, {"approved": False, "reason": PAY})]
+    for _ in range(2):
+        assert (await post(client, asked, resume=resume)).outcome == {"type": "success"}
+    assert len(agent.model.requests) == 2 and "4111 1111" not in repr(agent.model.requests)
