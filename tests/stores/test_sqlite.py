@@ -94,6 +94,14 @@ async def test_a_deleted_session_is_gone_from_the_file(store):
     assert subprocess.run(search, capture_output=True).stdout == b""
 
 
+@pytest.mark.parametrize(("size", "appends"), [(10, 100), (100_000, 30), (2_000_000, 3)])
+async def test_the_headroom_keeps_up_with_the_file(store, size, appends):
+    for _ in range(appends):
+        await write(store, entry=bytes(size))
+        db, _, wal, headroom = sorted(store.path.parent.iterdir(), key=lambda f: f.suffix)
+        assert headroom.stat().st_size > min(db.stat().st_size + wal.stat().st_size, 2**24) * 0.7
+
+
 async def test_a_newer_schema_is_refused(store, outsider):
     outsider.execute("UPDATE turnlog_schema SET version = 2")
     await store.aclose()

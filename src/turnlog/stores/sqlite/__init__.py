@@ -16,7 +16,7 @@ from turnlog.stores.protocol import Batch, Key, Page, Query, SessionInfo
 from turnlog.stores.sql_changes import SQLTracker
 from turnlog.stores.sqlite import file, tables
 from turnlog.stores.sqlite.database import FileDatabase
-from turnlog.stores.sqlite.worker import Access, Worker
+from turnlog.stores.sqlite.worker import ALONE, ERASE, LEASE, READ, WRITE, Worker
 
 
 class SQLiteStore(FeedStore):
@@ -45,50 +45,49 @@ class SQLiteStore(FeedStore):
         return f"SQLiteStore({str(self.path)!r})"
 
     async def read(self, key: Key, after: int, limit: int) -> Page:
-        return await self._worker.run(
-            Access.READ, tables.read, session_id(key), key.part, after, limit
-        )
+        return await self._worker.run(READ, tables.read, session_id(key), key.part, after, limit)
 
     async def append(self, key: Key, batch: Batch) -> int:
-        return await self._worker.run(Access.WRITE, tables.append, session_id(key), key.part, batch)
+        arguments, size = (session_id(key), key.part, batch), sum(map(len, batch.entries))
+        return await self._worker.run(WRITE, tables.append, *arguments, size=size)
 
     async def overwrite(self, key: Key, batch: Batch, entries: Mapping[int, bytes]) -> None:
         arguments = session_id(key), key.part, batch, entries
-        await self._worker.run(Access.WRITE, tables.overwrite, *arguments)
+        await self._worker.run(WRITE, tables.overwrite, *arguments)
 
     async def lease(self, key: Key, owner: str, seconds: float) -> bool:
-        return await self._worker.run(Access.LEASE, tables.lease, session_id(key), owner, seconds)
+        return await self._worker.run(LEASE, tables.lease, session_id(key), owner, seconds)
 
     async def renew(self, key: Key, owner: str, seconds: float) -> bool:
-        return await self._worker.run(Access.LEASE, tables.renew, session_id(key), owner, seconds)
+        return await self._worker.run(LEASE, tables.renew, session_id(key), owner, seconds)
 
     async def renew_many(self, leases: Sequence[tuple[Key, str]], seconds: float) -> list[bool]:
         rows = [(session_id(key), owner) for key, owner in leases]
-        return await self._worker.run(Access.LEASE, tables.renew_many, rows, seconds)
+        return await self._worker.run(LEASE, tables.renew_many, rows, seconds)
 
     async def acquire(
         self, key: Key, owner: str, seconds: float, after: int, limit: int
     ) -> Page | None:
         return await self._worker.run(
-            Access.LEASE, tables.acquire, session_id(key), key.part, owner, seconds, after, limit
+            LEASE, tables.acquire, session_id(key), key.part, owner, seconds, after, limit
         )
 
     async def delete(self, key: Key) -> None:
-        access = Access.WRITE if key.part else Access.ERASE
+        access = WRITE if key.part else ERASE
         await self._worker.run(access, tables.delete, session_id(key), key.part)
 
     async def sessions(self, query: Query) -> list[SessionInfo]:
-        return await listing.page(query, partial(self._worker.run, Access.READ, tables.sessions))
+        return await listing.page(query, partial(self._worker.run, READ, tables.sessions))
 
     async def logs(self) -> AsyncIterator[Key]:
         last = ("", "")
-        while found := await self._worker.run(Access.READ, tables.logs, *last):
+        while found := await self._worker.run(READ, tables.logs, *last):
             for last in found:
                 yield stand_in(*last)
 
     async def purge(self, *, force: bool = False) -> None:
-        await self._worker.run(Access.ALONE, file.vacuum, force)
-        await self._worker.run(Access.ALONE, file.empty_wal)
+        await self._worker.run(ALONE, file.vacuum, force)
+        await self._worker.run(ALONE, file.empty_wal)
 
     async def is_set_up(self) -> bool:
         try:
@@ -98,7 +97,7 @@ class SQLiteStore(FeedStore):
 
     async def read_many(self, starts: Sequence[tuple[Key, int]], limit: int) -> list[Page]:
         logs = [(session_id(key), key.part, after) for key, after in starts]
-        return await self._worker.run(Access.READ, tables.read_many, logs, limit)
+        return await self._worker.run(READ, tables.read_many, logs, limit)
 
     def changes(self) -> Tracker:
         return SQLTracker(self.database())

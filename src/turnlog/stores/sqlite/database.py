@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from turnlog.errors import StoreError
 from turnlog.stores.database import Database, Statement
-from turnlog.stores.sqlite.worker import Access, Worker
+from turnlog.stores.sqlite.worker import ERASE, READ, WRITE, Worker
 
 T = TypeVar("T")
 
@@ -41,10 +41,10 @@ class FileDatabase(Database):
         self._worker = worker
 
     async def fetch(self, sql: str, *values: object) -> Sequence[Sequence[Any]]:
-        return await self._worker.run(Access.READ, _fetch, sql, values)
+        return await self._worker.run(READ, _fetch, sql, values)
 
     async def write(self, statements: Sequence[Statement], *, erases: bool = False) -> None:
-        await self._worker.run(Access.ERASE if erases else Access.WRITE, _write, statements)
+        await self._worker.run(ERASE if erases else WRITE, _write, statements)
 
 
 class MemoryDatabase(Database):

@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _LEAST, _MOST = 2**17, 2**24
+_OVERHEAD = 2**16  # the pages that a commit rewrites
 
 
 class Headroom:
@@ -14,13 +15,13 @@ class Headroom:
     def __init__(self, database: Path) -> None:
         self._path = str(database.with_name(f"{database.stem}-turnlog.headroom"))
         self._measured = [str(database), f"{database}-wal"]
+        self._slack = 0.0  # how much the database can grow before this is too small
 
-    def top_up(self) -> None:
-        """Grow with the database, as far as the disk allows."""
-        wanted, held = min(max(sum(map(_size, self._measured)), _LEAST), _MOST), _size(self._path)
-        if held < wanted * 3 // 4:
-            with suppress(OSError), open(self._path, "ab", opener=_private) as file:
-                file.write(bytes(wanted - held))
+    def written(self, size: float) -> None:
+        """Keep up with a commit of so many bytes, which may be infinite if they are not known."""
+        self._slack -= size + _OVERHEAD
+        if self._slack < 0:
+            self._top_up()
 
     @contextmanager
     def lent(self) -> Iterator[None]:
@@ -30,7 +31,15 @@ class Headroom:
         try:
             yield
         finally:
-            self.top_up()
+            self._top_up()
+
+    def _top_up(self) -> None:
+        """Grow with the database, as far as the disk allows."""
+        wanted, held = min(max(sum(map(_size, self._measured)), _LEAST), _MOST), _size(self._path)
+        self._slack = held * 4 // 3 - wanted
+        if self._slack < 0:
+            with suppress(OSError), open(self._path, "ab", opener=_private) as file:
+                file.write(bytes(wanted - held))
 
 
 def _size(path: str) -> int:

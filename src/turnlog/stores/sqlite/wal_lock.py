@@ -9,8 +9,6 @@ it too, as it may share the file with one that has not.
 import os
 import sqlite3
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 if sys.platform != "win32":
     import fcntl
@@ -25,19 +23,16 @@ class WALLock:
             [(path,)] = db.execute("SELECT file FROM pragma_database_list WHERE name = 'main'")
             self._wal = os.open(f"{path}-wal", os.O_RDONLY)
 
-    @contextmanager
-    def held(self) -> Iterator[None]:
+    def __enter__(self) -> None:
         """Take the lock, or fail as busy."""
-        if self._wal is None:
-            yield
-            return
         try:
-            fcntl.flock(self._wal, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if self._wal is not None:
+                fcntl.flock(self._wal, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise wal_in_use() from None
-        try:
-            yield
-        finally:
+
+    def __exit__(self, *_: object) -> None:
+        if self._wal is not None:
             fcntl.flock(self._wal, fcntl.LOCK_UN)
 
     def close(self) -> None:

@@ -1,14 +1,16 @@
 """The thread that owns a store's SQLite connection. Jobs that arrive together commit together."""
 
 import asyncio
+import math
 import sqlite3
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
-from enum import Enum
+from enum import IntEnum, auto
+from operator import attrgetter
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
@@ -30,15 +32,18 @@ _IDLE_SECONDS = 15
 _NO_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN)
 
 
-class Access(Enum):
-    """What a job needs."""
+class Access(IntEnum):
+    """What a job needs. A commit that jobs share gives the most that any of them does."""
 
-    READ = "a consistent view"
-    LEASE = "a commit, unsynced: a power cut that loses a lease also ends its holder"
-    WRITE = "a commit that is on the disk"
-    ERASE = "such a commit, and no older copy of its pages left in the file or the WAL"
-    ALONE = "the connection to itself, outside any transaction"
-    CLOSE = "the connection closed, after the jobs before it"
+    READ = auto()  # a consistent view
+    LEASE = auto()  # a commit, unsynced: a power cut that loses a lease also ends its holder
+    WRITE = auto()  # a commit that is on the disk
+    ERASE = auto()  # such a commit, and no older copy of its pages left in the file or the WAL
+    ALONE = auto()  # the connection to itself, outside any transaction
+    CLOSE = auto()  # the connection closed, after the jobs before it
+
+
+READ, LEASE, WRITE, ERASE, ALONE, CLOSE = Access
 
 
 @dataclass(slots=True, eq=False)
@@ -48,8 +53,12 @@ class _Job:
     arguments: tuple[object, ...]
     future: asyncio.Future[Any]
     deadline: float
+    size: float
     result: object = None
     error: Exception | None = None
+
+
+_access: Callable[[_Job], Access] = attrgetter("access")
 
 
 class Worker:
@@ -72,10 +81,16 @@ class Worker:
         self._seen: int | None = None
         self._next_poll, self._failed_polls = 0.0, 0
 
-    def run(self, access: Access, call: Callable[..., T], *arguments: object) -> asyncio.Future[T]:
-        """The result of `call(connection, *arguments)`, once its transaction has committed."""
+    def run(
+        self, access: Access, call: Callable[..., T], *arguments: object, size: float = math.inf
+    ) -> asyncio.Future[T]:
+        """The result of `call(connection, *arguments)`, once its transaction has committed.
+
+        Args:
+            size: How many bytes it writes, if that is known.
+        """
         future = asyncio.get_running_loop().create_future()
-        self._send(_Job(access, call, arguments, future, time.monotonic() + self._timeout))
+        self._send(_Job(access, call, arguments, future, time.monotonic() + self._timeout, size))
         return future
 
     def watch(self, topic: str, wake: Callable[[], object]) -> Callable[[], None]:
@@ -87,7 +102,7 @@ class Worker:
     async def aclose(self) -> None:
         """Finish the jobs sent so far, and close the connection."""
         if self._running:
-            await self.run(Access.CLOSE, lambda: None)
+            await self.run(CLOSE, lambda: None)
 
     def _send(self, job: _Job | None) -> None:
         self._queue.put(job)
@@ -102,7 +117,7 @@ class Worker:
         while True:
             patience = 0.001 if jobs else _POLL_SECONDS if self._watchers else _IDLE_SECONDS
             idle = not self._receive(jobs, patience) and patience == _IDLE_SECONDS
-            closing = bool(jobs) and all(job.access is Access.CLOSE for job in jobs)
+            closing = bool(jobs) and min(map(_access, jobs)) is CLOSE
             with self._in_use:
                 if idle or closing:
                     self._disconnect()
@@ -134,26 +149,36 @@ class Worker:
 
     def _serve(self, jobs: list[_Job]) -> list[_Job]:
         """Run the jobs. Returns those that have to wait."""
-        reads = [job for job in jobs if job.access is Access.READ]
-        writes = [job for job in jobs if job.access in (Access.LEASE, Access.WRITE, Access.ERASE)]
-        waiting = [job for job in jobs if job.access is Access.CLOSE]
-        if writes:
-            waiting += self._attempt(writes)
-            self._next_poll = 0
-        if reads:
-            waiting += self._attempt(reads)
+        reads, writes, alone, waiting = [], [], [], []
         for job in jobs:
-            if job.access is Access.ALONE:
-                waiting += self._attempt([job])
+            if job.access is READ:
+                reads.append(job)
+            elif job.access is ALONE:
+                alone.append([job])
+            elif job.access is CLOSE:
+                waiting.append(job)
+            else:
+                writes.append(job)
+                self._next_poll = 0
+        for together in filter(None, (writes, reads, *alone)):
+            waiting += self._attempt(together)
         unfinished = set(waiting)
-        _finish([job for job in jobs if job not in unfinished])
+        _finish([job for job in jobs if job not in unfinished] if waiting else jobs)
         return waiting
 
     def _attempt(self, jobs: list[_Job]) -> list[_Job]:
         """Run jobs as one transaction. Returns those that wait for another process."""
+        access = max(map(_access, jobs))
         try:
-            with nullcontext() if jobs[0].access is Access.READ else self._writing():
-                self._transact_with_room(jobs)
+            with nullcontext() if access is READ else self._writing():
+                try:
+                    self._transact(jobs, access)
+                except sqlite3.Error as error:
+                    if _code(error) not in _NO_ROOM:
+                        raise
+                    self._transact_in_headroom(jobs, access)
+                if sizes := [job.size for job in jobs if job.access is WRITE]:
+                    self._headroom.written(sum(sizes))
         except Exception as error:
             busy = _code(error) == sqlite3.SQLITE_BUSY
             if not busy:
@@ -166,25 +191,17 @@ class Worker:
             return [job for job in jobs if busy and job.deadline > now]
         return []
 
-    def _transact_with_room(self, jobs: list[_Job]) -> None:
+    def _transact_in_headroom(self, jobs: list[_Job], access: Access) -> None:
         """On a full disk, borrow the headroom. Appends may then use only the file's free pages."""
-        appends = any(job.access is Access.WRITE for job in jobs)
-        try:
-            self._transact(jobs)
-        except sqlite3.Error as error:
-            if _code(error) not in _NO_ROOM:
-                raise
-            with self._headroom.lent():
+        with self._headroom.lent():
+            self._checkpoint()
+            if WRITE in map(_access, jobs):  # SQLite raises a lower limit to the file's size
+                self._connection().execute("PRAGMA max_page_count = 1").fetchall()
+            try:
+                self._transact(jobs, access)
                 self._checkpoint()
-                if appends:  # SQLite raises a lower limit to the file's present size
-                    self._connection().execute("PRAGMA max_page_count = 1").fetchall()
-                try:
-                    self._transact(jobs)
-                    self._checkpoint()
-                finally:
-                    self._try_pragma(f"max_page_count = {2**32 - 2}")
-        if appends:
-            self._headroom.top_up()
+            finally:
+                self._try_pragma(f"max_page_count = {2**32 - 2}")
 
     def _checkpoint(self) -> None:
         """Empty the WAL, if that can be done."""
@@ -194,16 +211,15 @@ class Worker:
         with suppress(sqlite3.Error):  # Jobs may be committed, and must then not be run again.
             self._connection().execute(f"PRAGMA {pragma}").fetchall()
 
-    def _transact(self, jobs: list[_Job]) -> None:
+    def _transact(self, jobs: list[_Job], access: Access) -> None:
         db, first = self._connection(), jobs[0]
-        if first.access is Access.READ:
+        if access is READ:
             db.execute("BEGIN")
         else:
-            synced = any(job.access is not Access.LEASE for job in jobs)
-            if synced != self._synced:
+            if (synced := access is not LEASE) != self._synced:
                 db.execute(f"PRAGMA synchronous = {'FULL' if synced else 'NORMAL'}")
                 self._synced = synced
-            if first.access is Access.ALONE:
+            if access is ALONE:
                 first.result, first.error = first.call(db, *first.arguments), None
                 return
             db.execute("BEGIN IMMEDIATE")
@@ -217,7 +233,7 @@ class Worker:
         finally:
             if db.in_transaction:
                 db.execute("ROLLBACK")
-        if any(job.access is Access.ERASE for job in jobs):
+        if access is ERASE:
             self._checkpoint()
 
     def _explain(self, error: Exception, busy: bool) -> Exception:
@@ -252,10 +268,10 @@ class Worker:
             self._db, self._synced = file.connect(self._path, self._hide, _BUSY_SECONDS), True
         return self._db
 
-    def _writing(self) -> AbstractContextManager[None]:
+    def _writing(self) -> WALLock:
         if self._wal_lock is None:
             self._wal_lock = WALLock(self._connection())
-        return self._wal_lock.held()
+        return self._wal_lock
 
     def _disconnect(self) -> None:
         if self._wal_lock is not None:
