@@ -1,8 +1,7 @@
 """A server's URL: our options in it, and failures told in bounded time and without its password."""
 
 import asyncio
-from collections.abc import Coroutine, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 
@@ -15,6 +14,22 @@ class NoAnswer(TimeoutError):
     """The server did not answer in time."""
 
 
+class _Translation:
+    """A block that raises other errors in place of some."""
+
+    def __init__(
+        self, errors: tuple[type[Exception], ...], translate: Callable[[Exception], Exception]
+    ) -> None:
+        self._errors, self._translate = errors, translate
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+        if error and isinstance(error, self._errors):
+            raise self._translate(error) from None
+
+
 class Endpoint:
     """Where a server is. A store takes its own options out, and gives `url` to its driver.
 
@@ -23,11 +38,13 @@ class Endpoint:
         database: Its path, without slashes around it.
         options: Those in its query that have not been taken.
         timeout: The seconds that one operation may take.
+        explaining: In its block, the failures of the driver and the network become `StoreError`.
     """
 
     def __init__(self, url: str, product: str, failures: tuple[type[Exception], ...]) -> None:
         self._product = product
         self._failures: tuple[type[Exception], ...] = (OSError, *failures)
+        self.explaining = _Translation(self._failures, lambda e: self.failure(self.describe(e)))
         try:
             self._parts = parts = urlsplit(url)
             ports = [urlsplit(f"//{host}").port for host in self._hosts().split(",")]
@@ -73,7 +90,7 @@ class Endpoint:
 
     async def bounded(self, operation: Coroutine[Any, Any, T]) -> T:
         """The operation's result, or `StoreError` if the driver fails or the time is up."""
-        with self.explaining():
+        with self.explaining:
             return await self.within(self.timeout, operation)
 
     async def within(self, seconds: float, operation: Coroutine[Any, Any, T]) -> T:
@@ -94,14 +111,6 @@ class Endpoint:
             raise
         finally:
             timer.cancel()
-
-    @contextmanager
-    def explaining(self) -> Iterator[None]:
-        """Turn the failures of the driver and the network into `StoreError`."""
-        try:
-            yield
-        except self._failures as error:
-            raise self.failure(self.describe(error)) from None
 
     def no_answer(self) -> NoAnswer:
         """The error for a time-out."""

@@ -13,7 +13,9 @@ from turnlog.stores.keys import channel
 from turnlog.stores.pool import Connection
 from turnlog.stores.watchers import Watchers
 
-_logger = logging.getLogger("turnlog")
+logger = logging.getLogger("turnlog")
+
+_LOOP = "notifications"
 
 
 class Subscription(Connection, Protocol):
@@ -43,13 +45,13 @@ class Notifications:
     def watch(self, topic: str, wake: Callable[[], object]) -> Callable[[], None]:
         """See `Store.watch`."""
         stop = self._watchers.add(topic, wake)
-        background_loop("feed").call_soon_threadsafe(self._want, channel(topic))
+        background_loop(_LOOP).call_soon_threadsafe(self._want, channel(topic))
         return stop
 
     async def aclose(self) -> None:
         """Close the connection, unless someone still watches."""
         if self._task:
-            closing = asyncio.run_coroutine_threadsafe(self._close(), background_loop("feed"))
+            closing = asyncio.run_coroutine_threadsafe(self._close(), background_loop(_LOOP))
             await asyncio.wrap_future(closing)
 
     def _running(self) -> asyncio.Task[None] | None:
@@ -78,7 +80,7 @@ class Notifications:
                 failures = 0
                 await self._follow(subscription)
             except Exception:
-                _logger.debug("Lost notifications from %s", self._endpoint.name, exc_info=True)
+                logger.debug("Lost notifications from %s", self._endpoint.name, exc_info=True)
                 self._watchers.wake_all()  # Until a subscription stands again, this is a poll.
                 await asyncio.sleep(pause(max(failures, 1), 0.25, 2))
 

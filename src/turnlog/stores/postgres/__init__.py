@@ -105,8 +105,9 @@ class PostgresStore(FeedStore):
         self._batchers = PerLoop(
             lambda: aclosing(Batcher(Pool(open_link, LOST, terms), send, send_many))
         )
+        self._url = endpoint.url  # once the options have been taken out
         self._renewals = RenewalConnection(lambda: self.renew_many([], 1))
-        self._feed = Notifications(endpoint, partial(subscribe, endpoint, options))
+        self._notifications = Notifications(endpoint, partial(subscribe, endpoint, options))
 
     def __repr__(self) -> str:
         return f"PostgresStore({self._endpoint.name!r})"
@@ -190,31 +191,31 @@ class PostgresStore(FeedStore):
         return _Database(self._run)
 
     def fingerprint(self) -> Hashable:
-        return self._endpoint.url
+        return self._url
 
     def watch(self, key: Key, wake: Callable[[], object]) -> Callable[[], object]:
-        return self._feed.watch(topic(key), wake)
+        return self._notifications.watch(topic(key), wake)
 
     async def aclose(self) -> None:
-        await self._feed.aclose()
+        await self._notifications.aclose()
         self._renewals.closed()
         await self._batchers.aclose()
 
     async def _read(self, read: Read) -> Page | None:
         batcher = await self._batchers.get()
-        with self._endpoint.explaining():
+        with self._endpoint.explaining:
             return await batcher.run(read, partial(_page, read))
 
     async def _write(self, append: Append) -> int:
         batcher, size = await self._batchers.get(), sum(map(len, append.batch.entries))
         if append.replaced:
             size += sum(map(len, append.replaced.values()))
-        with self._endpoint.explaining():
+        with self._endpoint.explaining:
             return await batcher.run(append, partial(_inbox_version, append.batch), size)
 
     async def _run(self, operation: Callable[[Link], Awaitable[T]], sends: int = 0) -> T:
         pool = (await self._batchers.get()).pool
-        with self._endpoint.explaining():
+        with self._endpoint.explaining:
             with suppress(DEADLOCK):  # with a batch, if its rows are not in the order of sessions
                 return await pool.run(operation, sends)
             return await pool.run(operation, sends)

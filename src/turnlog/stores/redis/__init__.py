@@ -61,7 +61,7 @@ class RedisStore(FeedStore):
         routes, prefix = Routes(dialer.seed), self._prefix
         self._routers = PerLoop(lambda: aclosing(Router(dialer, routes, terms)))
         self._renewals = RenewalConnection(lambda: self.read(Key("", ""), 0, 0))
-        self._feed = Notifications(
+        self._notifications = Notifications(
             endpoint, lambda watchers: routes.subscribe(dialer, prefix, watchers)
         )
 
@@ -174,10 +174,10 @@ class RedisStore(FeedStore):
         return self._endpoint.name, self._prefix
 
     def watch(self, key: Key, wake: Callable[[], object]) -> Callable[[], object]:
-        return self._feed.watch(topic(key), wake)
+        return self._notifications.watch(topic(key), wake)
 
     async def aclose(self) -> None:
-        await self._feed.aclose()
+        await self._notifications.aclose()
         self._renewals.closed()
         await self._routers.aclose()
         await self._index.aclose()
@@ -204,14 +204,14 @@ class RedisStore(FeedStore):
     ) -> Any:
         """Run an operation of the script on a session."""
         router = await self._routers.get()
-        with self._endpoint.explaining():
+        with self._endpoint.explaining:
             operation = self._operation(bucket_of(session), session, arguments)
             return await router.run(operation, accept, sends)
 
     async def _on_buckets(self, arguments: Mapping[int, Sequence[Argument]]) -> dict[int, Any]:
         """Run an operation of the script on each of these buckets."""
         router = await self._routers.get()
-        with self._endpoint.explaining():
+        with self._endpoint.explaining:
             return await router.run_many([self._operation(b, "", a) for b, a in arguments.items()])
 
     def _operation(self, bucket: int, session: str, arguments: Sequence[Argument]) -> Operation:

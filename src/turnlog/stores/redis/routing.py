@@ -66,7 +66,6 @@ class Router:
 
     def __init__(self, dialer: Dialer, routes: Routes, terms: PoolTerms) -> None:
         self._dialer, self._routes, self._terms = dialer, routes, terms
-        self._pools: dict[Address, Pool[Link]] = {}
         self._batchers: dict[Address, Batcher[Link, Operation]] = {}
 
     async def run(
@@ -98,22 +97,19 @@ class Router:
 
     async def _run_together(self, operations: list[Operation]) -> dict[int, Any]:
         with self._routes.visit(operations[0].bucket) as node:
-            replies = await self._pool(node).run(lambda link: link.evaluate_many(operations))
+            pool = self._batcher(node).pool
+            replies = await pool.run(lambda link: link.evaluate_many(operations))
         found = {op.bucket: reply for op, reply in zip(operations, replies, strict=True)}
         failed = [op for op in operations if isinstance(found[op.bucket], Exception)]
         again = await asyncio.gather(*map(self.run, failed))  # alone, each follows its redirection
         return found | {op.bucket: reply for op, reply in zip(failed, again, strict=True)}
 
     async def aclose(self) -> None:
-        for pool in list(self._pools.values()):
-            await pool.aclose()
+        for batcher in list(self._batchers.values()):
+            await batcher.aclose()
 
     def _batcher(self, node: Address) -> Batcher[Link, Operation]:
         if node not in self._batchers:
-            self._batchers[node] = Batcher(self._pool(node), Link.evaluate, Link.evaluate_many)
+            pool = Pool(partial(self._dialer.dial, node), LOST, self._terms)
+            self._batchers[node] = Batcher(pool, Link.evaluate, Link.evaluate_many)
         return self._batchers[node]
-
-    def _pool(self, node: Address) -> Pool[Link]:
-        if node not in self._pools:
-            self._pools[node] = Pool(partial(self._dialer.dial, node), LOST, self._terms)
-        return self._pools[node]

@@ -106,7 +106,7 @@ class SQLiteStore(FeedStore):
         return FileDatabase(self._worker)
 
     def fingerprint(self) -> Hashable:
-        return self.path
+        return str(self.path)
 
     def watch(self, key: Key, wake: Callable[[], object]) -> Callable[[], object]:
         return self._worker.watch(topic(key), wake)

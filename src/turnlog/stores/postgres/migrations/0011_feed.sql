@@ -19,7 +19,7 @@ CREATE TABLE turnlog_projections (
 -- Rows are locked in the order of the readers' names, so writers cannot deadlock.
 CREATE FUNCTION turnlog_mark() RETURNS trigger LANGUAGE plpgsql
 SECURITY DEFINER SET search_path FROM CURRENT AS $$ BEGIN
-    IF NEW.part <> '' AND NEW.part NOT LIKE 'call%' THEN RETURN NULL; END IF;
+    IF NEW.version = 0 OR NEW.part <> '' AND NEW.part NOT LIKE 'call%' THEN RETURN NULL; END IF;
     IF NOT EXISTS (SELECT FROM turnlog_readers) THEN RETURN NULL; END IF;
     INSERT INTO turnlog_feed AS feed (reader, session, marked, base)
     SELECT name, NEW.session, date_part('epoch', clock_timestamp()),
@@ -30,7 +30,7 @@ SECURITY DEFINER SET search_path FROM CURRENT AS $$ BEGIN
     RETURN NULL;
 END $$;
 CREATE TRIGGER turnlog_mark AFTER INSERT OR UPDATE OF version ON turnlog_logs
-FOR EACH ROW WHEN (NEW.version > 0) EXECUTE FUNCTION turnlog_mark();
+FOR EACH ROW EXECUTE FUNCTION turnlog_mark();
 
 -- Of the session's row, only its names are kept, and only until the reader has been told.
 CREATE FUNCTION turnlog_mark_deleted() RETURNS trigger LANGUAGE plpgsql
