@@ -108,12 +108,12 @@ async def test_a_lease_is_kept_though_the_loop_blocks_as_it_is_granted(redis_url
     class Blocked(RedisStore):
         async def acquire(self, key, *arguments):
             page = await super().acquire(key, *arguments)
-            time.sleep(1.5)
+            time.sleep(2.5)
             taken.append(await rival.lease(key, "rival", 1))
             return page
 
     await rival.lease(KEY, "rival", 1)
-    agent = agent_of("Done.", store=connect(Blocked(redis_url)), lease_seconds=1)
+    agent = agent_of("Done.", store=connect(Blocked(redis_url)), lease_seconds=2)
     assert (await agent.run("Go")).text == "Done."
     assert taken == [False]
 

@@ -175,10 +175,10 @@ async def test_recovery_finishes_a_killed_turn_without_repeating_its_tool(world)
 
 
 async def test_a_tool_that_blocks_the_loop_keeps_the_lease(world):
-    with Child(turn, world, "first", [call("block")], {"lease_seconds": 1}) as first:
+    with Child(turn, world, "first", [call("block")], {"lease_seconds": 2}) as first:
         await world.reaches("block")
         with pytest.raises(SessionBusy):
-            await turn(world, "second", options={"busy_seconds": 1.5})
+            await turn(world, "second", options={"busy_seconds": 2.5})
         world.open_gate()
         assert (await first.result())[0].reason == "completed"
 

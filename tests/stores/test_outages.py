@@ -11,6 +11,7 @@ from tests.stores.logs import KEY, entries, grown, write
 from tests.stores.relay import Relay
 from turnlog.errors import Conflict, StoreError
 from turnlog.stores import Batch, Query
+from turnlog.stores.batching import MAX_REQUESTS
 
 PASSWORD = PostgresServer.PASSWORD
 
@@ -142,8 +143,8 @@ async def test_a_queue_for_connections_is_not_taken_for_a_silent_server(url, con
     with Relay(url) as relay:
         store = connect(impatient(relay.url) + "&connections=1")
         await write(store)
-        relay.delay = 0.05
-        assert await asyncio.gather(*(entries(store) for _ in range(40))) == [[b"entry"]] * 40
+        relay.delay, calls = 0.05, 40 * MAX_REQUESTS
+        assert await asyncio.gather(*(entries(store) for _ in range(calls))) == [[b"entry"]] * calls
 
 
 async def test_a_queue_for_connections_fails_together_while_it_is_frozen(server, url, connect):
@@ -151,7 +152,7 @@ async def test_a_queue_for_connections_fails_together_while_it_is_frozen(server,
     await write(connect(url))
     server.freeze()
     try:  # One after another, these would outlast the suite's time-out.
-        calls = (entries(store) for _ in range(500))
+        calls = (entries(store) for _ in range(500 * MAX_REQUESTS))
         assert set(map(type, await asyncio.gather(*calls, return_exceptions=True))) == {StoreError}
     finally:
         server.thaw()
