@@ -6,6 +6,8 @@ import os
 import signal
 import traceback
 
+from turnlog.threads import in_thread
+
 # A fork server is nearly as quick as a fork, and brings none of pytest's threads along.
 context = multiprocessing.get_context("forkserver")
 context.set_forkserver_preload(["turnlog.agent", "turnlog.testing", "asyncpg", "redis.asyncio"])
@@ -30,7 +32,8 @@ class Child:
 
     async def result(self):
         """What the function returned or raised."""
-        failed, value = await asyncio.to_thread(self._outcome.recv)
+        # Not in the default executor, whose few threads would hide the failure of a later child.
+        failed, value = await in_thread(self._outcome.recv)
         if failed:
             raise value
         return value

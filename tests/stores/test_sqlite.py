@@ -49,6 +49,16 @@ async def test_a_held_file_fails_writes_in_time_and_still_serves_reads(store, ou
     assert await entries(store) == [b"entry", b"patient"]
 
 
+async def test_a_write_is_tried_again_though_its_pause_is_over_before_it_begins(
+    store, outsider, connect, monkeypatch
+):
+    monkeypatch.setattr("turnlog.stores.sqlite.worker._RETRY_SECONDS", 1e-9)  # as if preempted
+    outsider.execute("BEGIN IMMEDIATE")
+    for _ in range(5):
+        with pytest.raises(StoreError, match="Another process has held"):
+            await write(connect(SQLiteStore(store.path, timeout=0.05)))
+
+
 async def test_a_failure_in_a_shared_commit_stays_with_its_own_append(store, outsider):
     outsider.execute(
         "CREATE TRIGGER fault BEFORE INSERT ON turnlog_entries WHEN new.body = x'00' "
@@ -95,11 +105,12 @@ async def test_a_deleted_session_is_gone_from_the_file(store):
 
 
 @pytest.mark.parametrize(("size", "appends"), [(10, 100), (100_000, 30), (2_000_000, 3)])
-async def test_the_headroom_keeps_up_with_the_file(store, size, appends):
+async def test_the_headroom_keeps_up_with_the_database(store, outsider, size, appends):
+    headroom = store.path.with_name("sessions-turnlog.headroom")
     for _ in range(appends):
         await write(store, entry=bytes(size))
-        db, _, wal, headroom = sorted(store.path.parent.iterdir(), key=lambda f: f.suffix)
-        assert headroom.stat().st_size > min(db.stat().st_size + wal.stat().st_size, 2**24) * 0.7
+        [(pages, page)] = outsider.execute("SELECT * FROM pragma_page_count, pragma_page_size")
+        assert headroom.stat().st_size >= pages * page * 3 // 4
 
 
 async def test_a_newer_schema_is_refused(store, outsider):

@@ -5,14 +5,13 @@ import math
 import sqlite3
 import threading
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from enum import IntEnum, auto
 from operator import attrgetter
 from pathlib import Path
-from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 from weakref import WeakSet
 
@@ -26,6 +25,7 @@ from turnlog.stores.watchers import Watchers, call_on
 
 T = TypeVar("T")
 
+_RETRY_SECONDS = 0.001
 _POLL_SECONDS = 0.05
 _BUSY_SECONDS = 0.008
 _IDLE_SECONDS = 15
@@ -72,7 +72,9 @@ class Worker:
             _workers.add(self)
 
     def _reset(self) -> None:
-        self._queue: SimpleQueue[_Job | None] = SimpleQueue()
+        # SimpleQueue.get waits for ever if its thread is preempted until the time-out has passed.
+        self._queue: deque[_Job] = deque()
+        self._wakeup = threading.Lock()  # released when the thread has something new to do
         self._running = False
         self._in_use = threading.Lock()
         self._db: sqlite3.Connection | None = None
@@ -90,13 +92,15 @@ class Worker:
             size: How many bytes it writes, if that is known.
         """
         future = asyncio.get_running_loop().create_future()
-        self._send(_Job(access, call, arguments, future, time.monotonic() + self._timeout, size))
+        deadline = time.monotonic() + self._timeout
+        self._queue.append(_Job(access, call, arguments, future, deadline, size))
+        self._wake()
         return future
 
     def watch(self, topic: str, wake: Callable[[], object]) -> Callable[[], None]:
         """Call `wake` at once for this store's changes, and within one poll for any other's."""
         stop = self._watchers.add(topic, wake)
-        self._send(None)
+        self._wake()
         return stop
 
     async def aclose(self) -> None:
@@ -104,8 +108,9 @@ class Worker:
         if self._running:
             await self.run(CLOSE, lambda: None)
 
-    def _send(self, job: _Job | None) -> None:
-        self._queue.put(job)
+    def _wake(self) -> None:
+        with suppress(RuntimeError):  # it has been released already
+            self._wakeup.release()
         if not self._running:
             with _starting:
                 if not self._running:
@@ -115,7 +120,9 @@ class Worker:
     def _work(self) -> None:
         jobs: list[_Job] = []
         while True:
-            patience = 0.001 if jobs else _POLL_SECONDS if self._watchers else _IDLE_SECONDS
+            patience = (
+                _RETRY_SECONDS if jobs else _POLL_SECONDS if self._watchers else _IDLE_SECONDS
+            )
             idle = not self._receive(jobs, patience) and patience == _IDLE_SECONDS
             closing = bool(jobs) and min(map(_access, jobs)) is CLOSE
             with self._in_use:
@@ -130,20 +137,16 @@ class Worker:
                 return
 
     def _receive(self, jobs: list[_Job], patience: float) -> bool:
-        """Add all that is queued to `jobs`. Says whether anything came in time."""
-        try:
-            sent = [self._queue.get(timeout=patience)]
-        except Empty:
-            return False
-        while not self._queue.empty():
-            sent.append(self._queue.get())
-        jobs += filter(None, sent)
-        return True
+        """Add all that is queued to `jobs`. Says whether it was woken in time."""
+        is_woken = self._wakeup.acquire(timeout=patience)
+        while is_woken and self._queue:
+            jobs.append(self._queue.popleft())
+        return is_woken
 
     def _retire(self) -> bool:
         with _starting:
             self._running = False  # First, so that a sender who misses the test below sees it.
-            if self._watchers or not self._queue.empty():
+            if self._watchers or self._queue:
                 self._running = True
             return not self._running
 
