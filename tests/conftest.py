@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 from tests.kit import Shop
 from tests.upgrade.release import RELEASE
@@ -22,6 +23,8 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+# Hypothesis also draws the literals of whichever modules are loaded, and has no setting for that.
+providers._get_local_constants = lambda: providers._local_constants
 
 
 def pytest_configure():

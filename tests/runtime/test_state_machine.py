@@ -5,7 +5,7 @@ import itertools
 from collections import Counter, deque
 
 import pytest
-from hypothesis import HealthCheck, Phase, settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
@@ -313,11 +313,7 @@ TestMachine = Machine.TestCase
 TestMachine.settings = settings(
     max_examples=150,
     stateful_step_count=12,
-    derandomize=True,
-    deadline=None,
-    database=None,
     phases=[Phase.generate],  # shrinking a failure takes minutes
-    suppress_health_check=[HealthCheck.too_slow],
 )
 
 

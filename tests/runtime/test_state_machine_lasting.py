@@ -9,7 +9,7 @@ from collections import Counter, deque
 from contextlib import suppress
 
 import pytest
-from hypothesis import HealthCheck, Phase, settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
@@ -370,11 +370,7 @@ TestMachine = Machine.TestCase
 TestMachine.settings = settings(
     max_examples=80,
     stateful_step_count=25,
-    derandomize=True,
-    deadline=None,
-    database=None,
     phases=[Phase.generate],  # shrinking a failure takes minutes
-    suppress_health_check=[HealthCheck.too_slow],
 )
 
 

@@ -1,6 +1,7 @@
 """Plain parameters need no pydantic, and behave just as they would with it."""
 
 import inspect
+import json
 import math
 import subprocess
 import sys
@@ -30,6 +31,12 @@ def tool_with(parameters, annotate):
     return tool(find)
 
 
+def schema_of(made):
+    """With the parameters in their order, and as text, in which NaN equals itself."""
+    schema = made.spec.parameters
+    return list(schema["properties"]), json.dumps(schema, sort_keys=True)
+
+
 def read(made, args):
     try:
         return repr(made.validate(args))
@@ -41,7 +48,7 @@ def read(made, args):
 def test_they_have_the_schema_and_the_checks_that_pydantic_gives(parameters, data):
     plain = tool_with(parameters, lambda kind: kind)
     checked = tool_with(parameters, lambda kind: Annotated[kind, 0])
-    assert repr(plain.spec.parameters) == repr(checked.spec.parameters)
+    assert schema_of(plain) == schema_of(checked)
     fitting = {
         name: data.draw(st.from_type(kind).filter(is_json))
         for name, (kind, _) in parameters.items()

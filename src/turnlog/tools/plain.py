@@ -29,7 +29,7 @@ class PlainParameters:
 
     @property
     def schema(self) -> dict[str, Any]:
-        """Just as pydantic writes it, since approvals and prompt caches depend on its form."""
+        """What pydantic would write, since an approval holds only while the schema is the same."""
         properties = {each.name: _schema(each) for each in self._parameters}
         schema = {"additionalProperties": False, "properties": properties}
         if required := [each.name for each in self._parameters if each.default is REQUIRED]:
