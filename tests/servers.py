@@ -29,9 +29,16 @@ def program(name):
     raise NotInstalled(f"{name} is not installed")
 
 
+_worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_ports = iter(range(11_000 + os.getpid() % 500 * 16 + _worker, 32_768, 16))
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """A port that stays free: the system hands out none this low, and each worker has its own."""
+    for port in _ports:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise RuntimeError("no port is free")
 
 
 def wait_until(condition):
