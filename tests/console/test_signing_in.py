@@ -1,7 +1,6 @@
 """Signing in and out, and what the console says when it cannot be kept up to date."""
 
 import asyncio
-import socket
 from contextlib import asynccontextmanager
 
 import pytest
@@ -118,8 +117,7 @@ async def test_it_says_that_the_server_has_stopped(browser):
 
 @asynccontextmanager
 async def proxied(upstream, folder):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     (folder / "nginx.conf").write_text(NGINX % (port, upstream))
     options = ["-p", folder, "-c", "nginx.conf", "-e", "stderr", "-g", "error_log stderr debug;"]
     nginx = await asyncio.create_subprocess_exec(program("nginx"), *options, stderr=-1)
