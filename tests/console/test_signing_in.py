@@ -9,6 +9,7 @@ from playwright.async_api import expect
 from tests.console.kit import box, button, opened, program, replies, say, team_app, visit, waits
 from tests.kit import Gate, agent_of
 from tests.server.live import served
+from tests.servers import free_port
 from turnlog.server import Caller, Limits, create_app
 from turnlog.testing import call
 
