@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 
 import pytest
 
-from tests.kit import agent_of
+from tests.kit import Gate, S, agent_of
 from turnlog import Batch, Key, Sessions, StoreError, UnknownSession, tool
 from turnlog.harness import Notes
 from turnlog.stores import SQLiteStore, open_store
@@ -165,3 +165,18 @@ async def test_timers_and_background_waits_count_as_waiting(shop):
         await agent.schedule("Follow up", after=3600, session="sleeps")
         assert await agent.prune(0) == 0
         assert await agent.prune(0, waiting=True) == 2
+
+
+async def test_a_message_that_is_queued_when_its_user_is_erased_gets_no_turn():
+    gate = Gate()
+    agent = agent_of(gate.line("Hello"), then="Paid")
+    running = await agent.start("Hi", **S)
+    await gate.reached.wait()
+    queued = await agent.start("Pay my bill", if_running="queue", **S)
+
+    assert await agent.erase_user("default") == 1
+
+    with suppress(UnknownSession):
+        assert (await queued.result()).reason == "taken_over"
+    assert ((await running.result()).reason, len(agent.model.requests)) == ("cancelled", 1)
+    assert await agent.sessions() == []

@@ -73,6 +73,8 @@ class Writer:
                 if command.turn == state.turn.number:
                     await self.end_turn(e.Stopped("cancelled"))
                 await self.write(cancelled_entries(state, command.background))
+                if command.silences and state.operator is None:
+                    self.journal.stage(e.Assigned("turnlog"))
             case c.Queue():
                 self._queue(command)
             case c.SetTimer(entry=entry):

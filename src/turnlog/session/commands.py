@@ -38,12 +38,14 @@ class Submit(Record, frozen=True):
 class Cancel(Record, frozen=True, tag="cancel"):
     """End a turn. It names its log and its turn, so that it never touches a later one.
 
-    It ends the calls in `background` too.
+    It ends the calls in `background` too. If it `silences`, the session is also taken from the
+    agent, so that no queued message or notice begins another turn.
     """
 
     log_id: str
     turn: int
     background: tuple[str, ...] = ()
+    silences: bool = False
 
 
 class Steer(Record, frozen=True, tag="steer"):

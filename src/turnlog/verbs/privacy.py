@@ -9,6 +9,8 @@ import msgspec
 from turnlog.errors import InvalidInput, UnknownSession, UnreadableLog
 from turnlog.log import operator_notes, user_logs
 from turnlog.runtime.inputs import name_of
+from turnlog.runtime.writer import post
+from turnlog.session.commands import Cancel
 from turnlog.session.labels import Labels, tenant_id
 from turnlog.stores import Encrypted
 from turnlog.stores.protocol import Key, Query, SessionInfo
@@ -71,7 +73,8 @@ class Privacy(Controlling, Managing):
         An `Agent` also erases what its middleware keeps, such as the user's workspace folders, and
         within `running_worker` the sessions' workflows.
 
-        A turn that is running is cancelled. After an interruption, call it again.
+        A turn that is running is cancelled, and messages queued behind it get no turn. After an
+        interruption, call it again.
 
         Args:
             user: The user's name.
@@ -161,7 +164,10 @@ class Privacy(Controlling, Managing):
             await erase(key)
         if info.status == "running":
             with suppress(UnknownSession, UnreadableLog):
-                await self.cancel(info.session, user=info.user)
+                log = await self._logs.private_copy(key)
+                await post(
+                    self._logs, key, Cancel(log.log_id, log.state.turn.number, silences=True)
+                )
         async with self._holding(key, self._logs.busy_seconds):
             await self._remove(key)
 
