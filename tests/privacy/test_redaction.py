@@ -230,3 +230,17 @@ async def test_an_unknown_call_keeps_the_arguments_that_stop_its_repeat():
     with pytest.raises(InvalidInput, match="Resolve it first"):
         await agent.redact("s", unknown.id)
     assert await agent.unresolved() == [unknown]
+
+
+async def test_a_timers_text_goes_from_a_fork_that_was_made_before_it_fired():
+    agent = agent_of(then="OK")
+    await agent.run("Hi", **S)
+    await agent.schedule("SECRET_timer_", after=0, **S)
+    await agent.fork("s", to="copy")
+    await agent.recover()
+    [notice] = [message for message in await agent.history("s") if message.role == "system"]
+
+    await agent.redact("s", notice.id)
+
+    assert b"SECRET" not in await agent.export("copy")
+    assert (await agent.run("Again", session="copy")).text == "OK"

@@ -63,8 +63,8 @@ class Redacting(Privacy):
     async def _redact_with_copies(self, key: Key, message_id: str) -> None:
         async with writing(self._logs, key) as writer:
             logs = await self._logs_of(key)
-            await self._redact_in(writer, logs, message_id)
-        origin = origin_of(logs, message_id)
+            await self._redact_in(writer, logs, target := target_of(logs, message_id), message_id)
+        origin, timers = origin_of(logs, message_id), Target(timers=target.timers)
         for info in await self._sessions_of(key.user):
             if info.session == key.session or info.created_at != writer.state.created_at:
                 continue  # a copy begins with the same entry
@@ -72,7 +72,9 @@ class Redacting(Privacy):
                 async with writing(self._logs, copy := Key(key.user, info.session)) as other:
                     logs = await self._logs_of(copy)
                     if origin & origin_of(logs, message_id):
-                        await self._redact_in(other, logs, message_id)
+                        await self._redact_in(other, logs, target_of(logs, message_id), message_id)
+                    elif target.timers:  # it was copied before the timer became the message
+                        await self._redact_in(other, logs, timers, message_id)
             except UnknownSession:
                 pass
             except InvalidInput as error:
@@ -81,8 +83,10 @@ class Redacting(Privacy):
     async def _logs_of(self, key: Key) -> transfer.Parts:
         return await transfer.with_children(self.store, key, await read_known(self.store, key))
 
-    async def _redact_in(self, writer: Writer, logs: transfer.Parts, message_id: str) -> None:
-        key, target = writer.key, target_of(logs, message_id)
+    async def _redact_in(
+        self, writer: Writer, logs: transfer.Parts, target: Target, message_id: str
+    ) -> None:
+        key = writer.key
         await operator_notes.rewrite(
             self.store, key, lambda note: unquoted(note.text, texts_of(logs, target))
         )
