@@ -232,3 +232,11 @@ async def test_a_rotation_does_not_put_off_an_expiry(redis_server):
     async with Sessions(Encrypted(url, [NEW])) as sessions:
         assert await sessions.rotate_keys()
     assert 0 < int(redis_server.cli("TTL", name)) <= 1000
+
+
+async def test_without_the_key_a_search_by_label_fails_and_does_not_come_back_empty(sqlite_url):
+    await fill(Encrypted(sqlite_url, keys=[OLD]))
+    async with Sessions(sqlite_url) as keyless:
+        for finding in keyless.unresolved, lambda: keyless.sessions(labels=LABELS):
+            with pytest.raises(WrongKey):
+                await finding()

@@ -1,12 +1,13 @@
 """A store's logs, as one process opens and reads them."""
 
+import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import aclosing, asynccontextmanager, suppress
 from copy import copy
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
-from turnlog.errors import StoreError, UnknownSession
+from turnlog.errors import StoreError, UnknownSession, UnreadableLog
 from turnlog.log.cache import PAGE, Cache, Folded, catch_up, tail_of
 from turnlog.log.clock import clock_of
 from turnlog.log.journal import Journal
@@ -18,6 +19,10 @@ from turnlog.session.messages import ToolResult
 from turnlog.stores.encrypted import require_keys
 from turnlog.stores.protocol import Key, Page, Query, SessionInfo, Store
 from turnlog.tools.context import Context
+
+logger = logging.getLogger("turnlog")
+
+T = TypeVar("T")
 
 # A store may have to look at all that is due to give any page of it, so those pages are long.
 DUE_PAGE = 100_000
@@ -108,6 +113,8 @@ class Logs:
 
     async def scan(self, query: Query) -> AsyncGenerator[SessionInfo, None]:
         """Every session that the query matches, page after page."""
+        if query.labels:  # an encrypted store's would match nothing, in silence
+            await self.unscoped.check_keys()
         if query.due is not None:
             query = query.replace(limit=DUE_PAGE)
         while (page := await self.store.sessions(query)) and page[-1] != query.after:
@@ -128,6 +135,22 @@ class Logs:
                 if len(found) == query.limit:
                     break
         return found
+
+    async def gather(
+        self, query: Query, read: Callable[[Key], Awaitable[Sequence[T]]], limit: int | None
+    ) -> list[T]:
+        """What `read` finds in the sessions that match. A damaged one is left out, and logged."""
+        found: list[T] = []
+        async for info in self.scan(query):
+            try:
+                found += await read(Key(info.user, info.session))
+            except UnknownSession:
+                continue
+            except UnreadableLog as error:
+                logger.warning("One session of %r is left out. %s", info.user, error)
+            if limit is not None and len(found) >= limit:
+                break
+        return found[:limit]
 
 
 async def read_stored(store: Store, key: Key) -> list[bytes]:

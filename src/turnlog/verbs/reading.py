@@ -1,11 +1,9 @@
 """Reading sessions, without their leases."""
 
-import logging
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any, Unpack
 
-from turnlog.errors import UnknownSession, UnreadableLog
 from turnlog.log.cache import PAGE
 from turnlog.log.follow import event_pages, follow
 from turnlog.log.logs import known, read_known
@@ -22,8 +20,6 @@ from turnlog.session.result import TurnInfo, located
 from turnlog.stores.protocol import Query, SessionInfo
 from turnlog.verbs.connected import DEFAULT_USER, Connected
 from turnlog.verbs.filters import Filters, query_of
-
-logger = logging.getLogger("turnlog")
 
 
 class Reading(Connected):
@@ -251,14 +247,6 @@ class Reading(Connected):
         Returns:
             The waits, latest session first.
         """
-        found: list[Pending] = []
-        async for info in self._logs.scan(Query(user, "waiting")):
-            try:
-                found += await self.pending(info.session, user=info.user)
-            except UnknownSession:
-                continue
-            except UnreadableLog as error:
-                logger.warning("The waits of one session of %r are left out. %s", info.user, error)
-            if limit is not None and len(found) >= limit:
-                break
-        return found[:limit]
+        return await self._logs.gather(
+            Query(user, "waiting"), lambda key: self.pending(key.session, user=key.user), limit
+        )

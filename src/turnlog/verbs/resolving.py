@@ -1,16 +1,12 @@
 """Finding the calls whose outcome nobody knows."""
 
-import logging
 from copy import deepcopy
 
-from turnlog.errors import UnknownSession, UnreadableLog
 from turnlog.runtime.inputs import key_of, name_of
 from turnlog.session.answers import Unresolved
 from turnlog.session.labels import UNRESOLVED
 from turnlog.stores.protocol import Key, Query
 from turnlog.verbs.connected import DEFAULT_USER, Connected
-
-logger = logging.getLogger("turnlog")
 
 
 class Resolving(Connected):
@@ -36,18 +32,8 @@ class Resolving(Connected):
         if session is not None:
             key = key_of(DEFAULT_USER if user is None else user, session)
             return (await self._unresolved_in(key))[:limit]
-        found: list[Unresolved] = []
         user = None if user is None else name_of("user", user)
-        async for info in self._logs.scan(Query(user, labels=UNRESOLVED)):
-            try:
-                found += await self._unresolved_in(Key(info.user, info.session))
-            except UnknownSession:
-                continue
-            except UnreadableLog as error:
-                logger.warning("The calls of one session of %r are left out. %s", info.user, error)
-            if limit is not None and len(found) >= limit:
-                break
-        return found[:limit]
+        return await self._logs.gather(Query(user, labels=UNRESOLVED), self._unresolved_in, limit)
 
     async def _unresolved_in(self, key: Key) -> list[Unresolved]:
         async with self._logs.reading(key) as log:
