@@ -7,12 +7,15 @@ import pytest
 from tests.accounting.models import Moderation, Summaries, agent_with, ask, dime, model, reply
 from tests.kit import Gate, Process, S, collect, statuses, texts
 from turnlog import (
+    Agent,
     Context,
     InvalidInput,
     LimitReached,
     Middleware,
+    Model,
     ModelError,
     Price,
+    Reply,
     Settings,
     StoreError,
     Usage,
@@ -302,3 +305,16 @@ async def test_a_limit_above_the_models_own_is_lowered_once():
     assert await completed(agent, 2, **S) == 2
     limits = [request.settings.max_tokens for request in agent.model.requests]
     assert limits == [32_000, 16_384, 8192, 8192]
+
+
+async def test_replies_that_a_provider_does_not_count_are_estimated():
+    uncounted = Reply.of("word " * 1000)  # at least a thousand tokens
+
+    class Uncounting(Model):
+        id, price = "uncounting", Price(input=0, output=100)
+
+        async def generate(self, request, deltas):
+            return uncounted
+
+    agent = Agent(Uncounting(), middleware=[Budget(0.5, per="user")], store="memory://")
+    assert 1 <= await completed(agent, 20) <= 5

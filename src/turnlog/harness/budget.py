@@ -16,6 +16,7 @@ from turnlog import (
     InvalidSetup,
     Key,
     LimitReached,
+    Message,
     Middleware,
     ModelError,
     Next,
@@ -178,14 +179,18 @@ class _Claim:
         await self.ledger.change(decide)
 
     async def send(self, next: Next[Request, Reply]) -> Reply:
-        """Make the request. One that is cut off, or comes uncounted, costs its input."""
+        """Make the request. One that is cut off costs its input, and one uncounted an estimate."""
         self._cost, request, cap = self._input, self.request, self._cap
         try:
             reply = await (send_capped(request, cap, next) if cap else next(request))
         except ModelError as error:
             self._cost = request.model.cost(error.usage or Usage()) or 0.0
             raise
-        if reply and (cost := request.model.cost(reply.usage)) is not None:
+        if reply:
+            if (cost := request.model.cost(reply.usage)) is None:
+                cost = self._input + self._per_token * message_tokens(
+                    Message("assistant", reply.content)
+                )
             self._cost, self._excess = cost, max(cost - self._input, 0.0)
         is_binding = cap and cap < (request.settings.max_tokens or LONG_REPLY)
         if reply and reply.finish == "length" and is_binding:
