@@ -379,3 +379,10 @@ asyncio.run(main())
 """
     ran = subprocess.run([sys.executable, "-Wdefault", "-c", program], capture_output=True)
     assert (ran.returncode, ran.stderr, len(provider.requests)) == (0, b"", 4)
+
+
+async def test_a_proxy_is_not_blamed_for_what_the_provider_says_in_a_stream(provider, monkeypatch):
+    with MockProvider(Raw(sse({"error": {"message": "No.", "code": "content_filter"}}))) as proxy:
+        monkeypatch.setenv("HTTP_PROXY", proxy.url)
+        error = await error_of(ask(provider.model()))
+    assert (error.retryable, "proxy" in str(error)) == (False, False)

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from typing import Any, ClassVar, Self
 from urllib.parse import urlsplit
@@ -86,7 +86,7 @@ class Transport:
             return
         if error.retryable and error.retry_after and error.retry_after <= self._max_hint:
             self._paused_until = max(self._paused_until, time.monotonic() + error.retry_after)
-        raise self._public(error, endpoint, request_id(reader.headers))
+        raise self._public(error, endpoint, reader.headers)
 
     async def aclose(self) -> None:
         """Close the connections, unless another agent that shares the model is using them."""
@@ -180,15 +180,18 @@ class Transport:
             error.message = f"the response holds no reply: {error.message}"
             raise error
 
-    def _public(self, error: ModelError, endpoint: Endpoint, request: str | None) -> ModelError:
+    def _public(
+        self, error: ModelError, endpoint: Endpoint, headers: Mapping[str, str]
+    ) -> ModelError:
         said = endpoint.redact(error.message)[:MAX_MESSAGE_CHARACTERS]
-        if request := request or error.request_id:
+        if request := request_id(headers) or error.request_id:
             request = valid_text(endpoint.redact(request))[:200]
             said += f" (request {request})"
         said = "".join(c if c.isprintable() else " " for c in valid_text(said))
         status = f", HTTP {error.status}" if error.status else ""
         advice = f" {endpoint.key_advice}" if error.kind == "auth" else ""
-        if endpoint.proxy and not error.retryable and error.status in (None, 403, 407):
+        is_refused = error.status in (403, 407) or not (error.status or headers)
+        if endpoint.proxy and is_refused and not error.retryable:
             proxy, host = urlsplit(endpoint.proxy).hostname, urlsplit(endpoint.url).hostname
             advice = f" The proxy {proxy} may be the cause: try {host} in NO_PROXY.{advice}"
         return ModelError(
