@@ -309,3 +309,24 @@ async def test_a_guard_in_on_agent_keeps_a_message_from_being_queued():
     gate.opened.set()
     assert ((await second).text, seen) == ("B", ["0", "1"])
     assert "queued" not in [event.type for event in await agent.events("s")]
+
+
+async def test_the_key_of_a_held_message_names_the_turn_that_answered_it(shop):
+    agent = agent_of(call("refund", cents=5), "At nine.", tools=shop.tools)
+    await agent.run("Refund", **S)
+    await agent.run("When do you open?", key="k", if_pending="queue", **S)
+    await agent.cancel("s")
+    await agent.recover()
+    assert (await agent.run("When do you open?", key="k", **S)).text == "At nine."
+
+
+async def test_no_message_of_a_burst_gets_the_reply_to_a_timer_that_came_due_after_it():
+    gate = Gate()
+    script = gate.line("Hello"), call("follow_up"), "To both", "To the timer"
+    agent = agent_of(*script, tools=[follow_up])
+    await agent.start("Hi", **S)
+    await gate.reached.wait()
+    burst = [await agent.start(text, if_running="queue", **S) for text in ("One", "Two")]
+    gate.opened.set()
+    assert [(await each.result()).text for each in burst] == ["To both", "To both"]
+    assert [result.text for result in await agent.recover()] == ["To the timer"]

@@ -151,7 +151,7 @@ def admit(state: State, submit: Submit, now: float, where: tuple[str, str], vet:
         given = "answer"
     elif said:
         given = _MESSAGE[submit.if_pending if own or submit.if_pending == "cancel" else "queue"]
-    elif asked is not None and asked < turn.number and not aside:
+    elif asked is not None and not aside and _is_past(state, asked):
         return _recall(state, Admission("recall", submit, now), asked)
     elif aside or submit.due:
         given = "due"
@@ -170,6 +170,14 @@ def admit(state: State, submit: Submit, now: float, where: tuple[str, str], vet:
     if action == "recall" and (given != "due" or (turn.result and not aside)):
         return _recall(state, admission, turn.number if asked == turn.number else None)
     return admission
+
+
+def _is_past(state: State, turn: int) -> bool:
+    """Whether another turn has followed this one, or is owed."""
+    latest = state.turn
+    return turn < latest.number or (
+        turn == latest.number and latest.status == "over" and state.woken
+    )
 
 
 def standing_of(state: State, now: float) -> Standing:

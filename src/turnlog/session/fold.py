@@ -124,7 +124,8 @@ def _said(state: State, entry: e.Said) -> None:
     show(state, message, wakes=entry.wakes or message.role == "user")
     state.woken |= entry.wakes
     turn.unattended &= message.role == "system"
-    turn.holds_message |= entry.held
+    if entry.held:
+        turn.held += (entry.key,)
     if state.planned:
         _drop_plans_answered_by(state, entry)
     if state.backlog and state.backlog[0].message.id == message.id:
@@ -164,7 +165,7 @@ def _replied(state: State, entry: e.Replied) -> None:
     advance(state.prompts, entry.sent)
     turn.steps += 1
     turn.usage += entry.itemized_usage
-    turn.unseen = turn.holds_message = state.woken = False
+    turn.unseen, turn.held, state.woken = False, (), False
     turn.crashes, turn.speaker = 0, turn.in_charge
     state.messages.append(_as_shown(message))
     if not message.interrupted:  # which the provider did not count
@@ -189,8 +190,10 @@ def _ended(state: State, entry: e.Ended) -> None:
     require(all(c.phase != "started" for c in turn.open_calls), "A running call must settle.")
     turn.status, turn.result, turn.crashes = "suspended" if suspended else "over", entry.result, 0
     state.ends[turn.number] = state.version + 1
-    if turn.holds_message and entry.result.reason == "cancelled":
+    if turn.held and entry.result.reason == "cancelled":  # the next turn answers those messages
         state.woken, state.next_setup = True, state.next_setup or turn.setup
+        state.keys |= {key: turn.number + 1 for key in turn.held if key is not None}
+        state.asked = turn.number + 1
     if entry.refused:
         new = takewhile(lambda message: message.role != "assistant", reversed(state.messages))
         state.refused += tuple(m.id for m in new if m.id and m.id not in state.refused)

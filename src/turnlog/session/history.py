@@ -78,7 +78,7 @@ def rewind(entries: Sequence[e.Entry], state: State, turn: int) -> e.Rewound:
     if effects := _effects(entries, start):
         then.append(prompts.rewind_note(effects))
     then += map(prompts.system_note, notices := _unread_notices(entries))
-    wakes = state.woken and bool(notices or (effects and not state.turn.holds_message))
+    wakes = state.woken and bool(notices or (effects and not state.turn.held))
     same = (old == new for old, new in zip(then, state.messages, strict=False))
     keep = [*same, False].index(False)
     return e.Rewound(turn, keep, tuple(then[keep:]), before.turn.in_charge, wakes)

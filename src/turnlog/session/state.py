@@ -135,7 +135,7 @@ class Turn(Struct):
         reply: The model's latest reply, which `finish` and `calls` belong to.
         open: How many of those calls have no result.
         unseen: Whether the model has yet to see something that was said to it.
-        holds_message: One of those things is a message that was held behind a wait.
+        held: For each of those things that is a message held behind a wait, its idempotency key.
         cut_off: Calls that ended `unknown`, here or in a sub-agent, and may not be repeated.
         in_charge: The agent that the session has been handed to, unless that is the first.
         speaker: The one that was in charge when `reply` was written.
@@ -157,7 +157,7 @@ class Turn(Struct):
     calls: dict[str, Call] = {}
     open: int = 0
     unseen: bool = False
-    holds_message: bool = False
+    held: tuple[str | None, ...] = ()
     reminders: int = 0
     silences: int = 0
     speaker: str | None = None
