@@ -255,3 +255,29 @@ async def test_a_script_does_not_exit_under_it(sqlite_url):
     subprocess.run([sys.executable, "-c", SCRIPT, sqlite_url], check=True)
     async with agent_of(store=sqlite_url) as agent:
         assert (await statuses(agent), (await texts(agent))[-1]) == ([("slow", "ok")], "Done")
+
+
+@pytest.mark.parametrize("answer", [Approve, Deny])
+async def test_its_result_outlasts_a_rewind_of_later_turns(answer):
+    async def refund():
+        return "Only 200 refunded"
+
+    agent = agent_of(call("refund"), then="OK", tools=[background(refund, approval=True)])
+    await agent.run("Refund", **S)
+    await agent.run("A tpyo", **S)
+    [wait] = await agent.pending("s")
+    await agent.run(answer(wait.id), **S)
+    await agent.aclose()
+
+    await agent.run("A typo", rewind=2, **S)
+
+    [result] = await results_of(agent)
+    *_, note, said = agent.model.requests[-1].messages
+    assert (note.text.endswith(f"has ended]\n{result_text(result)}"), said.text) == (True, "A typo")
+
+
+async def test_after_a_rewind_the_model_hears_nothing_of_a_call_that_never_ran(shop):
+    agent = agent_of(call("slow"), then="OK", tools=[background(shop.slow, approval=True)])
+    await agent.run("Go", **S)
+    await agent.run("Never mind", rewind=1, **S)
+    assert [message.text for message in agent.model.requests[-1].messages] == ["Never mind"]

@@ -1,6 +1,6 @@
 """The conversation as a list of messages, and the entry that takes part of it back."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from itertools import takewhile
 
 from turnlog.errors import InvalidInput
@@ -75,13 +75,23 @@ def rewind(entries: Sequence[e.Entry], state: State, turn: int) -> e.Rewound:
     start = start_of(entries, turn)
     before = fold(entries[:start])
     then = before.messages
-    if effects := _effects(entries, start):
+    then += (results := _background_results(entries[start:], before))
+    if effects := _effects(entries, start, told=before.background):
         then.append(prompts.rewind_note(effects))
     then += map(prompts.system_note, notices := _unread_notices(entries))
-    wakes = state.woken and bool(notices or (effects and not state.turn.held))
+    wakes = state.woken and bool(notices or ((results or effects) and not state.turn.held))
     same = (old == new for old, new in zip(then, state.messages, strict=False))
     keep = [*same, False].index(False)
     return e.Rewound(turn, keep, tuple(then[keep:]), before.turn.in_charge, wakes)
+
+
+def _background_results(undone: Sequence[e.Entry], before: State) -> list[Message]:
+    """The results of calls from before the rewound turns, which the model still waits for."""
+    return [
+        prompts.background_note(before.background[entry.id].request, entry.result)
+        for entry in undone
+        if isinstance(entry, e.Settled) and entry.id in before.background
+    ]
 
 
 def _unread_notices(entries: Sequence[e.Entry]) -> list[Message]:
@@ -90,10 +100,10 @@ def _unread_notices(entries: Sequence[e.Entry]) -> list[Message]:
     return [entry.message for entry in latest if isinstance(entry, e.Said) and entry.wakes][::-1]
 
 
-def _effects(entries: Sequence[e.Entry], start: int) -> list[str]:
+def _effects(entries: Sequence[e.Entry], start: int, told: Container[str]) -> list[str]:
     """The calls that may have changed something, so that the model does not make them again."""
     calls: dict[str, str] = {}
-    effects = []
+    effects: dict[str, str] = {}  # the latest word on each call
     for position, entry in enumerate(entries):
         match entry:
             case e.Replied(message=message):
@@ -103,14 +113,18 @@ def _effects(entries: Sequence[e.Entry], start: int) -> list[str]:
             case _ if position < start:
                 pass
             case e.Deferred():
-                effects.append(f"{calls[entry.id]}: sent to the background")
+                effects[entry.id] = f"{calls[entry.id]}: sent to the background"
             case e.Resolved(answer=answer):
                 found = "ran" if answer.happened else "did not happen"
-                effects.append(f"{calls.get(answer.id, entry.name)}: {found}")
+                effects[answer.id] = f"{calls.get(answer.id, entry.name)}: {found}"
+            case e.Settled(result=r) if r.id in told or r.id not in calls:
+                pass
             case e.Settled(result=r) if r.answer is not None and r.answer != r.output:
                 pass  # it only streamed a reply
-            case e.Settled(result=r) if r.id in calls and entry.started_at is not None:
-                effects.append(f"{calls[r.id]}: {'unfinished' if r.partial else r.status}")
-            case e.Settled(result=r) if r.id in calls and r.status == "ok":  # it was provided
-                effects.append(f"{calls[r.id]}: ok")
-    return effects
+            case e.Settled(result=r) if entry.started_at is not None:
+                effects[r.id] = f"{calls[r.id]}: {'unfinished' if r.partial else r.status}"
+            case e.Settled(result=r) if r.status == "ok":  # it was provided
+                effects[r.id] = f"{calls[r.id]}: ok"
+            case e.Settled(result=r):  # it never ran, even if it was sent to the background
+                effects.pop(r.id, None)
+    return list(effects.values())
