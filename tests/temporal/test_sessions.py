@@ -456,3 +456,15 @@ async def test_a_hand_off_a_question_and_a_resolution(working, remote):
         [unknown] = await agent.unresolved()
         assert (await remote.run(Resolve(unknown.id, "paid"), session="s")).reason == "accepted"
         assert await agent.unresolved() == []
+
+
+async def test_a_notice_that_came_during_a_takeover_is_answered_after_the_handback(
+    working, remote, workflow
+):
+    async with working("Hello") as agent:
+        await remote.run("Hi", session="s")
+        await agent.takeover("s", by="ana")
+        assert await remote.notify("The gate has changed", session="s") is None
+        await agent.handback("s")
+        await workflow.result()
+        assert (await agent.latest_turn("s")).number == 2

@@ -96,6 +96,7 @@ class TurnInfo(Record, frozen=True):
         due: When a sweep next has work here, in Unix seconds; 0 while something runs.
         deadline: When the next timer, reminder or expiry is, whatever runs meanwhile.
         owes_turn: A queued message, a notice or a background result has yet to be answered.
+        awaits_handback: A notice or a background result will be owed a turn after the handback.
         unattended: It answers only notices or background results, and was never resumed. So no
             caller may know how it ended.
         guarded: The agent that began it had input guards, which a plain `Sessions` does not run.
@@ -114,6 +115,7 @@ class TurnInfo(Record, frozen=True):
     owes_turn: bool = False
     unattended: bool = False
     guarded: bool = False
+    awaits_handback: bool = False
 
 
 def located(pending: Iterable[Pending], user: str, session: str) -> list[Pending]:

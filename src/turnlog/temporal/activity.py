@@ -28,6 +28,8 @@ from turnlog.tools.output import as_json
 
 logger = logging.getLogger("turnlog")
 
+HANDBACK_HEARTBEATS = 4  # a handback passes no workflow, so one looks for it this often
+
 _REFUSALS = (InvalidAnswer, InvalidInput, PendingCalls, UnknownSession)
 
 
@@ -158,12 +160,13 @@ class Attempt:
             return None
         if self._owes_retry and turn.unattended and _has_failed(turn.result):
             return await self._agent.now()
-        if turn.due is None:
+        if turn.due is None and not turn.awaits_handback:
             return None
         now = await self._agent.now()
         soon = now + self._order.heartbeat_seconds
-        if turn.due > now:
-            return turn.due
+        if turn.due is None or turn.due > now:
+            look = now + HANDBACK_HEARTBEATS * self._order.heartbeat_seconds
+            return min(turn.due or look, look) if turn.awaits_handback else turn.due
         if self._order.verb == "wake":  # what is due still could not be done, so do not hurry
             return min(turn.deadline, soon) if turn.deadline and turn.deadline > now else soon
         return now if turn.owes_turn else min(turn.deadline or soon, soon)

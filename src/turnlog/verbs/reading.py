@@ -124,6 +124,7 @@ class Reading(Connected):
                 {id: call.request.name for id, call in state.background.items()},
                 located(state.background_pending, user, session), state.due, state.deadline,
                 state.owes_turn, turn.unattended, state.guarded,
+                state.woken and state.operator is not None,
             )  # fmt: skip
 
     async def state(self, session: str, *, user: str = DEFAULT_USER) -> dict[str, Any]:
