@@ -1,11 +1,14 @@
 """POST requests to one URL over libcurl, with responses that are read as they arrive."""
 
 import asyncio
+import math
 import os
 import ssl
 import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import Context, copy_context
 from functools import cache
 from typing import cast
 from urllib.parse import quote, urlsplit
@@ -16,7 +19,10 @@ from turnlog.loops import background_loop, run_on
 
 CONNECT_SECONDS = 10
 IDLE_SECONDS = 15  # an older connection may have been dropped on the way, in silence
+LOOK_SECONDS = 0.25
 MAX_RESPONSE_BYTES = 2**31
+
+Start = Callable[[pycurl.Curl], asyncio.Future[pycurl.Curl]]
 
 _BUNDLE_BYTES = 2**16  # a larger file of certificates has all the public ones
 _LASTING = (pycurl.E_PEER_FAILED_VERIFICATION, pycurl.E_SSL_CACERT_BADFILE, pycurl.E_URL_MALFORMAT)
@@ -34,51 +40,63 @@ class Exchange:
     """One request and its response. Once that is whole, the exchange can serve another.
 
     Attributes:
-        has_ended: Whether `read` has no more to wait for.
+        deadline: The `time.monotonic()` past which `post` raises `TimeoutError`. It may be moved.
+        is_whole: Whether the latest response has come to its end.
     """
 
-    has_ended = False
-    _transfer: "asyncio.Future[pycurl.Curl]"
-    _waiter: asyncio.Future[None] | None = None
+    deadline = math.inf
+    is_whole = False
+    _transfer: asyncio.Future[pycurl.Curl]
+    _context: Context
+    _take: Callable[[bytes], object] | None = None
+    _failure: Exception | None = None
     _sent_headers: dict[str, str] | None = None
 
-    def __init__(self, options: dict[int, object], loop: asyncio.AbstractEventLoop) -> None:
-        self._loop = asyncio.get_running_loop()
+    def __init__(self, options: dict[int, object], start: Start, *, on_thread: bool) -> None:
+        self._loop, self._start = asyncio.get_running_loop(), start
         self._lines: list[bytes] = []
         self._chunks: list[bytes] = []
         self.curl = pycurl.Curl()
         for option, value in options.items():
             self.curl.setopt(option, value)
-        receive = self._receive if loop is self._loop else self._receive_from_thread
         self.curl.setopt(pycurl.HEADERFUNCTION, self._lines.append)
-        self.curl.setopt(pycurl.WRITEFUNCTION, receive)
+        self.curl.setopt(pycurl.WRITEFUNCTION, self._hand_over if on_thread else self._receive)
 
-    def begin(
-        self,
-        body: bytes,
-        headers: dict[str, str],
-        start: Callable[[pycurl.Curl], "asyncio.Future[pycurl.Curl]"],
+    async def post(
+        self, body: bytes, headers: dict[str, str], take: Callable[[bytes], object]
     ) -> None:
+        """Send a request, and give `take` the response's body, in as few pieces as it comes in.
+
+        Raises:
+            TransferError: It broke off. Whatever `take` raises ends it too, and is raised here.
+        """
         if headers is not self._sent_headers:
             # With nothing after its colon a header is left out, and with a semicolon it is empty.
             lines = [f"{name}: {value}" if value else f"{name};" for name, value in headers.items()]
             self.curl.setopt(pycurl.HTTPHEADER, [*lines, "Expect:"])
             self._sent_headers = headers
         self.curl.setopt(pycurl.POSTFIELDS, body)
-        self.has_ended, self._transfer = False, start(self.curl)
-        self._transfer.add_done_callback(self._ended)
+        self._lines.clear()
+        self.is_whole, self._take, self._context = False, take, copy_context()
+        self._transfer = self._start(self.curl)
+        try:
+            await self._transfer
+        except pycurl.error as error:
+            raise self._failure or self._broken(*cast(tuple[int, str], error.args)) from None
+        except asyncio.CancelledError:
+            if not self._failure or cast(asyncio.Task[object], asyncio.current_task()).cancelling():
+                raise
+        finally:
+            self._take = None
+        if self._failure:
+            raise self._failure
+        self.is_whole = True
+        self.curl.setopt(pycurl.POSTFIELDS, b"")  # or it would hold on to the conversation
 
-    async def read(self) -> bytes:
-        """All of the body that has arrived, waiting for some; or nothing at its end."""
-        while not self._chunks:
-            if self.has_ended:
-                self._check()
-                return b""
-            self._waiter = self._loop.create_future()
-            await self._waiter
-        data = b"".join(self._chunks)
-        self._chunks.clear()
-        return data
+    def fail(self, error: Exception) -> None:
+        """Hang up, and have `post` raise this."""
+        self._failure, self._take = self._failure or error, None
+        self._transfer.cancel()
 
     def head(self) -> tuple[int, dict[str, str]]:
         """The status, which is 0 until it is known, and the headers with names in lower case."""
@@ -91,78 +109,83 @@ class Exchange:
                 headers[name.lower()] = value.strip()
         return status if status >= 200 else 0, headers
 
-    def end(self) -> bool:
-        """Hang up if the response is not whole. Returns whether the exchange can be used again."""
-        self._transfer.cancel()
-        if not self.has_ended or self._transfer.cancelled() or self._transfer.exception():
-            return False
-        self._lines.clear()
-        self._chunks.clear()
-        self.curl.setopt(pycurl.POSTFIELDS, b"")  # or it would hold on to the conversation
-        return True
-
-    def _check(self) -> None:
-        try:
-            self._transfer.result()
-        except pycurl.error as error:
-            code, problem = cast(tuple[int, str], error.args)
-            if (refusal := self.curl.getinfo(pycurl.HTTP_CONNECTCODE)) >= 300:
-                self._lines.clear()  # they are the proxy's
-                problem = f"the proxy refused to connect: {refusal}"
-                raise TransferError(problem, retryable=refusal >= 500) from None
-            raise TransferError(problem, retryable=code not in _LASTING) from None
+    def _broken(self, code: int, problem: str) -> TransferError:
+        if (refusal := self.curl.getinfo(pycurl.HTTP_CONNECTCODE)) >= 300:
+            self._lines.clear()  # they are the proxy's
+            problem = f"the proxy refused to connect: {refusal}"
+            return TransferError(problem, retryable=refusal >= 500)
+        return TransferError(problem, retryable=code not in _LASTING)
 
     def _receive(self, chunk: bytes) -> None:
+        """All of one read's chunks come before `_deliver` runs, and that before `post` goes on."""
         if not self._chunks:
-            self._wake()
+            self._loop.call_soon(self._deliver, context=self._context)
         self._chunks.append(chunk)
 
-    def _receive_from_thread(self, chunk: bytes) -> None:
+    def _hand_over(self, chunk: bytes) -> None:
         self._loop.call_soon_threadsafe(self._receive, chunk)
 
-    def _ended(self, _: object) -> None:
-        """Only now, a pass after its future was done, has pycurl let go of the handle."""
-        self.has_ended = True
-        self._wake()
-
-    def _wake(self) -> None:
-        if self._waiter and not self._waiter.done():
-            self._waiter.set_result(None)
+    def _deliver(self) -> None:
+        data = b"".join(self._chunks)
+        self._chunks.clear()
+        try:
+            if self._take:
+                self._take(data)
+        except Exception as error:
+            self.fail(error)
 
 
 class Connections:
-    """One event loop's connections to a URL.
+    """One event loop's connections to a URL, of which it keeps at `most` so many.
 
-    A request on a kept connection that the server has just closed is sent again by libcurl.
+    A request on a kept connection that the server has just closed is sent again by libcurl. One
+    timer serves all deadlines, each to within `precision` seconds.
     """
 
-    def __init__(self, url: str, proxy: str | None, most: int) -> None:
-        self._options = _options(url, proxy)
+    _timer: asyncio.TimerHandle | None = None
+
+    def __init__(self, url: str, proxy: str | None, most: int, precision: float) -> None:
+        self._options, self._precision = _options(url, proxy), min(precision, LOOK_SECONDS)
         self._idle: list[Exchange] = []
+        self._busy: set[Exchange] = set()
         self._multi = pycurl.AsyncCurlMulti()
         self._multi.setopt(pycurl.M_MAXCONNECTS, most)
-        self._loop, self._start = asyncio.get_running_loop(), self._multi.add_handle
+        self._loop = self._socket_loop = asyncio.get_running_loop()
         if sys.platform == "win32":  # its usual loop cannot watch a socket
-            self._loop = background_loop("http", asyncio.SelectorEventLoop)
-            self._start = self._start_on_thread
+            self._socket_loop = background_loop("http", asyncio.SelectorEventLoop)
 
-    def post(self, body: bytes, headers: dict[str, str]) -> Exchange:
-        """Send a request. Call `release` afterwards."""
-        exchange = self._idle.pop() if self._idle else Exchange(self._options, self._loop)
-        exchange.begin(body, headers, self._start)
+    def exchange(self) -> Exchange:
+        """An exchange for one request, which is to be posted at once. Call `release` afterwards."""
+        exchange = self._idle.pop() if self._idle else self._new_exchange()
+        self._busy.add(exchange)
+        self._timer = self._timer or self._loop.call_later(self._precision, self._end_the_overdue)
         return exchange
 
     def release(self, exchange: Exchange) -> None:
-        if exchange.end():
+        self._busy.discard(exchange)
+        if exchange.is_whole:
             self._idle.append(exchange)
 
     async def aclose(self) -> None:
-        await run_on(self._loop, self._multi.aclose())
+        await run_on(self._socket_loop, self._multi.aclose())
         while self._idle:
             self._idle.pop().curl.close()
 
-    def _start_on_thread(self, curl: pycurl.Curl) -> "asyncio.Future[pycurl.Curl]":
-        performing = asyncio.run_coroutine_threadsafe(self._multi.perform(curl), self._loop)
+    def _end_the_overdue(self) -> None:
+        now, self._timer = time.monotonic(), None
+        for exchange in self._busy:
+            if exchange.deadline <= now:
+                exchange.fail(TimeoutError())
+        if self._busy:
+            self._timer = self._loop.call_later(self._precision, self._end_the_overdue)
+
+    def _new_exchange(self) -> Exchange:
+        on_thread = self._socket_loop is not self._loop
+        start = self._start_on_thread if on_thread else self._multi.add_handle
+        return Exchange(self._options, start, on_thread=on_thread)
+
+    def _start_on_thread(self, curl: pycurl.Curl) -> asyncio.Future[pycurl.Curl]:
+        performing = asyncio.run_coroutine_threadsafe(self._multi.perform(curl), self._socket_loop)
         return asyncio.wrap_future(performing)
 
 

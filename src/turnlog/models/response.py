@@ -1,0 +1,109 @@
+"""A provider's response, as it arrives: a stream of events, a whole reply in JSON, or an error."""
+
+import time
+from typing import Any
+
+from turnlog.errors import ModelError
+from turnlog.models.failures import failure, http_failure
+from turnlog.models.http import Exchange, TransferError
+from turnlog.models.reader import Reader
+from turnlog.models.sse import MAX_EVENT_BYTES, json_values
+
+LINGER_SECONDS = 0.5  # for the end after the last event: only then can the connection be reused
+MAX_ERROR_BYTES = 64 * 1024
+
+
+class Response:
+    """Gives a reader the events in an exchange's response. `timeout` limits a silence."""
+
+    _status = 0
+    _is_plain = False  # it is an error, or JSON, and so no stream
+    _has_events = False
+
+    def __init__(
+        self, exchange: Exchange, reader: Reader[Any], model_id: str, timeout: float
+    ) -> None:
+        self._exchange, self._reader, self._model_id = exchange, reader, model_id
+        self._events, self._timeout, self._sent_at = reader.events(), timeout, time.monotonic()
+        self._text = bytearray()  # all that has come before any event
+        exchange.deadline = self._sent_at + timeout
+
+    def take(self, data: bytes) -> None:
+        """Read more of the body, or raise the `ModelError` that it reports."""
+        if not self._has_events:
+            self._begin(data)
+            if self._is_plain:
+                return
+        self._read(self._events.feed(data))
+
+    def end(self, broken: TransferError | TimeoutError | None) -> None:
+        """Raise a `ModelError` unless the reader has had a whole reply."""
+        if self._reader.done:
+            return
+        self._read_head()
+        if self._status not in (0, 200):  # that says what kind of error it is, even if cut off
+            raise self._http_failure()
+        if isinstance(broken, TransferError):
+            raise ModelError(str(broken), retryable=broken.retryable)
+        if broken:
+            raise ModelError(f"nothing arrived for {self._timeout:g} seconds")
+        if self._is_plain:
+            self._read_whole()
+            return
+        self._read(self._events.close())
+        if not self._has_events:
+            raise self._holds_no("events")
+        if not (self._reader.done or self._reader.finish):
+            raise ModelError("the stream ended before the reply did")
+
+    def _begin(self, data: bytes) -> None:
+        self._read_head()
+        self._reader.first_chunk = time.monotonic() - self._sent_at
+        if not (self._is_plain or self._text.strip()):
+            self._is_plain = self._status != 200 or _is_json(data)
+        self._text += data if self._is_plain else data[: MAX_ERROR_BYTES - len(self._text)]
+        if self._status != 200 and len(self._text) >= MAX_ERROR_BYTES:
+            raise self._http_failure()
+        if len(self._text) > MAX_EVENT_BYTES:
+            raise ModelError(f"the response is over {MAX_EVENT_BYTES} bytes long", retryable=False)
+
+    def _read_head(self) -> None:
+        if not self._status:
+            self._status, self._reader.headers = self._exchange.head()
+
+    def _read(self, events: list[Any]) -> None:
+        reader, exchange = self._reader, self._exchange
+        if events:
+            self._has_events = True
+            reader.feed(events)
+        if self._events.error is not None:
+            raise failure(self._events.error, provider=self._model_id)
+        if reader.done or (self._events.done and self._has_events):
+            reader.done = True
+            exchange.deadline = min(exchange.deadline, time.monotonic() + LINGER_SECONDS)
+        elif events and reader.advanced:
+            exchange.deadline = time.monotonic() + self._timeout
+
+    def _read_whole(self) -> None:
+        """Some gateways ignore `stream`, and answer with the whole reply as plain JSON."""
+        reader = self._reader
+        try:
+            for value in json_values(self._text.decode("utf-8-sig", "replace")):
+                reader.feed_whole(value)
+        except (ValueError, RecursionError):
+            reader.finish, reader.done = None, False
+        if not reader.finish:
+            raise self._holds_no("reply")
+
+    def _http_failure(self) -> ModelError:
+        text = bytes(self._text[:MAX_ERROR_BYTES])
+        return http_failure(self._status, self._reader.headers, text, self._model_id)
+
+    def _holds_no(self, what: str) -> ModelError:
+        error = failure(bytes(self._text[:MAX_ERROR_BYTES]), provider=self._model_id)
+        error.message = f"the response holds no {what}: {error.message}"
+        return error
+
+
+def _is_json(data: bytes) -> bool:
+    return data.lstrip(b"\xef\xbb\xbf \t\r\n")[:1] in (b"{", b"[")
