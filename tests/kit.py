@@ -1,9 +1,10 @@
 """What the core's tests share: a shop with a ledger, a gate to hold work at, and a faulty store."""
 
 import asyncio
-from contextlib import aclosing
+from contextlib import aclosing, asynccontextmanager
+from unittest.mock import patch
 
-from turnlog import Agent, Conflict, Context, Store, StoreError, tool
+from turnlog import Agent, Conflict, Context, Key, Store, StoreError, tool
 from turnlog.stores import MemoryStore
 from turnlog.testing import ScriptedModel
 
@@ -34,6 +35,23 @@ async def until(agent, kind, session="s", **where):
     """The session's first event of this kind, once there is one."""
     async with aclosing(agent.follow(session, **where)) as events:
         return await anext(event async for event in events if event.type == kind)
+
+
+@asynccontextmanager
+async def held_elsewhere(agent, session, user):
+    """Another process has the session's lease, until a message has been queued behind it."""
+    store, key, append = agent.store, Key(user, session), agent.store.append
+
+    async def append_and_release(where, batch):
+        stored = await append(where, batch)
+        if where != key:  # its inbox
+            await store.renew(key, "elsewhere", 0)
+        return stored
+
+    while not await store.lease(key, "elsewhere", 60):
+        await asyncio.sleep(0)
+    with patch.object(store, "append", append_and_release):
+        yield
 
 
 def standing_text(events):

@@ -13,7 +13,7 @@ from a2a.client import ClientConfig, create_client
 from a2a.utils import errors
 from google.protobuf.json_format import MessageToDict, ParseDict
 
-from tests.kit import Shop, agent_of, results_of, statuses
+from tests.kit import Shop, agent_of, held_elsewhere, results_of, statuses
 from tests.server.dictated import Dictated
 from tests.server.live import by_header, served
 from turnlog import Context, Gate, Media, Middleware, ModelError, tool
@@ -322,6 +322,40 @@ async def test_a_failure_is_a_failed_task_and_what_begins_no_turn_gets_a_message
     assert (await peer.send("Help", contextId="s"))["metadata"] == {"reason": "taken_over"}
     await agent.append("Ann here", **AT, by="ann")
     assert (await peer.get(task))["history"][-1]["metadata"] == {"by": "ann"}
+
+
+async def test_a_message_queued_during_a_takeover_is_no_task(serve, peer_of):
+    agent, client = await serve("Hello", app=ON)
+    peer = await peer_of(client)
+    await peer.send("Hi", contextId="s")
+    await agent.takeover(**AT, by="ann")
+    async with held_elsewhere(agent, **AT):
+        assert (await peer.send("Help", contextId="s"))["metadata"] == {"reason": "taken_over"}
+
+
+async def test_during_a_takeover_text_answers_the_users_question_and_denies_nothing(serve, peer_of):
+    @tool(resumable=True)
+    async def book(ctx: Context) -> str:
+        return await ctx.input("Which seat?")
+
+    agent, client = await serve(call("book"), tools=[book], app=ON)
+    peer = await peer_of(client)
+    task = await peer.send("Book", contextId="s")
+    await agent.takeover(**AT, by="ann")
+    assert (await peer.send("Help", contextId="s"))["metadata"] == {"reason": "taken_over"}
+    await peer.send("12A", taskId=task["id"])
+    assert [result.output for result in await results_of(agent, **AT)] == ["12A"]
+    assert len(agent.model.requests) == 1
+
+
+async def test_two_tenants_users_of_one_name_may_send_the_same_first_message(serve, connect):
+    def by_tenant(request):
+        return Caller("mei", scope={"tenant": request.headers["x-user"]})
+
+    _, client = await serve("One", "Two", app=ON | {"authenticate": by_tenant})
+    peers = [await connect(client, tenant) for tenant in ("acme", "globex")]
+    tasks = [await peer.send("Hi", messageId="m") for peer in peers * 2]
+    assert [reply(task) for task in tasks] == ["One", "Two", "One", "Two"]
 
 
 async def test_tasks_are_listed_latest_first_in_pages(serve, connect):

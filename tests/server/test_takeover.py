@@ -2,7 +2,7 @@
 
 import asyncio
 
-from tests.kit import Gate, agent_of
+from tests.kit import Gate, agent_of, held_elsewhere
 from tests.server.agui.tabs import post
 from tests.server.live import agui_input, by_header, served
 from turnlog import Middleware
@@ -89,7 +89,7 @@ async def test_a_wait_keeps_until_the_hand_back(shop):
         await client.post(f"{S}/messages", {"text": "well?"})
         assert (await client.post(f"{S}/answers", approval, 409))["error"]["code"] == "taken_over"
         assert (await client.post(f"{S}/continue", None, 409))["error"]["code"] == "taken_over"
-        await client.post(f"{S}/handback")
+        await client.post(f"{S}/handback", {"force": True})
         assert (await client.post(f"{S}/answers", approval))["result"]["text"] == "paid"
 
 
@@ -125,3 +125,26 @@ async def test_a_wait_that_expires_during_a_takeover_wakes_the_model_by_no_route
         await mei.post(f"{S}/continue", None, 409)
         await mei.post(f"{S}/messages", {"text": "well?", "wait": True})
     assert (len(agent.model.requests), shop.ran) == (1, [])
+
+
+async def test_another_operator_may_reply_but_hands_back_only_by_force():
+    await (agent := agent_of("hi")).run("hello", session="s", user="mei")
+    await agent.takeover("s", user="mei", by="ann")
+    async with serving(agent) as client:
+        boss = client.of("boss")
+        await boss.post(f"{S}/replies?user=mei", {"text": "Me too"})
+        assert (await boss.post(f"{S}/handback?user=mei", None, 409))["error"][
+            "code"
+        ] == "taken_over"
+        assert (await boss.get(f"{S}?user=mei"))["operator"] == "ann"
+        await boss.post(f"{S}/handback?user=mei", {"force": True})
+        assert (await boss.get(f"{S}?user=mei"))["operator"] is None
+    assert (await said(agent))[-1] == ("Me too", "boss")
+
+
+async def test_a_message_that_is_queued_during_a_takeover_is_promised_no_turn():
+    await (agent := agent_of("hi")).run("hello", session="s", user="mei")
+    await agent.takeover("s", user="mei", by="ann")
+    async with serving(agent) as client, held_elsewhere(agent, "s", "mei"):
+        accepted = await client.of("mei").post(f"{S}/messages", {"text": "well?"})
+    assert (accepted["queued"], accepted["turn"]) == (True, None)

@@ -65,7 +65,7 @@ class Service:
     ) -> AsyncGenerator[list[Event], None]:
         """`agent.stream` for a caller, in batches of raw events. Leaving it never ends the turn.
 
-        While an operator has the session, messages are stored, and there is no batch.
+        While an operator has the session, messages are stored, and no event ends the run.
         """
         caller, session = view.caller, options["session"]
         assert session is not None
@@ -106,12 +106,13 @@ class Service:
         shared = SharedRun(self.drafts, self.store, key)
         failure: HTTPError | None = _shutting_down()  # nothing else cancels a run
         try:
-            stream, began = self.agent.stream(*inputs, **options), False
+            stream = self.agent.stream(*inputs, **options)
             async for first in stream:
                 batch = [first, *stream.ready()]
                 shared.note(batch)
-                began = began or any(map(_is_of_a_turn, batch))
-                if began:
+                if _is_kept_for_an_operator(batch[-1]):
+                    batch.pop()
+                if batch:
                     await relay.give(batch)
             failure = None
         except Exception as error:
@@ -192,10 +193,8 @@ class SharedRun:
         self.writing = asyncio.create_task(DraftWriter(self._store, self._key, self._own).run())
 
 
-def _is_of_a_turn(event: Event) -> bool:
-    if event.type == "turn_finished":
-        return event.result.reason != "taken_over"
-    return event.type not in ("message", "unscheduled")
+def _is_kept_for_an_operator(event: Event) -> bool:
+    return event.type == "turn_finished" and event.result.reason == "taken_over"
 
 
 def _shutting_down() -> HTTPError:

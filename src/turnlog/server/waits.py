@@ -20,7 +20,7 @@ async def live_waits(sessions: Sessions, waits: Sequence[Pending]) -> list[Pendi
 
 async def own_waits(sessions: Sessions, view: View, waits: Sequence[Pending]) -> list[Pending]:
     """Those that the caller could answer now."""
-    return await live_waits(sessions, [wait for wait in waits if view.may_answer(wait)])
+    return await live_waits(sessions, [wait for wait in waits if view.is_answerable(wait)])
 
 
 def passed_over(waits: Iterable[Pending], answers: Iterable[Answer]) -> list[Answer]:

@@ -13,6 +13,7 @@ from turnlog.server.a2a.errors import Code, no_push, refusal
 from turnlog.server.a2a.request import SendParams
 from turnlog.server.a2a.tasks import Task, message_json
 from turnlog.server.a2a.updates import Updates
+from turnlog.server.access import Caller
 from turnlog.server.connection import Connection
 from turnlog.server.edits import key_of
 from turnlog.server.errors import HTTPError
@@ -38,6 +39,7 @@ class Sending:
         self.task: Task | None = None
         self._updates: Updates | None = None
         self._result: Result[Any] | None = None
+        self._has_turn = False
         try:
             service.agent.model.check([self._said] if self._said else [])
         except InvalidInput as error:
@@ -72,7 +74,7 @@ class Sending:
         if not message.context_id and self._answers:
             raise InvalidInput("Answers need a taskId or a contextId.")
         # A first message names its own context, so that sending it again finds the same task.
-        session = message.context_id or f"a2a_{sha256(to_json(self._said)).hexdigest()[:32]}"
+        session = message.context_id or _context_for(self._said, self._connection.caller)
         context = Context(session, self._connection, self._service)
         await context.read()
         if not message.context_id and _has_moved_on(context):
@@ -92,14 +94,15 @@ class Sending:
 
     async def _inputs(self, context: Context, named: Task | None) -> list[Message | Answer]:
         said, answers = self._said, self._answers
-        if said is None or context.turn.operator:
-            return [said] if said else [*answers]
+        if said is None:
+            return [*answers]
         waits = await own_waits(self._service.agent, context.view, context.turn.pending)
         is_text = not any(isinstance(block, Media) for block in said.content)
         is_asked = named and len(waits) == 1 and waits[0].kind != "approval"
         if is_asked and is_text and not answers:
             return [Provide(waits[0].id, _value_in(said.text, waits[0]), message_id=said.id)]
-        return [*answers, *passed_over(waits, answers), said]
+        denials = [] if context.turn.operator else passed_over(waits, answers)
+        return [*answers, *denials, said]
 
     async def _run(
         self, context: Context, inputs: Sequence[Message | Answer], live: bool
@@ -142,14 +145,15 @@ class Sending:
     def _begun_by(self, event: ev.Event, context: Context) -> Task | None:
         """The task, once it has the inputs."""
         task = context.tasks.current
+        self._has_turn |= isinstance(event, ev.TurnStarted | ev.TurnResumed)
         if self._said:
-            return task if task and self._said.id in task.messages else None
+            return task if self._has_turn and task and self._said.id in task.messages else None
         return task if isinstance(event, ev.TurnResumed) else None
 
     async def _ran_elsewhere(self, context: Context, is_queued: bool) -> Results:
         """The inputs were queued, had before, blocked, for the background, or for an operator."""
         result, task = self._result, None
-        if is_queued:
+        if is_queued and not context.turn.operator:
             await context.wait(lambda: self._had_it(context, None))
             task = self._had_it(context, None)
         elif result and result.turn:
@@ -176,6 +180,12 @@ class Sending:
                 yield batch
         if task.turn not in context.tasks and (taker := self._had_it(context, None)):
             self.task = taker
+
+
+def _context_for(first: Message | None, caller: Caller) -> str:
+    """Users of one name share their sessions' names, so the name depends on the scope too."""
+    scope = sorted((caller.scope or {}).items())
+    return f"a2a_{sha256(to_json([first, scope])).hexdigest()[:32]}"
 
 
 def _has_moved_on(context: Context) -> bool:

@@ -91,7 +91,7 @@ class _Receipt:
                 self.accepted = Accepted(event.session, event.turn, _before(event))
                 self.begun = True
             elif isinstance(event, ev.TurnFinished):  # or of a turn that this input ended
-                if event.result.reason in ("accepted", "taken_over"):
+                if event.result.reason == "accepted":
                     self.accepted = Accepted(event.session, None, self._first)
                 elif not self.begun:
                     self.accepted = Accepted(event.session, event.result.turn, _before(event))
@@ -163,7 +163,8 @@ async def _accepted_before(call: Call, message: Message) -> Accepted | None:
 async def _place_of(call: Call, message: Message, *, queued: bool) -> Accepted | None:
     """Where a message stands among recent events. One that is `queued` may be in the inbox yet."""
     head = await call.agent.head(**call.where)
-    next_turn = (await call.agent.latest_turn(**call.where)).number + 1
+    latest = await call.agent.latest_turn(**call.where)
+    next_turn = None if latest.operator else latest.number + 1
     session, begun = call.key.session, None
     found = Accepted(session, next_turn, (head + 1) * STRIDE - 1, queued=True) if queued else None
     for event in await call.agent.events(**call.where, after=max(head - RECENT * ev.SEQ_STRIDE, 0)):
@@ -356,12 +357,15 @@ async def reply(call: Call, body: Words) -> None:
 
 
 @operations.at("POST", "/sessions/{session}/handback", 204)
-async def hand_back(call: Call) -> None:
+async def hand_back(call: Call, body: Taking) -> None:
     """Give a session back to the agent. Operators only.
 
     It answers a user who spoke last, and the notices and results that came meanwhile.
     """
     call.require_operator("hand a session back")
+    holder = (await call.agent.latest_turn(**call.where)).operator
+    if holder and holder != call.caller.user and not body.force:
+        raise TakenOver(holder)
     await call.agent.handback(**call.where)
     turn = await call.agent.latest_turn(**call.where)
     messages = await call.agent.history(**call.where)
