@@ -1,10 +1,20 @@
 """Editing a message, or asking it again: what that takes back, and how it is done only once."""
 
 from itertools import dropwhile
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from turnlog import Message
+from turnlog.server.errors import HTTPError
 from turnlog.server.thread import Line, Thread
+
+_REFUSALS = {
+    "operator": "This message cannot be sent anew. "
+    "It was sent to an operator, or one has replied since.",
+    "mid_turn": "This message cannot be sent anew. "
+    "It came in the middle of a turn. Edit the message that began that turn.",
+    "unasked": "This cannot be regenerated. "
+    "It would take back a reply whose turn did not begin with a message of yours.",
+}
 
 
 class Edit(NamedTuple):
@@ -21,14 +31,25 @@ class Edit(NamedTuple):
 
 
 def edit_of(log: Thread, place: int, messages: list[Message]) -> Edit | None:
-    """Put messages in the place of a line and all that follows. Not of one from between turns."""
+    """Put messages in the place of a line and all that follows. Not of one from between turns.
+
+    It is refused if calls from before that line would go too, unless they were denied by then.
+    """
     line = log.lines[place]
     if line.turn is None:
         return None
     earlier = [each.message for each in log.lines[:place] if each.turn == line.turn]
+    denied = {r.id for message in earlier for r in message.results if r.status == "denied"}
+    if any(call.id not in denied for message in earlier for call in message.calls):
+        raise not_editable("mid_turn")
     kept = [message for message in earlier if message.role == "user"]
     key = key_of(messages[0], log.rewound | {line.message.id: line})
     return Edit(line.turn, [*kept, *messages], key, len(kept) < len(earlier))
+
+
+def not_editable(why: Literal["operator", "mid_turn", "unasked"]) -> HTTPError:
+    """The error for an edit or a regeneration that would take back more than was asked for."""
+    return HTTPError(409, "not_editable", _REFUSALS[why])
 
 
 def key_of(message: Message, rewound: dict[str, Line]) -> str:

@@ -2,6 +2,8 @@
 
 import asyncio
 
+import pytest
+
 from tests.kit import Gate, agent_of, until
 from tests.server.agui.tabs import resolved, user
 from turnlog import Context, tool
@@ -81,3 +83,22 @@ async def test_a_burst_gets_one_reply_in_every_tab(chat):
     assert tab.chat == ["a", "One"]
     assert [each.chat for each in tabs[1:]] == [["a", "One", "b", "c", "Two"]] * 3
     assert len(agent.model.requests) == 2
+
+
+@pytest.mark.parametrize("keep", [-1, 1], ids=["the reply alone", "back to the question"])
+@pytest.mark.parametrize("cause", ["result", "notice"])
+async def test_regenerating_a_reply_to_news_runs_no_earlier_turn(chat, shop, cause, keep):
+    crawl = tool(shop.slow, name="crawl", background=True)
+    calls = [call("lookup"), call("crawl")] if cause == "result" else [call("lookup")]
+    agent, tab = await chat(calls, "Paid", "News", tools=[crawl], name="mei")
+    await tab.say("Pay")
+    head = await agent.head(**AT)
+    shop.gate.opened.set()
+    if cause == "notice":
+        await agent.notify("It is late.", **AT)
+    await until(agent, "turn_finished", **AT, after=head)
+    await tab.run()
+    before = await agent.events(**AT)
+    del tab.messages[keep:]
+    assert (await tab.run()).error == "not_editable"
+    assert (tab.chat, await agent.events(**AT)) == (["Pay", "Paid", "News"], before)

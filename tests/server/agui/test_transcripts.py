@@ -6,9 +6,9 @@ import random
 
 import pytest
 
-from tests.kit import Gate, Process, statuses
+from tests.kit import Gate, Process, held_elsewhere, statuses
 from tests.server.agui.tabs import CONFIRM, Tab, post, result, user
-from turnlog import Middleware, ModelError, Redact
+from turnlog import Approve, Middleware, ModelError, Redact
 from turnlog.testing import call
 
 LOST = ModelError("lost")
@@ -204,6 +204,40 @@ async def test_an_edit_cancels_the_turn_that_it_replaces(chat, same_id):
     assert "U2" not in asked(agent)
 
 
+@pytest.mark.parametrize("same_id", [True, False])
+async def test_an_edit_from_the_middle_of_a_turn_leaves_its_wait(chat, same_id):
+    agent, tab = await chat(call("refund", cents=5), name="mei")
+    await tab.say("Refund")
+    await tab.say("Helo")
+    before = await agent.events("s", user="mei")
+    tab.messages = [message for message in tab.messages if message["role"] != "activity"]
+    tab.messages[-1] = user("Hello", same_id and tab.messages[-1]["id"])
+    assert (await tab.run()).error == "not_editable"
+    assert (tab.chat, await agent.events("s", user="mei")) == (["Refund", "Helo"], before)
+    assert tab.messages[-1]["role"] == "activity"
+
+
+async def test_the_reply_to_a_held_message_is_not_regenerated(chat, shop):
+    agent, tab = await chat(call("refund", cents=5), "Paid", name="mei")
+    await tab.say("Refund")
+    await tab.say("Hello")
+    [wait] = await agent.pending("s", user="mei")
+    await agent.run(Approve(wait.id), session="s", user="mei")
+    await tab.run()
+    tab.messages.pop()
+    assert (await tab.run()).error == "not_editable"
+    assert (tab.chat, shop.ran) == (["Refund", "Hello", "Paid"], ["refund 5"])
+
+
+async def test_the_reply_to_a_message_that_came_with_a_denial_is_regenerated(chat):
+    _, tab = await chat(call("refund", cents=5), "Fine", "Very well")
+    await tab.say("Refund")
+    await tab.say("No", resume=[{"interruptId": tab.interrupts[0]["id"], "status": "cancelled"}])
+    tab.messages.pop()
+    await tab.run()
+    assert tab.chat == ["Refund", "No", "Very well"]
+
+
 async def test_a_message_that_failed_can_be_edited(chat):
     agent, tab = await chat("A1", ModelError("no", "filtered"), "A2")
     await tab.say("U1")
@@ -271,6 +305,15 @@ async def test_while_an_operator_has_the_session_messages_are_kept_for_them(two_
     tab.messages[2:] = [user("Edited", tab.messages[2]["id"])]
     await tab.run()
     assert tab.chat == ["U1", "A1", "U2", "A2", "Human here", "Hello"]
+
+
+async def test_a_message_queued_during_a_takeover_shows_what_came_before_it(two_turns):
+    agent, tab = await two_turns(name="mei")
+    await agent.takeover("s", user="mei", by="ann")
+    await agent.append("Ann here", session="s", user="mei", by="ann")
+    async with held_elsewhere(agent, "s", "mei"):
+        assert (await tab.say("Hello")).outcome == {"type": "success"}
+    assert [message["content"] for message in tab.messages[4:]] == ["Ann here", "Hello"]
 
 
 async def test_a_thread_belongs_to_its_user(two_turns, driver):

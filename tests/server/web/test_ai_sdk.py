@@ -8,7 +8,7 @@ from itertools import count
 import pytest
 
 from tests.kit import Gate as Door
-from tests.kit import agent_of, results_of, statuses
+from tests.kit import agent_of, held_elsewhere, results_of, statuses, until
 from tests.server.dictated import Dictated
 from tests.server.web.node import Remote
 from turnlog import (
@@ -247,6 +247,35 @@ async def test_a_message_from_the_middle_of_a_turn_is_not_edited(serve, page):
     await tab.agrees_with_the_log()
     assert (await tab.do("await chat.regenerate()")).error.startswith("This message cannot be")
     assert len(await agent.pending(**AT)) == 1
+
+
+@pytest.mark.parametrize("which", ["{ messageId: chat.messages.at(-1).id }", ""])
+@pytest.mark.parametrize("taken_over", [False, True])
+async def test_a_reply_that_no_message_began_is_not_regenerated(serve, page, which, taken_over):
+    agent, client = await serve("a1", "News")
+    tab = await (await page(client)).do(SAY, "q1")
+    head = await agent.head(**AT)
+    if taken_over:
+        await agent.takeover(**AT, by="boss")
+        await tab.do(SAY, "q2")
+        await client.of("boss").post("/api/sessions/s/handback?user=mei")
+    else:
+        await agent.notify("It is late.", **AT)
+    await until(agent, "turn_finished", **AT, after=head)
+    before, shown = await agent.events(**AT), (await tab.load()).messages
+    await tab.do(f"await chat.regenerate({which})")
+    assert tab.error.startswith("This cannot be regenerated.")
+    assert (tab.messages, await agent.events(**AT)) == (shown[:-1], before)
+
+
+async def test_a_message_queued_during_a_takeover_is_not_called_blocked(serve, page):
+    agent, client = await serve("a1")
+    tab = await (await page(client)).do(SAY, "q1")
+    await agent.takeover(**AT, by="ann")
+    async with held_elsewhere(agent, **AT):
+        await tab.do(SAY, "There?")
+    assert (tab.error, tab.words) == (None, ["q1", "a1", "There?"])
+    assert (await tab.load()).words == ["q1", "a1", "There?"]
 
 
 async def test_a_message_sent_while_a_turn_runs_is_answered_after_it(serve, page, shop):

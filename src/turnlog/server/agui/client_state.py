@@ -96,6 +96,10 @@ class ClientState:
         self.buffer.held, self.buffer.stale = {message["id"] for message in messages}, False
         self.last, self._misplaced = log.last, set()
 
+    def show_statuses(self, waits: Waits) -> None:
+        """Show the waits that are no interrupts. A snapshot takes them down."""
+        self.buffer.out.append(waits.status_frames())
+
     def mark(self) -> None:
         """Note in the client's state how far it has been shown, which it will send back."""
         if self.last is None or self.last == self._marked:
@@ -110,7 +114,7 @@ class ClientState:
     def finish(self, result: Result[Any] | None, waits: Waits, usage: Usage | None) -> None:
         """End the run."""
         self.encoder.close([interrupt_id(wait) for wait in waits.interrupts])
-        self.buffer.out.append(waits.status_frames())
+        self.show_statuses(waits)
         self.mark()
         cancelled = result is not None and result.reason == "cancelled"
         self.buffer.out.append(

@@ -96,10 +96,12 @@ class Exchange:
                     yield chunk
         except Exception as error:
             refusal = http_error_of(error)
-            is_bad = refusal.code in ("invalid_input", "too_large")
+            is_bad = refusal.code in ("invalid_input", "too_large", "not_editable")
             if is_bad or (refusal.code == "internal" and not client.began):
                 with suppress(TurnlogError):  # left in the client, the message would fail each time
                     await self._snapshot()
+                    if not client.began:
+                        client.show_statuses(await self._waits(self._pending))
             client.fail(refusal)
         yield client.flush()
 
@@ -165,9 +167,9 @@ class Exchange:
         yield client.flush()
         async with aclosing(run) as batches:
             async for batch in batches:
-                is_first, first = not client.began, batch[0]
-                if is_first and isinstance(first, ev.DurableEvent) and not intent.rewind:
-                    buffer.stale |= first.seq > client.seq + ev.SEQ_STRIDE  # others came between
+                if (is_first := not client.began) and not intent.rewind:
+                    stored = (e.seq for e in batch if isinstance(e, ev.DurableEvent) and e.seq)
+                    buffer.stale |= next(stored, 0) > client.seq + ev.SEQ_STRIDE  # others between
                 client.show(self._after_rewind(batch) if intent.rewind else batch, self._view)
                 if buffer.stale and client.began:
                     await self._snapshot()

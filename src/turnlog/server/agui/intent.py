@@ -2,11 +2,12 @@
 
 import re
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from turnlog import Answer, InvalidAnswer, InvalidInput, Message, Pending, Provide
 from turnlog.server.agui.request import ClientMessage, Resume, RunInput
 from turnlog.server.agui.waits import Waits, answer_of, interrupt_id
-from turnlog.server.edits import edit_of, key_of, undoes_an_operator
+from turnlog.server.edits import edit_of, key_of, not_editable, undoes_an_operator
 from turnlog.server.errors import HTTPError
 from turnlog.server.policy import not_theirs
 from turnlog.server.thread import Thread, result_id
@@ -155,19 +156,22 @@ def _redo(
     last = len(log.lines) - 1
     seen = last if request.asks_to_rewind else log.places.get(request.seen or "", -1)
     asked = [place for place, line in enumerate(log.lines) if line.message.role == "user"]
-    if not asked or anchor == last:
-        return None
     if new:
         replaced = next((place for place in asked if place > anchor), None)
         if replaced is None:
             return None
         unmarked = request.seen is None and _branches(tail, log, anchor, replaced, new)
         return _from(log, replaced, anchor, new) if unmarked or seen >= asked[-1] else None
+    dropped = takewhile(lambda line: line.message.role != "user", log.lines[anchor + 1 :])
+    turns = [line.turn for line in dropped if line.message.role == "assistant"]
+    if not turns or turns[0] is None:
+        return None
+    if seen < last and not (request.seen is None and _goes_back(request, log, anchor, asked)):
+        return None
     again = max((place for place in asked if place <= anchor), default=None)
-    if again is None or log.lines[anchor + 1].message.role == "user":
-        return None
-    if seen < last and not (request.seen is None and _goes_back(request, log, again, asked)):
-        return None
+    # Most clients cut back to the question, whichever of the replies to it was chosen.
+    if again is None or any(turn not in (None, log.lines[again].turn) for turn in turns):
+        raise not_editable("unasked")
     question = log.lines[again].message
     held = any(message.id == question.id for message in request.messages)
     return _from(log, again, anchor, [question]) if held else None
@@ -176,7 +180,7 @@ def _redo(
 def _goes_back(request: RunInput, log: Thread, again: int, asked: list[int]) -> bool:
     """Whether a whole transcript ends at an earlier question. A retry would end at the latest."""
     return (
-        asked[0] < again < asked[-1]
+        again in asked[1:-1]
         and request.conversation[-1].role == "user"
         and any(message.role == "assistant" for message in request.conversation)
         and log.is_idle
@@ -193,12 +197,13 @@ def _branches(
     a turn that is still open or an operator's words, which the client need never have seen.
     """
     said = [message for message in tail[1:] if message.role == "user"]
+    begun = {None, *(line.turn for line in log.lines[anchor:replaced])}
     return (
         any(message.role == "assistant" for message in tail)
         and len(said) == len(new)
         and new[0].id not in log.rewound
         and log.is_idle
-        and all(line.turn not in (None, log.lines[anchor].turn) for line in log.lines[replaced:])
+        and all(line.turn not in begun for line in log.lines[replaced:])
     )
 
 

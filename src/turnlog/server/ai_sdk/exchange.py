@@ -23,7 +23,7 @@ from turnlog.server.ai_sdk.request import ChatRequest
 from turnlog.server.ai_sdk.transcript import Transcript, UIMessage
 from turnlog.server.client_tools import ClientTool, tools_for
 from turnlog.server.connection import Connection
-from turnlog.server.edits import edit_of, key_of, undoes_an_operator
+from turnlog.server.edits import edit_of, key_of, not_editable, undoes_an_operator
 from turnlog.server.errors import HTTPError, Json, turn_failed
 from turnlog.server.following import Follower
 from turnlog.server.relay import ends_a_run
@@ -97,6 +97,8 @@ class Exchange:
         """What to do for a posted request."""
         subject = request.subject
         if subject.role == "assistant":
+            if request.trigger == "regenerate-message":  # of a reply that follows another
+                raise not_editable("unasked")
             return await self._plan_answers(request)
         if subject.role != "user":
             raise InvalidInput("The last message must be the user's, or a reply with answers.")
@@ -138,6 +140,8 @@ class Exchange:
         if line.message.role != "user":
             raise InvalidInput(f"The id {message.id!r:.80} belongs to a reply.")
         replies = self._replies_to(message)
+        if request.trigger == "regenerate-message" and not replies and _precedes_a_reply(log, line):
+            raise not_editable("unasked")
         edits = request.message_id == message.id and is_edit(message, line.message)
         if not (edits or await self._regenerates(request, replies, line)):
             return self._catch_up(replies, line.turn)
@@ -145,11 +149,9 @@ class Exchange:
             raise TakenOver(self._turn.operator)
         edit = edit_of(log, place, [message if edits else line.message])
         if edit is None or (undoes_an_operator(log, edit.turn) and not self._view.caller.operator):
-            why = "It was sent to an operator, or one has replied since."
-            raise HTTPError(409, "not_editable", f"This message cannot be sent anew. {why}")
+            raise not_editable("operator")
         if edit.takes_more:  # replies above it, which the client would go on showing
-            why = "It came in the middle of a turn. Edit the message that began that turn."
-            raise HTTPError(409, "not_editable", f"This message cannot be sent anew. {why}")
+            raise not_editable("mid_turn")
         self._encoder = ChunkEncoder(Transcript(self._view), Projection())
         return self._send(message, edit.messages, key=edit.key, rewind=edit.turn)
 
@@ -344,6 +346,13 @@ class Exchange:
         place = next((n for n, each in enumerate(messages) if each.id == message.id), None)
         later = [] if place is None else messages[place:]
         return [m for m in later if m.id.startswith("reply:") and m.turn == later[0].turn]
+
+
+def _precedes_a_reply(log: Thread, line: Line) -> bool:
+    """Whether the next to speak after this line was the agent or an operator, in another turn."""
+    later = log.lines[log.places[line.message.id] + 1 :]
+    said = next((each for each in later if each.message.role != "tool"), line)
+    return said.message.role == "assistant" and said.turn != line.turn
 
 
 def _has_moved_on(log: Thread, line: Line) -> bool:
