@@ -89,7 +89,7 @@ async def test_a_wait_keeps_until_the_hand_back(shop):
         await client.post(f"{S}/messages", {"text": "well?"})
         assert (await client.post(f"{S}/answers", approval, 409))["error"]["code"] == "taken_over"
         assert (await client.post(f"{S}/continue", None, 409))["error"]["code"] == "taken_over"
-        await client.post(f"{S}/handback", {"force": True})
+        await client.post(f"{S}/handback")
         assert (await client.post(f"{S}/answers", approval))["result"]["text"] == "paid"
 
 
@@ -127,17 +127,14 @@ async def test_a_wait_that_expires_during_a_takeover_wakes_the_model_by_no_route
     assert (len(agent.model.requests), shop.ran) == (1, [])
 
 
-async def test_another_operator_may_reply_but_hands_back_only_by_force():
+async def test_another_operator_may_reply_and_hand_back():
     await (agent := agent_of("hi")).run("hello", session="s", user="mei")
     await agent.takeover("s", user="mei", by="ann")
     async with serving(agent) as client:
         boss = client.of("boss")
         await boss.post(f"{S}/replies?user=mei", {"text": "Me too"})
-        assert (await boss.post(f"{S}/handback?user=mei", None, 409))["error"][
-            "code"
-        ] == "taken_over"
         assert (await boss.get(f"{S}?user=mei"))["operator"] == "ann"
-        await boss.post(f"{S}/handback?user=mei", {"force": True})
+        await boss.post(f"{S}/handback?user=mei")
         assert (await boss.get(f"{S}?user=mei"))["operator"] is None
     assert (await said(agent))[-1] == ("Me too", "boss")
 

@@ -104,7 +104,7 @@ async def test_an_interrupt_waits_for_the_end_of_a_takeover(serve, page, shop, r
     else:
         assert "was not taken" in spoken(await tab.do(APPROVE))[-1][1]
     await tab.do("await say('Hello, Ann')")
-    await client.of("boss").post("/api/sessions/s%2F1/handback?user=mei", {"force": True})
+    await client.of("boss").post("/api/sessions/s%2F1/handback?user=mei")
     await tab.do("await say('Well?')")
     assert shop.ran == []
     said = [text for role, text in spoken(await tab.do(APPROVE)) if role != "tool"]

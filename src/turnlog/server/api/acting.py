@@ -357,15 +357,12 @@ async def reply(call: Call, body: Words) -> None:
 
 
 @operations.at("POST", "/sessions/{session}/handback", 204)
-async def hand_back(call: Call, body: Taking) -> None:
+async def hand_back(call: Call) -> None:
     """Give a session back to the agent. Operators only.
 
     It answers a user who spoke last, and the notices and results that came meanwhile.
     """
     call.require_operator("hand a session back")
-    holder = (await call.agent.latest_turn(**call.where)).operator
-    if holder and holder != call.caller.user and not body.force:
-        raise TakenOver(holder)
     await call.agent.handback(**call.where)
     turn = await call.agent.latest_turn(**call.where)
     messages = await call.agent.history(**call.where)
