@@ -3,7 +3,6 @@
 import asyncio
 import atexit
 import os
-import sys
 import threading
 from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextlib import AbstractAsyncContextManager, suppress
@@ -16,15 +15,6 @@ EXIT_SECONDS = 30.0
 _unfinished: set[asyncio.Task[None]] = set()
 _loops: dict[str, asyncio.AbstractEventLoop] = {}
 _inherited: list[object] = []
-
-
-def fast_loop() -> asyncio.AbstractEventLoop:
-    """A new loop for running turns on: uvloop's, which Windows lacks."""
-    if sys.platform == "win32":
-        return asyncio.new_event_loop()
-    import uvloop
-
-    return uvloop.new_event_loop()
 
 
 def background_loop(

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any, Self, TypeVar
 
 from turnlog.errors import TurnlogError
-from turnlog.loops import background_loop, fast_loop
+from turnlog.loops import background_loop
 from turnlog.runtime.stream import StartedTurn, Stream
 
 T = TypeVar("T")
@@ -19,7 +19,7 @@ INTERRUPT_SECONDS = 10.0
 
 def block_on(start: Callable[[], Awaitable[T]]) -> T:
     """Run a coroutine with the caller's context variables. Ctrl-C cancels it in good order."""
-    loop = background_loop("sync", fast_loop)
+    loop = background_loop("sync")  # not uvloop, on which tools' subprocesses behave otherwise
     with suppress(RuntimeError):
         if asyncio.get_running_loop() is loop:
             raise TurnlogError(

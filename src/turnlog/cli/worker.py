@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import signal
+import sys
 from typing import Any
 
 import click
@@ -19,7 +20,6 @@ from turnlog.cli.options import (
 from turnlog.cli.target import load_agent
 from turnlog.cli.text import LogFormatter
 from turnlog.errors import InvalidInput, TurnlogError, needs_extra
-from turnlog.loops import fast_loop
 
 
 @click.command()
@@ -63,8 +63,16 @@ def worker(
     with opened_agent(load_agent(target), store, model, create=True) as agent:
         if is_in_memory(agent.store):
             raise InvalidInput("A store in memory ends with its worker. Name another with --store.")
-        with asyncio.Runner(loop_factory=fast_loop) as runner:
+        with asyncio.Runner(loop_factory=_new_loop) as runner:
             runner.run(_work(agent, address, namespace, options))
+
+
+def _new_loop() -> asyncio.AbstractEventLoop:
+    if sys.platform == "win32":
+        return asyncio.new_event_loop()
+    with needs_extra("temporal"):
+        import uvloop
+    return uvloop.new_event_loop()
 
 
 async def _work(
