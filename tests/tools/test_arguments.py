@@ -95,3 +95,11 @@ def test_a_tool_with_a_schema_of_any_shape_gets_decoded_arguments(field, meant):
     schema = {"properties": {"given": field}, "definitions": {"list": {"type": "array"}}}
     made = Tool.from_schema(schema, lambda ctx, args: None, name="made")
     assert made.validate({"given": "[1]"}) == {"given": meant}
+
+
+@pytest.mark.parametrize(
+    ("kind", "given"), [(int, "true"), (float, "false"), (float, float("inf"))]
+)
+def test_a_flag_or_an_infinity_does_not_pass_for_a_number(kind, given):
+    with pytest.raises(ToolError):
+        read(kind, given)

@@ -2,7 +2,6 @@
 
 import inspect
 import json
-import math
 import subprocess
 import sys
 from typing import Annotated
@@ -49,17 +48,10 @@ def test_they_have_the_schema_and_the_checks_that_pydantic_gives(parameters, dat
     plain = tool_with(parameters, lambda kind: kind)
     checked = tool_with(parameters, lambda kind: Annotated[kind, 0])
     assert schema_of(plain) == schema_of(checked)
-    fitting = {
-        name: data.draw(st.from_type(kind).filter(is_json))
-        for name, (kind, _) in parameters.items()
-    }
-    other = data.draw(st.dictionaries(NAMES, SCALARS.filter(is_json)))
+    fitting = {name: data.draw(st.from_type(kind)) for name, (kind, _) in parameters.items()}
+    other = data.draw(st.dictionaries(NAMES, SCALARS))
     for args in {}, fitting, other, fitting | other:
         assert read(plain, args) == read(checked, args)
-
-
-def is_json(value):
-    return type(value) is not float or math.isfinite(value)
 
 
 def test_a_turn_with_such_a_tool_does_not_load_pydantic():

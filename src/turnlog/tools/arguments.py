@@ -33,13 +33,19 @@ class _Decoder:
             return value
         if isinstance(value, str) and not any(map(self._allows_string, schemas)):
             with suppress(msgspec.DecodeError, UnicodeError):
-                return self.decode(msgspec.json.decode(value), schemas)
+                meant = msgspec.json.decode(value)
+                if type(meant) is not bool or self._names_boolean(schemas):  # or it passes for 1
+                    return self.decode(meant, schemas)
         if not isinstance(value, dict | list):
             return value
         parts = [part for schema in schemas for part in self._parts(schema)]
         if isinstance(value, dict):
             return {key: self.decode(item, _of_field(parts, key)) for key, item in value.items()}
         return [self.decode(item, _of_item(parts, index)) for index, item in enumerate(value)]
+
+    def _names_boolean(self, schemas: list[Any]) -> bool:
+        parts = (part for schema in schemas for part in self._parts(schema))
+        return any("boolean" in (part.get("type"), *_listed(part, "type")) for part in parts)
 
     def _allows_string(self, schema: Any) -> bool:
         if not isinstance(schema, dict):

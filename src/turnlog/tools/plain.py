@@ -1,6 +1,7 @@
 """Parameters that are plain text, numbers and flags, as most are, and so need no pydantic."""
 
 import inspect
+import math
 from collections.abc import Sequence
 from types import NoneType, UnionType
 from typing import Any, NamedTuple, Union, get_args, get_origin
@@ -41,7 +42,7 @@ class PlainParameters:
         values = {}
         for name, types, default in self._expected:
             values[name] = value = args.get(name, default)
-            if type(value) not in types:
+            if type(value) not in types or (type(value) is float and not math.isfinite(value)):
                 return None
         return values if args.keys() <= self._names else None
 
