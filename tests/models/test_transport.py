@@ -8,6 +8,7 @@ import ssl
 import subprocess
 import sys
 import threading
+import time
 import traceback
 
 import pytest
@@ -183,14 +184,14 @@ async def test_headers_replace_the_usual_ones(pointed):
 async def test_a_proxy_is_used_unless_the_host_is_exempt(provider, monkeypatch, variable):
     provider.script("Direct.")
     with MockProvider("Proxied.") as proxy:
-        monkeypatch.setenv(variable, proxy.url.replace("//", "//me:secret@"))
+        monkeypatch.setenv(variable, proxy.url.replace("//", "//me:se@c r%2Fet@"))
         assert (await ask(provider.model())).text == "Proxied."
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
         assert (await ask(provider.model())).text == "Direct."
 
     (request,) = proxy.requests
     assert request.path == f"{provider.url}/v1/chat/completions"
-    assert request.headers["proxy-authorization"][6:] == base64.b64encode(b"me:secret").decode()
+    assert request.headers["proxy-authorization"][6:] == base64.b64encode(b"me:se@c r/et").decode()
 
 
 @pytest.mark.parametrize(
@@ -307,7 +308,10 @@ def test_a_certificate_for_another_name_is_refused(secure, tmp_path):
 
 def test_a_directory_of_certificates_is_trusted(secure, tmp_path):
     subprocess.run(["openssl", "rehash", tmp_path], check=True, capture_output=True)
-    assert asked_in_a_new_process(secure.url, SSL_CERT_DIR=str(tmp_path)) == "Trusted.\n"
+    assert (
+        asked_in_a_new_process(secure.url, SSL_CERT_DIR=f"{tmp_path}/none:{tmp_path}")
+        == "Trusted.\n"
+    )
 
 
 async def test_a_header_cannot_add_another(provider):
@@ -330,14 +334,65 @@ async def test_a_proxy_that_opens_no_tunnel_is_named_and_the_key_is_not_blamed(
     assert "the proxy refused to connect: 403" in str(error)
 
 
-async def test_a_compressed_reply_is_read(provider):
-    provider.script(
-        lambda request: Raw(
-            [gzip.compress(b"".join(request.frames("Small.")))],
-            headers={"Content-Encoding": "gzip"},
-        )
-    )
+@pytest.mark.parametrize(
+    ("encoding", "encode"),
+    [
+        ("gzip", lambda frames: [gzip.compress(b"".join(frames))]),
+        ("gzip", lambda frames: [*map(gzip.compress, frames)]),
+        ("utf-8", list),
+    ],
+)
+async def test_a_reply_is_read_whatever_its_encoding(provider, encoding, encode):
+    headers = {"Content-Encoding": encoding}
+    provider.script(lambda request: Raw(encode(request.frames("Small.")), headers=headers))
     assert (await ask(provider.model())).text == "Small."
+
+
+async def test_an_attempt_is_sent_twice_at_most_and_then_on_a_new_connection(provider):
+    def hang_up(request):
+        raise ConnectionError
+
+    everyone, model = threading.Barrier(8, timeout=60), provider.model()
+    provider.default = lambda request: f"Number {everyone.wait()}"
+    await asyncio.gather(*[ask(model) for _ in range(8)])
+    kept, provider.default = {request.port for request in provider.requests}, hang_up
+
+    await error_of(ask(model))
+
+    assert [request.port in kept for request in provider.requests[8:]] == [True, False]
+
+
+async def test_the_time_for_which_the_loop_was_blocked_is_no_silence(provider):
+    unblocked = threading.Event()
+
+    class Blocking(Deltas):
+        def text(self, piece):
+            if not unblocked.is_set():
+                asyncio.get_running_loop().call_soon(block)
+
+    def block():
+        time.sleep(2.2)
+        asyncio.get_running_loop().call_later(0.2, unblocked.set)
+
+    first, *rest = sse(chunk(content="a"), chunk("stop"))
+    provider.script(Raw([first, unblocked, *rest]))
+    assert (await ask(provider.model(timeout=2), deltas=Blocking())).text == "a"
+
+
+def test_the_connections_of_a_loop_that_was_only_closed_are_closed_later(provider):
+    provider.default = "Fine."
+    program = f"""
+import asyncio, os
+from turnlog.models import Deltas, OpenAIChat, Request
+model, counts = OpenAIChat("m", "{provider.url}"), set()
+for _ in range(5):
+    loop = asyncio.new_event_loop()
+    loop.run_until_complete(model.generate(Request(model, "", []), Deltas()))
+    loop.close()
+    counts.add(len(os.listdir("/dev/fd")))
+print(len(counts))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program]) == b"1\n"
 
 
 async def test_a_path_may_hold_any_text(provider):

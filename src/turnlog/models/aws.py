@@ -87,7 +87,8 @@ class AWSAccess(Access):
         from botocore.auth import SigV4Auth
         from botocore.awsrequest import AWSRequest
 
-        request = AWSRequest("POST", url, data=body)
+        host = {name: value for name, value in self.headers.items() if name.lower() == "host"}
+        request = AWSRequest("POST", url, host, body)
         current = self.aws.get_frozen_credentials()  # renewed here, if they are about to expire
         SigV4Auth(current, "bedrock", self._required_region()).add_auth(request)
         return dict(request.headers.items())

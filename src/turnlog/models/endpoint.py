@@ -5,9 +5,10 @@ import inspect
 import os
 import re
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 from turnlog.errors import InvalidInput, MissingExtra, ModelError
 from turnlog.models.hosts import Host
@@ -93,7 +94,7 @@ class Access:
         secrets = [value for key, _, value in pairs if _SECRET_HEADER.search(key)]
         password = urlsplit(proxy or "").password or ""
         secrets += [password, unquote(password)]
-        url = f"{address}?{query}" if query else address
+        url = _in_ascii(f"{address}?{query}" if query else address)
         signer, headers = (None, given) if isinstance(given, dict) else (given, {})
         endpoint = Endpoint(address, advice, url, proxy, tuple(filter(None, secrets)), signer)
         return endpoint.having(self.headers).having(headers)
@@ -168,6 +169,14 @@ async def obtain(getting: Awaitable[T], advice: str) -> T:
         if _NETWORK_ERROR.search(type(error).__name__):
             raise ModelError(problem) from error  # the server that gives tokens may come back
         raise ModelError(f"{problem} {advice}", "auth") from error
+
+
+def _in_ascii(url: str) -> str:
+    """A URL as it is sent, and so as it is signed."""
+    parts = urlsplit(url)
+    with suppress(UnicodeError):  # the request then fails, and says what is wrong with the name
+        parts = parts._replace(netloc=parts.netloc.encode("idna").decode())
+    return quote(parts.geturl(), safe="%/:?[]@!$&'()*+,;=")
 
 
 def _key_in(header: str, key: str) -> dict[str, str]:

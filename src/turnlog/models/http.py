@@ -7,11 +7,10 @@ import ssl
 import sys
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from contextvars import Context, copy_context
 from functools import cache
 from typing import cast
-from urllib.parse import quote, urlsplit
+from urllib.parse import unquote, urlsplit
 
 import pycurl
 
@@ -20,7 +19,6 @@ from turnlog.loops import background_loop, run_on
 CONNECT_SECONDS = 10
 IDLE_SECONDS = 15  # an older connection may have been dropped on the way, in silence
 LOOK_SECONDS = 0.25
-MAX_RESPONSE_BYTES = 2**31
 
 Start = Callable[[pycurl.Curl], asyncio.Future[pycurl.Curl]]
 
@@ -50,6 +48,7 @@ class Exchange:
     _context: Context
     _take: Callable[[bytes], object] | None = None
     _failure: Exception | None = None
+    _sends = 0
     _sent_headers: dict[str, str] | None = None
 
     def __init__(self, options: dict[int, object], start: Start, *, on_thread: bool) -> None:
@@ -61,11 +60,15 @@ class Exchange:
             self.curl.setopt(option, value)
         self.curl.setopt(pycurl.HEADERFUNCTION, self._lines.append)
         self.curl.setopt(pycurl.WRITEFUNCTION, self._hand_over if on_thread else self._receive)
+        self.curl.setopt(pycurl.PREREQFUNCTION, self._about_to_send)
 
     async def post(
         self, body: bytes, headers: dict[str, str], take: Callable[[bytes], object]
     ) -> None:
         """Send a request, and give `take` the response's body, in as few pieces as it comes in.
+
+        A server may close a kept connection just as it is used, as llama.cpp always does. The
+        request is then sent once more, on a new one.
 
         Raises:
             TransferError: It broke off. Whatever `take` raises ends it too, and is raised here.
@@ -78,9 +81,13 @@ class Exchange:
         self.curl.setopt(pycurl.POSTFIELDS, body)
         self._lines.clear()
         self.is_whole, self._take, self._context = False, take, copy_context()
-        self._transfer = self._start(self.curl)
         try:
-            await self._transfer
+            try:
+                await self._send(fresh=False)
+            except pycurl.error:
+                if self._sends < 2 or self._failure:
+                    raise
+                await self._send(fresh=True)
         except pycurl.error as error:
             raise self._failure or self._broken(*cast(tuple[int, str], error.args)) from None
         except asyncio.CancelledError:
@@ -92,6 +99,16 @@ class Exchange:
             raise self._failure
         self.is_whole = True
         self.curl.setopt(pycurl.POSTFIELDS, b"")  # or it would hold on to the conversation
+
+    def _send(self, *, fresh: bool) -> asyncio.Future[pycurl.Curl]:
+        self.curl.setopt(pycurl.FRESH_CONNECT, fresh)
+        self._sends, self._transfer = 0, self._start(self.curl)
+        return self._transfer
+
+    def _about_to_send(self, *_: object) -> int:
+        """Stop libcurl from sending again by itself, which it would do up to five times."""
+        self._sends += 1
+        return pycurl.PREREQFUNC_OK if self._sends == 1 else pycurl.PREREQFUNC_ABORT
 
     def fail(self, error: Exception) -> None:
         """Hang up, and have `post` raise this."""
@@ -114,7 +131,7 @@ class Exchange:
             self._lines.clear()  # they are the proxy's
             problem = f"the proxy refused to connect: {refusal}"
             return TransferError(problem, retryable=refusal >= 500)
-        return TransferError(problem, retryable=code not in _LASTING)
+        return TransferError(problem or f"libcurl's error {code}", retryable=code not in _LASTING)
 
     def _receive(self, chunk: bytes) -> None:
         """All of one read's chunks come before `_deliver` runs, and that before `post` goes on."""
@@ -138,8 +155,8 @@ class Exchange:
 class Connections:
     """One event loop's connections to a URL, of which it keeps at `most` so many.
 
-    A request on a kept connection that the server has just closed is sent again by libcurl. One
-    timer serves all deadlines, each to within `precision` seconds.
+    One timer serves all deadlines, each to within `precision` seconds. Time for which the loop was
+    blocked does not count, since nothing could be sent or read in it.
     """
 
     _timer: asyncio.TimerHandle | None = None
@@ -158,8 +175,14 @@ class Connections:
         """An exchange for one request, which is to be posted at once. Call `release` afterwards."""
         exchange = self._idle.pop() if self._idle else self._new_exchange()
         self._busy.add(exchange)
-        self._timer = self._timer or self._loop.call_later(self._precision, self._end_the_overdue)
+        if self._timer is None:
+            self._look_later()
         return exchange
+
+    @property
+    def are_stranded(self) -> bool:
+        """Whether their loop was closed, and not shut down in the way that closes them."""
+        return self._loop.is_closed()
 
     def release(self, exchange: Exchange) -> None:
         self._busy.discard(exchange)
@@ -167,17 +190,23 @@ class Connections:
             self._idle.append(exchange)
 
     async def aclose(self) -> None:
-        await run_on(self._socket_loop, self._multi.aclose())
+        closing = self._multi.aclose()
+        await (closing if self._socket_loop is self._loop else run_on(self._socket_loop, closing))
         while self._idle:
             self._idle.pop().curl.close()
 
-    def _end_the_overdue(self) -> None:
+    def _look_later(self) -> None:
+        due = time.monotonic() + self._precision
+        self._timer = self._loop.call_later(self._precision, self._end_the_overdue, due)
+
+    def _end_the_overdue(self, due: float) -> None:
         now, self._timer = time.monotonic(), None
         for exchange in self._busy:
+            exchange.deadline += now - due
             if exchange.deadline <= now:
                 exchange.fail(TimeoutError())
         if self._busy:
-            self._timer = self._loop.call_later(self._precision, self._end_the_overdue)
+            self._look_later()
 
     def _new_exchange(self) -> Exchange:
         on_thread = self._socket_loop is not self._loop
@@ -191,36 +220,39 @@ class Connections:
 
 def _options(url: str, proxy: str | None) -> dict[int, object]:
     return {
-        pycurl.URL: _in_ascii(url),
+        pycurl.URL: url,
         pycurl.PATH_AS_IS: True,  # a signature covers it
         pycurl.HTTP_VERSION: pycurl.CURL_HTTP_VERSION_1_1,
-        pycurl.ACCEPT_ENCODING: "gzip, deflate",
         pycurl.BUFFERSIZE: 2**17,
-        pycurl.MAXFILESIZE_LARGE: MAX_RESPONSE_BYTES,
         pycurl.CONNECTTIMEOUT: CONNECT_SECONDS,
         pycurl.MAXAGE_CONN: IDLE_SECONDS,
         pycurl.NOSIGNAL: True,
-        pycurl.PROXY: proxy or "",  # these two keep it from reading the environment again
-        pycurl.NOPROXY: "",
-        pycurl.PROXYPORT: 443 if proxy and proxy.startswith("https:") else 80,  # if it names none
+        pycurl.NOPROXY: "",  # this and an empty proxy keep it from reading the environment again
+        **(_through(proxy) if proxy else {pycurl.PROXY: ""}),
         **_trust(),
     }
 
 
-def _in_ascii(url: str) -> str:
-    parts = urlsplit(url)
-    with suppress(UnicodeError):  # libcurl then says what is wrong with the name
-        parts = parts._replace(netloc=parts.netloc.encode("idna").decode())
-    return quote(parts.geturl(), safe="%/:?[]@!$&'()*+,;=")
+def _through(proxy: str) -> dict[int, object]:
+    parts = urlsplit(proxy)
+    options: dict[int, object] = {
+        pycurl.PROXY: f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}",
+        pycurl.PROXYPORT: 443 if parts.scheme == "https" else 80,  # if it names none
+    }
+    if parts.username is not None:
+        options[pycurl.PROXYUSERNAME] = unquote(parts.username).encode()
+        options[pycurl.PROXYPASSWORD] = unquote(parts.password or "").encode()
+    return options
 
 
 @cache
 def _trust() -> dict[int, object]:
     """The certificates that Python trusts, and those of macOS and Windows."""
     paths = ssl.get_default_verify_paths()
-    file, directory = paths.cafile, cast(str | None, paths.capath)
+    named = os.environ.get("SSL_CERT_DIR")  # which may be a list
+    file, directory = paths.cafile, named or cast(str | None, paths.capath)
     # Given a directory too, libcurl reads the file for each connection, which a bundle makes slow.
-    if file and os.path.getsize(file) > _BUNDLE_BYTES and "SSL_CERT_DIR" not in os.environ:
+    if file and os.path.getsize(file) > _BUNDLE_BYTES and not named:
         directory = None
     options: dict[int, object] = {}
     if file:

@@ -1,6 +1,7 @@
 """A provider's response, as it arrives: a stream of events, a whole reply in JSON, or an error."""
 
 import time
+import zlib
 from typing import Any
 
 from turnlog.errors import ModelError
@@ -13,12 +14,35 @@ LINGER_SECONDS = 0.5  # for the end after the last event: only then can the conn
 MAX_ERROR_BYTES = 64 * 1024
 
 
+class _Gzip:
+    """Reads a body of many members too, which libcurl does not: a gateway may zip each event."""
+
+    _EITHER_HEADER = zlib.MAX_WBITS | 32
+
+    def __init__(self) -> None:
+        self._member = zlib.decompressobj(self._EITHER_HEADER)
+
+    def inflate(self, data: bytes) -> bytes:
+        plain = bytearray()
+        while data:
+            if self._member.eof:
+                self._member = zlib.decompressobj(self._EITHER_HEADER)
+            try:
+                plain += self._member.decompress(data, MAX_EVENT_BYTES)
+            except zlib.error as error:
+                raise ModelError(f"the response cannot be decompressed ({error})") from None
+            _check_size(plain)
+            data = self._member.unused_data
+        return bytes(plain)
+
+
 class Response:
     """Gives a reader the events in an exchange's response. `timeout` limits a silence."""
 
     _status = 0
     _is_plain = False  # it is an error, or JSON, and so no stream
     _has_events = False
+    _gzip: _Gzip | None = None
 
     def __init__(
         self, exchange: Exchange, reader: Reader[Any], model_id: str, timeout: float
@@ -30,6 +54,9 @@ class Response:
 
     def take(self, data: bytes) -> None:
         """Read more of the body, or raise the `ModelError` that it reports."""
+        self._read_head()
+        if self._gzip:
+            data = self._gzip.inflate(data)
         if not self._has_events:
             self._begin(data)
             if self._is_plain:
@@ -57,19 +84,19 @@ class Response:
             raise ModelError("the stream ended before the reply did")
 
     def _begin(self, data: bytes) -> None:
-        self._read_head()
         self._reader.first_chunk = time.monotonic() - self._sent_at
         if not (self._is_plain or self._text.strip()):
             self._is_plain = self._status != 200 or _is_json(data)
         self._text += data if self._is_plain else data[: MAX_ERROR_BYTES - len(self._text)]
         if self._status != 200 and len(self._text) >= MAX_ERROR_BYTES:
             raise self._http_failure()
-        if len(self._text) > MAX_EVENT_BYTES:
-            raise ModelError(f"the response is over {MAX_EVENT_BYTES} bytes long", retryable=False)
+        _check_size(self._text)
 
     def _read_head(self) -> None:
         if not self._status:
             self._status, self._reader.headers = self._exchange.head()
+            if self._reader.headers.get("content-encoding", "").lower() in ("gzip", "deflate"):
+                self._gzip = _Gzip()
 
     def _read(self, events: list[Any]) -> None:
         reader, exchange = self._reader, self._exchange
@@ -103,6 +130,11 @@ class Response:
         error = failure(bytes(self._text[:MAX_ERROR_BYTES]), provider=self._model_id)
         error.message = f"the response holds no {what}: {error.message}"
         return error
+
+
+def _check_size(text: bytearray) -> None:
+    if len(text) >= MAX_EVENT_BYTES:
+        raise ModelError(f"the response has {MAX_EVENT_BYTES} bytes or more", retryable=False)
 
 
 def _is_json(data: bytes) -> bool:

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from typing import Any, ClassVar, Self
 from urllib.parse import urlsplit
 
@@ -20,6 +21,7 @@ MAX_MESSAGE_CHARACTERS = 2000
 _HEADERS = {
     "Content-Type": "application/json",
     "Accept": "text/event-stream",
+    "Accept-Encoding": "gzip",
     "User-Agent": "turnlog",
 }
 
@@ -40,12 +42,16 @@ class _Pool:
         endpoint = await self._locate()
         self.endpoint = endpoint if endpoint.signer else endpoint.having(_HEADERS)
         self.connections = Connections(endpoint.url, endpoint.proxy, self._most, self._timeout / 16)
+        for other in self._open.copy():
+            if other.connections.are_stranded:
+                await other.__aexit__()
         self._open.add(self)
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self._open.discard(self)
-        await self.connections.aclose()
+        with suppress(KeyError):  # another thread has found it stranded too
+            self._open.remove(self)
+            await self.connections.aclose()
 
 
 class Transport:
