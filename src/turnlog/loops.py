@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextlib import AbstractAsyncContextManager, suppress
+from functools import cache
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
@@ -51,8 +52,28 @@ def _forget_loops() -> None:
 def finish_before_exit(task: asyncio.Task[None]) -> None:
     """Have a program that uses the blocking verbs wait for this task, for a while, as it exits."""
     if task.get_loop() in _loops.values():
+        _wait_early_at_exit()
         _unfinished.add(task)
         task.add_done_callback(_unfinished.discard)
+
+
+@cache
+def _wait_early_at_exit() -> None:
+    """`atexit` runs too late for a task that needs an executor, or an MCP server.
+
+    Executors are shut down by this earlier hook, in which the last to register runs first.
+    """
+    with suppress(RuntimeError):  # the program is exiting already
+        import concurrent.futures.thread  # noqa: F401
+
+        threading._register_atexit(_wait_for_unfinished)  # type: ignore[attr-defined]
+
+
+def _wait_for_unfinished() -> None:
+    for loop in {task.get_loop() for task in _unfinished.copy()}.intersection(_loops.values()):
+        with suppress(TimeoutError):
+            asyncio.run_coroutine_threadsafe(_finish(), loop).result(EXIT_SECONDS)
+    _unfinished.clear()
 
 
 async def _finish() -> None:
@@ -64,9 +85,7 @@ async def _finish() -> None:
 
 @atexit.register
 def _close_resources() -> None:
-    for loop in {task.get_loop() for task in _unfinished.copy()}.intersection(_loops.values()):
-        with suppress(TimeoutError):
-            asyncio.run_coroutine_threadsafe(_finish(), loop).result(EXIT_SECONDS)
+    _wait_for_unfinished()  # those of threads that outlived the main one
     for loop in list(_loops.values()):
         with suppress(TimeoutError):
             asyncio.run_coroutine_threadsafe(loop.shutdown_asyncgens(), loop).result(2)

@@ -281,3 +281,24 @@ async def test_after_a_rewind_the_model_hears_nothing_of_a_call_that_never_ran(s
     await agent.run("Go", **S)
     await agent.run("Never mind", rewind=1, **S)
     assert [message.text for message in agent.model.requests[-1].messages] == ["Never mind"]
+
+
+def test_a_call_that_outlasts_its_script_can_still_use_an_executor():
+    program = """
+import asyncio, threading
+from turnlog import Agent, tool
+from turnlog.testing import ScriptedModel, call
+
+exiting = threading.Event()
+
+@tool(background=True)
+async def pay():
+    while not exiting.is_set():
+        await asyncio.sleep(0.01)
+    await asyncio.sleep(0.3)  # by when the executors would have been shut down
+    await asyncio.to_thread(print, "paid")
+
+Agent(ScriptedModel(call("pay"), then="OK"), tools=[pay], store="memory://").run_sync("Go")
+exiting.set()
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "paid\n"
