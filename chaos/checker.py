@@ -18,7 +18,7 @@ from chaos.ledger import (
     Wrong,
 )
 from turnlog import Approve
-from turnlog.session.entries import decode
+from turnlog.session.entries import Settled, decode
 from turnlog.session.events import Durable, events_of
 from turnlog.stores.protocol import INBOX
 
@@ -47,7 +47,9 @@ def violations(logs: Logs, lines: list[Line]) -> Iterator[Wrong]:
     remembered = [effect for effect in effects if effect.call not in lagged]
     events = [event for log in logs.values() for event in log]
     yield from _repeats(logs, remembered)
-    yield from _results(events, remembered, {effect.call for effect in effects})
+    yield from _results(
+        events, remembered, {effect.call for effect in effects}, _lagged_inner_results(lines)
+    )
     yield from _needless_losses(events, lines)
     yield from _timers(logs, lines, lagged)
 
@@ -67,6 +69,13 @@ def _timers(logs: Logs, lines: list[Line], lagged: set[str]) -> Iterator[Wrong]:
             yield Wrong("timer lost", f"{text} in {session}")
         for text in (t for t, count in Counter(texts).items() if t in scheduled and count > 1):
             yield Wrong("timer fired twice", f"{text} in {session}")
+
+
+def _lagged_inner_results(lines: list[Line]) -> set[str]:
+    """The calls of sub-agents whose results a replica lacked. Their parent may have gone on."""
+    inner = (line for line in lines if isinstance(line, Lagged) and line.part not in ("", INBOX))
+    entries = (decode(data.encode()) for line in inner for data in line.entries)
+    return {entry.id for entry in entries if isinstance(entry, Settled)}
 
 
 def _words(lagged: Lagged) -> list[str]:
@@ -139,7 +148,9 @@ def _repeats(logs: Logs, effects: list[Effect]) -> Iterator[Wrong]:
             yield Wrong("message stored twice", f"{text!r} in {session}")
 
 
-def _results(events: list[Durable], effects: list[Effect], ever_ran: set[str]) -> Iterator[Wrong]:
+def _results(
+    events: list[Durable], effects: list[Effect], ever_ran: set[str], forgotten: set[str]
+) -> Iterator[Wrong]:
     ran = {effect.call for effect in effects}
     calls = {event.id: event for event in events if event.type == "tool_call"}
     answers = [event.answer for event in events if event.type == "answered"]
@@ -152,6 +163,8 @@ def _results(events: list[Durable], effects: list[Effect], ever_ran: set[str]) -
             results[event.id].append(event.status)
     for id, call in calls.items():
         where = f"{call.name} {id} in {call.session}: {results[id]}"
+        if not results[id] and id in forgotten:
+            continue
         if len(results[id]) != 1:
             kind = "background call" if id in deferred else "call"
             yield Wrong(f"{kind} without its one result", where)

@@ -1,5 +1,7 @@
 """Each of the checker's rules fires on a record that was tampered with."""
 
+import json
+
 import pytest
 from msgspec.structs import replace
 
@@ -83,6 +85,23 @@ def test_lag_excuses_only_what_was_in_the_lagged_writes(record):
     assert broken(events, [*lines, Lagged("s1", "inbox", ['{"text":"note1"}'])]) == set()
     for other in Lagged("s1", "inbox", ['{"text":"note2"}']), Lagged("s2", "inbox", ["note1"]):
         assert broken(events, [*lines, other]) == {"acknowledged turn lost"}
+
+
+def test_lag_excuses_a_missing_result_only_if_a_sub_agents_log_lost_it(record):
+    events, lines = record
+    *_, result = (event for event in events if event.type == "tool_result")
+    events = [event for event in events if event is not result]
+
+    def lag(part, id):
+        entry = {
+            "type": "settled",
+            "result": {"type": "tool_result", "id": id, "name": "refund", "status": "ok"},
+        }
+        return [*lines, Lagged("s1", part, [json.dumps(entry)])]
+
+    assert broken(events, lag("call_1", result.id)) == set()
+    for other in lag("", result.id), lag("call_1", "another"):
+        assert broken(events, other) == {"call without its one result"}
 
 
 async def lasting(ledger, kind):
