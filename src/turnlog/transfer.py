@@ -11,7 +11,7 @@ from turnlog.log.logs import Logs, copy_id, read_all, read_stored, unknown
 from turnlog.log.static import Static
 from turnlog.runtime.inputs import is_call_id
 from turnlog.runtime.writer import writing
-from turnlog.session.background import fork_entries
+from turnlog.session.background import fork_entries, left_behind
 from turnlog.session.commands import Assign
 from turnlog.session.entries import Entry, Started, Stopped, Stored, decode, encode
 from turnlog.session.fold import fold
@@ -107,6 +107,7 @@ async def create(
         if logs.scope and not logs.scope.admits(logs.scope.labels | writer.state.labels):
             raise InvalidInput("The session's labels put it outside this scope.")
         if fork:
+            await writer.write(left_behind(writer.state))
             await writer.end_turn(Stopped("cancelled"))
             await writer.apply(Assign(None))
             await writer.write(fork_entries(writer.state))

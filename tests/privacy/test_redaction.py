@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from tests.kit import Process, S, agent_of, texts
+from tests.kit import Process, S, agent_of, results_of, texts
 from turnlog import (
     Agent,
     Approve,
@@ -16,11 +16,13 @@ from turnlog import (
     Middleware,
     OutcomeUnknown,
     Provide,
+    Resolve,
     Sessions,
     Source,
     StoreError,
     Thinking,
     UnknownSession,
+    tool,
 )
 from turnlog.session.redaction import MARK
 from turnlog.stores import MemoryStore
@@ -244,3 +246,35 @@ async def test_a_timers_text_goes_from_a_fork_that_was_made_before_it_fired():
 
     assert b"SECRET" not in await agent.export("copy")
     assert (await agent.run("Again", session="copy")).text == "OK"
+
+
+@pytest.mark.parametrize("within", [False, True])
+async def test_a_rewind_keeps_no_copy_of_an_edit_or_a_resolution(file, within):
+    @tool(approval=True)
+    def wire(to: str):
+        raise OutcomeUnknown
+
+    asked = call("wire", to="me")
+    clerk = agent_of(asked, "Not sure", name="clerk", tools=[wire])
+    first = call("clerk", task="Wire") if within else asked
+    async with agent_of(first, then="OK", tools=[wire, clerk], store=file.url) as agent:
+        [wait] = (await agent.run("Go", **S)).pending
+        await agent.run(Approve(wait.id, {"to": "SECRET_edit_"}), **S)
+        await agent.run(Resolve(wait.id, "SECRET_found_"), **S)
+        await agent.run("Again", rewind=1, **S)
+        assert "SECRET_found_" in agent.model.requests[-1].messages[0].text
+        await agent.redact("s", wait.id)
+        assert file.secrets() == set()
+
+
+async def test_a_rewind_keeps_no_copy_of_a_sub_agents_report(file):
+    clerk = agent_of("SECRET_report_", name="clerk")
+    async with agent_of(
+        call("clerk", task="Go"), then="OK", tools=[clerk], store=file.url
+    ) as agent:
+        await agent.run("Go", **S)
+        [result] = await results_of(agent)
+        await agent.run("Again", rewind=1, **S)
+        assert "SECRET_report_" in agent.model.requests[-1].messages[0].text
+        await agent.redact("s", result.id)
+        assert file.secrets() == set()

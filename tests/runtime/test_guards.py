@@ -10,13 +10,17 @@ from hypothesis import strategies as st
 
 from tests.kit import Gate, S, agent_of, collect, results_of, standing_text, statuses, texts
 from turnlog import (
+    Context,
     Deny,
+    InvalidAnswer,
     InvalidInput,
     Media,
     Message,
     Middleware,
     Model,
     ModelError,
+    Provide,
+    Redact,
     Reply,
     Text,
     Thinking,
@@ -297,3 +301,18 @@ def test_hold_follows_from_the_positions_of_a_class():
     assert holds == [None, "sentence", None, "sentence", "reply"]
     with pytest.raises(InvalidInput, match="hold must be"):
         agent_of(middleware=[type("Odd", (Middleware,), {"hold": "word"})()])
+
+
+@pytest.mark.parametrize("card", [4111111111111111, 4111111111111111.0, {"a": [4111111111111111]}])
+async def test_an_answer_with_a_number_that_a_guard_would_change_is_refused(card):
+    @tool(resumable=True)
+    async def ask(ctx: Context):
+        return await ctx.input("Which?", {})
+
+    agent = agent_of(call("ask"), "OK", tools=[ask], middleware=[Redact()])
+    [question] = (await agent.run("Go", **S)).pending
+    with pytest.raises(InvalidAnswer, match="would change a number"):
+        await agent.run(Provide(question.id, card), **S)
+    assert b"4111111111111111" not in await agent.export("s")
+    await agent.run(Provide(question.id, 42), **S)
+    assert [result.output for result in await results_of(agent)] == [42]

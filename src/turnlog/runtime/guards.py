@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
-from turnlog.errors import InvalidInput, TurnlogError
+from turnlog.errors import InvalidAnswer, InvalidInput, TurnlogError
 from turnlog.runtime.context import RunContext
 from turnlog.runtime.hooks import chain
 from turnlog.runtime.inputs import message_of, split_inputs
@@ -44,6 +44,7 @@ async def guard_inputs(ctx: RunContext, inputs: Inputs) -> Inputs:
         elif isinstance(item, Provide) and _may_answer_a_question(ctx.scope.state, item):
             sent = item.replace(output=as_json(item.output))
             item = with_output(sent, await _each_text(sent.output, partial(_said, ctx)))
+            await _check_numbers(ctx, sent.output)
             if ctx.scope.control.stop:
                 return ()
         elif isinstance(item, Deny) and item.reason and item.reason != MOVED_ON:
@@ -82,6 +83,20 @@ async def _each_text(value: Any, guard: Callable[[str], Awaitable[str]]) -> Any:
     if isinstance(value, list):
         return [await _each_text(item, guard) for item in value]
     return await guard(value) if isinstance(value, str) else value
+
+
+async def _check_numbers(ctx: RunContext, value: Any) -> None:
+    """Show the guards each number in a JSON value. No label can take the place of one."""
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            await _check_numbers(ctx, item)
+    elif type(value) in (int, float):
+        digits = str(value).removesuffix(".0")
+        if digits not in await _said(ctx, digits) and not ctx.scope.control.stop:
+            raise InvalidAnswer(
+                "A guard would change a number in this answer, so the answer was not stored. The "
+                "question still waits."
+            )
 
 
 class Blocked(InvalidInput):

@@ -7,6 +7,7 @@ from turnlog.session import timers
 from turnlog.session.answering import answer_entries
 from turnlog.session.answers import Answer, Resolve
 from turnlog.session.commands import Report
+from turnlog.session.prompts import LEFT_BEHIND
 from turnlog.session.state import State
 from turnlog.session.steps import closed
 
@@ -60,9 +61,17 @@ def resolution(outcome: e.Settled, by: str | None, *, happened: bool = True) -> 
     return e.Resolved(answer, result.name, happened and result.status == "error", result.withheld)
 
 
+def left_behind(state: State) -> list[e.Settled]:
+    """The results, in a copy of a session, of the calls that are still open in the original."""
+    stop = e.Stopped("cancelled")
+    return [
+        closed(call, stop, LEFT_BEHIND).replace(quiet=call.origin is not None)
+        for call in (*state.turn.open_calls, *state.background.values())
+    ]
+
+
 def fork_entries(state: State) -> Iterator[e.Entry]:
-    """What leaves a copy of a session with nothing live. Apply each before taking the next."""
-    yield from cancelled_entries(state, list(state.background))
+    """What leaves a copy with nothing else that is live. Apply each before taking the next."""
     yield from [e.Unscheduled(key) for key in state.timers]
     yield from [e.Said(queued.message, queued.key) for queued in state.backlog]
     if state.woken or state.next_setup or state.put_off or state.planned:

@@ -9,7 +9,7 @@ from turnlog.session import entries as e
 from turnlog.session import prompts
 from turnlog.session.answers import Answer, Approve, Provide, Unresolved, answers_to
 from turnlog.session.messages import Message, ToolResult
-from turnlog.session.state import Approval, Call, Origin, Phase, State
+from turnlog.session.state import Approval, Call, Origin, Phase, State, Turn
 
 _NEVER_RAN = {"denied", "skipped", "cancelled"}
 
@@ -158,9 +158,11 @@ def settled(state: State, entry: e.Settled) -> None:
     if entry.late:
         require(call.phase in ("started", "orphaned"), "Only a call that began ends late.")
     call.phase, call.result, call.pending = "settled", result, ()
-    if result.status == "ok":
+    if result.status == "ok" and call.edited_args is None:
         turn.done[result.name] = None
-    elif result.status == "unknown":
+    else:
+        _note_mishap(turn, call, result)
+    if result.status == "unknown":
         _note_unknown(state, call, entry)
     if call.child:
         turn.cut_off += entry.cut_off
@@ -175,6 +177,19 @@ def settled(state: State, entry: e.Settled) -> None:
     show(state, prompts.background_note(call.request, result), wakes=is_news)
     if is_news:
         state.woken, state.next_setup = True, state.next_setup or call.origin.setup
+
+
+def _note_mishap(turn: Turn, call: Call, result: ToolResult) -> None:
+    """Keep for a parent what did not go as asked. Only names: a redaction could not follow more."""
+    is_edited = call.edited_args not in (None, call.request.args)
+    name = f"{result.name} with arguments that an approver changed" if is_edited else result.name
+    if result.status == "ok":
+        turn.done[name] = None
+        return
+    turn.done |= dict.fromkeys(f"the step {step} of {name}" for step in call.finished_steps)
+    failure = f"{result.name} ({result.status})"
+    if result.status not in ("unknown", "cancelled") and failure not in turn.failed:
+        turn.failed += (failure,)
 
 
 def _note_unknown(state: State, call: Call, entry: e.Settled) -> None:
@@ -214,9 +229,15 @@ def resolved(state: State, entry: e.Resolved) -> None:
     call = state.unresolved.pop(answer.id)
     twins = [(call.name, call.args), (call.name, call.asked)]
     state.turn.cut_off = [each for each in state.turn.cut_off if each not in twins]
+    show(state, prompts.resolution_note(call, found_result(entry)))
+    _remember(state, answer)
+
+
+def found_result(entry: e.Resolved) -> ToolResult | None:
+    """The result that a resolved call turns out to have had, if it happened."""
+    answer = entry.answer
     result = ToolResult(
-        call.id, call.name, "error" if entry.failed else "ok", answer.output,
+        answer.id, entry.name, "error" if entry.failed else "ok", answer.output,
         withheld=entry.withheld or answer.output is None,
     )  # fmt: skip
-    show(state, prompts.resolution_note(call, result if answer.happened else None))
-    _remember(state, answer)
+    return result if answer.happened else None

@@ -203,7 +203,7 @@ class Settled(_Entry, frozen=True):
 
     Attributes:
         cut_off: The calls that ended `unknown` within its sub-agent, as name and arguments.
-        done: The names of the tools that succeeded within its sub-agent.
+        done: The tools that succeeded within its sub-agent, and the finished steps of others.
         unresolved: The calls of its sub-agent that are still unknown.
         held: If it is `unknown`, whether an identical call is held back until it is resolved.
         late: It was cut off, but its body or its `reconcile` has since told what happened.

@@ -2,16 +2,20 @@
 
 from collections.abc import Container, Iterable, Sequence
 from itertools import takewhile
+from typing import Any
 
 from turnlog.errors import InvalidInput
 from turnlog.session import entries as e
 from turnlog.session import prompts
-from turnlog.session.calls import results_id
+from turnlog.session.calls import found_result, results_id
 from turnlog.session.conversation import CallItem, Conversation, Item, MessageItem
 from turnlog.session.events import events_of
 from turnlog.session.fold import fold
-from turnlog.session.messages import Message, ToolResult
+from turnlog.session.messages import Message, ToolCall, ToolResult
 from turnlog.session.state import State
+from turnlog.session.text import to_json
+
+REPORT_LENGTH = 500
 
 
 def standing(entries: Iterable[e.Entry]) -> list[e.Entry]:
@@ -70,13 +74,21 @@ def start_of(entries: Sequence[e.Entry], turn: int) -> int:
     raise InvalidInput(f"The session has no turn {turn!r}.")
 
 
+def up_to(entries: Sequence[e.Entry], turn: int) -> list[e.Entry]:
+    """The entries before a turn, and the later ones of the calls then in the background."""
+    start = start_of(entries, turn)
+    background = fold(entries[:start]).background
+    later = (entry for entry in entries[start:] if getattr(entry, "id", None) in background)
+    return [*entries[:start], *later]
+
+
 def rewind(entries: Sequence[e.Entry], state: State, turn: int) -> e.Rewound:
     """The entry that takes the conversation, now at `state`, back to before a standing turn."""
     start = start_of(entries, turn)
     before = fold(entries[:start])
     then = before.messages
     then += (results := _background_results(entries[start:], before))
-    if effects := _effects(entries, start, told=before.background):
+    if effects := _effects(entries, start, state, told=before.background):
         then.append(prompts.rewind_note(effects))
     then += map(prompts.system_note, notices := _unread_notices(entries))
     wakes = state.woken and bool(notices or ((results or effects) and not state.turn.held))
@@ -100,31 +112,55 @@ def _unread_notices(entries: Sequence[e.Entry]) -> list[Message]:
     return [entry.message for entry in latest if isinstance(entry, e.Said) and entry.wakes][::-1]
 
 
-def _effects(entries: Sequence[e.Entry], start: int, told: Container[str]) -> list[str]:
+def _effects(
+    entries: Sequence[e.Entry], start: int, state: State, told: Container[str]
+) -> list[str]:
     """The calls that may have changed something, so that the model does not make them again."""
-    calls: dict[str, str] = {}
+    calls = _call_texts(entries, state)
+    children = {entry.id for entry in entries if isinstance(entry, e.Started) and entry.child}
     effects: dict[str, str] = {}  # the latest word on each call
-    for position, entry in enumerate(entries):
+    for entry in entries[start:]:
         match entry:
-            case e.Replied(message=message):
-                calls |= {c.id: prompts.call_text(c.name, c.arguments) for c in message.calls}
-                for call in (call for call in message.calls if call.id in entry.terminal):
-                    calls[call.id] = call.name  # its arguments may be the answer that is taken back
-            case _ if position < start:
-                pass
             case e.Deferred():
                 effects[entry.id] = f"{calls[entry.id]}: sent to the background"
             case e.Resolved(answer=answer):
-                found = "ran" if answer.happened else "did not happen"
+                result = found_result(entry)
+                found = f"ran. {prompts.result_text(result)}" if result else "did not happen"
                 effects[answer.id] = f"{calls.get(answer.id, entry.name)}: {found}"
             case e.Settled(result=r) if r.id in told or r.id not in calls:
                 pass
             case e.Settled(result=r) if r.answer is not None and r.answer != r.output:
                 pass  # it only streamed a reply
-            case e.Settled(result=r) if entry.started_at is not None:
-                effects[r.id] = f"{calls[r.id]}: {'unfinished' if r.partial else r.status}"
-            case e.Settled(result=r) if r.status == "ok":  # it was provided
-                effects[r.id] = f"{calls[r.id]}: ok"
+            case e.Settled(result=r) if entry.started_at is not None or r.status == "ok":
+                effects[r.id] = f"{calls[r.id]}: {_ending(r, is_child=r.id in children)}"
             case e.Settled(result=r):  # it never ran, even if it was sent to the background
                 effects.pop(r.id, None)
     return list(effects.values())
+
+
+def _call_texts(entries: Sequence[e.Entry], state: State) -> dict[str, str]:
+    """Each call by its id, with the arguments that an approver gave it, if one did."""
+    edits = {each.id: each.result.edited_args for each in entries if isinstance(each, e.Settled)}
+    edits |= {id: call.edited_args for id, call in state.background.items()}
+    return {  # a terminal call's arguments may be the answer that is taken back
+        call.id: call.name if call.id in entry.terminal else _as_run(call, edits.get(call.id))
+        for entry in entries
+        if isinstance(entry, e.Replied)
+        for call in entry.message.calls
+    }
+
+
+def _as_run(call: ToolCall, edited_args: dict[str, Any] | None) -> str:
+    if edited_args in (None, call.args):
+        return prompts.call_text(call.name, call.arguments)
+    return f"{prompts.call_text(call.name, to_json(edited_args).decode())}, as an approver set it"
+
+
+def _ending(result: ToolResult, *, is_child: bool) -> str:
+    """A call's status, and what happened within it: its steps, or its sub-agent's report."""
+    parts: list[str] = ["unfinished" if result.partial else result.status]
+    if is_child and not result.answer and (output := result.output):  # an answer is taken back
+        report = output if isinstance(output, str) else to_json(output).decode()
+        is_long = result.status == "ok" and len(report) > REPORT_LENGTH
+        parts.append(f"{report[:REPORT_LENGTH]}…" if is_long else report)
+    return " - ".join([*parts, result.reason] if result.reason else parts)

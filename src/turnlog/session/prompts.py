@@ -21,6 +21,12 @@ _STATUS = {
     ),
 }
 _PARTIAL = "This call began, then waited, and was left unfinished ({}). What it had done stands."
+_NOT_HERE = "This call does not go on here. Do not claim that it ran, or that it did not."
+
+LEFT_BEHIND = (  # the reason of a call that was open when its session was forked
+    "this conversation is a copy, and the call stays with the original, where it may have run or "
+    "may yet run"
+)
 
 CONTINUE = Message.user("[Continue.]")
 REMINDER = Message.user("[The user cannot see plain text. Finish by calling the tool for that.]")
@@ -39,6 +45,7 @@ def result_text(result: ToolResult) -> str:
     """
     if result.status in _STATUS:
         text = _PARTIAL.format(result.status) if result.partial else _STATUS[result.status]
+        text = _NOT_HERE if is_left_behind(result) else text
         text += f" Reason: {result.reason}" if result.reason else ""
     elif result.withheld:
         text = f"This call ran and ended with the status {result.status}. Its output is withheld."
@@ -53,6 +60,11 @@ def result_text(result: ToolResult) -> str:
     return text
 
 
+def is_left_behind(result: ToolResult) -> bool:
+    """Whether a call is cancelled only in a fork, which cannot know what became of it."""
+    return result.status == "cancelled" and (result.reason or "").startswith(LEFT_BEHIND)
+
+
 def interrupted(message: Message) -> Message:
     """A reply that was cut short, so that the model knows how much the user has seen."""
     note = Text("\n[Interrupted here. The user saw no more of this reply.]")
@@ -61,7 +73,8 @@ def interrupted(message: Message) -> Message:
 
 def background_note(call: ToolCall, result: ToolResult) -> Message:
     """Brings the real result of a background call, whose place in the prompt has a notice."""
-    heading = f"[The background call {call_text(call.name, call.arguments)} has ended]"
+    fate = "was still open" if is_left_behind(result) else "has ended"
+    heading = f"[The background call {call_text(call.name, call.arguments)} {fate}]"
     return Message.user(f"{heading}\n{result_text(result)}", *result.media, id=f"{call.id}_result")
 
 

@@ -14,7 +14,7 @@ from turnlog.session.calls import results_id
 from turnlog.session.fold import apply, fold
 from turnlog.session.history import rewind
 from turnlog.session.messages import Message, Source, Text, ToolCall, ToolResult
-from turnlog.session.prompts import result_text
+from turnlog.session.prompts import LEFT_BEHIND, is_left_behind, result_text
 from turnlog.session.sources import sources_of
 from turnlog.session.state import State
 
@@ -142,13 +142,15 @@ def _add_origins(target: Target, entries: Sequence[e.Entry]) -> None:
 def redacted(entries: Sequence[e.Entry], target: Target) -> list[e.Entry]:
     """The entries without the target. Each keeps its place, and gives as many events as before."""
     state, found, seen = State(), list[e.Entry](), False
+    is_resolved = False  # the target is a resolved call, perhaps a sub-agent's
     for entry in entries:
         new = _without(entry, target, state)
         seen = seen or _holds(entry, target)
+        is_resolved |= isinstance(entry, e.Resolved) and entry.answer.id in target.results
         match new:
             case e.Compacted() if seen:  # the model goes back to the messages themselves
                 new = new.replace(summary=MARK, redacted=True)
-            case e.Rewound() if seen:  # it holds copies, and counts on the summaries
+            case e.Rewound() if seen or is_resolved:  # it holds copies, and counts on the summaries
                 again = rewind(found, state, new.turn)
                 new = new.replace(keep=again.keep, messages=again.messages)
             case e.Replied(sent=sent) | e.Spent(sent=sent) if seen and sent and sent.system:
@@ -247,9 +249,10 @@ def _result(result: ToolResult, target: Target) -> ToolResult:
         result = result.replace(edited_args=None)
     if result.id not in target.results:
         return result
+    reason = LEFT_BEHIND if is_left_behind(result) else _mark(result.reason)
     return ToolResult(
         result.id, result.name, result.status, MARK if result.status in ("ok", "error") else None,
-        _mark(result.reason), withheld=result.withheld, edited_args=result.edited_args,
+        reason, withheld=result.withheld, edited_args=result.edited_args,
         answer=_mark(result.answer), partial=result.partial, client=result.client,
     )  # fmt: skip
 

@@ -114,6 +114,10 @@ class Call(Struct):
         return next((step.name for step in self.steps.values() if not step.done), None)
 
     @property
+    def finished_steps(self) -> list[str]:
+        return [step.name for step in self.steps.values() if step.done and step.error is None]
+
+    @property
     def may_restart(self) -> bool:
         """Whether its body may be entered again, after a crash."""
         resumes = self.start is not None and self.start.resumable and not self.cut_off_step
@@ -139,7 +143,8 @@ class Turn(Struct):
         cut_off: Calls that ended `unknown`, here or in a sub-agent, and may not be repeated.
         in_charge: The agent that the session has been handed to, unless that is the first.
         speaker: The one that was in charge when `reply` was written.
-        done: The names of the tools that succeeded, here or in a sub-agent.
+        done: The tools that succeeded and the finished steps of others, here or in a sub-agent.
+        failed: Its own calls that failed or were refused, each as a name and a status.
         crashes: How often it was taken over since it last made progress.
         result: How its latest run ended.
         unattended: It answers only notices or background results, and was never resumed.
@@ -165,6 +170,7 @@ class Turn(Struct):
     in_charge: str | None = None
     cut_off: list[tuple[str, Any]] = []
     done: dict[str, None] = {}
+    failed: tuple[str, ...] = ()
     crashes: int = 0
     stop: Stopped | None = None
     result: Result[Any] | None = None

@@ -172,7 +172,7 @@ def settled(call: Call, status: Status, **fields: Any) -> Settled:
 
 
 def _with_steps(call: Call, reason: str | None) -> str | None:
-    done = [step.name for step in call.steps.values() if step.done and step.error is None]
+    done = call.finished_steps
     parts = [reason] if reason else []
     parts += [f"its step {call.cut_off_step} was cut off"] if call.cut_off_step else []
     parts += [f"these steps had finished, and stand: {', '.join(done)}"] if done else []
@@ -186,9 +186,9 @@ def cut_off(call: Call, reason: str | None, *, by_cancel: bool = False) -> Settl
     return settled(call, "unknown", reason=reason).replace(held=held)
 
 
-def closed(call: Call, stop: Stopped) -> Settled:
+def closed(call: Call, stop: Stopped, cause: str | None = None) -> Settled:
     """The true result of a call that is still open when its turn is stopped."""
-    cause = _CAUSES[stop.reason]
+    cause = cause or _CAUSES[stop.reason]
     if call.phase == "orphaned":
         return cut_off(call, CRASH)
     if call.phase == "started":

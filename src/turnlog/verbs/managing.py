@@ -40,7 +40,8 @@ class Managing(Feeding):
         Args:
             session: The session's name.
             user: Whose session it is.
-            turn: Copy only what came before this turn. By default everything.
+            turn: Copy only what came before this turn, and what has since become of the background
+                calls from then. By default everything.
             to: The copy's name. By default a new one.
             labels: Added to the copy's.
 
@@ -56,7 +57,7 @@ class Managing(Feeding):
         version = len(entries)
         labeled = [entry for entry in entries if isinstance(entry, Labeled)]
         if turn is not None:  # a log exists by its first entry, so keep one that says nothing
-            entries = entries[: past.start_of(entries, turn)] or [Stored()]
+            entries = past.up_to(entries, turn) or [Stored()]
             entries += labeled[sum(isinstance(entry, Labeled) for entry in entries) :]
         parts = await transfer.with_children(self.store, key, entries)
         copy = key_of(user, new_id("session") if to is None else to)
