@@ -277,7 +277,6 @@ import turnlog.models.transport
 from turnlog import ModelError
 from turnlog.models import Deltas, OpenAIChat, Request, proxies
 proxies.proxy_for("{url}")
-sys.platform = "{platform}"
 model = OpenAIChat("m", "{url}")
 async def ask():
     try:
@@ -285,6 +284,7 @@ async def ask():
     except ModelError as error:
         return "certificate" in str(error), error.retryable
 async def main():
+    sys.platform = "{platform}"
     print(*{{await ask(), *await asyncio.gather(ask(), ask(), ask())}})
 asyncio.run(main())
 """

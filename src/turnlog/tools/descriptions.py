@@ -83,11 +83,12 @@ def joined(texts: Iterable[str | None]) -> str:
 
 def _docstrings(function: Any) -> list[str]:
     own = vars(function).get("__doc__") if hasattr(function, "__dict__") else None
-    if inspect.isroutine(function) or inspect.isclass(function):
+    is_partial = isinstance(function, partial)  # which newer Pythons take for a routine
+    if not is_partial and (inspect.isroutine(function) or inspect.isclass(function)):
         return [inspect.getdoc(function) or ""]  # an override with none has that of its base
     if isinstance(own, str):  # a wrapper that took its function's, or a partial given one
         return [inspect.cleandoc(own)]
-    if isinstance(function, partial):
+    if is_partial:
         return _docstrings(function.func)
     cls = type(function)
     written = (cls.__doc__ or "", cls.__call__.__doc__ or "")
