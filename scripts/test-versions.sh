@@ -12,6 +12,7 @@ import re, tomllib
 project = tomllib.load(open("pyproject.toml", "rb"))["project"]
 extras = [needs for name, needs in project["optional-dependencies"].items() if name not in ("all", "dev")]
 for need in sum(extras, project["dependencies"]):
-    print("==".join(re.match(r"([\w-]+)>=([\d.]+)", need).groups()))
+    if lowest := re.match(r"([\w-]+)(?:\[\w+\])?>=([\d.]+)", need):  # not an extra of our own
+        print("==".join(lowest.groups()))
 PYTHON
 PIP_CONSTRAINT="$PWD/.cache/lowest.txt" make test VENV=.venv-lowest ARGS="$*"
