@@ -11,8 +11,10 @@ make test PYTHON=.cache/python/bin/python VENV=.venv-newest ARGS="$*"
 import re, tomllib
 project = tomllib.load(open("pyproject.toml", "rb"))["project"]
 extras = [needs for name, needs in project["optional-dependencies"].items() if name not in ("all", "dev")]
+tests_need_newer = {"botocore", "google-auth", "protobuf"}
 for need in sum(extras, project["dependencies"]):
-    if lowest := re.match(r"([\w-]+)(?:\[\w+\])?>=([\d.]+)", need):  # not an extra of our own
+    lowest = re.match(r"([\w-]+)(?:\[\w+\])?>=([\d.]+)", need)  # none for an extra of our own
+    if lowest and lowest[1] not in tests_need_newer:
         print("==".join(lowest.groups()))
 PYTHON
 PIP_CONSTRAINT="$PWD/.cache/lowest.txt" make test VENV=.venv-lowest ARGS="$*"
