@@ -102,7 +102,8 @@ class Exchange:
 
     def _send(self, *, fresh: bool) -> asyncio.Future[pycurl.Curl]:
         self.curl.setopt(pycurl.FRESH_CONNECT, fresh)
-        self._sends, self._transfer = 0, self._start(self.curl)
+        self._sends = 0  # first, since on a thread the transfer begins at once
+        self._transfer = self._start(self.curl)
         return self._transfer
 
     def _about_to_send(self, *_: object) -> int:
