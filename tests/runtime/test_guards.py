@@ -303,8 +303,11 @@ def test_hold_follows_from_the_positions_of_a_class():
         agent_of(middleware=[type("Odd", (Middleware,), {"hold": "word"})()])
 
 
-@pytest.mark.parametrize("card", [4111111111111111, 4111111111111111.0, {"a": [4111111111111111]}])
-async def test_an_answer_with_a_number_that_a_guard_would_change_is_refused(card):
+@pytest.mark.parametrize(
+    "card",
+    [4111111111111111, 4111111111111111.0, {"a": [4111111111111111]}, [{"4111111111111111": 1}]],
+)
+async def test_an_answer_with_a_number_or_a_key_that_a_guard_would_change_is_refused(card):
     @tool(resumable=True)
     async def ask(ctx: Context):
         return await ctx.input("Which?", {})
@@ -316,3 +319,18 @@ async def test_an_answer_with_a_number_that_a_guard_would_change_is_refused(card
     assert b"4111111111111111" not in await agent.export("s")
     await agent.run(Provide(question.id, 42), **S)
     assert [result.output for result in await results_of(agent)] == [42]
+
+
+async def test_the_keys_that_a_question_names_are_not_the_users_words():
+    class Shouting(Middleware):
+        async def on_input(self, ctx, message):
+            return message.text.upper()
+
+    @tool(resumable=True)
+    async def ask(ctx: Context):
+        return await ctx.input("Where?", {"type": "object", "properties": {"city": {}}})
+
+    agent = agent_of(call("ask"), "OK", tools=[ask], middleware=[Shouting()])
+    [question] = (await agent.run("Go", **S)).pending
+    await agent.run(Provide(question.id, {"city": "oslo"}), **S)
+    assert [result.output for result in await results_of(agent)] == [{"city": "OSLO"}]

@@ -44,7 +44,7 @@ async def guard_inputs(ctx: RunContext, inputs: Inputs) -> Inputs:
         elif isinstance(item, Provide) and _may_answer_a_question(ctx.scope.state, item):
             sent = item.replace(output=as_json(item.output))
             item = with_output(sent, await _each_text(sent.output, partial(_said, ctx)))
-            await _check_numbers(ctx, sent.output)
+            await _check_keys_and_numbers(ctx, sent)
             if ctx.scope.control.stop:
                 return ()
         elif isinstance(item, Deny) and item.reason and item.reason != MOVED_ON:
@@ -85,18 +85,31 @@ async def _each_text(value: Any, guard: Callable[[str], Awaitable[str]]) -> Any:
     return await guard(value) if isinstance(value, str) else value
 
 
-async def _check_numbers(ctx: RunContext, value: Any) -> None:
-    """Show the guards each number in a JSON value. No label can take the place of one."""
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            await _check_numbers(ctx, item)
-    elif type(value) in (int, float):
-        digits = str(value).removesuffix(".0")
-        if digits not in await _said(ctx, digits) and not ctx.scope.control.stop:
+async def _check_keys_and_numbers(ctx: RunContext, answer: Provide) -> None:
+    """Show the guards the parts of an answer that no label can take the place of."""
+    schemas = [wait.schema for wait in ctx.scope.state.pending if answers_to(wait, answer)]
+    declared = to_json(schemas)
+
+    def is_the_users(key: str) -> bool:  # with no question that waits, nothing will be stored
+        return bool(schemas) and to_json(key) + b":" not in declared
+
+    for text in _keys_and_numbers(answer.output, is_the_users):
+        if text not in await _said(ctx, text) and not ctx.scope.control.stop:
             raise InvalidAnswer(
-                "A guard would change a number in this answer, so the answer was not stored. The "
-                "question still waits."
+                "A guard would change a number or a key in this answer, so the answer was not "
+                "stored. The question still waits."
             )
+
+
+def _keys_and_numbers(value: Any, wants_key: Callable[[str], bool]) -> Iterator[str]:
+    if isinstance(value, dict):
+        yield from (key for key in value if key.strip() and wants_key(key))
+        value = list(value.values())
+    if isinstance(value, list):
+        for item in value:
+            yield from _keys_and_numbers(item, wants_key)
+    elif type(value) in (int, float):
+        yield str(value).removesuffix(".0")
 
 
 class Blocked(InvalidInput):
