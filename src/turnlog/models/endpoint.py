@@ -20,7 +20,7 @@ Signer = Callable[[str, bytes], Awaitable[dict[str, str]]]
 
 _BEARER_VARIABLES = {"ANTHROPIC_AUTH_TOKEN"}
 _NETWORK_ERROR = re.compile("Connect|Timeout|Transport|ServiceRequest")  # as the SDKs name them
-_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _SECRET_HEADER = re.compile(r"auth|key|token|secret|cookie", re.IGNORECASE)
 
 
@@ -47,7 +47,7 @@ class Endpoint:
         given = {header.lower() for header in self.headers}
         added = {k: v for k, v in headers.items() if k.lower() not in given}
         for header, value in added.items():
-            if not _HEADER_NAME.fullmatch(header):
+            if not HEADER_NAME.fullmatch(header):
                 raise ModelError(f"HTTP allows no header named {header!r:.80}.", retryable=False)
             if not (value.isascii() and value.isprintable()):
                 problem = f"The {header} header has a character that HTTP does not allow."

@@ -1,6 +1,5 @@
 """Where a server is, how its transport opens, and which parts of that are secret."""
 
-import re
 import sys
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
@@ -14,11 +13,10 @@ from mcp.client.sse import sse_client
 from mcp.client.streamable_http import MCP_SESSION_ID, streamable_http_client
 
 from turnlog.errors import InvalidInput
+from turnlog.models.endpoint import HEADER_NAME
 
 MAX_EVENT_BYTES = 64 * 2**20  # the SDK's own limit, 1 MiB, is less than a screenshot
 SHORTEST_SECRET = 6  # a shorter value, such as DEBUG=1, would be found in any text
-
-_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 
 @dataclass
@@ -79,7 +77,7 @@ class Url:
         if parts.scheme not in ("http", "https") or not parts.host:
             raise InvalidInput("url must be an address that begins with http:// or https://.")
         for number, (name, value) in enumerate(self.headers.items(), 1):
-            if not _HEADER_NAME.fullmatch(name):  # it may be a whole line, with its secret
+            if not HEADER_NAME.fullmatch(name):  # it may be a whole line, with its secret
                 raise InvalidInput(f"The name of header number {number} is not a single word.")
             if not (isinstance(value, str) and value.isascii() and value.strip().isprintable()):
                 raise InvalidInput(f"The header {name!r} must be one line of ASCII text.")
