@@ -3,6 +3,7 @@
 import asyncio
 import math
 import os
+import re
 import ssl
 import sys
 import time
@@ -14,15 +15,15 @@ from urllib.parse import unquote, urlsplit
 
 import pycurl
 
-from turnlog.loops import background_loop, run_on
+from turnlog.models.multi import Multi, MultiOnThread
 
 CONNECT_SECONDS = 10
 IDLE_SECONDS = 15  # an older connection may have been dropped on the way, in silence
 LOOK_SECONDS = 0.25
-
-Start = Callable[[pycurl.Curl], asyncio.Future[pycurl.Curl]]
+PIECE_BYTES = 2**15  # a burst is read in pieces that stay in the processor's cache
 
 _BUNDLE_BYTES = 2**16  # a larger file of certificates has all the public ones
+_HEADER = re.compile(r"\n([^:\n]+):(.*)")
 _LASTING = (pycurl.E_PEER_FAILED_VERIFICATION, pycurl.E_SSL_CACERT_BADFILE, pycurl.E_URL_MALFORMAT)
 
 
@@ -44,28 +45,28 @@ class Exchange:
 
     deadline = math.inf
     is_whole = False
-    _transfer: asyncio.Future[pycurl.Curl]
+    _transfer: asyncio.Future[None] | None = None
     _context: Context
     _take: Callable[[bytes], object] | None = None
     _failure: Exception | None = None
     _sends = 0
     _sent_headers: dict[str, str] | None = None
 
-    def __init__(self, options: dict[int, object], start: Start, *, on_thread: bool) -> None:
-        self._loop, self._start = asyncio.get_running_loop(), start
-        self._lines: list[bytes] = []
-        self._chunks: list[bytes] = []
+    def __init__(self, options: dict[int, object], multi: Multi | MultiOnThread) -> None:
+        self._loop, self._multi = asyncio.get_running_loop(), multi
+        self._head, self._body = bytearray(), bytearray()
         self.curl = pycurl.Curl()
         for option, value in options.items():
             self.curl.setopt(option, value)
-        self.curl.setopt(pycurl.HEADERFUNCTION, self._lines.append)
-        self.curl.setopt(pycurl.WRITEFUNCTION, self._hand_over if on_thread else self._receive)
+        receive = self._receive if isinstance(multi, Multi) else self._hand_over
+        self.curl.setopt(pycurl.HEADERFUNCTION, self._head.extend)
+        self.curl.setopt(pycurl.WRITEFUNCTION, receive)
         self.curl.setopt(pycurl.PREREQFUNCTION, self._about_to_send)
 
     async def post(
         self, body: bytes, headers: dict[str, str], take: Callable[[bytes], object]
     ) -> None:
-        """Send a request, and give `take` the response's body, in as few pieces as it comes in.
+        """Send a request, and give `take` the response's body as it arrives.
 
         A server may close a kept connection just as it is used, as llama.cpp always does. The
         request is then sent once more, on a new one.
@@ -79,7 +80,7 @@ class Exchange:
             self.curl.setopt(pycurl.HTTPHEADER, [*lines, "Expect:"])
             self._sent_headers = headers
         self.curl.setopt(pycurl.POSTFIELDS, body)
-        self._lines.clear()
+        self._head.clear()
         self.is_whole, self._take, self._context = False, take, copy_context()
         try:
             try:
@@ -95,15 +96,18 @@ class Exchange:
                 raise
         finally:
             self._take = None
+            self._multi.stop(self.curl)
         if self._failure:
             raise self._failure
         self.is_whole = True
         self.curl.setopt(pycurl.POSTFIELDS, b"")  # or it would hold on to the conversation
 
-    def _send(self, *, fresh: bool) -> asyncio.Future[pycurl.Curl]:
+    def _send(self, *, fresh: bool) -> asyncio.Future[None]:
         self.curl.setopt(pycurl.FRESH_CONNECT, fresh)
-        self._sends = 0  # first, since on a thread the transfer begins at once
-        self._transfer = self._start(self.curl)
+        self._sends, self._transfer = 0, None  # first, since the transfer begins at once
+        self._transfer = self._multi.start(self.curl)
+        if self._failure:
+            self._transfer.cancel()
         return self._transfer
 
     def _about_to_send(self, *_: object) -> int:
@@ -114,41 +118,39 @@ class Exchange:
     def fail(self, error: Exception) -> None:
         """Hang up, and have `post` raise this."""
         self._failure, self._take = self._failure or error, None
-        self._transfer.cancel()
+        if self._transfer:
+            self._transfer.cancel()
 
     def head(self) -> tuple[int, dict[str, str]]:
         """The status, which is 0 until it is known, and the headers with names in lower case."""
-        status, headers = 0, dict[str, str]()
-        for line in self._lines:
-            name, _, value = line.decode("latin-1").partition(":")
-            if name.startswith("HTTP/"):  # a proxy's or an interim response may come first
-                status, headers = int(name.split()[1]), {}
-            elif value:
-                headers[name.lower()] = value.strip()
+        # A proxy's or an interim response may come first.
+        last = self._head.decode("latin-1").rpartition("\nHTTP/")[2]
+        status = int(last.split(None, 2)[1]) if last else 0
+        headers = {name.lower(): value.strip() for name, value in _HEADER.findall(last)}
         return status if status >= 200 else 0, headers
 
     def _broken(self, code: int, problem: str) -> TransferError:
         if (refusal := self.curl.getinfo(pycurl.HTTP_CONNECTCODE)) >= 300:
-            self._lines.clear()  # they are the proxy's
+            self._head.clear()  # they are the proxy's
             problem = f"the proxy refused to connect: {refusal}"
             return TransferError(problem, retryable=refusal >= 500)
         return TransferError(problem or f"libcurl's error {code}", retryable=code not in _LASTING)
 
     def _receive(self, chunk: bytes) -> None:
         """All of one read's chunks come before `_deliver` runs, and that before `post` goes on."""
-        if not self._chunks:
-            self._loop.call_soon(self._deliver, context=self._context)
-        self._chunks.append(chunk)
+        if not self._body:
+            self._multi.afterwards(self._deliver)
+        self._body += chunk
 
     def _hand_over(self, chunk: bytes) -> None:
         self._loop.call_soon_threadsafe(self._receive, chunk)
 
     def _deliver(self) -> None:
-        data = b"".join(self._chunks)
-        self._chunks.clear()
+        body, self._body = self._body, bytearray()
         try:
-            if self._take:
-                self._take(data)
+            while body and self._take:
+                self._context.run(self._take, bytes(body[:PIECE_BYTES]))
+                del body[:PIECE_BYTES]
         except Exception as error:
             self.fail(error)
 
@@ -166,15 +168,12 @@ class Connections:
         self._options, self._precision = _options(url, proxy), min(precision, LOOK_SECONDS)
         self._idle: list[Exchange] = []
         self._busy: set[Exchange] = set()
-        self._multi = pycurl.AsyncCurlMulti()
-        self._multi.setopt(pycurl.M_MAXCONNECTS, most)
-        self._loop = self._socket_loop = asyncio.get_running_loop()
-        if sys.platform == "win32":  # its usual loop cannot watch a socket
-            self._socket_loop = background_loop("http", asyncio.SelectorEventLoop)
+        self._loop = asyncio.get_running_loop()
+        self._multi = (MultiOnThread if sys.platform == "win32" else Multi)(self._loop, most)
 
     def exchange(self) -> Exchange:
         """An exchange for one request, which is to be posted at once. Call `release` afterwards."""
-        exchange = self._idle.pop() if self._idle else self._new_exchange()
+        exchange = self._idle.pop() if self._idle else Exchange(self._options, self._multi)
         self._busy.add(exchange)
         if self._timer is None:
             self._look_later()
@@ -191,8 +190,7 @@ class Connections:
             self._idle.append(exchange)
 
     async def aclose(self) -> None:
-        closing = self._multi.aclose()
-        await (closing if self._socket_loop is self._loop else run_on(self._socket_loop, closing))
+        await self._multi.aclose()
         while self._idle:
             self._idle.pop().curl.close()
 
@@ -208,15 +206,6 @@ class Connections:
                 exchange.fail(TimeoutError())
         if self._busy:
             self._look_later()
-
-    def _new_exchange(self) -> Exchange:
-        on_thread = self._socket_loop is not self._loop
-        start = self._start_on_thread if on_thread else self._multi.add_handle
-        return Exchange(self._options, start, on_thread=on_thread)
-
-    def _start_on_thread(self, curl: pycurl.Curl) -> asyncio.Future[pycurl.Curl]:
-        performing = asyncio.run_coroutine_threadsafe(self._multi.perform(curl), self._socket_loop)
-        return asyncio.wrap_future(performing)
 
 
 def _options(url: str, proxy: str | None) -> dict[int, object]:

@@ -65,11 +65,16 @@ class EventStream(Generic[E]):
         return rest.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
 
     def _parse(self, text: bytes) -> list[E]:
-        if text.startswith(b"data: {") and text.find(b"\n") == len(text) - 2:
-            try:  # one whole event, as most network chunks are
-                return [self._decoder.decode(text[6:])]
+        if text.startswith(b"data: {"):
+            events = text[6:].split(b"\n\ndata: ")
+            is_last = events[-1].startswith(b"[DONE]")
+            try:  # nothing but one line of data for each event, as most hosts send
+                plain = [*map(self._decoder.decode, events[:-1] if is_last else events)]
             except (ValueError, RecursionError):
                 pass
+            else:
+                self.done = is_last
+                return plain
         text = text.removeprefix(_BOM)
         if b"error" in text and (found := _ERROR.search(text)):
             before, _, start = text[: found.start()].rpartition(b"\n\n")

@@ -28,17 +28,16 @@ class Stream(Generic[OutputT]):
         return self
 
     async def __anext__(self) -> ev.EventOf[OutputT]:
-        while backlog := self._backlog:
-            if event := backlog.take():
+        while (backlog := self._backlog) is not None:
+            if (event := backlog.take()) is not None:
                 return event
-            run = self._running(backlog)
-            if run.outcome.done():
+            outcome = (self._run or self._start(backlog)).outcome
+            if outcome.done():
                 self._backlog = None
-                run.outcome.result()
+                outcome.result()
                 break
-            backlog.arrived.clear()
             try:
-                await backlog.arrived.wait()
+                await backlog.arrival(outcome.get_loop())
             except asyncio.CancelledError:
                 await self.aclose()
                 raise
@@ -71,7 +70,7 @@ class Stream(Generic[OutputT]):
         """Stop reading, and let the turn go on without a reader."""
         if backlog := self._backlog:
             self._backlog = None
-            backlog.arrived.set()
+            backlog.wake()
             if self._run and self._run.events.deltas:
                 self._run.events.deltas.mute()
                 self._run.unattended()
@@ -89,10 +88,9 @@ class Stream(Generic[OutputT]):
     async def __aexit__(self, *error: object) -> None:
         await self.aclose()
 
-    def _running(self, backlog: Backlog) -> TurnRunner:
-        if self._run is None:
-            self._run = self._begin(backlog.put)
-            self._run.outcome.add_done_callback(lambda _: backlog.arrived.set())
+    def _start(self, backlog: Backlog) -> TurnRunner:
+        self._run = self._begin(backlog.put)
+        self._run.outcome.add_done_callback(backlog.wake)
         return self._run
 
 

@@ -13,9 +13,9 @@ class Backlog:
     """Unread events. When they pile up, deltas merge and only a tool's latest report stays."""
 
     def __init__(self) -> None:
-        self.arrived = asyncio.Event()
-        self._queue: deque[tuple[ev.Event, list[str] | None]] = deque()
+        self._queue: deque[ev.Event] = deque()
         self._merging: dict[Hashable, tuple[ev.Event, list[str] | None]] = {}
+        self._arrival: asyncio.Future[None] | None = None
 
     def put(self, event: ev.Event) -> None:
         if len(self._queue) >= BACKLOG or self._merging:
@@ -28,17 +28,24 @@ class Backlog:
                 self._merging[ev.ToolProgress, inner.id] = (event, None)
                 return None
             self._flush()
-        self._queue.append((event, None))
-        self.arrived.set()
-        return None
+        self._queue.append(event)
+        return self.wake() if self._arrival is not None else None
 
     def take(self) -> ev.Event | None:
-        if not self._queue:
+        if self._merging and not self._queue:
             self._flush()
-            if not self._queue:
-                return None
-        event, pieces = self._queue.popleft()
-        return event if pieces is None else _with_text(event, "".join(pieces))
+        return self._queue.popleft() if self._queue else None
+
+    def arrival(self, loop: asyncio.AbstractEventLoop) -> asyncio.Future[None]:
+        """What the reader awaits: it is done at the next event, or at `wake`."""
+        if self._arrival is None or self._arrival.done():
+            self._arrival = loop.create_future()
+        return self._arrival
+
+    def wake(self, *_: object) -> None:
+        arrival, self._arrival = self._arrival, None
+        if arrival is not None and not arrival.done():
+            arrival.set_result(None)
 
     def _merge(self, kind: Hashable, event: ev.Event, text: str) -> None:
         if (merged := self._merging.get(kind)) and merged[1]:
@@ -47,7 +54,8 @@ class Backlog:
             self._merging[kind] = (event, [text])
 
     def _flush(self) -> None:
-        self._queue.extend(self._merging.values())
+        for event, pieces in self._merging.values():
+            self._queue.append(event if pieces is None else _with_text(event, "".join(pieces)))
         self._merging.clear()
 
 
