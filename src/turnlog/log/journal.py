@@ -60,6 +60,7 @@ class Journal:
         self._owner = lease.owner if lease.key.session == key.session else None
         self._committed = log.state.version
         self._staged: list[tuple[e.Entry, bytes]] = []
+        self._last: bytes | None = None  # the latest entry that it has committed
         self._replaced: dict[int, bytes] = {}
         self._listed: SessionInfo | None = None
         self._labeled: list[e.Labeled] = []
@@ -99,7 +100,7 @@ class Journal:
     @property
     def tenant(self) -> dict[str, str]:
         """The labels of the scope in which the session began, even before they are stored."""
-        first = next((each for each in self._labeled.copy() if each.fixed), None)
+        first = self._labeled and next((each for each in self._labeled.copy() if each.fixed), None)
         return first.values if first and not first.adopted else self.state.tenant
 
     def label(self, values: Labels, fixed: Collection[str] = ()) -> None:
@@ -140,8 +141,9 @@ class Journal:
             return
         own = not self.key.part
         release = last and own and not self._snapshot_due
-        entries, info = [data for _, data in staged], self._index_row() if own else None
-        batch = Batch(self.log.log_id, self._committed, entries, self._owner, info, release)
+        entries, encoded = zip(*staged, strict=True)
+        info = self._index_row() if own else None
+        batch = Batch(self.log.log_id, self._committed, [*encoded], self._owner, info, release)
         began = time.monotonic()
         try:
             self.lease.releasing |= release
@@ -156,15 +158,17 @@ class Journal:
             self.lease.fail(error if isinstance(error, StoreError) else cut_off)
             raise
         finally:
-            vitals.record("commit_seconds", time.monotonic() - began)
+            if vitals.sinks:
+                vitals.record("commit_seconds", time.monotonic() - began)
         if release:
             self.lease.released()
         self._committed, self._replaced = self._committed + len(staged), {}
-        self.log.last = digest(entries[-1])
-        if self.listeners:
-            for position, (entry, _) in enumerate(staged, batch.expected + 1):
-                for event in events_of(entry, position, self.key.user, self.key.session):
-                    for listener in self.listeners:
+        self._last = encoded[-1]
+        if listeners := self.listeners:
+            user, session, _ = self.key
+            for position, entry in enumerate(entries, batch.expected + 1):
+                for event in events_of(entry, position, user, session):
+                    for listener in listeners:
                         listener(event)
 
     async def keep_static(self, digest: str, static: Static) -> None:
@@ -203,7 +207,10 @@ class Journal:
         self.listeners, self.on_outage = [], None  # they lead back here, and would make a cycle
         try:
             if self._committed == self.state.version:
-                await self._keep_snapshot()
+                if self._last:
+                    self.log.last = digest(self._last)
+                if self._snapshot_due:
+                    await self._keep_snapshot()
                 self._cache.put(self.key, self.log)
         finally:
             if self.lease.held and not self.key.part:
@@ -217,8 +224,7 @@ class Journal:
 
     async def _keep_snapshot(self) -> None:
         try:
-            if self._snapshot_due:
-                await save_snapshot(self.store, self.key, self.log, self._owner)
+            await save_snapshot(self.store, self.key, self.log, self._owner)
         except StoreError as error:  # it is only a cache
             logger.warning("Could not save a snapshot of %r: %s", self.key.session, error)
 
@@ -272,7 +278,7 @@ class Journal:
 
     def _index_row(self) -> SessionInfo | None:
         """The session's row in the index, unless the store has just been given the same one."""
-        state, turn, listed, now = self.state, self.state.turn, self._listed, self.now()
+        state, turn, listed, now = self.state, self.state.turn, self._listed, self.log.now()
         running, labels = turn.status == "running", state.labels
         status, title = _STATUS[turn.status], "" if self.store.encrypts is None else state.title
         if state.background:

@@ -165,6 +165,7 @@ class OpenAIChat(RemoteModel[_Transcript]):
 
     _protocol = "OpenAIChat"
     _transcript_type = _Transcript
+    _latest_start: tuple[object, bytes] = None, b""
 
     def _path(self) -> str:
         return "/chat/completions"
@@ -176,6 +177,17 @@ class OpenAIChat(RemoteModel[_Transcript]):
         if host.name.startswith("openai") and self.address:
             host = for_model(known_host(self._access.named_url(), "OpenAIChat") or host, self.name)
         return host
+
+    def _start(self, request: Request, transcript: _Transcript) -> bytes:
+        """It holds nothing of the conversation, so it is nearly always as it was."""
+        if request.settings.extra:  # which may have been changed in place
+            return super()._start(request, transcript)
+        given = (self.name, transcript.host, request.settings, *request.tools)
+        made_from, start = self._latest_start
+        if made_from != given:
+            start = super()._start(request, transcript)
+            self._latest_start = given, start
+        return start
 
     def _opening(self, request: Request, transcript: _Transcript) -> bytes:
         if not request.system:

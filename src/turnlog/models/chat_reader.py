@@ -275,7 +275,8 @@ class ChatReader(Reader[_Chunk]):
                 self.advanced = True
 
     def _call(self, delta: _CallDelta) -> None:
-        self._release()
+        if self.unopened:
+            self._release()
         function = delta.function or _Function()
         name, piece = function.name, as_text(function.arguments)
         part = self._calls.get(delta.index)

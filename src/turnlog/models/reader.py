@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, Generic, Literal, Protocol, TypeVar
 
 import msgspec
@@ -112,6 +111,7 @@ class Reader(ABC, Generic[E]):
         self.identity: tuple[str | None, str | None] = None, None
         self._model_id = model_id
         self._tools = tools
+        self._names: dict[str, str] = {}
         self._deltas = deltas
         self._current = Part("opaque")
         self._run: list[str] = []
@@ -188,8 +188,10 @@ class Reader(ABC, Generic[E]):
 
     def flush(self) -> None:
         """Pass on what has been added since the last time."""
-        part, piece = self._current, "".join(self._run)
-        self._run.clear()
+        if not (run := self._run):
+            return
+        part, piece = self._current, "".join(run)
+        run.clear()
         if not piece:
             return
         part.pieces.append(piece)
@@ -232,9 +234,11 @@ class Reader(ABC, Generic[E]):
         about = self._model_id, *self.identity, self.first_chunk, tuple(self._sources)
         return Reply(blocks, self.usage(), self.finish, *about)
 
-    @cached_property
-    def _names(self) -> dict[str, str]:
-        return {wire_name(tool.name): tool.name for tool in self._tools}
+    def _own_name(self, name: str) -> str:
+        """The name of the tool that went out under this one."""
+        if not self._names:
+            self._names = {wire_name(tool.name): tool.name for tool in self._tools}
+        return self._names.get(name, name)
 
     def _split(self, piece: str, last: bool = False) -> None:
         thought, text = self._tags.split(piece, last)
@@ -247,7 +251,7 @@ class Reader(ABC, Generic[E]):
         """A call is announced when its name is surely whole: something has come after it."""
         if part.kind != "call" or part.id or not part.name:
             return
-        part.id = self._deltas.call(self._names.get(part.name, part.name))
+        part.id = self._deltas.call(self._own_name(part.name))
         if part.pieces:
             self._deltas.args(part.id, "".join(part.pieces))
 
@@ -257,7 +261,7 @@ class Reader(ABC, Generic[E]):
             case "call" if part.name or text:
                 part.name = part.name or "unnamed"
                 self._announce(part)
-                name = self._names.get(part.name, part.name)
+                name = self._own_name(part.name)
                 return ToolCall(part.id, name, text, part.wire_id or None, part.opaque)
             case "text" if text or part.opaque:
                 return Text(text, part.opaque)

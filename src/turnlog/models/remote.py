@@ -232,16 +232,20 @@ class RemoteModel(Model, Generic[T]):
         return self._transcript_type(self.id, host)
 
     def _body(self, request: Request, transcript: T) -> bytes:
+        start, opening = self._start(request, transcript), self._opening(request, transcript)
+        ending = self._ending(request, transcript)
+        # With no ending, the last comma has to go; a view of the rest saves a copy.
+        with memoryview(transcript.encoded)[: None if ending else -1] as encoded:
+            return b"".join([start, opening, encoded, ending, b"]}"])
+
+    def _start(self, request: Request, transcript: T) -> bytes:
+        """The body of a request, up to its first message."""
         ours = self._fields(request, transcript)
         for name in transcript.host.refused:
             ours.pop(name, None)
         fields = to_json(_merged(ours, request.settings.extra))[:-1]
         comma = "," if len(fields) > 1 else ""
-        start = f'{comma}"{self._messages_key}":['.encode() + self._opening(request, transcript)
-        ending = self._ending(request, transcript)
-        # With no ending, the last comma has to go; a view of the rest saves a copy.
-        with memoryview(transcript.encoded)[: None if ending else -1] as encoded:
-            return b"".join([fields, start, encoded, ending, b"]}"])
+        return fields + f'{comma}"{self._messages_key}":['.encode()
 
     @cached_property
     def _transport(self) -> "Transport":

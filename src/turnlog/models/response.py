@@ -54,7 +54,8 @@ class Response:
 
     def take(self, data: bytes) -> None:
         """Read more of the body, or raise the `ModelError` that it reports."""
-        self._read_head()
+        if not self._status:
+            self._read_head()
         if self._gzip:
             data = self._gzip.inflate(data)
         if not self._has_events:
@@ -67,7 +68,8 @@ class Response:
         """Raise a `ModelError` unless the reader has had a whole reply."""
         if self._reader.done:
             return
-        self._read_head()
+        if not self._status:
+            self._read_head()
         if self._status not in (0, 200):  # that says what kind of error it is, even if cut off
             raise self._http_failure()
         if isinstance(broken, TransferError):
@@ -93,10 +95,9 @@ class Response:
         _check_size(self._text)
 
     def _read_head(self) -> None:
-        if not self._status:
-            self._status, self._reader.headers = self._exchange.head()
-            if self._reader.headers.get("content-encoding", "").lower() in ("gzip", "deflate"):
-                self._gzip = _Gzip()
+        self._status, self._reader.headers = self._exchange.head()
+        if self._reader.headers.get("content-encoding", "").lower() in ("gzip", "deflate"):
+            self._gzip = _Gzip()
 
     def _read(self, events: list[Any]) -> None:
         reader, exchange = self._reader, self._exchange

@@ -118,7 +118,7 @@ class Transcript(ABC):
 
     def ending(self) -> bytes:
         """Those items, encoded."""
-        return to_json(self.last_items())[1:-1]
+        return to_json(items)[1:-1] if (items := self.last_items()) else b""
 
     def takes(self, media: Media) -> str | None:
         """The kind of some media, such as `"pdf"`, if the host takes it in the form that it has."""

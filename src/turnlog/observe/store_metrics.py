@@ -16,7 +16,7 @@ def export_to(provider: metrics.MeterProvider | None) -> None:
     """Report to this provider, or to the global one. Asking twice counts nothing twice."""
     is_global = provider is None or provider is metrics.get_meter_provider()
     owner = metrics if is_global else provider
-    if owner in vitals.sinks:
+    if id(owner) in vitals.sinks:
         return
     meter = metrics.get_meter("turnlog", __version__, provider)
     instruments: dict[vitals.Vital, Callable[[float], object]] = {
@@ -42,4 +42,4 @@ def export_to(provider: metrics.MeterProvider | None) -> None:
             "turnlog.waiting.age", "s", "The longest that one of them has waited with no write."
         ).set,
     }
-    vitals.sinks[owner] = lambda vital, value: instruments[vital](value)
+    vitals.add_sink(owner, lambda vital, value: instruments[vital](value))

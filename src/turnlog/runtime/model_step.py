@@ -21,15 +21,13 @@ from turnlog.session.messages import (
     Thinking,
     ToolCall,
     ToolResult,
-    Usage,
 )
 from turnlog.session.sources import cited
 from turnlog.session.text import valid_text
+from turnlog.session.usage import NO_USAGE
 from turnlog.streaming.attempts import Attempt, GuardedAttempt, StreamedAttempt
 from turnlog.streaming.sentences import GuardQueue
 from turnlog.tools.tool import resolved
-
-_NOTHING = Usage()
 
 
 def is_refusal(error: BaseException) -> bool:
@@ -43,7 +41,7 @@ class ModelStep:
     """Asks the model once, through the middleware and the guards."""
 
     _attempt: Attempt | None = None
-    _usage = _NOTHING  # of the latest attempt, until an entry holds it
+    _usage = NO_USAGE  # of the latest attempt, until an entry holds it
     _guarded: tuple[Block, ...] | None = None  # the content that the guards last let through
     _withheld: Withheld | None = None
 
@@ -189,8 +187,10 @@ class ModelStep:
             for block in reply.content
             if type(block) is not ToolCall or (block.name in tools and tools[block.name].terminal)
         ]
-        sources = cited(said, self._scope.state.messages)
-        return sources + [source for source in reply.sources if source.tool is None]
+        sources = cited(said, self._scope.state.messages) if said else []
+        if reply.sources:
+            sources += [source for source in reply.sources if source.tool is None]
+        return sources
 
     def _discard(self) -> None:
         """Take back the latest attempt. Its tokens were spent all the same."""
@@ -201,7 +201,7 @@ class ModelStep:
     def _book(self) -> None:
         if self._usage.requests:
             self._scope.spend(self._usage)
-        self._usage = _NOTHING
+        self._usage = NO_USAGE
 
     def _entries(
         self, reply: Reply, sources: Iterable[Source] = (), *, interrupted: bool = False
@@ -217,7 +217,7 @@ class ModelStep:
         message = Message(
             "assistant", content, attempt.id, reply.model, None, interrupted, (*sources,)
         )
-        usage, self._usage = self._usage, _NOTHING
+        usage, self._usage = self._usage, NO_USAGE
         if scope.parent and usage.requests:
             scope.parent.spend(usage)
         if scope.events.deltas:

@@ -248,9 +248,9 @@ class Supervisor(Control):
                 await asyncio.wait(tasks, timeout=GRACE_SECONDS)
             if self.children:  # each has a grace of its own, and then its log to close
                 await asyncio.wait(self.children)
-        failures = [f for f in failures if not (self.stop and isinstance(f, LimitReached))]
-        if failures and not self.halted:
-            raise as_failure(failures[0])
+        for failure in failures:
+            if not (self.halted or (self.stop and isinstance(failure, LimitReached))):
+                raise as_failure(failure)
 
     def _watch_inbox(self) -> None:
         def changed() -> None:

@@ -375,11 +375,11 @@ class TurnRunner:
     # What others see of it
 
     def _tell(self, event: ev.Durable) -> None:
-        if self.events.deltas and event.seq != self._told:
+        if (deltas := self.events.deltas) is not None and event.seq != self._told:
             self._told = event.seq
-            if isinstance(event, ev.TurnFinished):
+            if type(event) is ev.TurnFinished:
                 event = event.replace(result=self._presented(event.result))
-            self.events.deltas.committed(event)
+            deltas.committed(event)
 
     def _call(self, hooks: Sequence[Hook], *arguments: object) -> None:
         for hook in hooks:

@@ -8,7 +8,7 @@ from turnlog.errors import IllegalEntry
 from turnlog.session import calls, prompts
 from turnlog.session import entries as e
 from turnlog.session.calls import require, results_id, show
-from turnlog.session.messages import Message, with_text
+from turnlog.session.messages import Message, ToolCall, ToolResult, with_text
 from turnlog.session.sent import advance
 from turnlog.session.sources import still_cited
 from turnlog.session.state import Call, State, Turn
@@ -17,6 +17,7 @@ from turnlog.session.timers import is_a_reply
 
 TITLE_LENGTH = 80
 
+_OF_TOOLS = {ToolCall, ToolResult}
 _OPERATOR = "turnlog.operator"  # where format 1 keeps a takeover, among the values
 
 
@@ -117,10 +118,8 @@ def _resumed(state: State, entry: e.Resumed) -> None:
 
 def _said(state: State, entry: e.Said) -> None:
     message, turn = entry.message, state.turn
-    require(
-        message.role != "tool" and not (message.calls or message.results),
-        "Calls and results cannot come from outside.",
-    )
+    is_plain = _OF_TOOLS.isdisjoint(map(type, message.content))
+    require(message.role != "tool" and is_plain, "Calls and results cannot come from outside.")
     show(state, message, wakes=entry.wakes or message.role == "user")
     state.woken |= entry.wakes
     turn.unattended &= message.role == "system"
@@ -157,10 +156,14 @@ def _keep_plans(state: State, is_kept: Callable[[e.Planned], bool]) -> None:
 def _replied(state: State, entry: e.Replied) -> None:
     turn, message = state.turn, entry.message
     require(not turn.open, "The model cannot reply while a call is open.")
-    require(message.role == "assistant" and not message.results, "A reply is the assistant's.")
-    requests = message.calls
-    made = {c.id: Call(c, c.id in entry.terminal, c.id in entry.alone) for c in requests}
-    require(len(made) == len(requests), "Each call has an id of its own.")
+    require(message.role == "assistant", "A reply is the assistant's.")
+    made: dict[str, Call] = {}
+    for block in message.content:
+        if type(block) is ToolCall:
+            require(block.id not in made, "Each call has an id of its own.")
+            made[block.id] = Call(block, block.id in entry.terminal, block.id in entry.alone)
+        elif type(block) is ToolResult:
+            raise IllegalEntry("A reply is the assistant's.")
     turn.reply, turn.finish, turn.calls, turn.open = message, entry.finish, made, len(made)
     advance(state.prompts, entry.sent)
     turn.steps += 1
@@ -187,7 +190,8 @@ def _ended(state: State, entry: e.Ended) -> None:
     turn = state.turn
     suspended = entry.result.reason == "suspended"
     require(bool(turn.open) == suspended, "A turn is suspended if, and only if, calls are open.")
-    require(all(c.phase != "started" for c in turn.open_calls), "A running call must settle.")
+    if suspended:
+        require(all(c.phase != "started" for c in turn.open_calls), "A running call must settle.")
     turn.status, turn.result, turn.crashes = "suspended" if suspended else "over", entry.result, 0
     state.ends[turn.number] = state.version + 1
     if turn.held and entry.result.reason == "cancelled":  # the next turn answers those messages

@@ -18,6 +18,7 @@ from turnlog.session.entries import (
 from turnlog.session.messages import Message, Record, ToolCall, ToolResult, Usage
 from turnlog.session.result import Result
 from turnlog.session.sent import Prompt
+from turnlog.session.usage import NO_USAGE
 
 Phase = Literal["ready", "approval", "external", "input", "child", "started", "orphaned", "settled"]
 
@@ -156,7 +157,7 @@ class Turn(Struct):
     setup: TurnSetup | None = None
     status: Literal["running", "suspended", "over"] = "over"
     steps: int = 0
-    usage: Usage = Usage()
+    usage: Usage = NO_USAGE
     reply: Message | None = None
     finish: str | None = None
     calls: dict[str, Call] = {}

@@ -129,6 +129,8 @@ class Usage(Tokens, frozen=True, eq=False, kw_only=True):
         return (*self.charges, Charge(*rest.counts)) if any(rest.counts) else self.charges
 
     def __add__(self, other: "Usage") -> "Usage":
+        if self is NO_USAGE:
+            return other
         charges = _few(self.charges + other.charges)
         return Usage(*map(add, self.counts, other.counts), charges=charges)
 
@@ -147,6 +149,9 @@ class Usage(Tokens, frozen=True, eq=False, kw_only=True):
 
     def __repr__(self) -> str:
         return "Usage" + repr(self.tokens).removeprefix("Tokens")
+
+
+NO_USAGE = Usage()
 
 
 def _few(charges: tuple[Charge, ...]) -> tuple[Charge, ...]:
