@@ -100,7 +100,7 @@ class Journal:
     @property
     def tenant(self) -> dict[str, str]:
         """The labels of the scope in which the session began, even before they are stored."""
-        first = self._labeled and next((each for each in self._labeled.copy() if each.fixed), None)
+        first = next((each for each in self._labeled.copy() if each.fixed), None)
         return first.values if first and not first.adopted else self.state.tenant
 
     def label(self, values: Labels, fixed: Collection[str] = ()) -> None:
