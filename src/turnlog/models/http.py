@@ -214,6 +214,7 @@ def _options(url: str, proxy: str | None) -> dict[int, object]:
         pycurl.PATH_AS_IS: True,  # a signature covers it
         pycurl.HTTP_VERSION: pycurl.CURL_HTTP_VERSION_1_1,
         pycurl.BUFFERSIZE: 2**17,
+        pycurl.UPLOAD_BUFFERSIZE: 2**18,  # a long conversation then goes in one write
         pycurl.CONNECTTIMEOUT: CONNECT_SECONDS,
         pycurl.MAXAGE_CONN: IDLE_SECONDS,
         pycurl.NOSIGNAL: True,
