@@ -1,11 +1,13 @@
 """Requests that are made together share a round trip, and each still has its own outcome."""
 
 import asyncio
+import random
 
 import pytest
 
 from tests.stores.relay import Relay
 from turnlog import Batch, Conflict, Key, StoreError
+from turnlog.stores import MemoryStore, Query, SessionInfo
 
 KEYS = [Key("ann", f"s{number}") for number in range(12)]
 
@@ -67,6 +69,54 @@ async def test_leases_reads_and_appends_in_one_trip_each_get_their_own_answer(ur
     )
     assert (taken.version, refused, page.entries, type(fenced)) == (0, None, [b"", b"bc"], Conflict)
     assert await stored(store, [key, other]) == ["abc", "d"]
+
+
+async def anything(store, key, step):
+    """One request, which may well be refused, and what came of it."""
+    pick = random.Random(f"{step} {key.session}").choice
+    log, owner = key.sibling(pick(["", "", "inbox", "call_1"])), pick("aab")
+    page = await store.read(log, 0, 0)
+    labels = pick([{}, {"team": "red"}, {"team": "blue", "tier": "gold"}])
+    info = SessionInfo(*key[:2], pick(["idle", "running"]), 0, step, labels=labels)
+    own = {} if log.part else {"info": pick([info, None]), "release": pick([False, True])}
+    batch = Batch(
+        pick(["log"] * 5 + ["other"]), page.version + pick([0] * 5 + [1]),
+        pick([[b"%d" % step], [b"a", b"", b"bc"]]), pick([owner, None]), **own,
+    )  # fmt: skip
+    span = pick([0, 1, 50]), pick([0, 2, 50])
+    try:
+        match pick(["read", "acquire", "append", "append"]):
+            case "append":
+                return await store.append(log, batch)
+            case "acquire":
+                page = await store.acquire(log, owner, 600, *span)
+            case "read":
+                page = await store.read(log, *span)
+    except Conflict as conflict:
+        return str(conflict)
+    return page and (page.log_id, page.version, list(page.entries), page.mail)
+
+
+async def test_requests_in_a_crowd_fare_as_they_would_in_memory(url, connect):
+    async def outcomes(store):
+        for step in range(80):
+            yield await asyncio.gather(*(anything(store, key, step) for key in KEYS))
+            for query in Query(status="running"), Query(labels={"team": "red"}):
+                yield sorted(await store.sessions(query), key=lambda info: info.session)
+
+    expected = [each async for each in outcomes(MemoryStore())]
+    assert [each async for each in outcomes(connect(url))] == expected
+
+
+@pytest.mark.parametrize("part", ["", "inbox"])
+async def test_an_append_in_a_crowd_wakes_its_watcher(url, connect, part):
+    keys, woken = [key.sibling(part) for key in KEYS], asyncio.Event()
+    stop = connect(url).watch(keys[5], woken.set)
+    await woken.wait()  # the subscription stands
+    woken.clear()
+    await append_to_all(connect(url), keys)
+    await woken.wait()
+    stop()
 
 
 async def test_a_conflict_fails_only_its_own_append(url, connect):

@@ -34,8 +34,9 @@ async def test_no_row_outlives_its_session(postgres_server, postgres_url, schema
         assert postgres_server.sql(f"SELECT count(*) FROM {schema}.turnlog_{table}") == "0"
 
 
+@pytest.mark.parametrize("writers", [1, 12])
 async def test_writes_are_synced_and_ordered_whatever_the_defaults(
-    postgres_server, postgres_url, schema, connect
+    postgres_server, postgres_url, schema, connect, writers
 ):
     postgres_server.sql(
         f"ALTER ROLE {schema} SET synchronous_commit = off;"
@@ -47,8 +48,8 @@ async def test_writes_are_synced_and_ordered_whatever_the_defaults(
         f"ALTER TABLE {schema}.turnlog_entries ADD settings text DEFAULT "
         "current_setting('synchronous_commit') || ', ' || current_setting('transaction_isolation')"
     )
-    await write(store)
-    settings = postgres_server.sql(f"SELECT settings FROM {schema}.turnlog_entries")
+    await asyncio.gather(*(write(store, Key("ada", str(number))) for number in range(writers)))
+    settings = postgres_server.sql(f"SELECT DISTINCT settings FROM {schema}.turnlog_entries")
     assert settings == "on, read committed"
 
 

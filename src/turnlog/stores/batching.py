@@ -15,7 +15,7 @@ T = TypeVar("T")
 MAX_REQUESTS = 16
 MAX_REQUEST_BYTES = 2**15  # a larger one goes alone, and holds up no other
 SETTLE_SECONDS = 1.0
-LINGER_PASSES, LINGER_SECONDS = 4, 0.002
+LINGER_PASSES, LINGER_SECONDS = 8, 0.002
 
 
 @dataclass(slots=True)
@@ -45,6 +45,7 @@ class Batcher(Generic[C, Q]):
         self.pool, self._send, self._send_many = pool, send, send_many
         self._boarding: _Trip[Q] | None = None
         self._is_crowded = False  # whether the latest trip was shared
+        self._is_turning = False  # whether a shared trip has come back since the latest one left
 
     async def run(self, request: Q, accept: Callable[[Any], T], sends: int = 0) -> T:
         """What `accept` makes of the reply. As in `Pool.run`, the request may be made twice."""
@@ -93,7 +94,7 @@ class Batcher(Generic[C, Q]):
         async def exchange(connection: C) -> dict[asyncio.Future[Any], Any]:
             self._depart(trip)
             trip.attempts += 1
-            self._is_crowded = len(trip.requests) > 1
+            self._is_crowded, self._is_turning = len(trip.requests) > 1, False
             futures = [future for future in trip.requests if not future.cancelled()]
             requests = [trip.requests[future] for future in futures]
             if len(requests) > 1:
@@ -101,9 +102,14 @@ class Batcher(Generic[C, Q]):
             return {f: await self._send(connection, trip.requests[f]) for f in futures}
 
         try:
-            if self._is_crowded:
-                await _linger(trip)
-            for future, reply in (await self.pool.run(exchange)).items():
+            if self._is_crowded:  # let the tasks that can run now board too
+                await _linger(lambda: len(trip.requests) < MAX_REQUESTS)
+            replies = await self.pool.run(exchange)
+            # Callers that are answered together send together, and then all wait. So those of the
+            # trip before go first, and the server works for them while this loop works for these.
+            await _linger(lambda: self._is_turning)
+            self._is_turning |= len(replies) > 1
+            for future, reply in replies.items():
                 if not future.done():
                     future.set_result(reply)
         except Exception as error:
@@ -120,9 +126,10 @@ class Batcher(Generic[C, Q]):
             self._boarding = None
 
 
-async def _linger(trip: _Trip[Q]) -> None:
-    """Let the tasks that can run now board too. Their next requests are a few passes away."""
+async def _linger(is_worth_it: Callable[[], bool]) -> None:
+    """Let other tasks run for a moment. A caller's next request is a few passes away."""
     deadline = time.monotonic() + LINGER_SECONDS
     for _ in range(LINGER_PASSES):
-        if len(trip.requests) < MAX_REQUESTS and time.monotonic() < deadline:
-            await asyncio.sleep(0)
+        if not is_worth_it() or time.monotonic() > deadline:
+            return
+        await asyncio.sleep(0)

@@ -13,6 +13,9 @@ from turnlog.stores.postgres.connection import LOST, REFUSED, Link
 from turnlog.stores.protocol import Batch
 
 _SERVE = "SELECT * FROM turnlog_serve($1, $2, $3)"
+_SERVE_SETS = "SELECT * FROM turnlog_serve_sets($1, $2, $3, $4, $5)"
+
+SMALLEST_SET = 4
 
 Rows = list[Any]  # of the type `turnlog_reply`
 
@@ -62,10 +65,33 @@ async def serve(link: Link, requests: Sequence[Request]) -> list[Rows]:
         _fields(place, each, data) if isinstance(each, Append) else {"place": place, **asdict(each)}
         for place, each in sorted(enumerate(requests), key=lambda each: each[1].session)
     ]
+    if _are_a_set(requests):
+        appends = [each for each in fields if "log_id" in each]
+        reads = [each for each in fields if "log_id" not in each]
+        written = [
+            each["session"] for each in fields if "log_id" in each or each["owner"] is not None
+        ]
+        rows = await link.call(_SERVE_SETS, written, _json(appends), _json(reads), data, PAGE_BYTES)
+    else:
+        rows = await link.call(_SERVE, _json(fields), data, PAGE_BYTES)
     replies: list[Rows] = [[] for _ in requests]
-    for row in await link.call(_SERVE, json.encode(fields).decode(), data, PAGE_BYTES):
+    for row in rows:
         replies[row[0]].append(row)
     return replies
+
+
+def _are_a_set(requests: Sequence[Request]) -> bool:
+    """Whether `turnlog_serve_sets` takes these. For only a few, it is the dearer way."""
+    appends = (each for each in requests if isinstance(each, Append))
+    return (
+        len(requests) >= SMALLEST_SET
+        and len(requests) == len({each.session for each in requests})
+        and not any(each.replaced or (each.part and each.batch.release) for each in appends)
+    )
+
+
+def _json(requests: list[dict[str, object]]) -> str | None:
+    return json.encode(requests).decode() if requests else None
 
 
 def _fields(place: int, append: Append, data: bytearray) -> dict[str, object]:
