@@ -18,7 +18,11 @@ SEQ_STRIDE = 10_000
 MAX_CALLS = SEQ_STRIDE - 1
 
 
-class _Event(Record, frozen=True, omit_defaults=False, dict=True):
+class _HasOrigin:
+    __slots__ = ("_origin",)  # a record has no other place for what is not a field
+
+
+class _Event(Record, _HasOrigin, frozen=True, omit_defaults=False):
     @property
     def feed_id(self) -> str:
         """From the feed, an id that no other event has and that a repeat keeps. Otherwise empty.
@@ -26,13 +30,13 @@ class _Event(Record, frozen=True, omit_defaults=False, dict=True):
         It is no field, so the event equals the same one from `events` or `stream`.
         """
         event = self.innermost if isinstance(self, SubagentEvent) else self
-        if not ((origin := self.__dict__.get("origin")) and isinstance(event, DurableEvent)):
+        if not ((origin := getattr(self, "_origin", "")) and isinstance(event, DurableEvent)):
             return ""
         facts = origin if isinstance(event, Deleted) else f"{origin} {event.seq} {event.at}"
         return f"evt_{blake2b(facts.encode(), digest_size=16).hexdigest()}"
 
 
-class DurableEvent(_Event, frozen=True):
+class DurableEvent(_Event, frozen=True, gc=False):
     """An event that is in the log. `seq` rises through a session, with gaps; `at` is Unix time."""
 
     seq: int
@@ -328,9 +332,8 @@ EventOf = _Progress | TurnFinished[OutputT] | Provisional
 
 def identify(events: Iterable[FeedEvent], origin: str) -> None:
     """Give events their `feed_id`. `origin` tells their log from any other."""
-    shared = {"origin": origin}
     for event in events:
-        force_setattr(event, "__dict__", shared)
+        force_setattr(event, "_origin", origin)
 
 
 def feed_json(event: FeedEvent) -> dict[str, Any]:
@@ -340,40 +343,46 @@ def feed_json(event: FeedEvent) -> dict[str, Any]:
 
 def events_of(entry: e.Entry, position: int, user: str, session: str) -> list[Durable]:
     """The events of the entry at this position, counted from 1."""
-    seq = position * SEQ_STRIDE
-    head = (seq, at := entry.at, user, session)
-    match entry:  # the most frequent first
-        case e.Started():
-            return []
-        case e.Settled():
-            r = entry.result
-            return [
-                ToolResultEvent(
-                    seq, at, user, session, r.id, r.name, r.status, r.output, r.reason, r.media,
-                    r.withheld, r.answer, entry.started_at, r.partial, r.edited_args, r.client,
-                )
-            ]  # fmt: skip
-        case e.Replied():
-            message = entry.message
-            events: list[Durable] = [
-                MessageEvent(*head, message, entry.itemized_usage, entry.started_at)
-            ]
-            for c in message.content:
-                if type(c) is ToolCall:
-                    event = ToolCallEvent(
-                        seq + len(events), at, user, session,
-                        c.id, c.name, c.args, message.id, c.id in entry.terminal, c.client,
-                    )  # fmt: skip
-                    events.append(event)
-            return events
-        case e.Said():
-            return [MessageEvent(*head, entry.message)]
-        case e.Began():
-            return [TurnStarted(*head, entry.turn, entry.agent, entry.overlaps)]
-        case e.Ended():
-            result = entry.result.located(user, session)
-            finished = TurnFinished(seq + 1, at, user, session, result)
-            return [Suspended(*head, result.pending), finished] if result.pending else [finished]
+    if type(entry) is e.Started:  # for the entries of every turn, `match` is too slow
+        return []
+    seq, at = position * SEQ_STRIDE, entry.at
+    if type(entry) is e.Settled:
+        r = entry.result
+        return [
+            ToolResultEvent(
+                seq, at, user, session, r.id, r.name, r.status, r.output, r.reason, r.media,
+                r.withheld, r.answer, entry.started_at, r.partial, r.edited_args, r.client,
+            )
+        ]  # fmt: skip
+    if type(entry) is e.Replied:
+        message, usage = entry.message, entry.itemized_usage
+        events: list[Durable] = [
+            MessageEvent(seq, at, user, session, message, usage, entry.started_at)
+        ]
+        for c in message.content:
+            if type(c) is ToolCall:
+                event = ToolCallEvent(
+                    seq + len(events), at, user, session,
+                    c.id, c.name, c.args, message.id, c.id in entry.terminal, c.client,
+                )  # fmt: skip
+                events.append(event)
+        return events
+    if type(entry) is e.Said:
+        return [MessageEvent(seq, at, user, session, entry.message)]
+    if type(entry) is e.Began:
+        return [TurnStarted(seq, at, user, session, entry.turn, entry.agent, entry.overlaps)]
+    if type(entry) is e.Ended:
+        result = entry.result.located(user, session)
+        finished = TurnFinished(seq + 1, at, user, session, result)
+        if result.pending:
+            return [Suspended(seq, at, user, session, result.pending), finished]
+        return [finished]
+    return _rarer_events_of(entry, (seq, at, user, session))
+
+
+def _rarer_events_of(entry: e.Entry, head: tuple[int, float, str, str]) -> list[Durable]:
+    user, session = head[2:]
+    match entry:
         case e.Resumed():
             return [TurnResumed(*head, entry.turn, entry.cause)]
         case e.Answered():
