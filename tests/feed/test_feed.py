@@ -11,6 +11,7 @@ from tests.kit import Gate, S, agent_of, collect
 from tests.server.live import served
 from turnlog import Approve, InvalidInput, Key, SessionBusy, Sessions
 from turnlog import events as ev
+from turnlog.feed import reading, updates
 from turnlog.server import create_app
 from turnlog.stores import Batch
 from turnlog.testing import call
@@ -254,3 +255,36 @@ async def test_a_name_with_many_sessions_is_dropped_and_the_others_stay(kind, re
             await db.write([("INSERT INTO turnlog_feed (reader, session) VALUES ($1, $2)", known)])
         await agent.drop_feed("audit")
         assert [*map(tuple, await db.fetch(rows))] == [("other", 4500)]
+
+
+async def test_each_full_batch_is_acknowledged_by_the_time_the_next_comes(store, monkeypatch):
+    monkeypatch.setattr(reading, "SESSIONS", 2)
+    agent, texts = agent_of(store=store), {str(n): [str(n)] for n in range(6)}
+    texts |= {name: [f"{name} {n}" for n in range(650)] for name in ("long", "as long")}
+    for session, some in texts.items():
+        await agent.append(*some, session=session)
+    async with aclosing(agent.feed("audit")) as feed:
+        events = await anext(feed)
+        await anext(feed)
+    events += await drained(agent)
+    assert {name: said(e for e in events if e.session == name) for name in texts} == texts
+
+
+async def test_a_batch_of_large_sessions_ends_near_its_limit(store, monkeypatch):
+    monkeypatch.setattr(updates, "AT_ONCE", 8)
+    monkeypatch.setattr(updates, "READING_BYTES", 1)
+    monkeypatch.setattr(updates, "BATCH_BYTES", 50_000)
+    agent = agent_of(store=store)
+    for session in range(12):
+        await agent.append("x" * 20_000, session=str(session))
+    batches = [events async for events in agent.feed("audit", follow=False)]
+    assert max(map(len, batches)) <= 5
+    assert sorted(int(event.session) for events in batches for event in events) == [*range(12)]
+
+
+async def test_hundreds_of_sessions_that_are_written_between_two_readings_all_come(store):
+    agent, names = agent_of(store=store), [str(n) for n in range(300)]
+    await drained(agent)
+    for start in range(0, len(names), 30):
+        await asyncio.gather(*(agent.append(n, session=n) for n in names[start : start + 30]))
+    assert sorted(said(await drained(agent)), key=int) == names

@@ -4,10 +4,10 @@ import asyncio
 
 import pytest
 
-from tests.feed.reading import said
+from tests.feed.reading import drained, said
 from tests.kit import S, agent_of
-from turnlog import InvalidInput, Sessions
-from turnlog.stores import MemoryStore
+from turnlog import InvalidInput, Key, Sessions
+from turnlog.stores import Batch, MemoryStore, open_store
 from turnlog.testing import call
 
 
@@ -48,6 +48,34 @@ async def test_it_gets_what_any_process_writes_after_its_first_use(store, shop):
         "turn_finished",
     ]
     assert [event.session for event in audit.events if event.type == "deleted"] == ["untouched"]
+
+
+async def test_it_does_not_get_what_another_name_has_yet_to_read(store):
+    other, audit = agent_of(store=store), Audit()
+    await drained(other, "earlier")
+    await other.append("Old", **S)
+    async with agent_of(store=store, observers=[audit]) as agent:
+        await agent.append("New", **S)
+    assert said(audit.events) == ["New"]
+    assert said(await drained(other, "earlier")) == ["Old", "New"]
+
+
+async def test_it_gets_a_new_session_whole_though_its_writers_clock_is_behind(sqlite_url):
+    store, audit = open_store(sqlite_url), Audit()
+    other = agent_of(store=store)
+    await other.append("One", "Two", session="gone")
+    old = await store.read(Key("default", "gone"), 0, 2)
+    [row] = await other.sessions()
+    async with Sessions(store, observers=[audit]):
+        pass
+    await other.append("Three", session="gone")
+    await other.delete("gone")  # so that the next log takes its number
+    batch = Batch("log_late", 0, old.entries, info=row.replace(session="late"))
+    await store.append(Key("default", "late"), batch)
+    async with Sessions(store, observers=[audit]):
+        pass
+    await store.aclose()
+    assert said(audit.events) == ["One", "Two"]
 
 
 async def test_a_batch_that_it_fails_comes_again():

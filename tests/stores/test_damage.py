@@ -87,6 +87,24 @@ async def test_a_missing_entry_leaves_the_others_in_their_places(shared_store_ur
     assert await entries(store) == [b"a", b"", b"c"]
 
 
+@pytest.mark.parametrize("harm", [None, Vandal.garble_entry, Vandal.remove_entry])
+async def test_logs_that_are_read_together_are_as_when_read_alone(
+    shared_store_url, connect, vandal, harm
+):
+    store, keys = connect(shared_store_url), [Key("ada", str(number)) for number in range(4)]
+    for key, middle in zip(keys, (b"\0\xff", b"b", b"x" * 20_000), strict=False):
+        for entry in b"a", middle, key.session.encode():
+            await write(store, key, entry=entry)
+    if harm:
+        harm(vandal, keys[1], 2)
+    starts = [(key, after) for after in (0, 1, 3, 9) for key in keys]
+    for limit in 2, 200:
+        alone = [await store.read(*start, limit) for start in starts]
+        for page, one in zip(await store.read_many(starts, limit), alone, strict=True):
+            assert (page.log_id, page.version) == (one.log_id, one.version)
+            assert [*page.entries] == [*one.entries]
+
+
 @pytest.mark.parametrize("harm", [Vandal.garble_entry, Vandal.remove_entry])
 async def test_a_damaged_session_is_reported_and_the_verbs_go_on(
     shared_store_url, connect, vandal, caplog, harm

@@ -204,11 +204,11 @@ class _Tables:
         store, ids = self._logs.store, [change.id for change in changes]
         ours = f"SELECT session, cursor FROM {self._cursors} WHERE session IN"
         cursors = {row[0]: row[1] for row in await self.db.fetch_among(ours, ids)}
-        changes = [change._replace(cursor=cursors.get(change.id)) for change in changes]
+        changes = [change.replace(cursor=cursors.get(change.id)) for change in changes]
         updates = [update async for update in read_updates(store, reader, changes)]
         for n, update in enumerate(updates):
             if any(self._projection.starts_over(each.entry) for each in update.entries):
-                again = update.change._replace(cursor=None)
+                again = update.change.replace(cursor=None)
                 [updates[n]] = [
                     one async for one in read_updates(store, reader, [again], whole=True)
                 ]

@@ -5,7 +5,7 @@ import base64
 import math
 import time
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Annotated
 
 import msgspec
@@ -18,7 +18,7 @@ from turnlog.log.lease import Lease
 from turnlog.log.logs import Logs
 from turnlog.session.events import FeedEvent
 from turnlog.session.messages import new_id
-from turnlog.stores.changes import OWN_PREFIX, Acknowledgement, FeedStore, Reader, Tracker
+from turnlog.stores.changes import OWN_PREFIX, Acknowledgement, Change, FeedStore, Reader, Tracker
 from turnlog.stores.protocol import Key, Store
 
 MAX_NAME = 200
@@ -87,21 +87,24 @@ async def holding(store: Store, name: str, seconds: float, patience: float) -> A
         await lease.release()
 
 
-async def _next_batch(store: Store, tracker: Tracker, reader: Reader) -> FeedBatch:
-    """The next batch, once the store has what it takes to tell of its deletions a second time."""
+async def _batch_of(
+    store: Store, tracker: Tracker, reader: Reader, changes: list[Change]
+) -> FeedBatch:
+    """A batch, once the store has what it takes to tell of its deletions a second time."""
     batch, named = FeedBatch(reader.name), []
-    async for update in read_updates(store, reader, await tracker.take(reader, SESSIONS)):
-        if update.deleted and not update.deleted.log_id:
-            # Nothing else would tell it from the next deletion under this name.
-            update.deleted = update.deleted.replace(log_id=new_id("log"))
-            named.append(_moved(update.id, Cursor(update.deleted.log_id)))
-        elif type(tracker) is StoredScanner and update.change.cursor is None and update.entries:
-            # A scanner notices that a session is gone only if it has a cursor for it.
-            start = Cursor(update.cursor.log_id, is_skipping=not reader.reads_past)
-            named.append(_moved(update.id, start))
-        batch.events += update.events(copies=reader.reads_past)
-        batch._read.append(update.acknowledgement(update.saved_cursor))
-        update.entries.clear()  # at once, which spares the garbage collector
+    async with aclosing(read_updates(store, reader, changes)) as updates:
+        async for update in updates:
+            if update.deleted and not update.deleted.log_id:
+                # Nothing else would tell it from the next deletion under this name.
+                update.deleted = update.deleted.replace(log_id=new_id("log"))
+                named.append(_moved(update.id, Cursor(update.deleted.log_id)))
+            elif type(tracker) is StoredScanner and update.change.cursor is None and update.entries:
+                # A scanner notices that a session is gone only if it has a cursor for it.
+                start = Cursor(update.cursor.log_id, is_skipping=not reader.reads_past)
+                named.append(_moved(update.id, start))
+            batch.events += update.events(copies=reader.reads_past)
+            batch._read.append(update.acknowledgement(update.saved_cursor))
+            update.entries.clear()  # at once, while they are in the processor's cache
     if named:
         await tracker.acknowledge(reader, named)
     return batch
@@ -131,13 +134,13 @@ async def batches(
                 await tracker.backlog(reader)
                 if earlier:
                     await tracker.acknowledge(reader, earlier)
+                read: list[Acknowledgement] = []
                 while not lease.failure:
-                    batch = await _next_batch(logs.store, tracker, reader)
+                    async with tracker.advance(reader, read, SESSIONS) as changes:
+                        batch = await _batch_of(logs.store, tracker, reader, changes)
                     if batch.events or not batch._read:
                         yield batch
-                    failures, deadline = 0, time.monotonic() + logs.busy_seconds
-                    if batch._read and not lease.failure:
-                        await tracker.acknowledge(reader, batch._read)
+                    failures, deadline, read = 0, time.monotonic() + logs.busy_seconds, batch._read
         except StoreError:
             if time.monotonic() >= deadline:
                 raise

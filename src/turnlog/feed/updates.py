@@ -1,11 +1,13 @@
 """What is new in a session since a cursor, with its sub-agents' entries in their places."""
 
+import asyncio
 import logging
 import math
 import time
-from collections.abc import AsyncIterator, Iterable, Sequence
-from dataclasses import dataclass, field
-from itertools import groupby
+from collections import deque
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import suppress
+from itertools import count, groupby, islice, repeat
 from operator import attrgetter
 from typing import Annotated, Any
 
@@ -20,7 +22,8 @@ from turnlog.stores.protocol import Key, Page, SessionInfo, Store
 
 logger = logging.getLogger("turnlog")
 
-AT_ONCE = 64  # sessions in one reading
+AT_ONCE = 128  # sessions in one reading, unless they are large
+READING_BYTES = 2**20
 ENTRIES = 200  # of one session in a batch
 BATCH_BYTES = 8 * 2**20
 
@@ -60,8 +63,7 @@ class Logged(msgspec.Struct, frozen=True, gc=False):
     copied: bool
 
 
-@dataclass(slots=True)
-class Update:
+class Update(msgspec.Struct, gc=False):
     """The news of one session.
 
     Attributes:
@@ -75,7 +77,7 @@ class Update:
     key: Key
     info: SessionInfo | None
     cursor: Cursor
-    entries: list[Logged] = field(default_factory=list)
+    entries: list[Logged] = []
     deleted: ev.Deleted | None = None
     reset: bool = False
     is_done: bool = True
@@ -115,6 +117,8 @@ class Update:
         return found
 
 
+_Reading = list[tuple[Update, Page | None]]
+
 _path_of = attrgetter("path")
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(Cursor).decode
@@ -122,26 +126,39 @@ _decode = msgspec.json.Decoder(Cursor).decode
 
 async def read_updates(
     store: Store, reader: Reader, changes: Sequence[Change], *, whole: bool = False
-) -> AsyncIterator[Update]:
+) -> AsyncGenerator[Update, None]:
     """The updates for the first of these changes: as many as make a batch.
 
     Each has a bounded part of what is new in its session, or with `whole` all of it.
     """
-    size = 0
-    for start in range(0, len(changes), AT_ONCE):
-        updates = [_begin(reader, change) for change in changes[start : start + AT_ONCE]]
-        pages = iter(await _first_pages(store, [update for update in updates if update.info]))
-        for update in updates:
-            try:
-                if update.info:
-                    walk = _Walk(store, reader, update, whole, next(pages))
-                    update.is_done = await walk.log(update.key, update.cursor, ())
-            except UnreadableLog as error:  # the others go on, and this one at its next write
-                logger.error("The feed cannot go on with %r. %s", update.key.session, error)
-            size += update.size
-            yield update
-        if size >= BATCH_BYTES:
-            break
+    done, size, begun = 0, 0, (_begin(reader, change) for change in changes)
+    readings: deque[asyncio.Task[_Reading]] = deque()
+    try:
+        while True:
+            while len(readings) < 2 and (updates := [*islice(begun, _next_count(done, size))]):
+                # The store reads the second while the first is decoded.
+                readings.append(asyncio.create_task(_first_pages(store, updates)))
+            if not readings:
+                return
+            for update, page in await readings.popleft():
+                try:
+                    if update.info:
+                        walk = _Walk(store, reader, update, whole, page)
+                        update.is_done = await walk.log(update.key, update.cursor, ())
+                except UnreadableLog as error:  # the others go on, and this one at its next write
+                    logger.error("The feed cannot go on with %r. %s", update.key.session, error)
+                done, size = done + 1, size + update.size
+                yield update
+    finally:
+        for reading in readings:
+            reading.cancel()
+
+
+def _next_count(done: int, size: int) -> int:
+    """How many sessions to read next, after `done` of them came to `size` bytes."""
+    if size >= BATCH_BYTES:
+        return 0
+    return min(AT_ONCE, 1 + done * READING_BYTES // size) if size else AT_ONCE // 4
 
 
 def _begin(reader: Reader, change: Change) -> Update:
@@ -152,17 +169,18 @@ def _begin(reader: Reader, change: Change) -> Update:
     if change.key:
         if change.was_deleted if is_first else (cursor.log_id and change.info is None):
             _note_deletion(update)
-        update.cursor.is_skipping |= is_first and not reader.reads_past
+        update.cursor.is_skipping |= is_first and not reader.reads_past and change.base != 0
         update.reset |= change.info is None
     return update
 
 
-async def _first_pages(store: Store, updates: list[Update]) -> Sequence[Page | None]:
-    starts = [(update.key, update.cursor.position) for update in updates]
+async def _first_pages(store: Store, updates: list[Update]) -> _Reading:
+    starts = [(update.key, update.cursor.position) for update in updates if update.info]
     try:
-        return await read_many(store, starts, ENTRIES)
+        pages = iter(await read_many(store, starts, ENTRIES))
     except UnreadableLog:  # each is then read alone, so that it holds up no other
-        return [None] * len(starts)
+        pages = iter(())
+    return [(update, next(pages, None) if update.info else None) for update in updates]
 
 
 def _note_deletion(update: Update) -> None:
@@ -172,12 +190,16 @@ def _note_deletion(update: Update) -> None:
     update.reset, update.cursor = True, Cursor()
 
 
-def _entries(page: Page) -> Iterable[e.Entry]:
-    """A page's entries. If one cannot be read, those before it are given first."""
+def _readable(page: Page) -> list[e.Entry]:
+    """A page's entries, up to one that cannot be read. It fails only if that is the first."""
     try:
         return e.decode_all(page.entries)
     except StoreError:
-        return map(_entry, page.entries)
+        entries = [_entry(page.entries[0])]
+    with suppress(UnreadableLog):
+        for data in page.entries[1:]:
+            entries.append(_entry(data))
+    return entries
 
 
 def _entry(data: bytes) -> e.Entry:
@@ -216,7 +238,11 @@ class _Walk:
             if not path:
                 cursor.log_id, self._copied = page.log_id, copied_entries(page.log_id)
             update.size += sum(map(len, page.entries))
-            for entry in _entries(page):
+            entries = _readable(page)
+            if not path and self._are_plain(entries, cursor):
+                self._add_plain(entries, cursor)
+                entries.clear()
+            for entry in entries:
                 if cursor.children and not await self._before(entry, key, cursor, path):
                     return False
                 if path and type(entry) is e.Began:
@@ -249,6 +275,19 @@ class _Walk:
 
     async def _child(self, key: Key, id: str, cursor: Cursor, path: Path, one_run: bool) -> bool:
         return await self.log(key.sibling(id), cursor, (*path, (id, cursor.agent)), one_run=one_run)
+
+    def _are_plain(self, entries: list[e.Entry], cursor: Cursor) -> bool:
+        """Whether none is a copy, or older than the reader, and no sub-agent comes between them."""
+        if cursor.children or cursor.is_skipping or cursor.position < self._copied:
+            return False
+        return not [entry for entry in entries if type(entry) is e.Started and entry.child]
+
+    def _add_plain(self, entries: list[e.Entry], cursor: Cursor) -> None:
+        """`_add` for each, in less time."""
+        positions = count(cursor.position + 1)
+        self._update.entries += map(Logged, entries, positions, repeat(()), repeat(False))
+        cursor.position += len(entries)
+        self._room -= len(entries)
 
     def _add(self, entry: e.Entry, cursor: Cursor, path: Path) -> None:
         update = self._update

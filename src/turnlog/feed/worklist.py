@@ -3,14 +3,13 @@
 import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import msgspec
 
 from turnlog.errors import IllegalEntry, UnknownSession, UnreadableLog
 from turnlog.feed.projection import Projection, catch_up
-from turnlog.feed.updates import AT_ONCE, Cursor, Update
+from turnlog.feed.updates import Cursor, Update
 from turnlog.log.logs import Logs
 from turnlog.session import entries as e
 from turnlog.session.answers import Pending, Unresolved
@@ -25,6 +24,7 @@ from turnlog.stores.protocol import Key, Query, SessionInfo
 Kind = Literal["approval", "external", "input", "unknown", "reply"]
 FOR_OPERATORS: tuple[Kind, ...] = ("unknown", "reply")
 
+AT_ONCE = 64  # sessions
 _LOOK_BACK = 50  # entries, for the first message that nobody has replied to
 
 
@@ -54,9 +54,8 @@ class Row(msgspec.Struct, frozen=True, array_like=True, gc=False):
         return self.since, self.id, self.user, self.session
 
 
-@dataclass(slots=True)
 class _Rows(Update):
-    rows: list[Row] = field(default_factory=list)
+    rows: list[Row] = []
 
 
 class Worklist(Projection):

@@ -7,13 +7,16 @@ marks its session as changed, and a mark is cleared only if no write has come si
 import asyncio
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from typing import NamedTuple
 
+from turnlog.session.records import Record
 from turnlog.stores.database import Database, Statement
 from turnlog.stores.protocol import Key, Page, SessionInfo, Store
 
 OWN_PREFIX = "turnlog."  # of the readers that feed derived tables
+_READS_AT_ONCE = 32
 
 
 class Reader(NamedTuple):
@@ -36,7 +39,7 @@ class Backlog(NamedTuple):
     until: float
 
 
-class Change(NamedTuple):
+class Change(Record, frozen=True, gc=False):
     """A session that is marked for a reader.
 
     Attributes:
@@ -58,7 +61,7 @@ class Change(NamedTuple):
     was_deleted: bool
 
 
-class Acknowledgement(NamedTuple):
+class Acknowledgement(Record, frozen=True, gc=False):
     """How far a reader has got with a change.
 
     Attributes:
@@ -99,6 +102,15 @@ class Tracker(ABC):
     @abstractmethod
     async def acknowledge(self, reader: Reader, read: Sequence[Acknowledgement]) -> None:
         """Keep the cursors, and clear the marks of the sessions that were not written meanwhile."""
+
+    @asynccontextmanager
+    async def advance(
+        self, reader: Reader, read: Sequence[Acknowledgement], limit: int
+    ) -> AsyncIterator[list[Change]]:
+        """`acknowledge`, and `take`. The acknowledgement is stored by the end of the block."""
+        if read:
+            await self.acknowledge(reader, read)
+        yield await self.take(reader, limit)
 
 
 class FeedStore(Store):
@@ -141,7 +153,11 @@ async def read_many(store: Store, starts: Sequence[tuple[Key, int]], limit: int)
 
 
 async def _read_each(store: Store, starts: Sequence[tuple[Key, int]], limit: int) -> list[Page]:
-    return await asyncio.gather(*(store.read(key, after, limit) for key, after in starts))
+    pages: list[Page] = []
+    for first in range(0, len(starts), _READS_AT_ONCE):
+        some = starts[first : first + _READS_AT_ONCE]
+        pages += await asyncio.gather(*(store.read(key, after, limit) for key, after in some))
+    return pages
 
 
 async def drop_derived(db: Database, tracker: Tracker, name: str | None = None) -> None:

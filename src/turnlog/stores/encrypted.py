@@ -319,7 +319,7 @@ class _OpeningTracker(Tracker):
 
     async def take(self, reader: Reader, limit: int, until: float = math.inf) -> list[Change]:
         changes = await self._tracker.take(reader, limit, until)
-        return [each._replace(info=each.info and self._open_row(each.info)) for each in changes]
+        return [each.replace(info=each.info and self._open_row(each.info)) for each in changes]
 
     async def acknowledge(self, reader: Reader, read: Sequence[Acknowledgement]) -> None:
         await self._tracker.acknowledge(reader, read)

@@ -26,17 +26,19 @@ def row(info: SessionInfo) -> Row:
 
 def decode_rows(rows: Iterable[Sequence[Any]]) -> list[SessionInfo]:
     """The sessions in rows of an id and an `info`. A damaged one is reported and left out."""
-    found = []
-    for session, info in rows:
-        try:
-            found.append(_decode_info(info))
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
-            logger.warning(
-                "The index row %r is damaged (%s), so its session is not listed until it is next "
-                "written. The row begins %r.",
-                *(session, error, info[:120]),
-            )
-    return found
+    return [found for session, info in rows if (found := _decode_row(session, info))]
+
+
+def _decode_row(session: str, info: bytes) -> SessionInfo | None:
+    try:
+        return _decode_info(info)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        logger.warning(
+            "The index row %r is damaged (%s), so its session is not listed until it is next "
+            "written. The row begins %r.",
+            *(session, error, info[:120]),
+        )
+        return None
 
 
 def change(
@@ -49,7 +51,7 @@ def change(
 ) -> Change:
     """A marked session, from what is stored. `deleted` is the start of its last row: its names."""
     if info is not None:
-        found = next(iter(decode_rows([(id, info)])), None)
+        found = _decode_row(id, info)
         key = Key(found.user, found.session) if found else None
         return Change(id, stamp, key, found, cursor, base, deleted is not None)
     try:

@@ -1,7 +1,7 @@
 """How much of a log one reading gives."""
 
-from collections.abc import Iterable
-from itertools import accumulate, pairwise
+from collections.abc import Iterable, Iterator
+from io import BytesIO
 
 from turnlog.errors import StoreError
 from turnlog.stores.protocol import Key, Page, Store
@@ -26,9 +26,9 @@ def page_of(rows: Iterable[tuple[int, bytes]], after: int, last: int) -> list[by
     return entries + [b""] * (last - after - len(entries))
 
 
-def split(joined: bytes, sizes: Iterable[int], start: int = 0) -> list[bytes]:
-    """The entries of these sizes, which lie end to end from `start` on."""
-    return [joined[a:b] for a, b in pairwise(accumulate(sizes, initial=start))]
+def split(joined: bytes, sizes: Iterable[int]) -> Iterator[bytes]:
+    """The pieces of these sizes, which lie end to end."""
+    return map(BytesIO(joined).read, sizes)
 
 
 async def read_range(store: Store, key: Key, after: int, limit: int) -> Page:

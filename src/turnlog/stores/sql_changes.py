@@ -1,11 +1,17 @@
 """Readers and their marks in SQLite or Postgres, where triggers set the marks.
 
-A trigger is part of the write's own transaction, whichever version of turnlog made the write.
+A trigger is part of the write's own transaction, whichever version of turnlog made the write. In
+SQLite it leaves a note, which becomes a mark before any reader looks.
 """
 
 import asyncio
 import math
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from itertools import starmap
+from operator import attrgetter
+
+import msgspec
 
 from turnlog.stores import listing
 from turnlog.stores.changes import Acknowledgement, Backlog, Change, Reader, Tracker
@@ -16,8 +22,9 @@ PAGE = 2000  # sessions in one statement, so that writers never wait long
 _TAKE = """
 SELECT session, stamp, cursor, base, deleted,
     (SELECT {info} FROM turnlog_sessions WHERE id = session)
-FROM turnlog_feed WHERE reader = $1 AND marked <= $2 ORDER BY marked LIMIT $3
+FROM turnlog_feed WHERE reader = $1 AND marked <= $2 {also} ORDER BY marked LIMIT $3
 """
+_NOT_AMONG = "AND session NOT IN (SELECT unnest(string_to_array($4, ' ')))"
 _PAGE_END = f"""
 SELECT max(id) FROM (SELECT id FROM turnlog_sessions WHERE id > $1 ORDER BY id LIMIT {PAGE}) AS page
 """
@@ -45,13 +52,14 @@ AND mode = 'RowExclusiveLock'
 AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
 """
 
+_by_id = attrgetter("id")  # as a batch of appends locks the rows, and as they lie on the disk
 
-class SQLTracker(Tracker):
-    """The tracker of a SQL store."""
+
+class _SQLTracker(Tracker):
+    """What the two dialects share."""
 
     def __init__(self, db: Database) -> None:
-        self._db, self._is_postgres = db, db.dialect == "postgres"
-        self._stragglers: dict[str, set[str]] = {}
+        self._db = db
 
     async def readers(self) -> list[Reader]:
         rows = await self._db.fetch("SELECT name, since, reads_past FROM turnlog_readers")
@@ -82,51 +90,99 @@ class SQLTracker(Tracker):
         )
         return Backlog(count, until or 0.0)
 
-    async def take(self, reader: Reader, limit: int, until: float = math.inf) -> list[Change]:
-        if (late := self._stragglers.get(reader.name)) and not late & await self._writers():
-            await self._mark_past(reader.name)
-        sql = _TAKE.format(info="info" if self._is_postgres else "CAST(info AS BLOB)")
-        rows = await self._db.fetch(sql, reader.name, until, limit)
-        return [listing.change(*row) for row in rows]
-
-    async def acknowledge(self, reader: Reader, read: Sequence[Acknowledgement]) -> None:
-        name = reader.name
-        read = sorted(read)  # as a batch of appends locks them, and as they lie on the disk
-        if self._is_postgres:  # in one statement, so that a client that freezes holds no lock
-            columns = [list(map(str, column)) for column in zip(*read, strict=True)]
-            await self._db.fetch(
-                "SELECT turnlog_acknowledge($1, $2, $3, $4, $5, $6)", name, *columns
-            )
-            return
-        gone = [(name, each.id, each.stamp) for each in read if each.is_gone]
-        advanced = [(name, *each[:4]) for each in read]
-        await self._db.write([(_FORGET, gone), (_ADVANCE, advanced)], erases=bool(gone))
+    async def _changes(self, sql: str, *values: object) -> list[Change]:
+        return [*starmap(listing.change, await self._db.fetch(sql, *values))]
 
     async def _mark_past(self, name: str) -> None:
         """Mark the sessions that are older than the reader, going on from where that was left."""
         rows = await self._db.fetch("SELECT marked_to FROM turnlog_readers WHERE name = $1", name)
-        self._stragglers.pop(name, None)
         if not rows or (start := rows[0][0]) is None:
             return
-        if late := await self._await_writers():  # their sessions may be missed, so do it again then
-            self._stragglers[name] = late
+        is_final = await self._await_writers(name)
         while start is not None:
             [(end,)] = await self._db.fetch(_PAGE_END, start)
             if end:
                 await self._db.write([(_MARK_PAGE, [(name, start, end)])])
-            if not late:
+            if is_final:
                 note = "UPDATE turnlog_readers SET marked_to = $2 WHERE name = $1"
                 await self._db.write([(note, [(name, end)])])
             start = end
 
-    async def _await_writers(self) -> set[str]:
-        """Wait a little for writes under way, which may not know of a reader. Gives the rest."""
+    async def _await_writers(self, name: str) -> bool:
+        """Wait a little for writes that may not know of this reader. Says whether they ended."""
+        return True
+
+
+class SQLiteTracker(_SQLTracker):
+    """The tracker of a SQLite store."""
+
+    async def backlog(self, reader: Reader) -> Backlog:
+        await self._mark_written()
+        return await super().backlog(reader)
+
+    async def take(self, reader: Reader, limit: int, until: float = math.inf) -> list[Change]:
+        if until == math.inf:  # any other is from a `backlog`, and new marks would be later
+            await self._mark_written()
+        sql = _TAKE.format(info="CAST(info AS BLOB)", also="")
+        return await self._changes(sql, reader.name, until, limit)
+
+    async def acknowledge(self, reader: Reader, read: Sequence[Acknowledgement]) -> None:
+        name, read = reader.name, sorted(read, key=_by_id)
+        gone = [(name, each.id, each.stamp) for each in read if each.is_gone]
+        advanced = [(name, each.id, each.stamp, each.cursor, each.is_done) for each in read]
+        await self._db.write([(_FORGET, gone), (_ADVANCE, advanced)], erases=bool(gone))
+
+    async def _mark_written(self) -> None:
+        if await self._db.fetch("SELECT 1 FROM turnlog_written LIMIT 1"):
+            await self._db.write([("DELETE FROM turnlog_written", [()])])
+
+
+class PostgresTracker(_SQLTracker):
+    """The tracker of a Postgres store."""
+
+    def __init__(self, db: Database) -> None:
+        super().__init__(db)
+        self._stragglers: dict[str, set[str]] = {}  # writes that `_mark_past` may have missed
+
+    async def take(self, reader: Reader, limit: int, until: float = math.inf) -> list[Change]:
+        if (late := self._stragglers.get(reader.name)) and not late & await self._writers():
+            self._stragglers.pop(reader.name, None)
+            await self._mark_past(reader.name)
+        return await self._changes(_TAKE.format(info="info", also=""), reader.name, until, limit)
+
+    async def acknowledge(self, reader: Reader, read: Sequence[Acknowledgement]) -> None:
+        # In one statement, so that a client that freezes holds no lock.
+        listed = msgspec.json.encode(sorted(read, key=_by_id)).decode()
+        await self._db.fetch("SELECT turnlog_acknowledge($1, $2)", reader.name, listed)
+
+    @asynccontextmanager
+    async def advance(
+        self, reader: Reader, read: Sequence[Acknowledgement], limit: int
+    ) -> AsyncIterator[list[Change]]:
+        """After a full batch, it takes other sessions while the acknowledgement is under way."""
+        if len(read) < limit:
+            async with super().advance(reader, read, limit) as changes:
+                yield changes
+            return
+        acknowledging = asyncio.create_task(self.acknowledge(reader, read))
+        try:
+            sql, ids = _TAKE.format(info="info", also=_NOT_AMONG), " ".join(map(_by_id, read))
+            if not (changes := await self._changes(sql, reader.name, math.inf, limit, ids)):
+                await acknowledging
+                changes = await self.take(reader, limit)
+            yield changes
+            await acknowledging
+        finally:
+            acknowledging.cancel()
+
+    async def _await_writers(self, name: str) -> bool:
         writers = await self._writers()
         for _ in range(20):
             if writers:
                 await asyncio.sleep(0.025)
                 writers &= await self._writers()
-        return writers
+        self._stragglers[name] = writers
+        return not writers
 
     async def _writers(self) -> set[str]:
-        return {row[0] for row in await self._db.fetch(_WRITERS)} if self._is_postgres else set()
+        return {row[0] for row in await self._db.fetch(_WRITERS)}

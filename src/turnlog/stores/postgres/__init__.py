@@ -31,7 +31,7 @@ from turnlog.stores.postgres.options import take_options
 from turnlog.stores.postgres.requests import Append, Read, Rows, send, send_many
 from turnlog.stores.protocol import Batch, Key, Page, Query, SessionInfo
 from turnlog.stores.renewals import RenewalConnection
-from turnlog.stores.sql_changes import SQLTracker
+from turnlog.stores.sql_changes import PostgresTracker
 
 T = TypeVar("T")
 
@@ -185,7 +185,7 @@ class PostgresStore(FeedStore):
         return pages
 
     def changes(self) -> Tracker:
-        return SQLTracker(self.database())
+        return PostgresTracker(self.database())
 
     def database(self) -> Database:
         return _Database(self._run)

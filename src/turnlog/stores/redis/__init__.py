@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Iterato
 from contextlib import aclosing
 from hashlib import blake2b
 from heapq import nlargest
+from io import BytesIO
 from typing import Any
 
 from msgspec import json, msgpack
@@ -18,7 +19,7 @@ from turnlog.stores.endpoint import Endpoint
 from turnlog.stores.fencing import refusal
 from turnlog.stores.keys import label_ids, session_id, stand_in, topic, user_id
 from turnlog.stores.notifications import Notifications
-from turnlog.stores.pages import PAGE_BYTES, split
+from turnlog.stores.pages import PAGE_BYTES
 from turnlog.stores.pool import PoolTerms
 from turnlog.stores.protocol import Batch, Key, Page, Query, SessionInfo
 from turnlog.stores.redis.buckets import BUCKETS, bucket_of, sortable
@@ -242,10 +243,9 @@ def _page(reply: list[Any]) -> Page:
 
 
 def _pages(heads: bytes, entries: bytes) -> Iterator[Page]:
-    start = 0
+    read = BytesIO(entries).read
     for log_id, version, sizes in msgpack.decode(heads):
-        yield Page(log_id, version, split(entries, sizes, start))
-        start += sum(sizes)
+        yield Page(log_id, version, [*map(read, sizes)])
 
 
 def _milliseconds(seconds: float) -> int:

@@ -9,13 +9,13 @@ import math
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from io import BytesIO
 from typing import Any
 
 import msgspec
 
 from turnlog.stores import listing
 from turnlog.stores.changes import Acknowledgement, Backlog, Change, Reader, Tracker
-from turnlog.stores.pages import split
 from turnlog.stores.redis.buckets import BUCKETS, bucket_of, sortable
 from turnlog.stores.redis.connection import Argument
 
@@ -69,7 +69,11 @@ class RedisTracker(Tracker):
             groups.setdefault(bucket_of(each.id), []).append(each)
         await self._on_buckets(
             {
-                b: ["acknowledge", reader.name, msgspec.json.encode(group)]
+                b: [
+                    "acknowledge",
+                    reader.name,
+                    msgspec.json.encode([*map(msgspec.structs.astuple, group)]),
+                ]
                 for b, group in groups.items()
             }
         )
@@ -99,13 +103,11 @@ class RedisTracker(Tracker):
 
 
 def _changes(heads: bytes, rows: bytes) -> Iterator[Change]:
-    start = 0
-    for id, stamp, cursor, base, *sizes in msgspec.msgpack.decode(heads):
-        deleted, info = split(rows, sizes, start)
-        start += sum(sizes)
+    read = BytesIO(rows).read
+    for id, stamp, cursor, base, deleted, info in msgspec.msgpack.decode(heads):
         yield listing.change(
             id, int(stamp), None if cursor is False else cursor, int(base) if base else None,
-            None if sizes[0] is False else deleted, None if sizes[1] is False else info,
+            None if deleted is False else read(deleted), None if info is False else read(info),
         )  # fmt: skip
 
 

@@ -91,24 +91,29 @@ end
 -- `session` is the start of the name of each session in the bucket, and `logs` has an id, a part and
 -- a place for each. Gives each page's log id, version and sizes in MessagePack, and all entries joined.
 function op.read_many(logs, limit, bytes)
-  local heads, pieces, count = {}, {}, 0
-  local digits = setmetatable({}, {__index = function(known, number)  -- Lua writes numbers slowly
-    known[number] = tostring(number)
-    return known[number]
-  end})
+  local heads, pieces, count, names = {}, {}, 0, {}
+  local function fields(part, first)  -- of 16 entries; kept, since Lua writes numbers slowly
+    names[part] = names[part] or {}
+    local known = names[part]
+    if not known[first] then
+      known[first] = {}
+      for n = 1, 16 do known[first][n] = string.format('%d:%s', first + n - 1, part) end
+    end
+    return known[first]
+  end
   for n, log in ipairs(cjson.decode(logs)) do
-    local name, part, after = session .. log[1], ':' .. log[2], log[3]
-    local found = call('HMGET', name, 'id' .. part, 'version' .. part)
+    local name, part, after = session .. log[1], log[2], log[3]
+    local found = call('HMGET', name, 'id:' .. part, 'version:' .. part)
     local version, room = tonumber(found[2]) or 0, tonumber(bytes)
     local last, sizes = math.min(version, after + limit), {}
     for first = after + 1, last, 16 do
-      local fields = {}
-      for number = first, math.min(first + 15, last) do fields[number - first + 1] = digits[number] .. part end
-      for _, entry in ipairs(call('HMGET', name, unpack(fields))) do
-        if room > 0 then
-          entry, count = entry or '', count + 1
-          pieces[count], sizes[#sizes + 1], room = entry, #entry, room - #entry
-        end
+      local wanted = math.min(16, last - first + 1)
+      local entries = call('HMGET', name, unpack(fields(part, first), 1, wanted))
+      for place = 1, wanted do
+        local entry = entries[place] or ''
+        count, room = count + 1, room - #entry
+        pieces[count], sizes[first - after + place - 1] = entry, #entry
+        if room <= 0 then break end
       end
       if room <= 0 then break end
     end
@@ -302,12 +307,17 @@ function op.drop(name)
   return call('UNLINK', reader_keys(name))
 end
 
--- It changes with each write to the session, whoever makes it. The value of `field` follows.
+-- It changes with each write to the session, whoever makes it: it is the status and the time of its
+-- row and, since a running turn may write without changing those, then also the number of its
+-- fields. The value of `field` follows.
 local function signature(id, field)
   local name = bucket .. id
   local found = redis.pcall('HMGET', name, 'stem', 'owner', field or 'stem')
-  local stem = found[1]
-  return stem and stem:sub(33, 49) .. call('HLEN', name) - (found[2] and 2 or 0), found[3]
+  local signed = found[1] and found[1]:sub(33, 49)
+  if signed and signed:sub(1, 1) == 'r' then
+    signed = signed .. call('HLEN', name) - (found[2] and 2 or 0)
+  end
+  return signed, found[3]
 end
 
 -- Gives the session's row, and adds to `fields` what its reader is to keep of it.
@@ -341,20 +351,27 @@ end
 function op.find_written(name, after, old, limit)
   if call('HEXISTS', readers, name) == 0 then return '' end
   local feed, marked = reader_keys(name)
-  local function look(rank, is_running)
-    local id, noted = rank:sub(-32), {}
-    if call('ZSCORE', marked, id) then return end
-    local seen, stamp = unpack(call('HMGET', feed, 'seen' .. id, 'stamp' .. id))
-    if not (seen or stamp or is_running) and rank < old then
-      see(id, noted)
-      call_with('HSET', feed, noted)
-    elseif (seen or false) ~= (signature(id) or false) then
-      mark(name, id)
+  for _, stem in ipairs(call('ZRANGEBYSCORE', due, 0, 0)) do
+    local id = stem:sub(-32)
+    local seen = call('HGET', feed, 'seen' .. id)
+    if not call('ZSCORE', marked, id) and seen ~= (signature(id) or false) then mark(name, id) end
+  end
+  local page = call('ZRANGEBYLEX', index, '(:' .. after, '(;', 'LIMIT', 0, limit)
+  local ids, noted = {}, {}
+  for n, member in ipairs(page) do ids[n] = member:sub(-32) end
+  local marks, found = call_with('ZMSCORE', marked, ids), fields_of(feed, ids, 'seen')
+  for n, id in ipairs(ids) do
+    local rank, seen = page[n]:sub(2), found[n]
+    local has_moved = not seen or seen:sub(2, 17) ~= rank:sub(1, 16)
+    if has_moved and not marks[n] then
+      if not seen and rank < old and call('HEXISTS', feed, 'stamp' .. id) == 0 then
+        see(id, noted)
+      elseif seen ~= (signature(id) or false) then
+        mark(name, id)
+      end
     end
   end
-  for _, stem in ipairs(call('ZRANGEBYSCORE', due, 0, 0)) do look(stem:sub(34), true) end
-  local page = call('ZRANGEBYLEX', index, '(:' .. after, '(;', 'LIMIT', 0, limit)
-  for _, member in ipairs(page) do look(member:sub(2)) end
+  call_with('HSET', feed, noted)
   return #page == tonumber(limit) and page[#page]:sub(2) or ''
 end
 
@@ -363,7 +380,7 @@ function op.find_deleted(name, after, limit)
   local found = call('HSCAN', (reader_keys(name)), after, 'MATCH', 'seen*', 'COUNT', limit * 4)
   for n = 1, #found[2], 2 do
     local id = found[2][n]:sub(-32)
-    if not signature(id) then mark(name, id) end
+    if redis.pcall('HEXISTS', bucket .. id, 'stem') ~= 1 then mark(name, id) end
   end
   return found[1] ~= '0' and found[1] or ''
 end

@@ -13,7 +13,7 @@ from turnlog.stores.changes import FeedStore, Tracker
 from turnlog.stores.database import Database
 from turnlog.stores.keys import session_id, stand_in, topic
 from turnlog.stores.protocol import Batch, Key, Page, Query, SessionInfo
-from turnlog.stores.sql_changes import SQLTracker
+from turnlog.stores.sql_changes import SQLiteTracker
 from turnlog.stores.sqlite import file, tables
 from turnlog.stores.sqlite.database import FileDatabase
 from turnlog.stores.sqlite.worker import ALONE, ERASE, LEASE, READ, WRITE, Worker
@@ -100,7 +100,7 @@ class SQLiteStore(FeedStore):
         return await self._worker.run(READ, tables.read_many, logs, limit)
 
     def changes(self) -> Tracker:
-        return SQLTracker(self.database())
+        return SQLiteTracker(self.database())
 
     def database(self) -> Database:
         return FileDatabase(self._worker)

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping
 from contextlib import closing
+from itertools import islice
 from sqlite3 import Connection
 
 import msgspec
@@ -31,13 +32,18 @@ LEFT JOIN turnlog_leases AS lease ON lease.session = ?1
 LEFT JOIN turnlog_logs AS log ON log.session = ?1 AND log.part = ?2
 LEFT JOIN turnlog_logs AS inbox ON inbox.session = ?1 AND inbox.part = '{INBOX}'
 """
-_SMALL_PAGE = f"""
-SELECT id, {_version("log")}, '[' || coalesce(group_concat(length(body)), '') || ']',
-    CAST(coalesce(group_concat(body, ''), '') AS BLOB)
-FROM turnlog_logs AS log LEFT JOIN turnlog_entries
-ON place > number * {_SPAN} + ?3 AND place <= number * {_SPAN} + min(?3 + ?4, {_SPAN - 1})
-    AND length(body) <= {SMALL_ENTRY}
-WHERE session = ?1 AND part = ?2
+_IS_SMALL = f"length(body) <= {SMALL_ENTRY}"
+# These give one row for many logs, since the thread has to wait for the GIL after each row.
+_HEADS = f"""
+SELECT json_group_array(json_array(coalesce(number, 0), coalesce(log.id, ''), {_version("log")}))
+FROM json_each(?) LEFT JOIN turnlog_logs AS log
+ON session = substr(value, 1, 32) AND part = substr(value, 33)
+"""
+_SMALL_ENTRIES = f"""
+SELECT json_group_array(CASE WHEN {_IS_SMALL} THEN length(body) ELSE 0 END),
+    CAST(coalesce(group_concat(CASE WHEN {_IS_SMALL} THEN body END, ''), '') AS BLOB)
+FROM json_each(?) CROSS JOIN turnlog_entries
+ON place > json_extract(value, '$[0]') AND place <= json_extract(value, '$[1]')
 """
 _LIST = """
 INSERT INTO turnlog_sessions VALUES (?1, ?2, ?3, ?4, ?5, ?6)
@@ -64,16 +70,24 @@ def read(db: Connection, session: str, part: str, after: int, limit: int) -> Pag
 
 
 def read_many(db: Connection, logs: list[tuple[str, str, int]], limit: int) -> list[Page]:
-    return [_small_page(db, *log, limit) or read(db, *log, limit) for log in logs]
-
-
-def _small_page(db: Connection, session: str, part: str, after: int, limit: int) -> Page | None:
-    """A page from one row, unless one of its entries is large, missing or damaged."""
-    [(log_id, version, listed, joined)] = db.execute(_SMALL_PAGE, (session, part, after, limit))
+    [(listed,)] = db.execute(_HEADS, (_json([session + part for session, part, _ in logs]),))
+    heads, spans = msgspec.json.decode(listed), []
+    for (number, _, version), (_, _, after) in zip(heads, logs, strict=True):
+        start = number * _SPAN + after
+        spans.append((start, start + min(max(version - after, 0), limit)))
+    [(listed, joined)] = db.execute(_SMALL_ENTRIES, (_json(spans),))
     sizes = msgspec.json.decode(listed)
-    if log_id is None or len(sizes) != min(version - after, limit) or sum(sizes) != len(joined):
-        return None
-    return Page(log_id, version, split(joined, sizes))
+    if len(sizes) != sum(end - start for start, end in spans) or sum(sizes) != len(joined):
+        return [read(db, *log, limit) for log in logs]  # an entry is missing or damaged
+    pieces, pages = split(joined, sizes), []
+    for log, (_, log_id, version), (start, end) in zip(logs, heads, spans, strict=True):
+        entries = [*islice(pieces, end - start)]  # a large one is empty here
+        pages.append(Page(log_id, version, entries) if all(entries) else read(db, *log, limit))
+    return pages
+
+
+def _json(value: object) -> str:
+    return msgspec.json.encode(value).decode()
 
 
 def append(db: Connection, session: str, part: str, batch: Batch) -> int:
