@@ -1,7 +1,6 @@
 """What a caller may see and answer. Everything that leaves the server passes through a `View`."""
 
 from collections.abc import Collection, Iterable
-from copy import copy
 from dataclasses import dataclass
 from typing import Any, Literal, assert_never
 
@@ -33,6 +32,7 @@ Verb = Literal["steer", "fork", "delete"]
 # The reason of a wait on a client's tool. In format 1 nothing else tells it from the server's own.
 CLIENT_RUNS_IT = "The user's app runs this tool."
 
+_SAID = (ev.MessageEvent, ev.QueuedEvent)
 _TOOL_LISTS = ("arguments", "results", "answer", "edit")
 
 
@@ -101,16 +101,13 @@ class View:
     Only the log says that a tool was the client's own. What a request declares uncovers nothing.
     """
 
-    def __init__(self, policy: Policy, caller: Caller) -> None:
-        self.caller = caller
+    def __init__(self, policy: Policy, caller: Caller, holder: str | None = None) -> None:
+        self.caller, self._holder = caller, holder
         self._policy = _EVERYTHING if caller.operator else policy
-        self._holder: str | None = None
 
     def during(self, operator: str | None) -> "View":
         """The view of a session that this operator has taken over, or that nobody has."""
-        view = copy(self)
-        view._holder = operator
-        return view
+        return View(self._policy, self.caller, operator)
 
     def may(self, verb: Verb) -> bool:
         """Whether the caller may do this to a session that they reach."""
@@ -183,19 +180,16 @@ class View:
 
     def durable(self, event: ev.Durable) -> ev.Durable | None:
         """`event`, for one that is in the log."""
+        if isinstance(event, _SAID):
+            message = event.message
+            if message.role == "system" and not self.caller.operator:
+                return None
+            content = tuple(filter(None, map(self._block, message.content)))
+            sources = self._sources(message.sources)
+            return event.replace(message=message.replace(content=content, sources=sources))
+        if self.caller.operator:
+            return event
         match event:
-            case ev.TurnStarted() | ev.TurnResumed() | ev.RewindEvent() | ev.HandbackEvent():
-                return event
-            case ev.RatingEvent():  # an operator's opinion is not for the user
-                return event if self.caller.operator or event.by is None else None
-            case ev.TakeoverEvent() | ev.RedactionEvent():
-                return event
-            case ev.MessageEvent(message=message) | ev.QueuedEvent(message=message):
-                if message.role == "system" and not self.caller.operator:
-                    return None
-                content = tuple(filter(None, map(self._block, message.content)))
-                sources = self._sources(message.sources)
-                return event.replace(message=message.replace(content=content, sources=sources))
             case ev.ToolCallEvent():
                 is_shown = self._sees_arguments(event.name, event.client)
                 return event if is_shown else event.replace(args=None)
@@ -204,25 +198,27 @@ class View:
                     event = event.replace(edited_args=None)
                 is_shown = self._sees_results(event.name, event.client)
                 return event if is_shown else event.replace(**_WITHHELD)
-            case ev.Suspended():
-                return event.replace(pending=[self.wait(wait) for wait in event.pending])
+            case ev.TurnStarted() | ev.TurnResumed() | ev.DeferredEvent() | ev.HandoffEvent():
+                return event
             case ev.TurnFinished():
                 return event.replace(result=self.result(event.result))
-            case ev.AnswerEvent():
-                return event if self.caller.operator else event.replace(answer=_bare(event.answer))
-            case ev.DeferredEvent() | ev.HandoffEvent():
-                return event
-            case ev.BackgroundWait():
+            case ev.Suspended() | ev.BackgroundWait():
                 return event.replace(pending=[self.wait(wait) for wait in event.pending])
+            case ev.AnswerEvent():
+                return event.replace(answer=_bare(event.answer))
+            case ev.TakeoverEvent() | ev.HandbackEvent() | ev.RewindEvent() | ev.RedactionEvent():
+                return event
+            case ev.RatingEvent():  # an operator's opinion is not for the user
+                return event if event.by is None else None
             case ev.ReminderEvent():
-                return event if self.caller.operator or self.may_answer(event.wait) else None
+                return event if self.may_answer(event.wait) else None
             case ev.ResolvedEvent():
-                event = event if self.caller.operator else event.replace(by=None)
-                return event if self._sees_results(event.name) else event.replace(output=None)
+                output = event.output if self._sees_results(event.name) else None
+                return event.replace(by=None, output=output)
             case ev.ScheduledEvent() | ev.UnscheduledEvent():  # the application's own words
-                return event if self.caller.operator else None
+                return None
             case ev.CompactionEvent():  # a summary quotes arguments and results
-                return event if self.caller.operator else None
+                return None
             case _:
                 assert_never(event)
 

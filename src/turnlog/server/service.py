@@ -21,6 +21,8 @@ from turnlog.server.relay import Relay
 from turnlog.server.worklist import SharedWorklist
 from turnlog.streaming.deltas import Emit
 
+Outcome = asyncio.Future[Any]
+
 
 class Service:
     """One agent, as this process serves it.
@@ -39,7 +41,7 @@ class Service:
         self.indexes = Indexes()
         self.worklist = SharedWorklist(self.indexes)
         self._unscoped = agent
-        self._pumps: dict[Key, set[asyncio.Task[None]]] = {}
+        self._runs: dict[Key, int] = {}  # how many each session has, running or queued
         self._holders: dict[Key, Person] = {}  # whose limit each of those sessions counts against
         self._held: Counter[Person] = Counter()
 
@@ -61,11 +63,16 @@ class Service:
         return View(self.policy, caller)
 
     async def run(
-        self, view: View, *inputs: Message | Answer, **options: Unpack[RunOptions[Any]]
+        self,
+        view: View,
+        *inputs: Message | Answer,
+        prompt: bool = True,
+        **options: Unpack[RunOptions[Any]],
     ) -> AsyncGenerator[list[Event], None]:
         """`agent.stream` for a caller, in batches of raw events. Leaving it never ends the turn.
 
         While an operator has the session, messages are stored, and no event ends the run.
+        A reader that goes on to the end need not be `prompt` with the first batch.
         """
         caller, session = view.caller, options["session"]
         assert session is not None
@@ -77,12 +84,27 @@ class Service:
         given = [i.replace(operator=caller.operator) if type(i) is Approve else i for i in inputs]
         if caller.scope and user != caller.user:
             await self._check_user(user, session)
-        key, relay = Key(user, session), Relay()
+        key = Key(user, session)
         self._check_room(caller, key)
-        self._hold(caller.person, key, asyncio.create_task(self._pump(key, given, options, relay)))
+        shared = SharedRun(self.drafts, self.store, key)
+        relay = Relay(shared.note, prompt=prompt)
+
+        def end(outcome: Outcome) -> None:
+            relay.end(_failure_of(outcome))
+            shared.end()
+
+        try:
+            outcome = self.agent._begin(*self.agent._request(given, options), relay.put).outcome
+        except Exception as error:
+            raise http_error_of(error) from error
+        self._hold(caller.person, key, outcome)
+        outcome.add_done_callback(end)
         try:
             while batch := await relay.take():
-                yield batch
+                if _is_kept_for_an_operator(batch[-1]):
+                    batch.pop()
+                if batch:
+                    yield batch
         finally:
             relay.leave()
 
@@ -90,7 +112,7 @@ class Service:
         """Within the block, followers also get the deltas of turns that no request began."""
         loop = asyncio.get_running_loop()
 
-        def reader(key: Key, outcome: asyncio.Future[Any]) -> Emit | None:
+        def reader(key: Key, outcome: Outcome) -> Emit | None:
             if outcome.get_loop() is not loop:
                 return None
             shared = SharedRun(self.drafts, self.store, key)
@@ -98,30 +120,6 @@ class Service:
             return lambda event: shared.note([event])
 
         return self.agent.streaming_to(reader)
-
-    async def _pump(
-        self, key: Key, inputs: Sequence[Message | Answer], options: RunOptions[Any], relay: Relay
-    ) -> None:
-        """Read a run to its end, whether anyone else does or not."""
-        shared = SharedRun(self.drafts, self.store, key)
-        failure: HTTPError | None = _shutting_down()  # nothing else cancels a run
-        try:
-            stream = self.agent.stream(*inputs, **options)
-            async for first in stream:
-                batch = [first, *stream.ready()]
-                shared.note(batch)
-                if _is_kept_for_an_operator(batch[-1]):
-                    batch.pop()
-                if batch:
-                    await relay.give(batch)
-            failure = None
-        except Exception as error:
-            failure = http_error_of(error)
-        finally:
-            shared.end()
-            relay.end(failure)
-            if shared.writing:
-                await asyncio.wait([shared.writing])
 
     async def _check_user(self, user: str, session: str) -> None:
         """Refuse a turn for another tenant's user: it would have the deps of that name."""
@@ -133,11 +131,11 @@ class Service:
         if self.closing.is_set():
             raise _shutting_down()
         limits = self.limits
-        if key in self._pumps:  # a session runs one turn at a time, however many requests wait
-            if len(self._pumps[key]) <= limits.queued_per_session:
+        if key in self._runs:  # a session runs one turn at a time, however many requests wait
+            if self._runs[key] <= limits.queued_per_session:
                 return
             full = f"The session has {limits.queued_per_session} requests queued"
-        elif len(self._pumps) >= limits.runs:
+        elif len(self._runs) >= limits.runs:
             full = f"The server runs {limits.runs} turns"
         elif not caller.operator and self._held[caller.person] >= limits.runs_per_user:
             full = f"You have {limits.runs_per_user} turns running"
@@ -145,21 +143,21 @@ class Service:
             return
         raise HTTPError(429, "too_many_runs", f"{full}, which is the limit. Try again shortly.")
 
-    def _hold(self, user: Person, key: Key, pump: asyncio.Task[None]) -> None:
-        def release(pump: asyncio.Task[None]) -> None:
-            self._pumps[key].remove(pump)
-            if not self._pumps[key]:
-                del self._pumps[key]
+    def _hold(self, user: Person, key: Key, outcome: Outcome) -> None:
+        def release(outcome: Outcome) -> None:
+            self._runs[key] -= 1
+            if not self._runs[key]:
+                del self._runs[key]
                 holder = self._holders.pop(key)
                 self._held[holder] -= 1
                 if not self._held[holder]:
                     del self._held[holder]
 
-        if key not in self._pumps:
-            self._pumps[key], self._holders[key] = set(), user
+        if key not in self._runs:
+            self._runs[key], self._holders[key] = 0, user
             self._held[user] += 1
-        self._pumps[key].add(pump)
-        pump.add_done_callback(release)
+        self._runs[key] += 1
+        outcome.add_done_callback(release)
 
 
 class SharedRun:
@@ -169,7 +167,7 @@ class SharedRun:
         self._all, self._own, self._store, self._key = drafts, RunDrafts(), store, key
         self._began = False
         self._first_look: asyncio.TimerHandle | None = None
-        self.writing: asyncio.Task[None] | None = None
+        self._writing: asyncio.Task[None] | None = None
 
     def note(self, events: Sequence[Event]) -> None:
         """Take in its next events. Until it has a turn, the session's drafts are another run's."""
@@ -186,15 +184,22 @@ class SharedRun:
         self._all.end(self._key, self._own)
         if self._first_look:
             self._first_look.cancel()
-        if self.writing:
-            self.writing.cancel()
+        if self._writing:
+            self._writing.cancel()
 
     def _write(self) -> None:
-        self.writing = asyncio.create_task(DraftWriter(self._store, self._key, self._own).run())
+        self._writing = asyncio.create_task(DraftWriter(self._store, self._key, self._own).run())
 
 
 def _is_kept_for_an_operator(event: Event) -> bool:
     return event.type == "turn_finished" and event.result.reason == "taken_over"
+
+
+def _failure_of(outcome: Outcome) -> HTTPError | None:
+    error = None if outcome.cancelled() else outcome.exception()
+    if isinstance(error, Exception):
+        return http_error_of(error)
+    return _shutting_down() if error or outcome.cancelled() else None  # nothing else cuts one off
 
 
 def _shutting_down() -> HTTPError:

@@ -11,7 +11,7 @@ from turnlog.server.connection import END, PIECE_BYTES, Connection, pieces, star
 from turnlog.server.errors import HTTPError, http_error_of
 
 KEEP_ALIVE = b": keep-alive\n\n"
-UNWATCHED_SECONDS = 0.02  # a response that is over by then is spared the tasks that watch it
+BRIEF_SECONDS = 0.01  # a response that is over by then is sent whole, and needs no watching
 
 Frames = AsyncGenerator[bytes, None]
 
@@ -44,13 +44,15 @@ class EventStream(Response):
         self._chunks, self._connection, self._limits = chunks, connection, connection.limits
         self._error_frame, self._until, self._resumable = error_frame, until, resumable
         self._sent = self._sending = 0
+        self._held: bytes | None = b""  # the body so far, until the response has begun
+        self._turn, self._has_begun = asyncio.Lock(), False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await send(start_of(self))
         tasks: list[asyncio.Task[object]] = [asyncio.create_task(self._write(send))]
         try:
-            _, is_long = await asyncio.wait(tasks, timeout=UNWATCHED_SECONDS)
+            _, is_long = await asyncio.wait(tasks, timeout=BRIEF_SECONDS)
             if is_long:
+                await self._begin(send)
                 tasks += self._watchers()
                 await self._attend(tasks, send)
         finally:
@@ -59,6 +61,12 @@ class EventStream(Response):
                 await asyncio.wait(unfinished)
         errors = [task.exception() for task in tasks if not task.cancelled()]
         last = [self._error_frame(http_error_of(e)) for e in errors if isinstance(e, Exception)]
+        if self._held is not None:
+            body = b"".join([self._held, *last])
+            self.raw_headers.append((b"content-length", b"%d" % len(body)))
+            await send(start_of(self))
+            await send({**END, "body": body})
+            return
         if not stalled:
             with suppress(TimeoutError):
                 async with asyncio.timeout(self._limits.keep_alive_seconds):
@@ -93,14 +101,28 @@ class EventStream(Response):
     async def _write(self, send: Send) -> None:
         async with aclosing(self._chunks) as chunks:
             async for chunk in chunks:
-                if len(chunk) > PIECE_BYTES:
+                if self._held is not None and len(self._held) + len(chunk) <= PIECE_BYTES:
+                    self._held += chunk
+                elif len(chunk) > PIECE_BYTES:
                     with self._connection.buffering(chunk):
                         await self._send(send, chunk)
                 elif chunk:
                     await self._send(send, chunk)
 
+    async def _begin(self, send: Send) -> None:
+        """Send the head, and what was held."""
+        async with self._turn:
+            held, self._held = self._held, None
+            if held is not None:
+                await send(start_of(self))
+                for piece in pieces(held):
+                    await send(piece)
+            self._has_begun = True
+
     async def _send(self, send: Send, chunk: bytes) -> None:
         self._sending += 1
+        if not self._has_begun:
+            await self._begin(send)
         for piece in pieces(chunk):
             await send(piece)
             self._sent += 1

@@ -113,6 +113,7 @@ class Sending:
             context.view, *inputs, session=context.key.session,
             key=key_of(said, context.log.rewound) if said else None,
             if_pending="queue", if_running="queue",
+            prompt=self._params.configuration.return_immediately,
         )  # fmt: skip
         is_queued = False
         try:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import cached_property
 from typing import Any
 
 from turnlog import Answer, Media, Message, Pending, Provide, Result
@@ -66,7 +67,7 @@ class Task:
     artifacts: dict[str, Json] = field(default_factory=dict)
     waits: dict[str, WaitItem] = field(default_factory=dict)
 
-    @property
+    @cached_property
     def id(self) -> str:
         return task_id(self.session, self.turn)
 

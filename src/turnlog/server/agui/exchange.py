@@ -162,7 +162,7 @@ class Exchange:
         run = self._service.run(
             self._view, *intent.answers, *intent.messages,
             session=self._session, key=intent.key, rewind=intent.rewind, tools=tools,
-            if_pending="queue", if_running="queue",
+            if_pending="queue", if_running="queue", prompt=False,
         )  # fmt: skip
         yield client.flush()
         async with aclosing(run) as batches:

@@ -287,7 +287,7 @@ class Exchange:
             **options,
         }
         options["tools"] = tools_for(self._agent, self._declared)
-        run = self._service.run(self._view, *inputs, **options)
+        run = self._service.run(self._view, *inputs, prompt=False, **options)
         async with aclosing(run) as batches:
             async for batch in batches:
                 self._show(batch)
