@@ -30,6 +30,9 @@ class DeltaTracker:
         """Pass on a durable event, after the deltas that it completes or takes back."""
         if self._shown:
             if isinstance(event, ev.MessageEvent):
+                if event.message.interrupted:  # it holds what its calls were saying
+                    for attempt in self._shown.keys() - {event.message.id}:
+                        self.retract(attempt)
                 self._complete(event.message.id, event.text)
             elif isinstance(event, ev.ToolResultEvent):
                 self._complete(event.id, event.answer)

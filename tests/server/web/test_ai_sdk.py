@@ -23,6 +23,7 @@ from turnlog import (
     Thinking,
     tool,
 )  # fmt: skip
+from turnlog.models import Fallback, Retry
 from turnlog.server import Caller, Policy
 from turnlog.testing import ScriptedModel, call
 
@@ -406,6 +407,116 @@ async def test_text_that_is_taken_back_never_passes_for_the_reply(serve, page, m
         await tab.do("await sending; await chat.catchingUp")
     assert tab.words == ["Hi", "Right"]
     await tab.agrees_with_the_log()
+
+
+BROKE = ModelError("It broke off.")
+
+
+class Hanging(ScriptedModel):
+    """It never finishes a reply."""
+
+    async def generate(self, request, deltas):
+        await super().generate(request, deltas)
+        await asyncio.Event().wait()
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        [["It is on", BROKE], ["It is", BROKE], "It is on time."],
+        [[Thinking("Hm"), "It is", BROKE], [Thinking("Well"), "It is on time."]],
+        [[call("lookup", order="A"), BROKE], "It is on time."],
+        [[call("respond", content="It is"), BROKE], call("respond", content="It is on time.")],
+        [[call("respond", content="It is"), BROKE], "It is on time."],
+        [["It is", BROKE], ["It is on time.", call("pick_date")]],
+    ],
+)
+async def test_a_retry_that_contradicts_nothing_takes_nothing_back(serve, page, script):
+    _, client = await serve(*script, policy=Policy(arguments=True, reasoning=True))
+    tab = await (await page(client)).do(SAY, "Hi")
+    await tab.agrees_with_the_log()
+    tags = [part["providerMetadata"] for part in tab.parts("providerMetadata")]
+    assert tab.words == ["Hi", "It is on time."]
+    assert sorted(map(str, tags)) == sorted(
+        str(part["providerMetadata"]) for part in (await tab.load()).parts("providerMetadata")
+    )
+
+
+async def test_a_fallback_goes_on_from_what_was_shown(serve, page):
+    agent, client = await serve()
+    models = ScriptedModel(["It is", ModelError("No.", "quota")]), ScriptedModel("It is on time.")
+    with agent.override(model=Fallback(*models)):
+        await (await (await page(client)).do(SAY, "Hi")).agrees_with_the_log()
+
+
+@pytest.mark.parametrize("module", ["ai"])
+@pytest.mark.parametrize("retry", ["It is late.", "It is", ["It", call("locate")], call("locate")])
+async def test_a_retry_that_says_something_else_replaces_the_text(serve, page, retry):
+    _, client = await serve(["It is on", BROKE], retry)
+    tab = await (await page(client, body={"tools": {"locate": {}}})).do(SAY, "Hi")
+    await tab.agrees_with_the_log()
+    assert len(tab.called) == len(tab.calls)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        [Thinking("Hm"), "It is", call("lookup", order="A")],
+        [Thinking("Hm"), call("respond", content="It is")],
+    ],
+)
+async def test_stop_takes_nothing_back(serve, page, line):
+    agent, client = await serve(policy=Policy(arguments=True, reasoning=True))
+    with agent.override(model=Hanging(line)):
+        tab = await (await page(client)).do(BEGIN, "It is")
+        await tab.client.post("/api/sessions/s/cancel")
+        await tab.do("await sending")
+    assert tab.error is None and [p["text"] for p in tab.parts("state")] == ["", "It is"]
+    assert (await tab.load()).words == ["Hi", "It is"]
+
+
+@pytest.mark.parametrize("module", ["ai"])
+async def test_a_page_can_ask_for_reasoning_and_input_as_they_are_written(serve, page):
+    agent, client = await serve(policy=Policy(arguments=True, reasoning=True))
+    with agent.override(model=Hanging([Thinking("Hm"), "Wait.", call("lookup", order="A7")])):
+        tab = await (await page(client, query="?deltas=all")).do(BEGIN, '"order":"A7"')
+        assert tab.calls == [("lookup", "input-streaming")] and tab.parts("id")[0]["text"] == "Hm"
+        await tab.client.post("/api/sessions/s/cancel")
+        await (await tab.do("await sending")).agrees_with_the_log()
+
+
+@pytest.mark.parametrize(
+    ("script", "words"),
+    [
+        ("await chat.regenerate()", ["Hi", "Right"]),
+        ("await chat.sendMessage({ text: 'And?' })", ["Hi", "And?", "Right"]),
+    ],
+)
+async def test_after_an_error_the_next_request_leaves_no_false_text(serve, page, script, words):
+    agent, client = await serve()
+    with agent.override(model=(model := Dictated())):
+        model.say("Wrong")
+        tab = await (await page(client)).do(BEGIN, "Wrong")
+        model.say(ModelError("No.", "auth"))
+        assert (await tab.do("await sending")).status == "error"
+        await until(agent, "turn_finished", **AT)
+        model.say("Right", None)
+        await tab.do(script)
+    assert (tab.error, tab.words) == (None, words) and (await tab.load()).words == words
+
+
+@pytest.mark.parametrize(("is_true", "kept"), [(True, ["One, "]), (False, [])])
+async def test_a_reply_that_was_hung_up_on_stays_if_it_was_true(serve, page, is_true, kept):
+    agent, client = await serve()
+    with agent.override(model=(model := Dictated())):
+        model.retry = Retry(delay=0)
+        model.say("One, ")
+        tab = await (await (await page(client)).do(BEGIN, "One, ")).do("await chat.stop()")
+        await tab.do("globalThis.sending = chat.sendMessage({ text: 'And?' })")
+        await until(agent, "queued", **AT)
+        model.say(*([] if is_true else [BROKE]), "two", None, "Three", None)
+        await tab.do("await sending")
+    assert tab.words == ["Hi", *kept, "And?", "Three"]
 
 
 async def test_regenerating_a_failed_turn_goes_on_with_it(serve, page, shop):

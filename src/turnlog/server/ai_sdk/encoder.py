@@ -29,12 +29,29 @@ _FINISH_REASONS = {
 
 @dataclass(slots=True)
 class _Draft:
-    """A part that the client has some of, and the log none."""
+    """A part that the client has some of, and the log none.
 
-    attempt: str
+    Attributes:
+        id: What its chunks call it.
+        attempt: Who is writing it. With none it was retracted, and is left for a retry to take up.
+        ahead: The end of what the client has, which that retry has yet to say again.
+    """
+
+    id: str
+    attempt: str | None
     part: Part
     template: bytes
     pieces: list[str] = field(default_factory=list)
+    ahead: str = ""
+
+    @property
+    def shown(self) -> str:
+        return "".join(self.pieces)
+
+    @property
+    def said(self) -> str:
+        """What its present attempt has written."""
+        return self.shown.removesuffix(self.ahead)
 
 
 class ChunkEncoder:
@@ -67,12 +84,17 @@ class ChunkEncoder:
             if key and key in homes:
                 self._step = homes[key].parts[key].step
                 self._shown[key] = Part(key, self._step, json)
-            elif key:  # it was streaming when the connection was lost
+            elif key and json.get("text") != "":  # it was streaming when the connection was lost
                 unlogged.append(key)
             elif json.get("type") == "step-start":
                 self._step, unlogged = None, []
         if unlogged:
             self._reset(unlogged)
+
+    def empty(self, message_id: str) -> None:
+        """Clear an earlier reply. A client puts what it has of this one, nothing, in its place."""
+        if not self._started:
+            self._send("start", messageId=message_id)
 
     def show(self, message: UIMessage) -> None:
         """Send what the client lacks of a message."""
@@ -97,7 +119,7 @@ class ChunkEncoder:
             case ev.ArgsDelta():
                 self._argue(event)
             case ev.Retracted():
-                self._reset([k for k, d in self._drafts.items() if d.attempt == event.attempt])
+                self._abandon({event.attempt})
             case ev.ToolProgress(id=id, message=report, done=done, total=total):
                 data = present(toolCallId=id, message=report, done=done, total=total)
                 self._send("data-progress", data=data, transient=True)
@@ -136,6 +158,9 @@ class ChunkEncoder:
     def commit(self, event: ev.Durable) -> None:
         """Say what a durable event does to the reply."""
         transcript = self.transcript
+        if self._drafts and type(event) is ev.MessageEvent and event.usage is not None:
+            own = {event.message.id, *(call.id for call in event.message.calls)}
+            self._abandon({draft.attempt for draft in self._drafts.values()} - own)
         changed = [part for item in self._projection.apply(event) for part in transcript.add(item)]
         for part in sorted(changed, key=lambda part: part.step):
             home = transcript.homes.get(part.key)
@@ -143,6 +168,8 @@ class ChunkEncoder:
                 self._put(part)  # the rest are in earlier replies, which no stream can reach
 
     def _put(self, part: Part) -> None:
+        if self._drafts and "text" not in part.json:
+            self._drop_abandoned()
         old = self._shown.get(part.key)
         if "toolCallId" in part.json:
             self._put_tool(part, old.json if old else {})
@@ -155,17 +182,17 @@ class ChunkEncoder:
         self._shown[part.key] = part
 
     def _put_prose(self, part: Part, old: Part | None) -> None:
-        text, draft = part.json["text"], self._drafts.get(part.key)
+        text = part.json["text"]
         if old and (old.json.get("text"), old.json.get("state")) == (text, "done"):
             return
-        if old or (draft and not text.startswith("".join(draft.pieces))):
+        draft = None if old else self._take_up("", part)
+        if old or (draft and not text.startswith(draft.shown)):
             self._reset([part.key])
         if text and not self._is_false:
             draft = self._drafts.get(part.key) or self._open("", part)
             if rest := text[sum(map(len, draft.pieces)) :]:
                 self._out.append(draft.template % encode(rest))
-            self._send(f"{part.json['type']}-end", id=part.key)
-            del self._drafts[part.key]
+            self._close(draft)
 
     def _put_tool(self, part: Part, old: Json) -> None:
         new = part.json
@@ -194,12 +221,17 @@ class ChunkEncoder:
     def _say(self, type: str, attempt: str, text: str) -> None:
         key = f"{type}:{attempt}"
         draft = self._drafts.get(key)
-        if draft is None:
+        if draft is None or draft.attempt is None:
             is_answer = f"tool:{attempt}" in self.transcript.homes  # of a call that is logged
-            step = self.transcript.step + (not is_answer)
-            draft = self._open(attempt, Part(key, step, prose(type, attempt, "")))
-        draft.pieces.append(text)
-        self._out.append(draft.template % encode(text))
+            part = Part(key, self.transcript.step + (not is_answer), prose(type, attempt, ""))
+            draft = self._take_up(attempt, part) or self._open(attempt, part)
+        if ahead := draft.ahead:
+            if ahead.startswith(text[: len(ahead)]):
+                text, draft.ahead = text[len(ahead) :], ahead[len(text) :]
+            else:
+                self._reset([key])
+                text, draft = draft.said + text, self._open(attempt, draft.part)
+        self._write(draft, text)
 
     def _argue(self, event: ev.ArgsDelta) -> None:
         key = f"tool:{event.id}"
@@ -207,10 +239,15 @@ class ChunkEncoder:
         if draft is None:
             call = {"toolCallId": event.id, "toolName": event.name, "providerExecuted": True}
             draft = self._open(event.attempt, Part(key, self.transcript.step + 1, call))
-        draft.pieces.append(event.text)
-        self._out.append(draft.template % encode(event.text))
+        self._write(draft, event.text)
+
+    def _write(self, draft: _Draft, text: str) -> None:
+        if text:
+            draft.pieces.append(text)
+            self._out.append(draft.template % encode(text))
 
     def _open(self, attempt: str, part: Part) -> _Draft:
+        self._drop_abandoned()
         self._enter(part.step)
         json = part.json
         if id := json.get("toolCallId"):
@@ -221,12 +258,43 @@ class ChunkEncoder:
                 f"{json['type']}-start", id=part.key, providerMetadata=json["providerMetadata"]
             )
             template = delta_frame(f"{json['type']}-delta", id=part.key)
-        self._drafts[part.key] = _Draft(attempt, part, template)
+        self._drafts[part.key] = _Draft(part.key, attempt, part, template)
         return self._drafts[part.key]
+
+    def _close(self, draft: _Draft) -> None:
+        json = self._drafts.pop(draft.part.key).part.json
+        tag = None if draft.id == draft.part.key else json["providerMetadata"]
+        self._send(f"{json['type']}-end", id=draft.id, providerMetadata=tag)
+
+    # Taking back, which is put off for as long as a retry may say the same
+
+    def _abandon(self, attempts: Collection[str | None]) -> None:
+        for draft in self._drafts.values():
+            if draft.attempt in attempts:
+                draft.attempt = None
+
+    def _take_up(self, attempt: str, part: Part) -> _Draft | None:
+        """The draft of this text or reasoning: its own, or else one that was abandoned."""
+        alike = (
+            draft
+            for draft in self._drafts.values()
+            if draft.attempt is None
+            and (draft.part.step, draft.part.json.get("type")) == (part.step, part.json["type"])
+        )
+        draft = self._drafts.get(part.key) or next(alike, None)
+        if draft and draft.attempt is None:
+            self._drafts[part.key] = self._drafts.pop(draft.part.key)
+            draft.attempt, draft.part, draft.ahead = attempt, part, draft.shown
+        return draft
+
+    def _drop_abandoned(self) -> None:
+        self._reset([key for key, draft in self._drafts.items() if draft.attempt is None])
 
     def _reset(self, keys: Collection[str]) -> None:
         """Take parts back. A client can only empty its last step, so the rest of it is resent."""
-        if not keys:
+        if all(key in self._drafts and not self._drafts[key].pieces for key in keys):
+            for key in keys:  # they show nothing
+                self._close(self._drafts[key])
             return
         if any(self._shown[key].step != self._step for key in keys if key in self._shown):
             self._is_false = True
@@ -238,10 +306,9 @@ class ChunkEncoder:
             del self._shown[part.key]
         for part in self._as_logged(part.key for part in logged if part.key not in keys):
             self._put(part)
-        for draft in (draft for key, draft in drafts.items() if key not in keys):
-            again = self._open(draft.attempt, draft.part)
-            again.pieces = draft.pieces
-            self._out.append(again.template % encode("".join(draft.pieces)))
+        for key, draft in drafts.items():
+            if key not in keys and draft.attempt is not None:
+                self._write(self._open(draft.attempt, draft.part), draft.said)
 
     def _as_logged(self, keys: Iterable[str]) -> list[Part]:
         homes = self.transcript.homes

@@ -19,7 +19,7 @@ from turnlog import (
 from turnlog import events as ev
 from turnlog.server.ai_sdk.encoder import ChunkEncoder
 from turnlog.server.ai_sdk.parts import key_of as key_of_part
-from turnlog.server.ai_sdk.request import ChatRequest
+from turnlog.server.ai_sdk.request import ChatRequest, ClientMessage
 from turnlog.server.ai_sdk.transcript import Transcript, UIMessage
 from turnlog.server.client_tools import ClientTool, tools_for
 from turnlog.server.connection import Connection
@@ -34,6 +34,8 @@ from turnlog.server.waits import live_waits, own_waits, passed_over
 from turnlog.server.wire import blocked_text
 from turnlog.session.conversation import CallItem, Conversation, EndItem, Projection
 from turnlog.session.originals import differs, is_edit
+
+_BEGINS = (ev.TurnStarted, ev.TurnResumed)
 
 
 async def send(connection: Connection, service: Service) -> Response:
@@ -76,7 +78,8 @@ class Exchange:
         self._connection, self._service, self._declared = connection, service, declared
         self._agent, self._key = service.agent, Key(connection.caller.user, session)
         self._view = service.view(connection.caller)
-        self._deltas = connection.request.query_params.get("deltas") != "false"
+        self._deltas = connection.request.query_params.get("deltas")
+        self._unfinished: ClientMessage | None = None
         self._log, self._head, self._turn = NO_SESSION
         self._encoder = ChunkEncoder(Transcript(self._view), Projection())
         self._began = False
@@ -124,6 +127,7 @@ class Exchange:
 
     async def _plan_message(self, request: ChatRequest, message: Message) -> Frames:
         """A new message ends what its sender was asked, and has left unanswered."""
+        self._unfinished = request.unfinished
         waits, key = self._turn.pending, key_of(message, self._log.rewound)
         own = [] if self._turn.operator else await own_waits(self._agent, self._view, waits)
         answers = list(request.answers(own)) if own else []
@@ -224,11 +228,27 @@ class Exchange:
             replies, place = self._replies_to(message), self._log.places.get(message.id)
             if place is None or ("rewind" in options and not replies):
                 raise HTTPError(409, "unknown_message", "That was taken back. Load the chat again.")
+            await self._clear_unfinished()
             async with aclosing(self._catch_up(replies, result.turn)) as chunks:
                 async for chunk in chunks:
                     yield chunk
         else:
             yield self._blocked(result)
+
+    async def _clear_unfinished(self) -> None:
+        """Empty the client's last reply if the log lacks its text. Its turn must be over by now."""
+        reply, self._unfinished = self._unfinished, None
+        if reply is None:
+            return
+
+        def reaches(log: Thread) -> bool:
+            return any(f"reply:{event.seq}" == reply.id for event in log.events)
+
+        async with self._connection.reading():
+            log, *_ = await read_until(self._agent, self._key, reaches)
+        items = Conversation(self._view.events(log.events)).items
+        if not Transcript(self._view, items).holds(reply.parts):
+            self._encoder.empty(reply.id)
 
     def _blocked(self, result: Result[Any]) -> bytes:
         """What a guard said in place of a reply, or else an error."""
@@ -290,6 +310,8 @@ class Exchange:
         run = self._service.run(self._view, *inputs, prompt=False, **options)
         async with aclosing(run) as batches:
             async for batch in batches:
+                if self._unfinished and any(isinstance(event, _BEGINS) for event in batch):
+                    await self._clear_unfinished()
                 self._show(batch)
                 if not ends_a_run(batch):
                     yield self._encoder.flush()
@@ -302,8 +324,8 @@ class Exchange:
             self._show([event])
             return self._encoder.flush()
 
-        past = self._log.events
-        follower = Follower(self._service, self._key, self._head, past, encode, deltas=self._deltas)
+        past, deltas = self._log.events, self._deltas != "false"
+        follower = Follower(self._service, self._key, self._head, past, encode, deltas=deltas)
         async with aclosing(follower.frames(is_over)) as chunks:
             async for chunk in chunks:
                 yield chunk
@@ -311,16 +333,24 @@ class Exchange:
     def _show(self, events: Sequence[ev.Event]) -> None:
         for event in events:
             if not isinstance(event, ev.DurableEvent):
-                if self._deltas and (shown := self._view.event(event)):
+                if shown := self._previewed(event):
                     self._encoder.take(shown)
                 continue
-            self._began |= isinstance(event, ev.TurnStarted | ev.TurnResumed)
+            self._began |= isinstance(event, _BEGINS)
             if isinstance(event, ev.TurnFinished):
                 self._result = self._view.result(event.result)
             if event.seq > self._head:
                 self._head = event.seq
                 if logged := self._view.durable(event):
                     self._encoder.commit(logged)
+
+    def _previewed(self, event: ev.Event) -> ev.Event | None:
+        """What to show ahead of the log. No retry or cancel keeps reasoning or half a call."""
+        if self._deltas == "false" or (type(event) is ev.ArgsDelta and self._deltas != "all"):
+            return None
+        if type(event) is ev.ThinkingDelta and self._deltas != "all":
+            event = event.replace(text="")  # its part begins, and keeps its place
+        return self._view.event(event)
 
     # The log
 

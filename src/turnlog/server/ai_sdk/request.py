@@ -19,6 +19,7 @@ class ClientMessage(Struct, frozen=True):
     id: Id
     role: Literal["system", "user", "assistant"]
     parts: list[dict[str, Any]]
+    metadata: Any = None
 
     def said(self) -> Message:
         """The user's message, under the client's id."""
@@ -42,6 +43,16 @@ class ChatRequest(Struct, frozen=True, rename="camel"):
         """The user's message that is sent, or the reply that is to go on."""
         named = (m for m in self.messages if m.id == self.message_id and m.role == "assistant")
         return next(named, self.messages[-1])
+
+    @property
+    def unfinished(self) -> ClientMessage | None:
+        """The reply before the last message, if the client was never told how it ended."""
+        match self.messages[-2:]:
+            case [ClientMessage(metadata={"reason": _}), _]:
+                return None
+            case [ClientMessage(role="assistant") as reply, _] if reply.id.startswith("reply:"):
+                return reply
+        return None
 
     @property
     def declared(self) -> list[ClientTool]:

@@ -90,6 +90,12 @@ class Transcript:
                 self.reply_id = f"reply:{item.seq}"
         return []
 
+    def holds(self, held: Iterable[Json]) -> bool:
+        """Whether the text and reasoning in a client's parts were said, at least as a beginning."""
+        logged = [home.parts[key].json.get("text", "") for key, home in self.homes.items()]
+        texts = {text for part in held if isinstance(text := part.get("text"), str) and text}
+        return all(any(each.startswith(text) for each in logged) for text in texts)
+
     def _said(self, item: MessageItem) -> Iterable[Json]:
         message = item.message
         if message.role == "user" or message.by:
