@@ -16,7 +16,7 @@ from google.protobuf.json_format import MessageToDict, ParseDict
 from tests.kit import Shop, agent_of, held_elsewhere, results_of, statuses
 from tests.server.dictated import Dictated
 from tests.server.live import by_header, served
-from turnlog import Context, Gate, Media, Middleware, ModelError, tool
+from turnlog import Context, Gate, Media, Middleware, ModelError, Redact, tool
 from turnlog.server import Caller, Limits, Policy, create_app
 from turnlog.testing import call
 
@@ -445,6 +445,29 @@ async def test_limits_hold(serve):
     await rpc(client, "SendMessage", {"message": message("x" * 200)}, status=413)
 
 
+async def test_other_words_under_a_used_id_are_not_dropped_as_a_repeat(serve, peer_of):
+    _, client = await serve(call("refund", cents=5), "Hello", app=ON)
+    peer = await peer_of(client)
+    waiting = await peer.send("Refund me", messageId="m")
+    with pytest.raises(errors.InvalidParamsError, match="another message with that messageId"):
+        await peer.send("Never mind", messageId="m", taskId=waiting["id"])
+    done = await peer.send("Hi", messageId="m")
+    assert reply(done) == "Hello" and done["contextId"] != waiting["contextId"]
+    with pytest.raises(errors.UnsupportedOperationError):
+        await peer.send("More", messageId="m", taskId=done["id"])
+
+
+async def test_a_contexts_id_tells_nothing_of_what_a_guard_took_out(serve, connect):
+    contexts = set()
+    for card in "4111 1111 1111 1111", "5555 5555 5555 4444":
+        agent, client = await serve("Noted.", app=ON, middleware=[Redact()])
+        peer = await connect(client)
+        for _ in range(2):
+            contexts.add((await peer.send(f"It is {card}", messageId="m"))["contextId"])
+        assert len(agent.model.requests) == 1
+    assert len(contexts) == 1
+
+
 async def test_it_is_off_by_default_and_only_the_card_is_public(serve):
     _, off = await serve()
     await off.of("mei").post("/a2a", {}, 404)
@@ -454,3 +477,5 @@ async def test_it_is_off_by_default_and_only_the_card_is_public(serve):
     card = ParseDict(await client.get("/.well-known/agent-card.json"), a2a.AgentCard())
     assert (card.name, card.supported_interfaces[0].url) == ("desk", f"{client.url}/a2a")
     assert list(card.security_schemes) == ["bearer"] and "refund" not in str(card)
+    async with client.request("GET", "/.well-known/agent-card.json") as response:
+        assert {"cache-control", "etag", "last-modified"} <= set(map(str.lower, response.headers))

@@ -1,6 +1,7 @@
 """The agent card. Anyone may read it, so it tells only the agent's name and description."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from email.utils import formatdate
 from hashlib import sha256
 from typing import Any
 
@@ -26,13 +27,15 @@ class Card:
 
     agent: Agent[Any, Any]
     has_token: bool
+    made: str = field(default_factory=lambda: formatdate(usegmt=True))
 
     async def endpoint(self, request: Request) -> Response:
         """The card, with the address that it was asked for at."""
         url = request.url.replace(path=f"{request.scope.get('root_path', '')}/a2a", query="")
         body = encode(self._json(str(url)))
-        headers = {"cache-control": "max-age=300", "etag": f'"{sha256(body).hexdigest()[:32]}"'}
-        if request.headers.get("if-none-match") == headers["etag"]:
+        tag = f'"{sha256(body).hexdigest()[:32]}"'
+        headers = {"cache-control": "max-age=300", "etag": tag, "last-modified": self.made}
+        if request.headers.get("if-none-match") == tag:
             return Response(None, 304, headers)
         return Response(body, 200, headers, "application/json")
 

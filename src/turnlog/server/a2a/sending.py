@@ -21,6 +21,7 @@ from turnlog.server.service import Service
 from turnlog.server.waits import own_waits, passed_over
 from turnlog.server.wire import Json, blocked_text
 from turnlog.session.messages import new_id
+from turnlog.session.originals import is_edit
 from turnlog.session.text import to_json
 
 
@@ -53,11 +54,14 @@ class Sending:
     async def results(self, *, updates: bool) -> Results:
         """A message; or a task and, if they are wanted, its updates until it ends or waits."""
         context, named = await self._open()
-        if task := self._had_it(context, named):
+        is_reused = self._reuses_an_id(context)
+        if not is_reused and (task := self._had_it(context, named)):
             results = self._watch(context, task)
         elif named and named.is_over:
             why = f"The task {named.id} is over. Send the message with its contextId alone."
             raise refusal(Code.UNSUPPORTED_OPERATION, why)
+        elif is_reused:
+            raise InvalidInput("This context has another message with that messageId.")
         else:
             results = self._run(context, await self._inputs(context, named), updates)
         async with aclosing(results):
@@ -74,12 +78,19 @@ class Sending:
         if not message.context_id and self._answers:
             raise InvalidInput("Answers need a taskId or a contextId.")
         # A first message names its own context, so that sending it again finds the same task.
-        session = message.context_id or _context_for(self._said, self._connection.caller)
+        session = message.context_id or _context_for(message.message_id, self._connection.caller)
         context = Context(session, self._connection, self._service)
         await context.read()
-        if not message.context_id and _has_moved_on(context):
+        if not message.context_id and (_has_moved_on(context) or self._reuses_an_id(context)):
             context = Context(new_id("a2a"), self._connection, self._service)
         return context, None
+
+    def _reuses_an_id(self, context: Context) -> bool:
+        """Whether the log has other words under this message's id, so that it is no repeat."""
+        log, said = context.log, self._said
+        if said is None or said.id not in log.places:
+            return False
+        return is_edit(said, log.lines[log.places[said.id]].message)
 
     def _had_it(self, context: Context, named: Task | None) -> Task | None:
         """The task that has had this message, as far as the log was read."""
@@ -183,10 +194,13 @@ class Sending:
             self.task = taker
 
 
-def _context_for(first: Message | None, caller: Caller) -> str:
-    """Users of one name share their sessions' names, so the name depends on the scope too."""
+def _context_for(message_id: str, caller: Caller) -> str:
+    """Users of one name share their sessions' names, so the name depends on the scope too.
+
+    It leaves out the text, or it would confirm a guess at what a guard has taken out of that.
+    """
     scope = sorted((caller.scope or {}).items())
-    return f"a2a_{sha256(to_json([first, scope])).hexdigest()[:32]}"
+    return f"a2a_{sha256(to_json([message_id, scope])).hexdigest()[:32]}"
 
 
 def _has_moved_on(context: Context) -> bool:
