@@ -30,6 +30,8 @@ class Relay:
 
     def put(self, event: Event) -> None:
         """Pass an event on."""
+        if self._last is not None:
+            return
         if self._left:
             self._share([event])
             return
