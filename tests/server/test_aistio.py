@@ -217,6 +217,7 @@ async def test_the_contract_shows_sessions_only_to_the_token(plane):
         [listed] = (await client.get("/agentscope/sessions"))["sessions"]
         assert (listed["id"], listed["phase"]) == (ID, "idle")
         state = await client.get(f"{path}/state")
+        assert await client.get(f"{path.replace(':', '%3A')}/state") == state
         assert [wait["toolName"] for wait in state["frameworkState"]["waits"]] == ["refund"]
         page = await client.get(f"{path}/messages?offset=1&limit=5")
         assert [(m["seq"], m["role"], m.get("toolName")) for m in page["messages"]] == [

@@ -4,6 +4,7 @@ import hmac
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 from typing import Annotated
+from urllib.parse import unquote
 
 from msgspec import Meta, Struct, ValidationError, convert
 from starlette.requests import Request
@@ -85,7 +86,7 @@ class Contract:
 
     async def _state(self, request: Request) -> Json:
         """The contract has no phase for a wait, so that is `idle`, with the waits as our own."""
-        agent, id = self._service.agent, request.path_params["id"]
+        agent, id = self._service.agent, _id_in(request)
         user, session, _ = key_of(id)
         turn = await agent.latest_turn(session, user=user)
         waits = [
@@ -104,7 +105,7 @@ class Contract:
         }
 
     async def _messages(self, request: Request) -> Json:
-        id = request.path_params["id"]
+        id = _id_in(request)
         user, session, _ = key_of(id)
         try:
             page = convert(dict(request.query_params), _Page, strict=False)
@@ -123,7 +124,7 @@ class Contract:
         }
 
     async def _abort(self, request: Request) -> Json:
-        user, session, _ = key_of(request.path_params["id"])
+        user, session, _ = key_of(_id_in(request))
         cancelled = await self._service.agent.cancel(session, user=user)
         turn = await self._service.agent.latest_turn(session, user=user)
         return {
@@ -137,6 +138,10 @@ class Contract:
 def _summary(id: str, is_running: bool) -> Json:
     framework = {"framework": identity.FRAMEWORK, "frameworkVersion": __version__}
     return {"id": id, "phase": _phase(is_running), "busy": is_running, **framework}
+
+
+def _id_in(request: Request) -> str:
+    return unquote(request.path_params["id"])
 
 
 def _phase(is_running: bool) -> str:
