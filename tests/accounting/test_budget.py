@@ -11,6 +11,8 @@ from turnlog import (
     Context,
     InvalidInput,
     LimitReached,
+    Media,
+    Message,
     Middleware,
     Model,
     ModelError,
@@ -79,6 +81,20 @@ class Clock(MemoryStore):
         return (await super().read(key, after, limit)).replace(now=self.now)
 
 
+class Polled(Process):
+    reads = 0
+
+    async def read(self, key, after, limit):
+        self.reads += key.part.startswith("budget")
+        return await super().read(key, after, limit)
+
+    async def polled(self):
+        """Wait until a request has looked at its account more often than one that goes ahead."""
+        enough = self.reads + 5
+        while self.reads < enough:
+            await asyncio.sleep(0.01)
+
+
 async def test_spending_leaves_the_window_as_it_came():
     store = Clock()
     agent = agent_with(dime(), Budget(0.25, window=1000), store=store)
@@ -138,17 +154,21 @@ async def test_a_reservation_lasts_while_its_worker_lives_and_no_longer():
     store, gate = Clock(), Gate()
     budget, process = Budget(0.15, per="user", lease_seconds=0.06), Process(store)
     worker = agent_with(dime(gate.line(reply("Hi"))), budget, store=process, settings=DIME)
-    other = agent_with(dime(), budget, store=store, settings=DIME)
+    other = agent_with(dime(), budget, store=Polled(store), settings=DIME)
     await worker.start("Hi")
     await gate.reached.wait()
     store.now += 100
     for _ in range(2):  # the first may have been decided on before the time changed
         store.appended.clear()
         await store.appended.wait()
-    assert ending(await other.run("Hi")) == LIMIT
+    waiting = await other.start("Hi")
+    await other.store.polled()
+    assert not other.model.requests
     process._check = fail
     store.now += 100
-    assert await completed(other, 2) == 1
+    assert (await waiting.result()).reason == "completed"
+    assert ending(await other.run("Hi")) == LIMIT
+    del process._check
     await worker.aclose(timeout=0)
 
 
@@ -233,13 +253,17 @@ async def test_a_tools_side_request_ends_the_turn():
     assert await statuses(agent) == [("think", "error")]
 
 
-async def test_nothing_passes_a_guard_that_cannot_ask():
-    class Review(Middleware):
-        async def on_output(self, ctx, text):
-            await ask(ctx, dime(), "review")
-            return text
+class Review(Middleware):
+    def __init__(self, model):
+        self.model = model
 
-    agent = agent_with(dime(), Moderation(dime()), Review(), Budget(0.45), settings=DIME)
+    async def on_output(self, ctx, text):
+        await ask(ctx, self.model, "review")
+        return text
+
+
+async def test_nothing_passes_a_guard_that_cannot_ask():
+    agent = agent_with(dime(), Moderation(dime()), Review(dime()), Budget(0.45), settings=DIME)
     assert await completed(agent, 1, **S) == 1
     assert ending(await agent.run("Second", **S)) == LIMIT
     assert ending(await agent.run("Third", **S)) == LIMIT
@@ -247,9 +271,9 @@ async def test_nothing_passes_a_guard_that_cannot_ask():
         await agent.steer("Fourth", **S)
     assert await texts(agent) == ["Hi", "Done.", "Second"]
 
-    agent = agent_with(dime(), Review(), Budget(0.25), settings=DIME)
+    agent = agent_with(dime(), Review(dime()), Budget(0.25), settings=DIME)
     assert await completed(agent, 1, **S) == 1
-    agent = agent_with(dime(), Review(), Budget(0.35), settings=DIME, store=agent.store)
+    agent = agent_with(dime(), Review(dime()), Budget(0.35), settings=DIME, store=agent.store)
     assert ending(await agent.run("Again", **S)) == LIMIT
     assert await texts(agent) == ["Hi", "Done.", "Again"]
 
@@ -318,3 +342,134 @@ async def test_replies_that_a_provider_does_not_count_are_estimated():
 
     agent = Agent(Uncounting(), middleware=[Budget(0.5, per="user")], store="memory://")
     assert 1 <= await completed(agent, 20) <= 5
+
+
+def reader(bytes_per_token, price=Price(100, 0), wait=asyncio.sleep):  # noqa: B008
+    """It is paid for its input, which its tokenizer cuts so finely."""
+
+    async def read(request):
+        await wait(0.01)
+        size = sum(len(message.text.encode()) for message in request.messages)
+        return reply("OK", usage=Usage(size // bytes_per_token, 1, 0, size // bytes_per_token))
+
+    return model(id="own:reader", price=price, then=read)
+
+
+@pytest.mark.parametrize("text", ["word" * 250, "7" * 1000, "🦆" * 250], ids=list("abc"))
+async def test_dense_text_at_once_cannot_pass_it_together(text):
+    agent = agent_with(reader(1), Budget(0.55, per="user"), settings=DIME)
+    results = await asyncio.gather(*(agent.run(text) for _ in range(12)))
+    assert sum(result.usage.cost for result in results) == pytest.approx(0.5)
+
+
+@pytest.mark.parametrize("text", ["7" * 1000, "🦆" * 250, "a3f9" * 250], ids=list("abc"))
+async def test_one_dense_message_cannot_pass_it(text):
+    assert ending(await agent_with(reader(1), Budget(0.09)).run(text)) == LIMIT
+
+
+async def test_it_allows_for_the_price_of_writing_to_a_cache():
+    agent = agent_with(reader(1, Price(100, 0, cache_write=125)), Budget(0.11))
+    assert ending(await agent.run("7" * 1000)) == LIMIT
+
+
+async def test_what_the_provider_has_counted_is_not_estimated_again():
+    agent = agent_with(reader(4), Budget(1.3))
+    assert (await agent.run("7" * 10_000, **S)).usage.cost == pytest.approx(0.25)
+    assert await completed(agent, 6, **S) == 4
+
+
+async def test_documents_at_once_cannot_pass_it_together():
+    async def read(request):
+        await asyncio.sleep(0.01)
+        return reply("OK", usage=Usage(100_000, 1))
+
+    agent = agent_with(model(price=Price(2, 0), then=read), Budget(0.5, per="user"))
+    document = Media("application/pdf", url="https://example.com/a.pdf")
+    await asyncio.gather(*(agent.run(Message.user("Read", document)) for _ in range(12)))
+    assert (await agent.usage()).requests == 3  # only the last, which nothing can bound, passes it
+
+
+async def test_a_turn_waits_for_money_that_is_only_reserved():
+    short = reply("Hi", usage=Usage(5, 1))
+    agent = agent_with(dime(then=short), Budget(0.15, per="user"), settings=DIME)
+    results = await asyncio.gather(*(agent.run("Hi") for _ in range(8)))
+    assert {result.reason for result in results} == {"completed"}
+
+
+async def test_it_can_be_spent_to_the_cent():
+    assert await completed(agent_with(dime(), Budget(0.3), settings=DIME), 4, **S) == 3
+
+
+async def test_guards_at_once_cannot_pass_it_together():
+    budget = Budget(1, per="user")
+    agent = agent_with(talker(50), Review(talker(100_000)), budget, settings=DIME)
+    await asyncio.gather(*(agent.run("Hi") for _ in range(12)))
+    assert 0.6 < (await agent.usage()).cost <= 1
+
+
+async def test_a_reply_counts_though_its_guard_fails():
+    broken = dime(then=ModelError("No", "bad_request"))
+    agent = agent_with(dime(), Review(broken), Budget(0.35), settings=DIME)
+    with pytest.raises(ModelError):
+        await agent.run("Hi", **S)
+    after = agent_with(dime(), Budget(0.35), settings=DIME, store=agent.store)
+    assert await completed(after, 3, **S) == 2
+
+
+async def test_a_request_that_another_budget_refuses_costs_nothing():
+    tenant = Budget(0.25, per="user", name="wide")
+    agent = agent_with(reader(1), tenant, Budget(0.01))
+    for _ in range(12):
+        assert ending(await agent.run("7" * 1000)) == LIMIT
+
+
+async def test_budgets_in_either_order_never_wait_for_each_other():
+    class Meet(Middleware):
+        hold, innermost, both = None, ("on_model_call",), asyncio.Barrier(2)
+
+        async def on_model_call(self, ctx, request, next):
+            await self.both.wait()
+            return await next(request)
+
+    a, b = (Budget(0.15, per="user", name=name) for name in "ab")
+    first = agent_with(dime(), a, Meet(), b, settings=DIME)
+    second = agent_with(dime(), b, Meet(), a, settings=DIME, store=first.store)
+    results = await asyncio.gather(first.run("Hi"), second.run("Hi"))
+    assert sorted(result.reason for result in results) == ["completed", "limit"]
+
+
+async def test_a_reply_that_is_cancelled_costs_what_it_had_streamed():
+    class Endless(Model):
+        id, price = "endless", Price(0, 1000)
+
+        async def generate(self, request, deltas):
+            deltas.text("word" * 100)
+            await gate.hold()
+
+    gate = Gate()
+    agent = agent_with(Endless(), Budget(0.15), settings=DIME)
+    turn = await agent.start("Hi", **S)
+    await gate.reached.wait()
+    await agent.cancel("s")
+    assert (await turn.result()).reason == "cancelled"
+    gate.opened.set()
+    assert ending(await agent.run("Hi", **S)) == LIMIT
+
+
+@pytest.mark.parametrize("window", [None, 100_000])
+async def test_the_request_of_a_worker_that_died_costs_its_input(window):
+    store, gate, budget = Clock(), Gate(), Budget(0.15, per="user", window=window)
+    process, text = Process(store), "word " * 800  # a thousand tokens, and so ten cents
+    worker = agent_with(reader(4, wait=lambda _: gate.hold()), budget, store=process)
+    await worker.start(text)
+    await gate.reached.wait()
+    process._check = fail
+    other = agent_with(reader(4), budget, store=store)
+    for _ in range(2):  # while its reservation is kept, and after a checkpoint has dropped that
+        store.now += 3000
+        assert await completed(other, 40) == 40
+        assert ending(await other.run(text)) == LIMIT
+    store.now += 200_000
+    assert (await other.run(text)).reason == ("completed" if window else "limit")
+    del process._check
+    await worker.aclose(timeout=0)

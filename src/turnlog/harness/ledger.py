@@ -19,9 +19,9 @@ MAX_RACES = 1000
 
 
 class Reservation(NamedTuple):
-    """Dollars set aside for a request: what it should cost, and the most that it could."""
+    """Dollars set aside for a request: what it costs if its worker dies, and at most."""
 
-    expected: float
+    input: float
     ceiling: float
     until: float
 
@@ -32,24 +32,41 @@ class Balance(msgspec.Struct):
     Attributes:
         spent: Dollars, by the time at which they stop counting; by 0 if they never do.
         excess: What the latest request cost beyond the estimate for its input.
+        window: For how many seconds spending counts.
     """
 
     spent: dict[float, float] = {}
     reservations: dict[str, Reservation] = {}
     excess: float = 0.0
+    window: float | None = None
 
     def total(self, now: float) -> float:
         """The dollars that count at this time."""
-        return sum(dollars for end, dollars in self.spent.items() if not 0 < end <= now)
+        return sum(self._spending(now, lapsed_by=now).values())
+
+    def reserved(self, now: float) -> float:
+        """The most that the requests under way can cost."""
+        return sum(each.ceiling for each in self.reservations.values() if each.until > now)
+
+    def counts_until(self, now: float) -> float:
+        """When what is spent now leaves the window, rounded up to a slot."""
+        window = self.window
+        return 0.0 if window is None else (now // (window / SLOTS) + 1) * (window / SLOTS) + window
 
     def pruned(self, now: float) -> "Balance":
         """The balance without what is long over."""
         oldest = now - KEEP_EXPIRED_SECONDS
-        return Balance(
-            {end: dollars for end, dollars in self.spent.items() if not 0 < end <= now},
-            {id: each for id, each in self.reservations.items() if each.until > oldest},
-            self.excess,
-        )
+        kept = {id: each for id, each in self.reservations.items() if each.until > oldest}
+        return Balance(self._spending(now, lapsed_by=oldest), kept, self.excess, self.window)
+
+    def _spending(self, now: float, lapsed_by: float) -> dict[float, float]:
+        """`spent` as it counts now, with the requests whose workers had died by some time."""
+        spent = self.spent.copy()
+        for each in self.reservations.values():
+            if each.until <= lapsed_by:
+                end = self.counts_until(each.until)
+                spent[end] = spent.get(end, 0.0) + each.input
+        return {end: dollars for end, dollars in spent.items() if not 0 < end <= now}
 
 
 class Change(msgspec.Struct, omit_defaults=True):
@@ -66,26 +83,21 @@ class Change(msgspec.Struct, omit_defaults=True):
 _decode = msgspec.json.Decoder(Change).decode
 
 
-def counts_until(now: float, window: float | None) -> float:
-    """When what is spent now leaves the window, rounded up to a slot."""
-    return 0.0 if window is None else (now // (window / SLOTS) + 1) * (window / SLOTS) + window
-
-
 class Ledger:
     """One account. A change names the version that it was decided on, so no two cross."""
 
     _in_use: WeakValueDictionary[Hashable, "Ledger"] = WeakValueDictionary()
 
-    def __init__(self, store: Store, key: Key) -> None:
-        self._store, self._key = store, key
+    def __init__(self, store: Store, key: Key, window: float | None) -> None:
+        self._store, self.key, self._window = store, key, window
         self._log_id, self._version, self._balance = "", 0, Balance()
         self._lock = asyncio.Lock()
 
     @classmethod
-    def at(cls, store: Store, key: Key) -> "Ledger":
+    def at(cls, store: Store, key: Key, window: float | None) -> "Ledger":
         """The ledger under this key. The requests of one loop share it, and so take turns."""
         place = (asyncio.get_running_loop(), id(store), key)
-        return cls._in_use.setdefault(place, cls(store, key))
+        return cls._in_use.setdefault(place, cls(store, key, window))
 
     async def change(self, decide: Callable[[Balance, float], Change | None]) -> bool:
         """Store what `decide` makes of the balance and the time. Returns whether it gave any."""
@@ -99,7 +111,7 @@ class Ledger:
                 entry = msgspec.json.encode(change)
                 try:
                     log_id = self._log_id or os.urandom(8).hex()
-                    await self._store.append(self._key, Batch(log_id, self._version, [entry]))
+                    await self._store.append(self.key, Batch(log_id, self._version, [entry]))
                     return True
                 except Conflict:
                     await asyncio.sleep(random.uniform(0, min(race, 20) / 1000))
@@ -109,7 +121,7 @@ class Ledger:
         """Read what is new. Returns the time on the store's clock."""
         while True:
             limit = CHECKPOINT_EVERY if self._log_id else 0
-            page = await self._store.read(self._key, self._version, limit)
+            page = await self._store.read(self.key, self._version, limit)
             if page.log_id != self._log_id or not 0 <= page.version - self._version <= limit:
                 checkpoint = max(page.version - 1, 0) // CHECKPOINT_EVERY * CHECKPOINT_EVERY
                 self._log_id, self._version, self._balance = page.log_id, checkpoint, Balance()
@@ -117,6 +129,7 @@ class Ledger:
                 for entry in page.entries:
                     self._apply(_decode(entry))
             if self._version == page.version:
+                self._balance.window = self._window
                 return time.time() if page.now is None else page.now
 
     def _apply(self, change: Change) -> None:

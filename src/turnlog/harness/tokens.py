@@ -46,7 +46,7 @@ def message_tokens(message: Message) -> int:
 
 def preamble_tokens(request: Request) -> int:
     """The size of what comes before the messages, which no summary can shorten."""
-    return tokens(request.system) + sum(map(_tool_tokens, request.tools))
+    return tokens(request.system) + sum(tokens(tool_text(tool)) for tool in request.tools)
 
 
 def attached_text(media: Media) -> str | None:
@@ -69,5 +69,6 @@ def _block_tokens(block: object) -> int:
 
 
 @lru_cache(maxsize=2048)
-def _tool_tokens(tool: ToolSpec) -> int:
-    return tokens(json.dumps([tool.name, tool.description, tool.parameters], ensure_ascii=False))
+def tool_text(tool: ToolSpec) -> str:
+    """A tool, much as its model reads it."""
+    return json.dumps([tool.name, tool.description, tool.parameters], ensure_ascii=False)
