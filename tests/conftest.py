@@ -1,5 +1,6 @@
 """Rules for the whole suite: no test touches the developer's store, and in CI none may skip."""
 
+import logging
 import os
 import signal
 import subprocess
@@ -31,6 +32,10 @@ def pytest_configure():
     # A shell's background job ignores SIGINT, and so would every process that a test starts.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     os.environ["OTEL_INSTRUMENTATION_A2A_SDK_ENABLED"] = "false"
+
+
+def pytest_unconfigure():
+    logging.disable()  # or the workers that tests have killed would list what they owe, at exit
 
 
 @pytest.fixture(autouse=True)

@@ -117,7 +117,7 @@ class ModelError(TurnlogError):
         retryable: Whether the same request may succeed later.
         retry_after: The provider's hint, in seconds.
         request_id: The provider's id for the request, which its support will ask for.
-        usage: The `Usage` that the provider had counted before it failed, if any.
+        usage: The `Usage` that the provider had counted, if it had begun to reply.
         session: The session whose turn failed; `run(session=...)` tries it again.
     """
 

@@ -136,6 +136,17 @@ async def test_a_stream_that_breaks_off_counts_as_far_as_its_provider_did():
         async with agent_with(provider.model("anthropic", retry=Retry(delay=0))) as agent:
             cut, whole = (await agent.run("Hi")).usage.charges
     assert cut.input_tokens == whole.input_tokens > 0
+    assert (cut.cut_off, whole.cut_off) == (1, 0)
+
+
+async def test_a_stream_that_breaks_off_before_any_count_is_marked():
+    def broken(request):
+        return Raw(request.frames(Say("Half of a reply", piece=2))[:4], "drop")
+
+    with MockProvider(Fail(503), broken, "Whole") as provider:
+        async with agent_with(provider.model("chat", retry=Retry(delay=0))) as agent:
+            usage = (await agent.run("Hi")).usage
+    assert (usage.requests, usage.cut_off_requests) == (1, 1)
 
 
 async def test_attempts_that_run_at_once_both_count():

@@ -1,3 +1,4 @@
+import asyncio
 import csv
 import io
 import json
@@ -9,10 +10,28 @@ import pytest
 from click.testing import CliRunner
 from pytest import approx
 
-from tests.accounting.models import GPT_4O, Moderation, Summaries, agent_with, dime, model, reply
+from tests.accounting.models import (
+    GPT_4O,
+    Moderation,
+    Summaries,
+    agent_with,
+    ask,
+    dime,
+    model,
+    reply,
+)
 from tests.kit import Gate, Process, S
 from tests.server.live import served
-from turnlog import Approve, InvalidInput, Message, Result, Sessions, UnknownSession, Usage
+from turnlog import (
+    Approve,
+    InvalidInput,
+    Message,
+    Middleware,
+    Result,
+    Sessions,
+    UnknownSession,
+    Usage,
+)
 from turnlog.cli import main
 from turnlog.server import Caller, create_app
 from turnlog.session import entries as e
@@ -267,3 +286,32 @@ def test_the_command_keeps_text_as_text_in_every_form():
     *lines, total = report().splitlines()
     assert len(lines) == 1 + len(names) and "[red]" in lines[-1]
     assert total.startswith("total") and "$0.5000" in total and "5 completed" in total
+
+
+def test_the_commands_add_up_a_session_and_say_what_was_cut_off():
+    async def never(request):
+        await asyncio.Event().wait()
+
+    class GivesUp(Middleware):
+        async def on_input(self, ctx, message):
+            asking = asyncio.create_task(ask(ctx, slow, "moderation"))
+            while not slow.requests:
+                await asyncio.sleep(0.01)
+            asking.cancel()
+            await asyncio.wait([asking])
+            return message
+
+    slow = dime(never)
+    for user, guards in ("mei", [GivesUp()]), ("ana", []):
+        agent = agent_with(dime(), *guards, store=None)
+        agent.run_sync("Hi", user=user, **S)
+        agent.sync.aclose()
+
+    def spent(*arguments):
+        figures = json.loads(CliRunner().invoke(main, ["usage", *arguments]).stdout)
+        return figures["requests"], figures["cost"], figures["cut_off_requests"]
+
+    assert (spent("s", "--user", "mei"), spent()) == ((1, 0.1, 1), (2, 0.2, 1))
+    assert spent("--label", "tenant:acme") == spent("--until", "1d") == (0, 0, 0)
+    table = CliRunner().invoke(main, ["report"])
+    assert "$0.2000 + ?" in table.stdout and "cut off" in table.stderr

@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 
 import pytest
 
-from tests.kit import Gate, S, agent_of
+from tests.kit import Gate, Process, S, agent_of
 from turnlog import Batch, Key, Sessions, StoreError, UnknownSession, tool
 from turnlog.harness import Notes
 from turnlog.stores import SQLiteStore, open_store
@@ -167,16 +167,44 @@ async def test_timers_and_background_waits_count_as_waiting(shop):
         assert await agent.prune(0, waiting=True) == 2
 
 
-async def test_a_message_that_is_queued_when_its_user_is_erased_gets_no_turn():
-    gate = Gate()
-    agent = agent_of(gate.line("Hello"), then="Paid")
+class Tally:
+    def __init__(self):
+        self.types = []
+
+    async def observe(self, events):
+        self.types += [event.type for event in events]
+
+
+class Late(Process):
+    """Until it `may_lease`, others get a free lease first."""
+
+    def __init__(self, shared):
+        super().__init__(shared)
+        self.may_lease = True
+
+    async def lease(self, key, owner, seconds):
+        return await super().lease(key, owner, seconds) if self.may_lease else None
+
+
+@pytest.mark.parametrize("eraser_is_first", [True, False])
+async def test_a_message_that_is_queued_when_its_user_is_erased_is_cancelled(eraser_is_first):
+    gate, tally = Gate(), Tally()
+    agent = agent_of(gate.line("Hello"), then="Paid", observers=[tally])
+    sender, eraser = agent_of(then="Paid", store=Late(agent.store)), Sessions(Late(agent.store))
     running = await agent.start("Hi", **S)
     await gate.reached.wait()
-    queued = await agent.start("Pay my bill", if_running="queue", **S)
+    queued = await sender.start("Pay my bill", if_running="queue", **S)
 
-    assert await agent.erase_user("default") == 1
+    second = (sender if eraser_is_first else eraser).store
+    second.may_lease = False
+    erasing = asyncio.create_task(eraser.erase_user("default"))
+    await (erasing if eraser_is_first else queued.result())
+    second.may_lease = True
 
-    with suppress(UnknownSession):
-        assert (await queued.result()).reason == "taken_over"
-    assert ((await running.result()).reason, len(agent.model.requests)) == ("cancelled", 1)
+    result = await queued.result()
+    assert (result.reason, result.stop_reason) == ("cancelled", "the session is deleted")
+    assert ((await running.result()).reason, await erasing) == ("cancelled", 1)
+    assert (len(agent.model.requests), sender.model.requests) == (1, [])
     assert await agent.sessions() == []
+    await agent.aclose()
+    assert "turn_finished" in tally.types and "taken_over" not in tally.types

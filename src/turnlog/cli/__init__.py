@@ -50,6 +50,7 @@ COMMANDS = {
         "search": ("finding:search", "Find sessions by the words in them."),
         "label": ("finding:label", "Label a session."),
         "show": ("reading:show", "Print a session."),
+        "usage": ("report:usage", "Add up tokens and dollars."),
         "report": ("report:report", "Report on turns, spending, tools and feedback."),
         "fork": ("managing:fork", "Copy a session."),
         "delete": ("managing:delete", "Delete a session."),

@@ -1,8 +1,9 @@
-"""`turnlog report`: what was spent and how turns went, as a table, JSON or CSV."""
+"""`turnlog usage` and `turnlog report`: what was spent, and how turns went."""
 
 from collections.abc import Callable
 
 import click
+from msgspec.structs import asdict
 
 from turnlog import Report, ReportRow
 from turnlog.cli.options import (
@@ -27,7 +28,7 @@ def _dollars(row: ReportRow) -> str:
     amount = f"${row.known_cost:,.{2 if row.known_cost >= 10 else 4}f}"
     if row.cost is None:
         return f"{amount} + ?" if row.known_cost else "?"
-    return amount
+    return f"{amount} + ?" if row.cut_off_requests else amount
 
 
 _COLUMNS: dict[str, Callable[[ReportRow], str]] = {
@@ -47,6 +48,29 @@ _ONLY = {  # the columns that mean something in a report by these
     "tool": ("CALLS", "FAILED", "P50", "P95"),
     "purpose": ("REQUESTS", "INPUT", "OUTPUT", "COST"),
 }
+
+
+@click.command()
+@click.argument("session", required=False)
+@click.option("--since", metavar="7d|TIME", help="Only from this time on.")
+@click.option("--until", metavar="7d|TIME", help="Only what came before this.")
+@click.option("--user", help="By default everyone; with SESSION, the user `default`.")
+@label_option
+@store_option
+def usage(
+    session: str | None,
+    since: str | None,
+    until: str | None,
+    user: str | None,
+    labels: dict[str, str],
+    store: str | None,
+) -> None:
+    """Add up the tokens and dollars of SESSION, or of all sessions, as JSON."""
+    with opened_store(store) as opened:
+        period = {"since": moment(since, opened), "until": moment(until, opened)}
+        spent = opened.sync.usage(session, user=user, labels=labels, **period)
+    figures = {"cost": spent.cost, "cut_off_requests": spent.cut_off_requests}
+    click.echo(json_text(asdict(spent.tokens) | figures, indent=2))
 
 
 @click.command()
@@ -115,3 +139,5 @@ def _print_table(found: Report) -> None:
     Screen().table([*(by.upper() for by in found.by), *names], rows)
     if unpriced := found.total.unpriced_requests:
         click.echo(f"Requests with no known price: {unpriced:,}. See --by model.", err=True)
+    if cut_off := found.total.cut_off_requests:
+        click.echo(f"Requests cut off before their tokens were counted: {cut_off:,}.", err=True)

@@ -156,7 +156,7 @@ class RemoteModel(Model, Generic[T]):
             await self._transport.stream(body, reader)
             return reader.reply()
         except (ModelError, asyncio.CancelledError) as error:
-            if (usage := reader.usage()).total_tokens:  # the provider bills what it has counted
+            if (usage := reader.usage()).total_tokens or reader.parts:  # the provider bills these
                 vars(error)["usage"] = usage
             raise
 

@@ -16,7 +16,7 @@ MICRO = 10**6
 BUCKET_RATIO = 1.2  # between one class of durations and the next
 MAX_NAME_LENGTH = 200  # a model may make up a tool's name
 
-Kind = Literal["turn", "request", "unpriced", "call", "failure", "rating"]
+Kind = Literal["turn", "request", "unpriced", "cut_off", "call", "failure", "rating"]
 
 
 class Cell(NamedTuple):
@@ -104,7 +104,7 @@ class FactReader(Struct, omit_defaults=True):
         else:
             reply = entry.message if isinstance(entry, e.Replied) else None
             for number, charge in enumerate(e.charges_of(entry)):
-                yield _request(_id(*place, reply and reply.id, number), entry.at, charge)
+                yield from _request(_id(*place, reply and reply.id, number), entry.at, charge)
                 self.model = _short(charge.model) if reply else self.model
 
     def _turn(self, id: str, entry: e.Began | e.Resumed | e.Ended) -> Iterator[Fact]:
@@ -129,12 +129,15 @@ class FactReader(Struct, omit_defaults=True):
         return _timed(id, entry.at, cell, max(entry.at - entry.started_at, 0))
 
 
-def _request(id: str, at: float, charge: Charge) -> Fact:
+def _request(id: str, at: float, charge: Charge) -> Iterator[Fact]:
     cost = charge.cost
     kind: Kind = "unpriced" if cost is None else "request"
     cell = Cell(kind, _short(charge.model), _short(charge.purpose))
-    amounts = Amounts(*charge.counts[:-1], charge.requests or 1, round((cost or 0) * PICO))
-    return Fact(id, at, cell, amounts)
+    if any(charge.counts):
+        amounts = Amounts(*charge.counts[:-1], charge.requests or 1, round((cost or 0) * PICO))
+        yield Fact(id, at, cell, amounts)
+    if charge.cut_off:
+        yield Fact(_id(id), at, cell._replace(kind="cut_off"), Amounts(number=charge.cut_off))
 
 
 def _timed(id: str, at: float, cell: Cell, seconds: float) -> Fact:

@@ -21,7 +21,8 @@ LABEL = "label:"
 MAX_GROUPINGS = 6
 
 _EPOCH = date(1970, 1, 1)
-_KINDS = {"tool": ("call", "failure"), "purpose": ("request", "unpriced")}  # that have such a name
+# The kinds of fact that have such a name.
+_KINDS = {"tool": ("call", "failure"), "purpose": ("request", "unpriced", "cut_off")}
 _SUMS = ", ".join(  # a year's picodollars may not fit in 64 bits
     f"SUM(CAST({name} AS DOUBLE PRECISION))" if name == "picodollars" else f"SUM({name})"
     for name in Amounts._fields
@@ -71,13 +72,7 @@ def groupings_of(by: str | Iterable[str]) -> tuple[str, ...]:
 async def usage_of(db: Database, selection: Selection) -> Usage:
     """What the selected requests have used."""
     return Usage.of(
-        Charge(
-            *amounts[:6],
-            model=cell.model,
-            purpose=cell.name,
-            at=selection.since or 0.0,
-            dollars=amounts.picodollars / PICO if cell.kind == "request" else None,
-        )
+        _charge(cell, amounts, selection.since or 0.0)
         for (_, _, cell), amounts in (await _Query(db, selection, ()).run()).items()
         if cell.kind in _KINDS["purpose"]
     )
@@ -93,6 +88,12 @@ async def report_of(db: Database, selection: Selection, by: tuple[str, ...]) -> 
     order = sorted(groups, key=lambda group: [(value is None, value) for value in group])
     rows = [row_of(dict(zip(by, group, strict=True)), groups[group]) for group in order]
     return Report(by, rows, row_of({}, [(place[2], sums) for place, sums in found.items()]))
+
+
+def _charge(cell: Cell, amounts: Amounts, at: float) -> Charge:
+    dollars = None if cell.kind == "unpriced" else amounts.picodollars / PICO
+    charge = Charge(*amounts[:6], model=cell.model, purpose=cell.name, at=at, dollars=dollars)
+    return charge.replace(requests=0, cut_off=amounts.number) if cell.kind == "cut_off" else charge
 
 
 def _plausible(at: float | None) -> float | None:

@@ -31,6 +31,7 @@ class ReportRow(Record, frozen=True, omit_defaults=False):
         latency_p50: The median of that, as `latency_p95` is the 95th percentile, within 20%.
         cost: In dollars, or `None` if any request has no known price.
         known_cost: The cost of the requests that have one.
+        cut_off_requests: The requests that were cut off, and may have cost more than is counted.
         tool_failures: The calls that ended as `error` or `unknown`.
     """
 
@@ -47,6 +48,7 @@ class ReportRow(Record, frozen=True, omit_defaults=False):
     cost: float | None
     known_cost: float
     unpriced_requests: int
+    cut_off_requests: int
     tool_calls: int
     tool_failures: int
     ratings_up: int
@@ -101,6 +103,7 @@ def row_of(group: dict[str, str | None], sums: Sums) -> ReportRow:
         cost=None if unpriced else used.picodollars / PICO,
         known_cost=used.picodollars / PICO,
         unpriced_requests=unpriced,
+        cut_off_requests=numbers["cut_off"].total(),
         tool_calls=numbers["call"].total() + failures,
         tool_failures=failures,
         ratings_up=numbers["rating"]["up"],

@@ -1,13 +1,17 @@
 """Counting requests that no turn's own commit has stored, however long the store is away."""
 
 import asyncio
+import atexit
 import logging
 from contextlib import suppress
 from contextvars import Context
 from dataclasses import dataclass
 
+from turnlog.backoff import pauses
 from turnlog.errors import SessionBusy, StoreError, UnknownSession
+from turnlog.log.journal import RETRY_PAUSES
 from turnlog.log.logs import Logs
+from turnlog.loops import finish_before_exit
 from turnlog.runtime.writer import send, writing
 from turnlog.session.commands import Book
 from turnlog.session.labels import Labels
@@ -38,18 +42,43 @@ class Booking:
 
     async def store(self) -> None:
         """Store it now; or later, if the store is away."""
-        if not await self.attempt():
-            self.store_later()
+        is_stored = False
+        try:
+            is_stored = await self.attempt()
+        finally:
+            if not is_stored:
+                self.store_later()
 
     def store_later(self) -> None:
-        """Try in the background until the store takes it."""
+        """Try in the background until the store takes it, or the process ends."""
         loop = asyncio.get_running_loop()
-        _owed(self.logs)[self] = loop.create_task(self._keep_trying(), context=Context())
+        _owed(self.logs)[self] = task = loop.create_task(self._keep_trying(), context=Context())
+        finish_before_exit(task)
+        atexit.register(self.give_up)
+
+    def give_up(self) -> None:
+        """Log what is still owed, since no entry will have it."""
+        if self._forget():
+            logger.error(
+                "The store is away, so session %r does not count %r.",
+                *(self.key.session, self.usage.itemized()),
+            )
+
+    def _forget(self) -> bool:
+        """Returns whether it was owed."""
+        if task := _owed(self.logs).pop(self, None):
+            atexit.unregister(self.give_up)
+        return task is not None
 
     async def _keep_trying(self) -> None:
-        while self in _owed(self.logs):
-            await asyncio.sleep(RETRY_SECONDS)
-            await self.attempt()
+        try:
+            while self in _owed(self.logs):
+                await asyncio.sleep(RETRY_SECONDS)
+                await self.attempt()
+        except asyncio.CancelledError:
+            if self in _owed(self.logs):  # the loop is ending, and the agent was not closed
+                await self.attempt()
+            raise
 
     async def attempt(self) -> bool:
         """Try once. Returns whether nothing more is owed."""
@@ -58,7 +87,7 @@ class Booking:
                 await self._write()
         except (StoreError, SessionBusy):
             return False
-        _owed(self.logs).pop(self, None)
+        self._forget()
         return True
 
     async def _write(self) -> None:
@@ -81,19 +110,20 @@ async def store_owed(logs: Logs) -> None:
 
 
 async def close_owed(logs: Logs) -> None:
-    """Try one last time, and log what is lost."""
+    """Try for as long as any write is tried, and log what is lost."""
     owed = _owed(logs).copy()
-    for task in owed.values():
-        call_on(task.get_loop(), task.cancel)
-    with suppress(TimeoutError):
-        async with asyncio.timeout(max(logs.retry_seconds, RETRY_SECONDS)):
-            await store_owed(logs)
-    for booking in owed:
-        if _owed(logs).pop(booking, None):
-            logger.warning(
-                "The store is away, so session %r does not count %r.",
-                *(booking.key.session, booking.usage),
-            )
+    try:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(max(logs.retry_seconds, RETRY_SECONDS)):
+                for pause in pauses(*RETRY_PAUSES):
+                    await store_owed(logs)
+                    if not _owed(logs):
+                        break
+                    await asyncio.sleep(pause)
+    finally:
+        for booking, task in owed.items():
+            booking.give_up()
+            call_on(task.get_loop(), task.cancel)
 
 
 def _owed(logs: Logs) -> dict[Booking, asyncio.Task[None]]:

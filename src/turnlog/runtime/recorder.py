@@ -27,7 +27,7 @@ from turnlog.session.sent import (
     edits_of,
 )
 from turnlog.session.text import valid_text
-from turnlog.session.usage import Charge, Usage
+from turnlog.session.usage import Charge, Usage, cut_off_request
 
 _NO_SETTINGS = Settings()
 
@@ -104,12 +104,26 @@ class RequestRecorder:
         except (Exception, asyncio.CancelledError) as error:
             if isinstance(error, Exception):
                 sending.fail(error)
-            is_billable = isinstance(error, ModelError | asyncio.CancelledError)
-            if is_billable and (usage := getattr(error, "usage", None)):
-                scope.spend(metered(request, Reply((), usage), purpose, sending.started_at))
+            if isinstance(error, ModelError | asyncio.CancelledError):
+                self._count_failure(request, error, purpose, sending.started_at)
             raise
         sending.outcome, sending.ended_at, self._answered = "answered", time.time(), sending
         return reply, metered(request, reply, purpose, sending.started_at)
+
+    def _count_failure(
+        self, request: Request, error: BaseException, purpose: str, at: float
+    ) -> None:
+        """Spend what the provider had counted, and mark the request if that may not be all."""
+        scope, usage = self._scope, getattr(error, "usage", None)
+        if isinstance(error, ModelError):
+            is_cut_off = bool(usage and (error.kind == "unavailable" or not usage.total_tokens))
+        else:
+            is_cut_off = not scope.root.control.abandoned  # or else recovery marks it
+        if usage and usage.total_tokens:
+            [charge] = metered(request, Reply((), usage), purpose, at).charges
+            scope.spend(Usage.of([charge.replace(cut_off=int(is_cut_off))]))
+        elif is_cut_off:
+            scope.spend(cut_off_request(request.model.id, purpose, at))
 
     def for_reply(self, *, answered: bool) -> Sent | None:
         """What the entry of a reply is to hold, if anything. All else is recorded before it.

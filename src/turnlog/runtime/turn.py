@@ -38,6 +38,7 @@ from turnlog.session.result import Reason, Result
 from turnlog.session.sources import still_cited
 from turnlog.session.state import State
 from turnlog.session.text import valid_text
+from turnlog.session.usage import cut_off_request
 from turnlog.stores.protocol import Key
 from turnlog.streaming.deltas import Emit
 from turnlog.streaming.dispatcher import EventDispatcher
@@ -49,6 +50,8 @@ logger = logging.getLogger("turnlog")
 # `opening` until the inputs are staged. Then `running`, or `answered` if the log already says how
 # the run ends and nothing has to run. `closing` once the lease is being given up.
 Phase = Literal["opening", "running", "answered", "closing"]
+
+_DELETED: Result[Any] = Result("cancelled", 0, "the session is deleted")
 
 
 class TurnRunner:
@@ -152,8 +155,7 @@ class TurnRunner:
                 self.events.close()
                 self._call(self._on_finish)
                 await writer.close()
-                is_owed = self._supervisor.unbooked or writer.journal.lease.failure
-                if is_owed and not (self.key.part or self.task.cancelling()):
+                if (self._supervisor.unbooked or writer.journal.staged) and not self.key.part:
                     await self._supervisor.book_unstored(self._request.labels)
         except Exception as error:
             if isinstance(error, Blocked) and self._request.queues and self.phase == "opening":
@@ -239,7 +241,13 @@ class TurnRunner:
 
     async def _admit(self) -> None:
         writer, supervisor = self._writer, self._supervisor
+        if self.turn and not writer.state.version:  # its message was queued, and is gone
+            self.phase, self._ending = "answered", self._unstored(_DELETED)
+            return
         admission, self._loop.restraint = await take_in(writer, self._ctx, self._jobs)
+        if writer.state.turn.awaits_model and admission.action in ("resume", "supersede"):
+            purpose = "subagent" if self._caller else "step"
+            self._scope.spend(cut_off_request(self._scope.model.id, purpose, time.time()))
         await writer.write(admission.entries(writer.state))
         if self.task.cancelling():
             raise asyncio.CancelledError
@@ -358,6 +366,8 @@ class TurnRunner:
         self.phase = "answered"
         if turn := state.turn.number if admission.action == "give_up" else admission.turn:
             self._ending = await self._end_of(turn)
+        elif state.operator == e.ERASURE:
+            self._ending = self._unstored(_DELETED)
         else:
             reason: Reason = "taken_over" if admission.action == "keep" else "accepted"
             self._ending = self._unstored(Result(reason, 0, pending=state.pending))

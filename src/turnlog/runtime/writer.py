@@ -19,11 +19,12 @@ from turnlog.session import commands as c
 from turnlog.session import entries as e
 from turnlog.session.background import cancelled_entries, reported_entries
 from turnlog.session.history import rewind, standing, start_of
+from turnlog.session.sent import NO_PROMPT
 from turnlog.session.state import Call, State
 from turnlog.session.steps import closing
 from turnlog.session.subagents import with_account
 from turnlog.session.timers import heard
-from turnlog.session.usage import Usage
+from turnlog.session.usage import UNKNOWN, Usage, cut_off_request
 from turnlog.stores.pages import read_range
 from turnlog.stores.protocol import INBOX, Key
 
@@ -71,10 +72,10 @@ class Writer:
                 await self._book(command)
             case c.Cancel():
                 if command.turn == state.turn.number:
-                    await self.end_turn(e.Stopped("cancelled"))
+                    await self._cancel_turn()
                 await self.write(cancelled_entries(state, command.background))
-                if command.silences and state.operator is None:
-                    self.journal.stage(e.Assigned("turnlog"))
+                if command.silences:
+                    self.journal.stage(e.Assigned(e.ERASURE))
             case c.Queue():
                 self._queue(command)
             case c.SetTimer(entry=entry):
@@ -192,6 +193,13 @@ class Writer:
             values[name] = value
         self.journal.stage_all(values.changes())
 
+    async def _cancel_turn(self) -> None:
+        """End a turn that waits, or whose worker has died."""
+        if self.state.turn.awaits_model:
+            model = self.state.prompts.get("step", NO_PROMPT).model or UNKNOWN
+            self.journal.stage(e.Spent(cut_off_request(model, "step", time.time())))
+        await self.end_turn(e.Stopped("cancelled"))
+
     async def _book(self, command: c.Book) -> None:
         """A write that failed may have landed all the same. Under a later lease, none still can."""
         page = await read_range(self.journal.store, self.key, command.after, 2**31)
@@ -203,7 +211,7 @@ class Writer:
     async def _rewind(self, turn: int) -> None:
         entries = await read_known(self.journal.store, self.key)
         start_of(standing(entries), turn)
-        await self.end_turn(e.Stopped("cancelled"))
+        await self._cancel_turn()
         waiting = (call for call in self.state.background.values() if call.phase != "started")
         undone = [call.id for call in waiting if call.origin and call.origin.turn >= turn]
         await self.write(cancelled_entries(self.state, undone))

@@ -336,6 +336,9 @@ class Fetched(_Entry, frozen=True):
     left: int = 0
 
 
+ERASURE = "turnlog:erase_user"  # in an operator's place, so that no turn begins during an erasure
+
+
 class Assigned(_Entry, frozen=True):
     """An operator takes the session over; or, with none, it is handed back to the agent."""
 

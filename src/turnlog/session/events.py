@@ -393,7 +393,7 @@ def _rarer_events_of(entry: e.Entry, head: tuple[int, float, str, str]) -> list[
             return [RewindEvent(*head, entry.turn)]
         case e.Redacted():
             return [RedactionEvent(*head, entry.message_id)]
-        case e.Assigned(operator=by):
+        case e.Assigned(operator=by) if by != e.ERASURE:
             return [HandbackEvent(*head) if by is None else TakeoverEvent(*head, by)]
         case e.Rated():
             return [RatingEvent(*head, entry.message_id, entry.rating, entry.comment, entry.by)]

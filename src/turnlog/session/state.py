@@ -182,6 +182,11 @@ class Turn(Struct):
         return [wait for call in self.calls.values() for wait in call.pending]
 
     @property
+    def awaits_model(self) -> bool:
+        """Whether its writer, if that has died, may have had a request under way."""
+        return self.status == "running" and not (self.open or self.stop)
+
+    @property
     def open_calls(self) -> list[Call]:
         return [call for call in self.calls.values() if call.result is None]
 

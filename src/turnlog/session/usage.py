@@ -38,19 +38,21 @@ class Tokens(Record, frozen=True, gc=False):
 
 
 class Charge(Tokens, frozen=True, kw_only=True):
-    """One request that a model answered; in a sum of over a thousand, several of a kind.
+    """One request to a model; in a sum of over a thousand, several of a kind.
 
     Attributes:
         model: The `Model.id` of the model that answered, or `"unknown"`.
         purpose: `"step"`, `"subagent"` for a sub-agent's step, or that of a side request.
         at: When it was made, in Unix seconds.
         dollars: Its cost, where that is fixed already: the model had a price of your own.
+        cut_off: 1 if it was cut off, so that some of its tokens or all may be missing.
     """
 
     model: str = UNKNOWN
     purpose: str = UNKNOWN
     at: float = 0.0
     dollars: float | None = None
+    cut_off: int = 0
 
     @property
     def cost(self) -> float | None:
@@ -99,6 +101,14 @@ class Usage(Tokens, frozen=True, eq=False, kw_only=True):
         """In dollars, or `None` if the cost of any request is unknown."""
         costs = [charge.cost for charge in self.itemized()]
         return None if None in costs else math.fsum(filter(None, costs))
+
+    @property
+    def cut_off_requests(self) -> int:
+        """How many requests a cancel, a crash or a broken stream cut off.
+
+        Their provider may bill more for them than the tokens and `cost` have.
+        """
+        return sum(charge.cut_off for charge in self.charges)
 
     def by(self, field: Literal["model", "purpose"]) -> dict[str, "Usage"]:
         """Split the usage.
@@ -154,6 +164,11 @@ class Usage(Tokens, frozen=True, eq=False, kw_only=True):
 NO_USAGE = Usage()
 
 
+def cut_off_request(model: str, purpose: str, at: float) -> Usage:
+    """The mark of a request whose tokens will never be known. It adds nothing to any count."""
+    return Usage(charges=(Charge(model=model, purpose=purpose, at=at, dollars=0.0, cut_off=1),))
+
+
 def _few(charges: tuple[Charge, ...]) -> tuple[Charge, ...]:
     """The charges; if there are many, priced one by one and merged by model and purpose."""
     if len(charges) <= MAX_CHARGES:
@@ -163,8 +178,8 @@ def _few(charges: tuple[Charge, ...]) -> tuple[Charge, ...]:
         cost = charge.cost
         kind = (charge.model, charge.purpose, cost is None, not charge.total_tokens)
         if same := merged.get(kind):
-            counts = map(add, same.counts, charge.counts)
-            charge = Charge(*counts, model=same.model, purpose=same.purpose, at=same.at)
+            counts, cut_off = map(add, same.counts, charge.counts), same.cut_off + charge.cut_off
+            charge = Charge(*counts, model=kind[0], purpose=kind[1], at=same.at, cut_off=cut_off)
             cost = None if cost is None else cost + (same.dollars or 0)
         merged[kind] = charge.replace(dollars=cost)
     return tuple(merged.values())

@@ -73,8 +73,8 @@ class Privacy(Controlling, Managing):
         An `Agent` also erases what its middleware keeps, such as the user's workspace folders, and
         within `running_worker` the sessions' workflows.
 
-        A turn that is running is cancelled, and messages queued behind it get no turn. After an
-        interruption, call it again.
+        A turn that is running ends as `cancelled`, and so do the messages queued behind it. After
+        an interruption, call it again.
 
         Args:
             user: The user's name.

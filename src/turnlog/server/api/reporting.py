@@ -29,7 +29,10 @@ class Grouping(LabeledPeriod):
 
 
 class Spending(Struct):
-    """Tokens, and their `cost` in dollars, which is null if any request has no known price."""
+    """Tokens, and their `cost` in dollars, which is null if any request has no known price.
+
+    Any `cut_off_requests` may have cost more than is counted.
+    """
 
     input_tokens: int
     output_tokens: int
@@ -38,6 +41,7 @@ class Spending(Struct):
     reasoning_tokens: int
     requests: int
     cost: float | None
+    cut_off_requests: int
 
 
 @operations.at("GET", "/usage")
@@ -76,4 +80,4 @@ async def get_report_csv(call: Call, query: Grouping) -> CSV:
 
 
 def _spending(usage: Usage) -> Spending:
-    return Spending(*usage.counts, usage.cost)
+    return Spending(*usage.counts, usage.cost, usage.cut_off_requests)
