@@ -105,12 +105,13 @@ def _terms(update: Update, info: SessionInfo, known: Sequence[Any] | None) -> se
     terms: set[int] = set()
     if known and not update.reset:
         terms = set(map(int, known[1].split())) - attributes_of(_decode_info(known[0]))
-    said, hidden = set[str](), set[str]()
+    shown, others = list[object](), list[object]()
     for entry, path in _standing(update.entries):
         if isinstance(entry, e.Settled) and entry.result.status in ("error", "unknown"):
             terms |= hashed("failed", [entry.result.name])
         for value, is_shown in _contents(entry):
-            (said if is_shown and not path else hidden).update(terms_of("\n".join(_values(value))))
+            (shown if is_shown and not path else others).append(value)
+    said, hidden = (set(terms_of("\n".join(_values(each)))) for each in (shown, others))
     return terms | hashed("said", said) | hashed("hidden", hidden - said) | attributes_of(info)
 
 
@@ -150,13 +151,13 @@ def _values(value: object) -> Iterator[str]:
     """The texts and numbers in a JSON value, but for the mark that a redaction leaves."""
     unread = [value]
     while unread:
-        match unread.pop():
-            case dict() as members:
-                unread += [*members, *members.values()]
-            case list() as items:
-                unread += items
-            case str() | int() | float() as found if found != MARK:
+        if isinstance(found := unread.pop(), (str, int, float)):
+            if found != MARK:
                 yield str(found)
+        elif isinstance(found, list):
+            unread += found
+        elif isinstance(found, dict):
+            unread += [*found, *found.values()]
 
 
 def place_of(time: float) -> int:

@@ -19,7 +19,7 @@ _ACCENTS = re.compile("[\u0300-\u036f\u00ad\u200b-\u200d\ufe0f]")
 @cache
 def _pattern() -> re.Pattern[str]:
     marks = "".join(c for c in map(chr, range(0x400, 0xE00)) if unicodedata.category(c)[0] == "M")
-    word = f"(?:[^\\W_{_UNSPACED}]|[{marks}])+"
+    word = f"(?:[^\\W_{_UNSPACED}]+|[{marks}])+"
     return re.compile(f"([{_UNSPACED}]+)|({word}(?:{_JOINER.pattern}{word})*)")
 
 
@@ -32,6 +32,9 @@ def terms_of(text: str, *, is_query: bool = False) -> Iterator[str]:
         text = _ACCENTS.sub("", unicodedata.normalize("NFKD", text))
         text = unicodedata.normalize("NFC", text)
     for characters, joined in set(_pattern().findall(text.casefold())):
+        if joined.isalnum():  # a plain word
+            yield joined
+            continue
         parts = list(characters) or _JOINER.split(joined)
         if len(parts) == 1 or not is_query:
             yield from parts
