@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from functools import partial
 from operator import truediv
+from typing import NamedTuple
 
 from benchmarks.cpu import Site, sites
 from benchmarks.stores import AT_ONCE, QUESTION, instant_agent
@@ -36,10 +37,26 @@ async def _timed(site: Site, work: Awaitable[object]) -> tuple[float, float]:
     return time.monotonic() - wall, site.cpu_seconds() - cpu
 
 
-async def _write(agent: Agent, turns: int, at_once: int = 1) -> None:
+class Shape(NamedTuple):
+    """The sessions of a backlog."""
+
+    turns: int = 1
+    question: str = QUESTION
+
+
+PLAIN = Shape()
+SHAPES = {
+    "long": Shape(turns=10),
+    "large": Shape(question=" ".join(map(str, random.Random(0).sample(range(10**9), 2000)))),
+}
+
+
+async def _write(agent: Agent, turns: int, at_once: int = 1, shape: Shape = PLAIN) -> None:
     async def lane() -> None:
-        for _ in range(turns // at_once):
-            await agent.run(QUESTION)
+        session = None
+        for number in range(turns // at_once):
+            session = session if number % shape.turns else None
+            session = (await agent.run(shape.question, session=session)).session
 
     await asyncio.gather(*(lane() for _ in range(at_once)))
 
@@ -74,12 +91,14 @@ async def _turn_costs(site: Site) -> str:
     return f"{statistics.median(costs[first]) * 1000:.2f} ms with {first}; {', '.join(extras)}"
 
 
-async def _rates(site: Site, agent: Agent, read: Callable[[], Awaitable[object]]) -> str:
+async def _rates(
+    site: Site, agent: Agent, read: Callable[[], Awaitable[object]], shape: Shape
+) -> str:
     """Writing and reading take turns, so that both meet the same load on the machine."""
     await _write(agent, AT_ONCE, AT_ONCE)
     await read()
     rounds = [
-        (*await _timed(site, _write(agent, BACKLOG, AT_ONCE)), *await _timed(site, read()))
+        (*await _timed(site, _write(agent, BACKLOG, AT_ONCE, shape)), *await _timed(site, read()))
         for _ in range(DRAINS)
     ]
     write_wall, write_cpu, wall, cpu = (statistics.mean(each) for each in zip(*rounds, strict=True))
@@ -95,18 +114,21 @@ async def _measure(site: Site, parts: list[str]) -> None:
         print(f"{site.name}, turn: {await _turn_costs(site)}", flush=True)
     async with instant_agent(site.url) as agent:
         readings = {
-            "drain": partial(_drain, agent, "audit"),
+            **dict.fromkeys(["drain", *SHAPES], partial(_drain, agent, "audit")),
             "index": partial(agent.search, "orders"),
         }
         for part in filter(parts.__contains__, readings):
-            print(f"{site.name}, {part}: {await _rates(site, agent, readings[part])}", flush=True)
+            rates = await _rates(site, agent, readings[part], SHAPES.get(part, PLAIN))
+            print(f"{site.name}, {part}: {rates}", flush=True)
 
 
 def main() -> None:
     """Print a turn's CPU with and without readers, and the rates of writing and reading."""
     parser = argparse.ArgumentParser("python -m benchmarks.feed", description=__doc__)
     parser.add_argument("--stores", nargs="+", default=["SQLite", "Postgres", "Redis"])
-    parser.add_argument("--parts", nargs="+", default=["turn", "drain", "index"])
+    parser.add_argument(
+        "--parts", nargs="+", default=["turn", "drain", "index"], help="also: long, large"
+    )
     options = parser.parse_args()
     for site in sites(options.stores):
         asyncio.run(_measure(site, options.parts))
