@@ -242,8 +242,8 @@ def _page(reply: list[Any]) -> Page:
     return Page(log_id.decode(), version, entries, inbox_version, float(now))
 
 
-def _pages(heads: bytes, entries: bytes) -> Iterator[Page]:
-    read = BytesIO(entries).read
+def _pages(heads: bytes, *entries: bytes) -> Iterator[Page]:
+    read = BytesIO(b"".join(entries)).read
     for log_id, version, sizes in msgpack.decode(heads):
         yield Page(log_id, version, [*map(read, sizes)])
 

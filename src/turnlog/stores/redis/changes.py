@@ -102,8 +102,8 @@ class RedisTracker(Tracker):
         return [*(await self._on_buckets(dict.fromkeys(range(BUCKETS), arguments))).values()]
 
 
-def _changes(heads: bytes, rows: bytes) -> Iterator[Change]:
-    read = BytesIO(rows).read
+def _changes(heads: bytes, *rows: bytes) -> Iterator[Change]:
+    read = BytesIO(b"".join(rows)).read
     for id, stamp, cursor, base, deleted, info in msgspec.msgpack.decode(heads):
         yield listing.change(
             id, int(stamp), None if cursor is False else cursor, int(base) if base else None,

@@ -88,8 +88,22 @@ function op.read(part, after, limit, bytes)
   return page
 end
 
+-- A reply of `heads` in MessagePack, and then the pieces, joined into a few strings. The client is
+-- slow to read many strings, and Lua to join more than its buffer holds.
+local function packed(heads, pieces)
+  local reply, first, size, count = {cmsgpack.pack(heads)}, 1, 0, #pieces
+  for last, piece in ipairs(pieces) do
+    size = size + #piece
+    if size + #(pieces[last + 1] or '') > 8000 or last == count then
+      reply[#reply + 1] = first == last and piece or table.concat(pieces, '', first, last)
+      first, size = last + 1, 0
+    end
+  end
+  return reply
+end
+
 -- `session` is the start of the name of each session in the bucket, and `logs` has an id, a part and
--- a place for each. Gives each page's log id, version and sizes in MessagePack, and all entries joined.
+-- a place for each. Gives each page's log id, version and sizes, and all entries, `packed`.
 function op.read_many(logs, limit, bytes)
   local heads, pieces, count, names = {}, {}, 0, {}
   local function fields(part, first)  -- of 16 entries; kept, since Lua writes numbers slowly
@@ -119,7 +133,7 @@ function op.read_many(logs, limit, bytes)
     end
     heads[n] = {found[1] or '', version, sizes}
   end
-  return {cmsgpack.pack(heads), table.concat(pieces)}
+  return packed(heads, pieces)
 end
 
 function op.acquire(part, after, limit, bytes, owner, span)
@@ -390,8 +404,8 @@ function op.backlog(name)
   return {call('ZCARD', marked), call('ZRANGE', marked, -1, -1, 'WITHSCORES')[2] or '0'}
 end
 
--- Gives in MessagePack each change's id, stamp, cursor and base, and the sizes of its `deleted` and
--- its row; and all of those joined. What a change lacks is false.
+-- Gives each change's id, stamp, cursor and base, and the sizes of its `deleted` and
+-- its row; and all of those, `packed`. What a change lacks is false.
 function op.take(name, until_, limit)
   local feed, marked = reader_keys(name)
   local ids = call('ZRANGEBYSCORE', marked, '-inf', until_, 'LIMIT', 0, limit)
@@ -405,7 +419,7 @@ function op.take(name, until_, limit)
     pieces[2 * n - 1], pieces[2 * n] = deleted or '', info or ''
   end
   call_with('HSET', feed, seen)
-  return {cmsgpack.pack(heads), table.concat(pieces)}
+  return packed(heads, pieces)
 end
 
 function op.acknowledge(name, acknowledgements)
