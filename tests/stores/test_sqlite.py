@@ -113,6 +113,18 @@ async def test_the_headroom_keeps_up_with_the_database(store, outsider, size, ap
         assert headroom.stat().st_size >= pages * page * 3 // 4
 
 
+async def test_the_wal_grows_in_steps_and_holds_every_commit_after_a_crash(
+    store, tmp_path, connect
+):
+    written, sizes = [b"%d" % number * 2000 for number in range(30)], set()
+    for entry in written:
+        await write(store, entry=entry)
+        sizes.add(store.path.with_name("sessions.db-wal").stat().st_size)
+    assert len(sizes) < 10
+    subprocess.run(["cp", store.path, f"{store.path}-wal", tmp_path], check=True)
+    assert await entries(connect(SQLiteStore(tmp_path / "sessions.db"))) == [b"entry", *written]
+
+
 async def test_a_newer_schema_is_refused(store, outsider):
     outsider.execute("UPDATE turnlog_schema SET version = 2")
     await store.aclose()

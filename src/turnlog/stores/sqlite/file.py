@@ -8,7 +8,7 @@ from pathlib import Path
 
 from turnlog.stores import migrations
 from turnlog.stores.forks import fork_safe_lock
-from turnlog.stores.sqlite.wal_lock import wal_in_use
+from turnlog.stores.sqlite.wal import wal_in_use
 
 logger = logging.getLogger("turnlog")
 

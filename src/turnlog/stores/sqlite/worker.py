@@ -20,7 +20,7 @@ from turnlog.errors import Conflict, StoreError
 from turnlog.stores.forks import around_fork
 from turnlog.stores.sqlite import file, tables
 from turnlog.stores.sqlite.headroom import Headroom
-from turnlog.stores.sqlite.wal_lock import WALLock
+from turnlog.stores.sqlite.wal import WAL
 from turnlog.stores.watchers import Watchers, call_on
 
 T = TypeVar("T")
@@ -78,7 +78,7 @@ class Worker:
         self._running = False
         self._in_use = threading.Lock()
         self._db: sqlite3.Connection | None = None
-        self._wal_lock: WALLock | None = None
+        self._wal: WAL | None = None
         self._synced = True
         self._seen: int | None = None
         self._next_poll, self._failed_polls = 0.0, 0
@@ -232,6 +232,8 @@ class Worker:
                     job.result, job.error = job.call(db, *job.arguments), None
                 except Conflict as conflict:
                     job.error = conflict
+            if access is WRITE:
+                self._writing().grow()
             db.execute("COMMIT")
         finally:
             if db.in_transaction:
@@ -271,15 +273,15 @@ class Worker:
             self._db, self._synced = file.connect(self._path, self._hide, _BUSY_SECONDS), True
         return self._db
 
-    def _writing(self) -> WALLock:
-        if self._wal_lock is None:
-            self._wal_lock = WALLock(self._connection())
-        return self._wal_lock
+    def _writing(self) -> WAL:
+        if self._wal is None:
+            self._wal = WAL(self._connection())
+        return self._wal
 
     def _disconnect(self) -> None:
-        if self._wal_lock is not None:
-            self._wal_lock.close()
-            self._wal_lock = None
+        if self._wal is not None:
+            self._wal.close()
+            self._wal = None
         if self._db is not None:
             with suppress(sqlite3.Error):
                 self._db.close()
