@@ -138,6 +138,23 @@ async def test_a_detached_turn_goes_on():
     assert await texts(agent) == ["Hi", "Done"]
 
 
+async def test_a_stream_that_is_detached_before_it_is_read_still_runs():
+    async with agent_of("Done") as agent:
+        agent.stream("Hi", **S).detach()
+    assert await texts(agent) == ["Hi", "Done"]
+
+
+async def test_cancelling_one_reader_cancels_the_turn_and_no_other_reader():
+    gate = Gate()
+    stream = agent_of(gate.line("Done")).stream("Hi", **S)
+    first, second = [asyncio.create_task(stream.result()) for _ in range(2)]
+    await gate.reached.wait()
+    for _ in range(3):  # both have read all that there is
+        await asyncio.sleep(0)
+    first.cancel()
+    assert (await second).reason == "cancelled"
+
+
 async def test_a_slow_reader_holds_nothing_up_and_gets_merged_deltas():
     def work(ctx: Context):
         for n in range(2000):

@@ -67,13 +67,14 @@ class Stream(Generic[OutputT]):
         return await asyncio.shield(self._run.outcome)
 
     def detach(self) -> None:
-        """Stop reading, and let the turn go on without a reader."""
+        """Stop reading, and let the turn go on without a reader. It begins now, at the latest."""
         if backlog := self._backlog:
+            run = self._run or self._start(backlog)
             self._backlog = None
             backlog.wake()
-            if self._run and self._run.events.deltas:
-                self._run.events.deltas.mute()
-                self._run.unattended()
+            if run.events.deltas:
+                run.events.deltas.mute()
+                run.unattended()
 
     async def aclose(self) -> None:
         """Cancel the turn, unless it has ended or was detached, and wait until that is stored."""

@@ -15,7 +15,7 @@ class Backlog:
     def __init__(self) -> None:
         self._queue: deque[ev.Event] = deque()
         self._merging: dict[Hashable, tuple[ev.Event, list[str] | None]] = {}
-        self._arrival: asyncio.Future[None] | None = None
+        self._arrivals: list[asyncio.Future[None]] = []
 
     def put(self, event: ev.Event) -> None:
         if len(self._queue) >= BACKLOG or self._merging:
@@ -29,7 +29,7 @@ class Backlog:
                 return None
             self._flush()
         self._queue.append(event)
-        return self.wake() if self._arrival is not None else None
+        return self.wake() if self._arrivals else None
 
     def take(self) -> ev.Event | None:
         if self._merging and not self._queue:
@@ -37,15 +37,14 @@ class Backlog:
         return self._queue.popleft() if self._queue else None
 
     def arrival(self, loop: asyncio.AbstractEventLoop) -> asyncio.Future[None]:
-        """What the reader awaits: it is done at the next event, or at `wake`."""
-        if self._arrival is None or self._arrival.done():
-            self._arrival = loop.create_future()
-        return self._arrival
+        """Done at the next event, or at `wake`. Each reader has its own, which it may cancel."""
+        self._arrivals.append(arrival := loop.create_future())
+        return arrival
 
     def wake(self, *_: object) -> None:
-        arrival, self._arrival = self._arrival, None
-        if arrival is not None and not arrival.done():
-            arrival.set_result(None)
+        while self._arrivals:
+            if not (arrival := self._arrivals.pop(0)).done():
+                arrival.set_result(None)
 
     def _merge(self, kind: Hashable, event: ev.Event, text: str) -> None:
         if (merged := self._merging.get(kind)) and merged[1]:
