@@ -15,7 +15,8 @@ from turnlog.runtime.reconciling import reconcile_orphans
 from turnlog.runtime.vetting import check_answer
 from turnlog.runtime.writer import Writer
 from turnlog.session.admission import Admission, admit
-from turnlog.session.answers import Answer, Deny, Pending, answers_to
+from turnlog.session.answering import AnswerIndex
+from turnlog.session.answers import Answer, Deny, Pending
 from turnlog.session.background import aside_entries, due_entries
 from turnlog.session.commands import Rewind, Submit
 from turnlog.session.entries import TurnSetup
@@ -79,8 +80,9 @@ async def _rewind(writer: Writer, turn: int, *, is_an_edit: bool) -> None:
 
 
 async def _see_to_the_background(writer: Writer, jobs: Jobs, admission: Admission) -> None:
+    answers = AnswerIndex(admission.aside)
     for call in writer.state.background.values():
-        pairs = [(w, a) for w in call.pending for a in admission.aside if answers_to(w, a)]
+        pairs = [(wait, answer) for wait in call.pending for answer in answers.to(wait)]
         if any(not isinstance(answer, Deny) for _, answer in pairs):
             scope, lacking = await jobs.scope_of(call)
             if lacking:
@@ -104,9 +106,11 @@ async def _prepare_turn(ctx: RunContext, admission: Admission) -> Intake:
         scope.request = setup.restored(scope.request, stored, scope.config.toolbox)
     await equip(ctx)
     scope.model.check([said.message for said in admission.said])
-    for answer in admission.answers:
-        wait = next(wait for wait in state.turn.pending if answers_to(wait, answer))
-        check_answer(scope.toolbox, wait, answer)
+    if admission.answers:
+        answers = AnswerIndex(admission.answers)
+        for wait in state.turn.pending:
+            for answer in answers.to(wait):
+                check_answer(scope.toolbox, wait, answer)
     if state.turn.status == "running":
         admission = admission.replace(found=await reconcile_orphans(scope, admission))
     if turn_setup := setup.setup_of(scope.request):

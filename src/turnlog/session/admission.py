@@ -5,8 +5,8 @@ from typing import Literal
 
 from turnlog.errors import InvalidAnswer, InvalidInput, PendingCalls, TakenOver
 from turnlog.session import entries as e
-from turnlog.session.answering import Vet, answer_entries, answers_for, is_late, new_answers
-from turnlog.session.answers import Answer, Pending, Resolve, answers_to, is_shut_out
+from turnlog.session.answering import AnswerIndex, Vet, answer_entries, is_late, new_answers
+from turnlog.session.answers import Answer, Pending, Resolve, is_shut_out
 from turnlog.session.commands import UNNAMED, Submit
 from turnlog.session.messages import Record
 from turnlog.session.result import located
@@ -112,13 +112,14 @@ class Admission(Record, frozen=True):
         cause: e.Cause = "answer" if self.answers else "message" if self.said else "deadline"
         yield self._resumed(turn, "crash" if crashed else cause)
         yield from self.found.values()
+        answers = AnswerIndex(self.answers)
         for call in turn.open_calls:
             if crashed and self.said and not call.pending:
                 yield closed(call, cancel)
                 continue
             if crashed and self.said and call.phase in ("ready", "orphaned"):
                 yield e.Waited(call.id, "child", call.pending)
-            yield from answer_entries(call, self.answers, self.now)
+            yield from answer_entries(call, answers, self.now)
             if call.pending and self.said and self.submit.if_pending == "cancel":
                 yield closed(call, cancel)
 
@@ -136,14 +137,13 @@ def admit(state: State, submit: Submit, now: float, where: tuple[str, str], vet:
     answers: list[Answer] = []
     aside: list[Answer] = []
     if submit.vouched:  # a parent that lost a write may have answers for waits that are gone
-        waits = state.pending
-        fitting = [a for a in submit.answers if any(answers_to(wait, a) for wait in waits)]
-        submit = submit.replace(answers=fitting)
+        submit = submit.replace(answers=AnswerIndex(submit.answers).to(*state.pending))
     if submit.answers:
         news, repeated = new_answers(state, submit.answers, 0 if submit.vouched else now, vet)
         asked = asked if repeated is None else repeated
-        answers = [a for call in turn.open_calls for a in answers_for(call, news)]
-        aside = [answer for answer in news if answer not in answers]
+        answers = AnswerIndex(news).to(*[w for call in turn.open_calls for w in call.pending])
+        in_turn = {answer.id for answer in answers}
+        aside = [answer for answer in news if answer.id not in in_turn]
         _check_answers(state, submit, news, bool(own), now, where)
 
     given: Input
@@ -210,25 +210,21 @@ def _check_answers(
     turn, answers = state.turn, [answer for answer in news if not isinstance(answer, Resolve)]
     if not answers:
         return
+    index = AnswerIndex(answers)
     if state.operator is not None:
         for wait in located(state.pending, *where):
-            givers = (answer.by for answer in answers if answers_to(wait, answer))
-            if any(is_shut_out(by, wait, state.operator) for by in givers):
+            if any(is_shut_out(answer.by, wait, state.operator) for answer in index.to(wait)):
                 raise TakenOver(state.operator)
     if submit.agent != turn.agent and UNNAMED not in (submit.agent, turn.agent):
         raise InvalidAnswer(
             f"The agent {turn.agent!r} waits for this answer, and {submit.agent!r} would finish "
             "the turn with other tools and rules. Give it to an agent of that name."
         )
-
-    def is_answered(wait: Pending) -> bool:
-        return any(answers_to(wait, answer) for answer in answers)
-
-    left = [wait for wait in _live(turn, now) if not is_answered(wait)]
+    left = [wait for wait in _live(turn, now) if not index.to(wait)]
     if with_message and left and submit.if_pending == "raise":
         raise _pending_calls(left, where)
     for call in turn.open_calls if with_message and submit.if_pending == "cancel" else ():
-        if len(set(map(is_answered, call.pending))) > 1:
+        if len({bool(index.to(wait)) for wait in call.pending}) > 1:
             raise InvalidAnswer(
                 f"The sub-agent {call.request.name} would be cancelled before it could act on the "
                 "answer. Answer or deny all of its waits."

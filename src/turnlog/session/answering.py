@@ -1,6 +1,6 @@
 """Answers: which wait each one is for, whether it fits, and what it does to its call."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from turnlog.errors import InvalidAnswer
 from turnlog.session import entries as e
@@ -40,14 +40,28 @@ def new_answers(
     return list(news.values()), asked
 
 
-def answers_for(call: Call, answers: Sequence[Answer]) -> list[Answer]:
-    """Those of the answers that are for this call's waits."""
-    return [answer for wait in call.pending for answer in answers if answers_to(wait, answer)]
+class AnswerIndex:
+    """Answers by the wait that they name, so that no wait has to look through them all."""
+
+    def __init__(self, answers: Iterable[Answer]) -> None:
+        self._by_id: dict[str, list[Answer]] = {}
+        for answer in answers:
+            self._by_id.setdefault(answer.id, []).append(answer)
+
+    def to(self, *waits: Pending) -> list[Answer]:
+        """The answers to these waits, in the order of the waits."""
+        return [
+            answer
+            for wait in waits
+            for id in dict.fromkeys((wait.id, wait.call_id))
+            for answer in self._by_id.get(id, ())
+            if answers_to(wait, answer)
+        ]
 
 
-def answer_entries(call: Call, answers: Sequence[Answer], now: float) -> Iterator[e.Entry]:
+def answer_entries(call: Call, answers: AnswerIndex, now: float) -> Iterator[e.Entry]:
     """What answers, or a deadline, do to a call. Apply each entry before taking the next."""
-    own = answers_for(call, answers)
+    own = answers.to(*call.pending)
     for answer in own:
         yield e.Answered(call.id, answer)
     if call.phase == "child":

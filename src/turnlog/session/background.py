@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from turnlog.session import entries as e
 from turnlog.session import timers
-from turnlog.session.answering import answer_entries
+from turnlog.session.answering import AnswerIndex, answer_entries
 from turnlog.session.answers import Answer, Resolve
 from turnlog.session.commands import Report
 from turnlog.session.prompts import LEFT_BEHIND
@@ -27,8 +27,9 @@ def aside_entries(state: State, answers: Sequence[Answer], now: float) -> Iterat
         if isinstance(answer, Resolve):
             yield e.Resolved(answer, state.unresolved[answer.id].name)
             yield from timers.planned_by(state, answer.id) if answer.happened else ()
+    index = AnswerIndex(answers)
     for call in list(state.background.values()):
-        yield from answer_entries(call, answers, now)
+        yield from answer_entries(call, index, now)
 
 
 def cancelled_entries(state: State, ids: Iterable[str]) -> list[e.Settled]:

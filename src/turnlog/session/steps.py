@@ -135,9 +135,10 @@ def _is_silent(reply: Message) -> bool:
 
 def _act(turn: Turn, restraint: Restraint | None) -> Step:
     calls = turn.open_calls
-    if verdicts := [verdict for call in calls if (verdict := _verdict(turn, call))]:
-        return Write([*verdicts])
     ordinary = [call for call in calls if not call.terminal]
+    obstacle = _obstacle_to_ending(turn) if len(ordinary) < len(calls) else None
+    if verdicts := [verdict for call in calls if (verdict := _verdict(call, obstacle))]:
+        return Write([*verdicts])
     ready = [call for call in ordinary or calls[:1] if call.phase in ("ready", "orphaned")]
     if not ready:
         return Finish("suspended")
@@ -146,18 +147,22 @@ def _act(turn: Turn, restraint: Restraint | None) -> Step:
     return RunCalls(list(takewhile(lambda call: not call.alone, ready)) or ready[:1])
 
 
-def _verdict(turn: Turn, call: Call) -> Settled | None:
+def _obstacle_to_ending(turn: Turn) -> str | None:
+    """Why no terminal call of the reply may run any more, if none may."""
+    ended = [call for call in turn.calls.values() if call.result]
+    if any(call.terminal for call in ended):
+        return "only the first terminal call of a reply runs"
+    if not all(call.succeeded for call in ended):
+        return "another call of the same reply did not succeed"
+    return None
+
+
+def _verdict(call: Call, obstacle: str | None) -> Settled | None:
     """The result of a call that must not run, if this is one."""
     if call.phase == "orphaned" and not call.may_restart:
         return cut_off(call, CRASH)
-    if call.phase != "ready":
-        return None
-    if call.terminal:
-        siblings = turn.calls.values()
-        if any(other.terminal and other.result for other in siblings):
-            return settled(call, "skipped", reason="only the first terminal call of a reply runs")
-        if any(other.result and not other.succeeded for other in siblings):
-            return settled(call, "skipped", reason="another call of the same reply did not succeed")
+    if obstacle and call.terminal and call.phase == "ready":
+        return settled(call, "skipped", reason=obstacle)
     return None
 
 
