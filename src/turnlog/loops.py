@@ -100,6 +100,13 @@ def after_fork(reset: Callable[[], object]) -> None:
 after_fork(_forget_loops)
 
 
+def never_finalize(resource: object) -> None:
+    """Keep an object alive even as the interpreter exits, which no ordinary reference does."""
+    import ctypes
+
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(resource))
+
+
 class PerLoop(Generic[T]):
     """A resource, such as a connection pool, opened once for each event loop that asks for it.
 
@@ -124,12 +131,19 @@ class PerLoop(Generic[T]):
                 await holder.aclose()
         return self._open[loop][0]
 
-    async def aclose(self) -> None:
-        """Close the resource on every loop that still runs. The next `get` opens it again."""
+    async def aclose(self, unless: Callable[[], object] = lambda: False) -> None:
+        """Close the resource on every loop that still runs. The next `get` opens it again.
+
+        `unless` is asked on each of those loops, so that its answer still holds at the close.
+        """
         self._disown_parents()
-        for loop, (_, holder) in list(self._open.items()):
+        for loop in list(self._open):
             if is_shared(loop):
-                await run_on(loop, _close(holder))
+                await run_on(loop, self._close(loop, unless))
+
+    async def _close(self, loop: asyncio.AbstractEventLoop, unless: Callable[[], object]) -> None:
+        if loop in self._open and not unless():
+            await self._open[loop][1].aclose()
 
     def _disown_parents(self) -> None:
         if self._pid != os.getpid():
@@ -144,7 +158,3 @@ class PerLoop(Generic[T]):
             finally:
                 if loop in self._open and self._open[loop][0] is resource:
                     del self._open[loop]
-
-
-async def _close(holder: AsyncGenerator[T, None]) -> None:
-    await holder.aclose()

@@ -65,6 +65,7 @@ class Raw:
     """A stream of these pieces, where a `threading.Event` among them is waited for.
 
     It ends with a clean "close", a "drop" of the connection, or a "stall" until the mock stops.
+    A "freeze" is a clean close, after which nothing more is read from the connection.
     """
 
     pieces: list
@@ -210,10 +211,11 @@ class _Handler(BaseHTTPRequestHandler):
                 piece.wait(60)
             elif piece:
                 self.wfile.write(b"%x\r\n%s\r\n" % (len(piece), piece))
-        if reply.end == "close":
+        if reply.end in ("close", "freeze"):
             self.wfile.write(b"0\r\n\r\n")
+        if reply.end == "close":
             return
-        if reply.end == "stall":
+        if reply.end in ("stall", "freeze"):
             self.server.provider.stopping.wait()
         self.close_connection = True
         with suppress(OSError):

@@ -21,7 +21,7 @@ FRAMINGS = {
 
 def read(*pieces):
     stream = sse.EventStream(msgspec.json.Decoder())
-    return [event for piece in pieces if piece for event in stream.feed(piece)] + stream.close()
+    return [event for piece in pieces for event in stream.feed(piece)] + stream.close()
 
 
 @pytest.mark.parametrize("data", FRAMINGS.values(), ids=FRAMINGS)
@@ -29,6 +29,10 @@ def test_any_two_cuts_give_the_same_events(data):
     for first in range(len(data)):
         for second in range(first, len(data)):
             assert read(data[:first], data[first:second], data[second:]) == [{"a": 1}, {"a": "é"}]
+
+
+def test_an_empty_piece_does_not_part_a_cr_from_its_lf():
+    assert read(b'data: {"a":\r', b"", b"\n", b"data: 1}\r\n\r\n") == [{"a": 1}]
 
 
 def test_bytes_that_are_not_utf8_are_replaced():

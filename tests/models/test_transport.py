@@ -2,8 +2,10 @@
 
 import asyncio
 import base64
+import errno
 import gzip
 import os
+import socket
 import ssl
 import subprocess
 import sys
@@ -11,11 +13,13 @@ import threading
 import time
 import traceback
 
+import pycurl
 import pytest
 
 from tests.models.conversation import Heard, answer, ask, error_of
 from tests.models.mock import Fail, MockProvider, Raw, Say
 from tests.models.streams import aws_frame, chunk, sse
+from turnlog.loops import background_loop
 from turnlog.models import Deltas, OpenAIChat, resolve
 from turnlog.models.proxies import proxy_for
 
@@ -393,6 +397,84 @@ for _ in range(5):
 print(len(counts))
 """
     assert subprocess.check_output([sys.executable, "-c", program]) == b"1\n"
+
+
+def run_on_a_bare_loop(secure, tmp_path, then):
+    """The errors that a program prints. It has one request behind it, on a loop that is open."""
+    program = f"""
+import asyncio, os, sys
+from turnlog.models import Deltas, OpenAIChat, Request
+model, loop = OpenAIChat("m", "{secure.url}"), asyncio.new_event_loop()
+def ask():
+    return model.generate(Request(model, "", []), Deltas())
+loop.run_until_complete(ask())
+{then}
+"""
+    trusting = os.environ | {"SSL_CERT_FILE": str(tmp_path / "server.pem")}
+    command = [sys.executable, "-c", program]
+    return subprocess.run(command, env=trusting, check=True, capture_output=True).stderr
+
+
+def test_a_closed_loops_tls_connection_is_closed_quietly(secure, tmp_path):
+    """The server never answers its goodbye, so libcurl would like to watch the socket."""
+    secure.script(lambda request: Raw(request.frames("Fine."), "freeze"))
+    assert run_on_a_bare_loop(secure, tmp_path, "loop.close()\nasyncio.run(ask())") == b""
+
+
+def test_a_forked_child_that_exits_leaves_its_parents_connection_open(secure, tmp_path):
+    then = "os.fork() or sys.exit()\nos.wait()\nloop.run_until_complete(ask())"
+    run_on_a_bare_loop(secure, tmp_path, then)
+    first, second = secure.requests
+    assert first.port == second.port
+
+
+async def test_the_loop_goes_on_while_libcurl_waits_to_close(provider, monkeypatch):
+    """It waits for a look-up of a name that is still under way."""
+    loop, went_on = asyncio.get_running_loop(), []
+
+    class Waiting(pycurl.CurlMulti):
+        def close(self):
+            loop.call_soon_threadsafe((turned := threading.Event()).set)
+            went_on.append(turned.wait(30))
+            super().close()
+
+    monkeypatch.setattr(pycurl, "CurlMulti", Waiting)
+    provider.script("Fine.")
+    await ask(model := provider.model())
+    await model.aclose()
+    assert went_on == [True]
+
+
+async def test_closing_spares_a_request_that_begins_meanwhile_on_another_loop(provider):
+    other, model = background_loop("test"), provider.model()
+    resumed, closed = threading.Event(), threading.Event()
+
+    def ask_there():
+        return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(ask(model), other))
+
+    provider.script("One.", lambda request: Raw([closed, *request.frames("Two.")]))
+    await ask_there()
+    other.call_soon_threadsafe(resumed.wait)
+    asking = ask_there()
+    asyncio.get_running_loop().call_soon(resumed.set)
+    await model.aclose()
+    closed.set()
+
+    assert (await asking).text == "Two."
+    await model.aclose()
+
+
+async def test_a_failure_to_connect_gives_the_systems_reason():
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        model = OpenAIChat("m", f"http://127.0.0.1:{unused.getsockname()[1]}")
+        assert os.strerror(errno.ECONNREFUSED) in str(await error_of(ask(model)))
+
+
+async def test_the_key_is_not_blamed_for_another_header(provider):
+    error = await error_of(ask(provider.model(headers={"X-Title": "客服"})))
+    assert error.message == "The X-Title header has a character that HTTP does not allow."
+    assert not error.retryable
 
 
 async def test_a_path_may_hold_any_text(provider):

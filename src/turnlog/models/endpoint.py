@@ -51,7 +51,9 @@ class Endpoint:
                 raise ModelError(f"HTTP allows no header named {header!r:.80}.", retryable=False)
             if not (value.isascii() and value.isprintable()):
                 problem = f"The {header} header has a character that HTTP does not allow."
-                raise ModelError(f"{problem} {self.key_advice}", "auth")
+                if _SECRET_HEADER.search(header):
+                    raise ModelError(f"{problem} {self.key_advice}", "auth")
+                raise ModelError(problem, retryable=False)
         secrets = [v.rpartition(" ")[2] for k, v in added.items() if _SECRET_HEADER.search(k)]
         return replace(
             self, headers=self.headers | added, secrets=(*self.secrets, *filter(None, secrets))

@@ -134,6 +134,8 @@ class Exchange:
             self._head.clear()  # they are the proxy's
             problem = f"the proxy refused to connect: {refusal}"
             return TransferError(problem, retryable=refusal >= 500)
+        if code == pycurl.E_COULDNT_CONNECT and (cause := self.curl.getinfo(pycurl.OS_ERRNO)):
+            problem += f" ({os.strerror(cause)})"  # such as too many open files
         return TransferError(problem or f"libcurl's error {code}", retryable=code not in _LASTING)
 
     def _receive(self, chunk: bytes) -> None:

@@ -52,14 +52,19 @@ class Multi:
 
     async def aclose(self) -> None:
         """Cancel the transfers, and close the connections."""
+        self._multi.setopt(pycurl.M_SOCKETFUNCTION, None)  # it is closed on another thread
+        self._multi.setopt(pycurl.M_TIMERFUNCTION, None)
+        for fd in list(self._watched):
+            self._watch(pycurl.POLL_REMOVE, fd)
         for transfer in [self._remove(curl) for curl in list(self._transfers)]:
             if not self._loop.is_closed():
                 transfer.cancel()
-        for fd in list(self._watched):
-            self._watch(pycurl.POLL_REMOVE, fd)
         if self._timer:
             self._timer.cancel()
-        self._multi.close()
+        try:  # it waits for any look-up of a name, which takes long when DNS is down
+            await asyncio.to_thread(self._multi.close)
+        except RuntimeError:  # the program is exiting, and gets no more threads
+            self._multi.close()
 
     def _drive(self, fd: int, readiness: int) -> None:
         self._is_driven = True

@@ -37,7 +37,7 @@ class EventStream(Generic[E]):
 
     def feed(self, chunk: bytes) -> list[E]:
         """The events that `chunk` completes."""
-        if self.done:
+        if self.done or not chunk:  # gzip may give nothing, even between a CR and its LF
             return []
         if self._after_cr or b"\r" in chunk:
             chunk = self._unify_newlines(chunk)

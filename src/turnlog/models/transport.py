@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 from urllib.parse import urlsplit
 
 from turnlog.errors import ModelError
-from turnlog.loops import PerLoop
+from turnlog.loops import PerLoop, after_fork, never_finalize
 from turnlog.models.endpoint import Endpoint, Signer
 from turnlog.models.failures import request_id
 from turnlog.models.http import Connections, TransferError
@@ -53,6 +53,18 @@ class _Pool:
             self._open.remove(self)
             await self.connections.aclose()
 
+    @classmethod
+    def leave_to_parent(cls) -> None:
+        """If a forked child closed one, it would hang up its parent's TLS connections.
+
+        It would also wait for ever for libcurl's threads, which only the parent has.
+        """
+        while cls._open:
+            never_finalize(cls._open.pop())
+
+
+after_fork(_Pool.leave_to_parent)
+
 
 class Transport:
     """Sends a model's requests. Every failure leaves it as a `ModelError` with no secret in it."""
@@ -95,8 +107,7 @@ class Transport:
 
     async def aclose(self) -> None:
         """Close the connections, unless another agent that shares the model is using them."""
-        if not self._requests:
-            await self._pools.aclose()
+        await self._pools.aclose(unless=lambda: self._requests)
 
     async def _signed(self, endpoint: Endpoint, signer: Signer, body: bytes) -> Endpoint:
         try:
