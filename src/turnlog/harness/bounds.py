@@ -7,7 +7,14 @@ from functools import cached_property
 import msgspec
 
 from turnlog import Media, Message, Request, Text, Thinking, ToolCall, ToolResult, result_text
-from turnlog.harness.tokens import BLOCK_TOKENS, MEDIA_TOKENS, attached_text, tool_text
+from turnlog.harness.tokens import (
+    BLOCK_TOKENS,
+    MEDIA_TOKENS,
+    attached_text,
+    message_tokens,
+    preamble_tokens,
+    tool_text,
+)
 
 TEMPLATE_TOKENS = 100  # that a provider puts around a prompt
 TOOL_TEMPLATE_TOKENS = 1000  # with which it teaches the use of tools
@@ -25,25 +32,36 @@ Part = str | Media
 
 
 class InputSize:
-    """Of a request that goes on from its session's last one, only what is new is in doubt."""
+    """Of a request that goes on from its session's last one, only what is new is looked at.
 
+    Attributes:
+        usual: An estimate for ordinary prose.
+        has_media: Whether it has any attachment, whose size says nothing of other requests.
+    """
+
+    usual: int
+    has_media: bool
     _counted: int
 
     def __init__(self, request: Request) -> None:
         self._request, self._memo_key = request, (InputSize, request.model.id, request.purpose)
         self._prompt = [request.system, tuple(request.tools), *request.messages]
-        earlier, counted = request.memo.get(self._memo_key, ((), 0))
+        earlier, counted, usual, has_media = request.memo.get(self._memo_key, ((), 0, 0, False))
         if counted and earlier == self._prompt[: len(earlier)]:
             self._new: Sequence[Message] = request.messages[len(earlier) - 2 :]
-            self._counted, self._preamble, self._template = counted, [], 0
+            self._counted, preamble, self._template = counted, [], 0
         else:
             self._new, self._counted = request.messages, 0
-            self._preamble = [request.system, *map(tool_text, request.tools)]
+            preamble = [request.system, *map(tool_text, request.tools)]
             self._template = TOOL_TEMPLATE_TOKENS if request.tools else TEMPLATE_TOKENS
+            usual, has_media = 1 + preamble_tokens(request), False
+        self._parts: list[Part] = [*preamble, *_parts(self._new)]
+        self.usual = usual + sum(map(message_tokens, self._new))
+        self.has_media = has_media or any(isinstance(part, Media) for part in self._parts)
 
     def remember(self, counted: int) -> None:
         """Keep the provider's count of it, for the next request."""
-        self._request.memo[self._memo_key] = self._prompt, counted
+        self._request.memo[self._memo_key] = self._prompt, counted, self.usual, self.has_media
 
     @cached_property
     def most(self) -> int:
@@ -57,15 +75,6 @@ class InputSize:
     def likely(self) -> int:
         """A cautious estimate, which holds for digits, codes and emoji as well as for prose."""
         return self._counted + sum(BLOCK_TOKENS + _likely(part) for part in self._parts)
-
-    @property
-    def has_media(self) -> bool:
-        """Whether it has any attachment, whose size says nothing of other requests."""
-        return any(isinstance(part, Media) for part in _parts(self._request.messages))
-
-    @cached_property
-    def _parts(self) -> list[Part]:
-        return [*self._preamble, *_parts(self._new)]
 
 
 def _parts(messages: Sequence[Message]) -> Iterator[Part]:

@@ -23,7 +23,7 @@ from turnlog import (
 from turnlog.harness.bounds import InputSize
 from turnlog.harness.capping import LONG_REPLY, LONGEST_REPLY, SHORTEST_REPLY, send_capped
 from turnlog.harness.ledger import Balance, Change, Ledger, Reservation
-from turnlog.harness.tokens import message_tokens, preamble_tokens, tokens
+from turnlog.harness.tokens import message_tokens, tokens
 
 logger = logging.getLogger("turnlog")
 
@@ -62,8 +62,7 @@ class Claim:
         self._lease_seconds, self._limit, self._refuse = lease_seconds, limit, refuse
         self._id, self._cost, self._size = os.urandom(8).hex(), 0.0, InputSize(request)
         self._excess: float | None = None
-        usual = 1 + preamble_tokens(request) + sum(map(message_tokens, request.messages))
-        self._usual_input = self._price(Usage(usual))
+        self._usual_input = self._price(Usage(self._size.usual))
         self._most_input = self._dearest(most := self._size.most)
         output = self._price(Usage(most, LONG_REPLY)) - self._price(Usage(most))
         self._per_token = output / LONG_REPLY
