@@ -207,7 +207,7 @@ class _Tables:
         changes = [change.replace(cursor=cursors.get(change.id)) for change in changes]
         updates = [update async for update in read_updates(store, reader, changes)]
         for n, update in enumerate(updates):
-            if any(self._projection.starts_over(each.entry) for each in update.entries):
+            if any(self._projection.starts_over(entry) for entry, _ in update.entries):
                 again = update.change.replace(cursor=None)
                 [updates[n]] = [
                     one async for one in read_updates(store, reader, [again], whole=True)

@@ -91,20 +91,20 @@ async def _batch_of(
     store: Store, tracker: Tracker, reader: Reader, changes: list[Change]
 ) -> FeedBatch:
     """A batch, once the store has what it takes to tell of its deletions a second time."""
-    batch, named = FeedBatch(reader.name), []
+    batch, named, is_scanned = FeedBatch(reader.name), [], type(tracker) is StoredScanner
     async with aclosing(read_updates(store, reader, changes)) as updates:
         async for update in updates:
             if update.deleted and not update.deleted.log_id:
                 # Nothing else would tell it from the next deletion under this name.
                 update.deleted = update.deleted.replace(log_id=new_id("log"))
                 named.append(_moved(update.id, Cursor(update.deleted.log_id)))
-            elif type(tracker) is StoredScanner and update.change.cursor is None and update.entries:
+            elif is_scanned and update.change.cursor is None and update.stretches:
                 # A scanner notices that a session is gone only if it has a cursor for it.
                 start = Cursor(update.cursor.log_id, is_skipping=not reader.reads_past)
                 named.append(_moved(update.id, start))
             batch.events += update.events(copies=reader.reads_past)
             batch._read.append(update.acknowledgement(update.saved_cursor))
-            update.entries.clear()  # at once, while they are in the processor's cache
+            update.stretches.clear()  # at once, while they are in the processor's cache
     if named:
         await tracker.acknowledge(reader, named)
     return batch

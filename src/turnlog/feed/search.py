@@ -9,7 +9,7 @@ import msgspec
 from turnlog.errors import InvalidInput
 from turnlog.feed.projection import Projection
 from turnlog.feed.terms import hashed, terms_of
-from turnlog.feed.updates import Logged, Path, Update
+from turnlog.feed.updates import Path, Update
 from turnlog.session import entries as e
 from turnlog.session.history import standing
 from turnlog.session.redaction import MARK
@@ -122,15 +122,15 @@ def attributes_of(of: SessionInfo | Query) -> set[int]:
     return hashed("attribute", [*named, *label_ids(of.labels)])
 
 
-def _standing(entries: list[Logged]) -> list[tuple[e.Entry, Path]]:
+def _standing(entries: list[tuple[e.Entry, Path]]) -> list[tuple[e.Entry, Path]]:
     """The entries that no rewind has taken back, each with its path."""
-    own = [each.entry for each in entries if not each.path]
+    own = [entry for entry, path in entries if not path]
     if not any(type(entry) is e.Rewound for entry in own):
-        return [(each.entry, each.path) for each in entries]
+        return entries
     said = {entry.message.id for entry in own if type(entry) is e.Said}  # so no longer queued
     own = [one for one in standing(own) if type(one) is not e.Queued or one.message.id not in said]
     calls = {entry.id for entry in own if type(entry) is e.Started}
-    below = [(each.entry, each.path) for each in entries if each.path and each.path[0][0] in calls]
+    below = [(entry, path) for entry, path in entries if path and path[0][0] in calls]
     return [*((entry, ()) for entry in own), *below]
 
 

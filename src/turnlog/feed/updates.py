@@ -7,8 +7,7 @@ import time
 from collections import deque
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import suppress
-from itertools import count, groupby, islice, repeat
-from operator import attrgetter
+from itertools import islice
 from typing import Annotated, Any
 
 import msgspec
@@ -48,19 +47,19 @@ class Cursor(msgspec.Struct, omit_defaults=True, gc=False):
     is_skipping: bool = False
 
 
-class Logged(msgspec.Struct, frozen=True, gc=False):
-    """An entry in its log.
+class Stretch(msgspec.Struct, frozen=True, gc=False):
+    """Entries that follow one another in a log.
 
     Attributes:
-        position: Counted from 1.
-        path: For a sub-agent's entry, the id of each call above it and the name of its agent.
-        copied: Whether it came with the session, in a fork, a restore or an import.
+        first: The position of the first, counted from 1.
+        path: For a sub-agent's entries, the id of each call above them and the name of its agent.
+        copied: Whether they came with the session, in a fork, a restore or an import.
     """
 
-    entry: e.Entry
-    position: int
-    path: Path
-    copied: bool
+    entries: list[e.Entry]
+    first: int
+    path: Path = ()
+    copied: bool = False
 
 
 class Update(msgspec.Struct, gc=False):
@@ -69,7 +68,7 @@ class Update(msgspec.Struct, gc=False):
     Attributes:
         info: Its row in the list, or `None` if it is deleted.
         deleted: The event, if the session that the reader knew is deleted. It may be made anew.
-        reset: Whether what is known of the session is void, and `entries` begin at its first.
+        reset: Whether what is known of the session is void, and the entries begin at its first.
         is_done: Whether the entries reach the end of the log.
     """
 
@@ -77,7 +76,7 @@ class Update(msgspec.Struct, gc=False):
     key: Key
     info: SessionInfo | None
     cursor: Cursor
-    entries: list[Logged] = []
+    stretches: list[Stretch] = []
     deleted: ev.Deleted | None = None
     reset: bool = False
     is_done: bool = True
@@ -87,6 +86,11 @@ class Update(msgspec.Struct, gc=False):
     def id(self) -> str:
         """32 hex digits that stand for the session."""
         return self.change.id
+
+    @property
+    def entries(self) -> list[tuple[e.Entry, Path]]:
+        """All of them, each with its path."""
+        return [(entry, each.path) for each in self.stretches for entry in each.entries]
 
     @property
     def saved_cursor(self) -> str:
@@ -105,11 +109,13 @@ class Update(msgspec.Struct, gc=False):
             successor = log_id or self.change.stamp
             ev.identify([self.deleted], f"{self.id} {self.deleted.log_id} {successor}")
             found.append(self.deleted)
-        wanted = self.entries if copies else [each for each in self.entries if not each.copied]
-        for path, run in groupby(wanted, _path_of):
+        for stretch in self.stretches:
+            if stretch.copied and not copies:
+                continue
             events: list[Any] = []
-            for each in run:
-                events += ev.events_of(each.entry, each.position, user, session)
+            for position, entry in enumerate(stretch.entries, stretch.first):
+                events += ev.events_of(entry, position, user, session)
+            path = stretch.path
             for call_id, agent in reversed(path):
                 events = [ev.SubagentEvent(call_id, agent, event) for event in events]
             ev.identify(events, f"{self.id} {log_id} {path[-1][0] if path else ''}")
@@ -119,7 +125,6 @@ class Update(msgspec.Struct, gc=False):
 
 _Reading = list[tuple[Update, Page | None]]
 
-_path_of = attrgetter("path")
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(Cursor).decode
 
@@ -229,19 +234,19 @@ class _Walk:
             self._first = None
             if not path and cursor.log_id not in ("", page.log_id):
                 _note_deletion(update)
-                update.entries.clear()
+                update.stretches.clear()
                 cursor = update.cursor
                 continue
             if page.version < cursor.position:  # the store has lost entries, as in a failover
-                update.reset, update.cursor, update.entries = True, Cursor(), []
+                update.reset, update.cursor, update.stretches = True, Cursor(), []
                 return False
             if not path:
                 cursor.log_id, self._copied = page.log_id, copied_entries(page.log_id)
             update.size += sum(map(len, page.entries))
             entries = _readable(page)
-            if not path and self._are_plain(entries, cursor):
+            if entries and not path and self._are_plain(entries, cursor):
                 self._add_plain(entries, cursor)
-                entries.clear()
+                entries = []
             for entry in entries:
                 if cursor.children and not await self._before(entry, key, cursor, path):
                     return False
@@ -284,8 +289,7 @@ class _Walk:
 
     def _add_plain(self, entries: list[e.Entry], cursor: Cursor) -> None:
         """`_add` for each, in less time."""
-        positions = count(cursor.position + 1)
-        self._update.entries += map(Logged, entries, positions, repeat(()), repeat(False))
+        self._update.stretches.append(Stretch(entries, cursor.position + 1))
         cursor.position += len(entries)
         self._room -= len(entries)
 
@@ -299,7 +303,7 @@ class _Walk:
             cursor.is_skipping = may_be_old and entry.at < self._since
         if not cursor.is_skipping:
             is_copy = self._copied > 0 and update.cursor.position + bool(path) <= self._copied
-            update.entries.append(Logged(entry, cursor.position, path, is_copy))
+            update.stretches.append(Stretch([entry], cursor.position, path, is_copy))
         if type(entry) is e.Started and entry.child:
             child = cursor.children.setdefault(entry.id, Cursor(is_skipping=cursor.is_skipping))
             child.is_running = True

@@ -184,9 +184,10 @@ class _Batch:
         self._new.labels[update.id] = update.info.labels
         self._owners[update.id] = user_id(update.key.user)
         reader, facts = self._readers[update.id], list[Fact]()
-        for logged in update.entries:
-            key = update.key.sibling(logged.path[-1][0]) if logged.path else update.key
-            facts += reader.read(key, logged.entry, logged.position)
+        for stretch in update.stretches:
+            key = update.key.sibling(stretch.path[-1][0]) if stretch.path else update.key
+            for position, entry in enumerate(stretch.entries, stretch.first):
+                facts += reader.read(key, entry, position)
         return facts
 
     async def _load_sessions(self, ids: Iterable[str]) -> None:
