@@ -43,6 +43,7 @@ class Witness:
 
     ledger: Ledger
     writers: dict[str | None, _Writer]
+    checks_mail = True
 
     async def acquire(self, key: Key, owner: str, *terms: float) -> Page | None:
         if page := await super().acquire(key, owner, *terms):
@@ -62,7 +63,7 @@ class Witness:
         try:
             inbox_version = await super().append(key, batch)
         except Conflict:
-            writer.refused = True
+            writer.refused = batch.mail is None  # or else it is sent again
             raise
         writer.calls -= {entry.id for entry in entries if isinstance(entry, Settled | Waited)}
         writer.refused = False  # an earlier refusal was of a repeat whose first reply was lost

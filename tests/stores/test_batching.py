@@ -78,10 +78,11 @@ async def anything(store, key, step):
     page = await store.read(log, 0, 0)
     labels = pick([{}, {"team": "red"}, {"team": "blue", "tier": "gold"}])
     info = SessionInfo(*key[:2], pick(["idle", "running"]), 0, step, labels=labels)
-    own = {} if log.part else {"info": pick([info, None]), "release": pick([False, True])}
+    own = {"info": pick([info, None]), "release": pick([False, True]), "mail": pick([None, 0, 3])}
     batch = Batch(
         pick(["log"] * 5 + ["other"]), page.version + pick([0] * 5 + [1]),
-        pick([[b"%d" % step], [b"a", b"", b"bc"]]), pick([owner, None]), **own,
+        pick([[b"%d" % step], [b"a", b"", b"bc"]]), pick([owner, None]),
+        **({} if log.part else own),
     )  # fmt: skip
     span = pick([0, 1, 50]), pick([0, 2, 50])
     try:
@@ -117,6 +118,19 @@ async def test_an_append_in_a_crowd_wakes_its_watcher(url, connect, part):
     await append_to_all(connect(url), keys)
     await woken.wait()
     stop()
+
+
+async def test_an_append_checks_the_inbox_beside_other_requests_of_its_session(url, connect):
+    store, (key, other, *_) = connect(url), KEYS
+    await append_to_all(store, [key.sibling("inbox")])
+    refused, page, accepted = await asyncio.gather(
+        store.append(key, first(key).replace(mail=0)),
+        store.read(key, 0, 9),
+        store.append(other, first(other).replace(mail=0)),
+        return_exceptions=True,
+    )
+    assert (type(refused), page.mail, accepted) == (Conflict, 1, 0)
+    assert await stored(store, [key, other]) == ["", "s1"]
 
 
 async def test_a_conflict_fails_only_its_own_append(url, connect):

@@ -4,6 +4,9 @@ import asyncio
 import gc
 import sys
 
+import pytest
+
+from tests.kit import Gate, Process, S, agent_of, on_entry, texts
 from tests.stores.manual import DictStore
 from turnlog import Agent, Approve, Message, Middleware, Reply, Text, tool
 from turnlog.models.protocol import Model
@@ -41,6 +44,55 @@ async def test_a_store_with_only_the_required_methods_runs_an_agent():
         await agent.steer("Be brief.", session="s1")
         assert (await agent.run(Approve(wait.id), session="s1")).text == "Done."
     assert model.requests[-1].messages[-1].text == "Be brief."
+
+
+@pytest.fixture
+def unwatched(monkeypatch):
+    """A turn hears of its inbox only from its own requests."""
+    monkeypatch.setattr("turnlog.runtime.supervisor.WATCH_AFTER", 600)
+
+
+async def test_a_turn_does_not_read_an_inbox_that_has_no_news(store_url, unwatched):
+    def noting(key, *span):
+        parts.append(key.part)
+        return read(key, *span)
+
+    async with agent_of("Hello", store=store_url) as agent:
+        parts, read, agent.store.read = [], agent.store.read, noting
+        assert (await agent.run("Hi", **S)).text == "Hello"
+    assert "inbox" not in parts
+
+
+async def test_a_steer_during_the_last_request_takes_the_end_back(store_url, unwatched, shop):
+    gate = Gate()
+    script = call("refund", cents=5), gate.line("Done"), "Fait"
+    async with agent_of(*script, tools=shop.tools, store=store_url) as agent:
+        [wait] = (await agent.run("Refund me", key="once", **S)).pending
+        turn = await agent.start(Approve(wait.id), labels={"team": "red"}, **S)
+        await gate.reached.wait()
+        await agent.steer("In French", **S)
+        gate.opened.set()
+        assert (await turn.result()).text == "Fait"
+        assert (await agent.run("Refund me", key="once", **S)).text == "Fait"
+        ends = [e.result.reason for e in await agent.events("s") if e.type == "turn_finished"]
+        [line] = await agent.sessions(labels={"team": "red"})
+        assert (ends, line.status) == (["suspended", "completed"], "idle")
+
+
+@pytest.mark.parametrize("fault", ["fail", "lose_reply"])
+@pytest.mark.parametrize("steers", [[], ["In French"]])
+async def test_an_end_that_is_sent_again_is_stored_once(unwatched, fault, steers):
+    gate, store = Gate(), Process(fault=on_entry("ended", fault))
+    store.checks_mail = True
+    agent = agent_of(gate.line("Hello"), "Bonjour", store=store)
+    turn = await agent.start("Hi", **S)
+    await gate.reached.wait()
+    for text in steers:
+        await agent.steer(text, **S)
+    gate.opened.set()
+    await turn.result()
+    assert await texts(agent) == ["Hi", "Hello", *steers, *["Bonjour"] * len(steers)]
+    assert [e.type for e in await agent.events("s")].count("turn_finished") == 1
 
 
 async def test_the_list_follows_a_turn_that_does_not_rewrite_its_row_at_each_step(store_url):

@@ -23,7 +23,7 @@ from turnlog.log.lease import Lease
 from turnlog.log.static import Static, save
 from turnlog.session import entries as e
 from turnlog.session.events import Durable, events_of
-from turnlog.session.fold import apply, fold, revise
+from turnlog.session.fold import apply, fold, reopener, revise
 from turnlog.session.labels import UNRESOLVED, Labels, changes
 from turnlog.stores.pages import read_range
 from turnlog.stores.protocol import Batch, Key, SessionInfo, SessionStatus
@@ -130,8 +130,24 @@ class Journal:
         self.state = fold(entries)
         self.log = replace(self.log, state=self.state, memo={}, loaded_at=len(entries) + 1)
 
-    async def commit(self, *, last: bool = False) -> None:
-        """Append what is staged, atomically. The `last` commit also frees the lease, if it can."""
+    def stage_end(self, ended: e.Ended) -> Callable[[], None]:
+        """Stage a turn's end. Returns what takes it back, should its commit be refused."""
+        reopen = reopener(self.state)
+        self.stage(ended)
+        staged = self._staged[-1]
+
+        def take_back() -> None:
+            self._staged.remove(staged)
+            self._listed, self.lease.releasing = None, False
+            reopen()
+
+        return take_back
+
+    async def commit(self, *, last: bool = False, mail: int | None = None) -> None:
+        """Append what is staged, atomically. The `last` commit also frees the lease, if it can.
+
+        With `mail`, the inbox may have no later version, and a `Conflict` leaves the journal open.
+        """
         if self.lease.failure:
             raise self.lease.failure
         if self._labeled and self._staged:
@@ -143,7 +159,8 @@ class Journal:
         release = last and own and not self._snapshot_due
         entries, encoded = zip(*staged, strict=True)
         info = self._index_row() if own else None
-        batch = Batch(self.log.log_id, self._committed, [*encoded], self._owner, info, release)
+        log_id, owner = self.log.log_id, self._owner
+        batch = Batch(log_id, self._committed, [*encoded], owner, info, release, mail)
         began = time.monotonic()
         try:
             self.lease.releasing |= release
@@ -155,7 +172,8 @@ class Journal:
                 self.inbox_version = await self._retry(batch, error, self._holds_work(staged))
         except BaseException as error:  # nothing may follow a write that may be missing
             self._staged[:0], cut_off = staged, StoreError("A write was cut off.")
-            self.lease.fail(error if isinstance(error, StoreError) else cut_off)
+            if mail is None or not isinstance(error, Conflict):
+                self.lease.fail(error if isinstance(error, StoreError) else cut_off)
             raise
         finally:
             if vitals.sinks:

@@ -46,7 +46,7 @@ class Loop:
         self._writer, self._supervisor, self._ctx, self._scope = writer, supervisor, ctx, ctx.scope
 
     async def run(self) -> steps.Finish:
-        """Take the turn as far as it goes, and say how it ends. That is left to the caller."""
+        """Take the turn as far as it goes, and say how it ends. The caller may have to end it."""
         supervisor, scope, state = self._supervisor, self._scope, self._scope.state
         session = scope.root.state  # whose takeover silences its sub-agents too
         if state.unresolved:
@@ -74,7 +74,7 @@ class Loop:
                 case steps.RunCalls():
                     await self._run_calls(step.calls)
                 case steps.Finish():
-                    if turn.stop or await supervisor.read_inbox():
+                    if turn.stop or await self._ends(step) or await supervisor.read_inbox():
                         return step
                 case steps.Write():
                     await self._writer.write(step.entries)
@@ -84,6 +84,10 @@ class Loop:
                         await supervisor.supervise(self._review, [step.results])
                 case _:
                     assert_never(step)
+
+    async def _ends(self, finish: steps.Finish) -> bool:
+        """Try to end the turn here, unless `on_agent` has yet to have its say."""
+        return not self._scope.hooks.agent and await self._supervisor.end_unless_mail(finish)
 
     def _out_of_tokens(self) -> bool:
         return any(each.config.limits.spent(each.state.turn) for each in self._scope.lineage())

@@ -10,16 +10,17 @@ from contextlib import suppress
 from itertools import takewhile
 from typing import TypeVar
 
-from turnlog.errors import LimitReached, StoreError, TurnlogError
+from turnlog.errors import Conflict, LimitReached, StoreError, TurnlogError
 from turnlog.log import inbox
 from turnlog.log.static import Static
 from turnlog.runtime.booking import Booking
 from turnlog.runtime.scope import Control
 from turnlog.runtime.writer import Writer
 from turnlog.session.commands import Cancel, Posted, Report, Steer
-from turnlog.session.entries import Entry, Settled, Spent, Stopped, Stored, charges_of
+from turnlog.session.entries import Ended, Entry, Settled, Spent, Stopped, Stored, charges_of
 from turnlog.session.labels import Labels
 from turnlog.session.messages import Usage
+from turnlog.session.steps import Finish, outcome
 from turnlog.stores.protocol import INBOX
 from turnlog.tools.signals import Suspend
 
@@ -205,6 +206,20 @@ class Supervisor(Control):
             self.refresh_values()
             self.wake()
         return False
+
+    async def end_unless_mail(self, finish: Finish) -> bool:
+        """End the turn without reading the inbox, if the store finds it unchanged in that write."""
+        journal = self._journal
+        has_news = self._inbox_changed or inbox.may_have_news(journal)
+        if has_news or journal.key.part or not journal.store.checks_mail:
+            return False
+        take_back = journal.stage_end(Ended(outcome(self._state.turn, finish)))
+        try:
+            await self._writer.commit(last=True, mail=inbox.fetched(journal.log))
+        except Conflict:
+            take_back()
+            return False
+        return True
 
     async def look_for_cancel(self) -> None:
         """Read the inbox if it has changed, but leave its messages there."""

@@ -205,9 +205,12 @@ class TurnRunner:
                 error.session = self.key.session
             if self.phase == "running" and not self._writer.journal.lease.failure:
                 await self._end(error, None)
+                self._keep_result()
             raise
         if isinstance(self._ending, steps.Finish | Exception):
-            return await self._end(self._ending, text)
+            if self.phase == "running":
+                await self._end(self._ending, text)
+            return self._keep_result()
         event = self._ending or self._blocked(text or "")
         self._tell(event)
         self.result = self._presented(event.result)
@@ -274,9 +277,11 @@ class TurnRunner:
         except Exception as error:
             self._ending = error
             raise
+        if self._writer.state.turn.status != "running":
+            self.phase = "closing"
 
-    async def _end(self, ending: steps.Finish | Exception, text: str | None) -> Result[Any]:
-        """The one place where a run's turn ends. `text` is what `on_agent` made of its own."""
+    async def _end(self, ending: steps.Finish | Exception, text: str | None) -> None:
+        """End a turn that the loop has left open. `text` is what `on_agent` made of its own."""
         writer, turn = self._writer, self._writer.state.turn
         self._supervisor.stage_requests()
         if isinstance(ending, Exception):
@@ -289,8 +294,11 @@ class TurnRunner:
                 result = result.replace(text=text, sources=still_cited(result.sources, text))
             writer.journal.stage(e.Ended(result))
         await writer.commit(last=True)
-        assert turn.result
-        self.result = self._presented(turn.result)
+
+    def _keep_result(self) -> Result[Any]:
+        result = self._writer.state.turn.result
+        assert result
+        self.result = self._presented(result)
         return self.result
 
     def _finished(self, task: asyncio.Task[None]) -> None:

@@ -128,7 +128,7 @@ class Writer:
         if self.state.turn.status != "over":
             await self.write(closing(self.state.turn, stop, refused=refused))
 
-    async def commit(self, *, last: bool = False) -> None:
+    async def commit(self, *, last: bool = False, mail: int | None = None) -> None:
         """Store what is staged, atomically. The `last` commit also frees the lease, if it can."""
         while self._children:
             try:
@@ -137,7 +137,7 @@ class Writer:
                 self.journal.lease.fail(error)
         receipts, self._receipts = self._receipts, ()
         try:
-            await self.journal.commit(last=last)
+            await self.journal.commit(last=last, mail=mail)
         except BaseException:
             self._receipts += receipts
             raise

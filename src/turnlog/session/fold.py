@@ -67,6 +67,21 @@ def revise(state: State, entry: e.Replied | e.Settled, text: str) -> e.Replied |
     return entry
 
 
+def reopener(state: State) -> Callable[[], None]:
+    """What takes back the `Ended` that comes next, if that is neither a cancel nor a refusal."""
+    turn = state.turn
+    before, ended_at = (turn.status, turn.result, turn.crashes), state.ends.get(turn.number)
+
+    def reopen() -> None:
+        turn.status, turn.result, turn.crashes = before
+        state.version -= 1
+        del state.ends[turn.number]
+        if ended_at:
+            state.ends[turn.number] = ended_at
+
+    return reopen
+
+
 def _as_shown(reply: Message) -> Message:
     return prompts.interrupted(reply) if reply.interrupted else reply
 

@@ -69,6 +69,7 @@ class Encrypted(FeedStore):
         inner = store_at(store)
         self.store: Store = inner.store if isinstance(inner, Encrypted) else inner
         self.any_loop, self.poll_seconds = self.store.any_loop, self.store.poll_seconds
+        self.checks_mail = self.store.checks_mail
         self._keys = keys if isinstance(keys, Keyring) else Keyring(keys)
         self._may_read = self._may_write = False
 

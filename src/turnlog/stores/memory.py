@@ -44,6 +44,7 @@ class MemoryStore(FeedStore):
 
     any_loop = True
     encrypts = False
+    checks_mail = True
 
     def __init__(self) -> None:
         self._sessions: dict[tuple[str, str], _Session] = {}
@@ -70,7 +71,8 @@ class MemoryStore(FeedStore):
         with _lock:
             session = self._find(key)
             log_id, entries = session.logs.get(key.part) or (batch.log_id, [])
-            if conflict := refusal(batch, session.owner, log_id, len(entries)):
+            mail = session.inbox_version
+            if conflict := refusal(batch, session.owner, log_id, len(entries), mail):
                 raise conflict
             for number, data in replaced.items():
                 entries[number - 1] = data
@@ -85,7 +87,7 @@ class MemoryStore(FeedStore):
             self._watchers.wake([key])
             if batch.release:
                 self._release(key, session)
-            return session.inbox_version
+            return len(entries) if key.part == INBOX else mail
 
     async def lease(self, key: Key, owner: str, seconds: float) -> bool:
         with _lock:

@@ -181,6 +181,8 @@ class Batch(Record, frozen=True):
             `None` for an inbox, which anyone may write to.
         info: The session's new row in the list. With `None`, the row stays as it is.
         release: Give up the lease in the same write.
+        mail: The highest version that the session's inbox may have. It is given only to `append`,
+            for a session's own log, and only if the store `checks_mail`.
     """
 
     log_id: str
@@ -189,6 +191,7 @@ class Batch(Record, frozen=True):
     owner: str | None = None
     info: SessionInfo | None = None
     release: bool = False
+    mail: int | None = None
 
 
 class Store(ABC):
@@ -201,17 +204,21 @@ class Store(ABC):
             from a thread of their own, and code that blocks the caller's loop cannot lose one.
         encrypts: Whether entries are encrypted on their way in; `None` if that is not known. A
             store that may encrypt them is given no text of a message outside an entry, so its
-            titles are read from the logs. A class that defines `append` inherits neither this
-            nor `overwrite`, since either could bypass what its `append` does.
+            titles are read from the logs.
+        checks_mail: Whether `append` honours `Batch.mail`, which saves each turn a round trip.
+
+    A class that defines `append` inherits neither of the last two, nor `overwrite`, since each
+    could bypass what its `append` does.
     """
 
     any_loop: bool = False
     poll_seconds: float = 0.1
     encrypts: bool | None = None
+    checks_mail: bool = False
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        for name in "encrypts", "overwrite":
+        for name in "encrypts", "checks_mail", "overwrite":
             nearest = next(base for base in cls.__mro__ if {name, "append"} & vars(base).keys())
             if name not in vars(nearest):
                 setattr(cls, name, vars(Store)[name])
@@ -245,7 +252,8 @@ class Store(ABC):
             `None`, or the version of the session's inbox, which saves the engine a round trip.
 
         Raises:
-            Conflict: The log has changed, or the lease is another owner's.
+            Conflict: The log has changed, the lease is another owner's, or the inbox is past
+                `batch.mail`.
         """
 
     @abstractmethod

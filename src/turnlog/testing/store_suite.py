@@ -223,6 +223,15 @@ class StoreSuite:
             _same({posted, None, count + 1}, {None, count + 1})
 
     @_check
+    async def test_an_append_checks_the_inbox_if_the_store_says_so(self, store: Store) -> None:
+        if store.checks_mail:
+            await store.append(KEY, Batch("log", 0, [b"a"], mail=0))
+            await store.append(INBOX_KEY, Batch("inbox", 0, [b"m"]))
+            await _refused(store.append(KEY, Batch("log", 1, [b"b"], mail=0)))
+            await store.append(KEY, Batch("log", 1, [b"c"], mail=1))
+            _same(await _log(store, KEY), ("log", 2, [b"a", b"c"]))
+
+    @_check
     async def test_deleting_a_part_leaves_the_rest(self, store: Store) -> None:
         snapshot = KEY.sibling("snapshot")
         await store.lease(KEY, "writer", LONG)

@@ -97,6 +97,7 @@ class PostgresStore(FeedStore):
 
     any_loop = True
     encrypts = False
+    checks_mail = True
 
     def __init__(self, url: str) -> None:
         self._endpoint = endpoint = Endpoint(url, "Postgres", FAILURES)

@@ -1,6 +1,7 @@
 """Appends and reads, as `turnlog_serve` takes them. Those made together are one statement."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import filterfalse
 from typing import Any
 
 from msgspec import Struct, json
@@ -16,6 +17,7 @@ _SERVE = "SELECT * FROM turnlog_serve($1, $2, $3)"
 _SERVE_SETS = "SELECT * FROM turnlog_serve_sets($1, $2, $3, $4, $5)"
 
 SMALLEST_SET = 4
+_LEFT_OUT = Exception("This request has to be made alone.")
 
 Rows = list[Any]  # of the type `turnlog_reply`
 
@@ -45,32 +47,33 @@ Request = Append | Read
 
 async def send(link: Link, request: Request) -> Rows:
     """Make one request."""
-    return (await serve(link, [request]))[0]
+    return (await serve(link, [request], as_set=_checks_mail(request)))[0]
 
 
 async def send_many(link: Link, requests: list[Request]) -> Sequence[Rows | Exception]:
-    """`serve`, but if the server refuses the statement, its error is each request's reply."""
+    """Make several. If the server refuses the statement, its error is each request's reply."""
     try:
-        return await serve(link, requests)
+        if _are_a_set(requests):
+            return await serve(link, requests, as_set=True)
+        rows = iter(await serve(link, [*filterfalse(_checks_mail, requests)], as_set=False))
+        return [_LEFT_OUT if _checks_mail(each) else next(rows) for each in requests]
     except LOST:
         raise
     except REFUSED as error:  # all were rolled back, and one's fault must not fail the others
         return [error] * len(requests)
 
 
-async def serve(link: Link, requests: Sequence[Request]) -> list[Rows]:
-    """The rows that answer each request."""
+async def serve(link: Link, requests: Sequence[Request], *, as_set: bool) -> list[Rows]:
+    """The rows that answer each request. Only a set can check the inbox."""
     data = bytearray()
     fields = [
         _fields(place, each, data) if isinstance(each, Append) else {"place": place, **asdict(each)}
         for place, each in sorted(enumerate(requests), key=lambda each: each[1].session)
     ]
-    if _are_a_set(requests):
+    if as_set:
         appends = [each for each in fields if "log_id" in each]
         reads = [each for each in fields if "log_id" not in each]
-        written = [
-            each["session"] for each in fields if "log_id" in each or each["owner"] is not None
-        ]
+        written = [f["session"] for f in fields if "log_id" in f or f["owner"] is not None]
         rows = await link.call(_SERVE_SETS, written, _json(appends), _json(reads), data, PAGE_BYTES)
     else:
         rows = await link.call(_SERVE, _json(fields), data, PAGE_BYTES)
@@ -81,13 +84,17 @@ async def serve(link: Link, requests: Sequence[Request]) -> list[Rows]:
 
 
 def _are_a_set(requests: Sequence[Request]) -> bool:
-    """Whether `turnlog_serve_sets` takes these. For only a few, it is the dearer way."""
+    """Whether to give these to `turnlog_serve_sets`. For only a few, it is the dearer way."""
     appends = (each for each in requests if isinstance(each, Append))
     return (
-        len(requests) >= SMALLEST_SET
+        (len(requests) >= SMALLEST_SET or any(map(_checks_mail, requests)))
         and len(requests) == len({each.session for each in requests})
         and not any(each.replaced or (each.part and each.batch.release) for each in appends)
     )
+
+
+def _checks_mail(request: Request) -> bool:
+    return isinstance(request, Append) and request.batch.mail is not None
 
 
 def _json(requests: list[dict[str, object]]) -> str | None:
@@ -100,7 +107,7 @@ def _fields(place: int, append: Append, data: bytearray) -> dict[str, object]:
     fields: dict[str, object] = {
         "place": place, "session": append.session, "part": append.part, "log_id": batch.log_id,
         "after": batch.expected, "owner": batch.owner, "release": batch.release,
-        "entries": _add(data, batch.entries),
+        "most": batch.mail, "entries": _add(data, batch.entries),
     }  # fmt: skip
     if batch.info:
         user_id, status, updated_at, due, info = listing.row(batch.info)

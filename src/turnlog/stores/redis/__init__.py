@@ -48,6 +48,7 @@ class RedisStore(FeedStore):
 
     any_loop = True
     encrypts = False
+    checks_mail = True
 
     def __init__(self, url: str) -> None:
         self._endpoint = endpoint = Endpoint(url, "Redis", FAILURES)
@@ -92,7 +93,8 @@ class RedisStore(FeedStore):
         inbox_version: int = await self._on(
             session,
             *(operation, self._prefix, session, key.part, batch.log_id, batch.expected),
-            *(batch.owner or "", int(batch.release), *self._index_row(session, batch.info)),
+            *(batch.owner or "", "" if batch.mail is None else batch.mail, int(batch.release)),
+            *self._index_row(session, batch.info),
             *batch.entries,
             *more,
             accept=accept,

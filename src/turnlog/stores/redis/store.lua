@@ -208,14 +208,14 @@ end
 local last_entry = #ARGV
 
 -- The entries follow the named arguments. Returns the inbox's version, or what refused the write.
-function op.append(prefix, id, part, log_id, expected, owner, release, info, ...)
+function op.append(prefix, id, part, log_id, expected, owner, mail, release, info, ...)
   local holder = call('HGET', session, 'owner')
   local found, version, inbox_version = state(part)
   if (owner ~= '' and owner ~= holder) or version ~= tonumber(expected)
-    or (version > 0 and found ~= log_id) then
+    or (version > 0 and found ~= log_id) or (mail ~= '' and inbox_version > tonumber(mail)) then
     return {holder or '', found, version}
   end
-  for argument = 14, last_entry do
+  for argument = 15, last_entry do
     version = version + 1
     call('HSET', session, version .. ':' .. part, ARGV[argument])
   end
@@ -444,4 +444,4 @@ function op.acknowledge(name, acknowledgements)
   return 0
 end
 
-return op[ARGV[1]](unpack(ARGV, 2, math.min(#ARGV, 13)))
+return op[ARGV[1]](unpack(ARGV, 2, math.min(#ARGV, 14)))

@@ -33,6 +33,7 @@ class SQLiteStore(FeedStore):
 
     any_loop = True
     encrypts = False
+    checks_mail = True
 
     def __init__(self, path: str | os.PathLike[str] | None = None, *, timeout: float = 10) -> None:
         if path in ("", ":memory:"):

@@ -92,7 +92,7 @@ def _json(value: object) -> str:
 
 def append(db: Connection, session: str, part: str, batch: Batch) -> int:
     [(holder, number, log_id, version, inbox_version)] = db.execute(_STATE, (session, part))
-    if conflict := refusal(batch, holder, log_id, version):
+    if conflict := refusal(batch, holder, log_id, version, inbox_version):
         raise conflict
     if number is None:
         number = db.execute(

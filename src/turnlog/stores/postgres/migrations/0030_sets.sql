@@ -2,11 +2,13 @@
 -- and one all the reads. No table is joined, so a plan that was made while it was small stays good.
 
 -- No append replaces entries, and only one to a session's own log releases the lease.
+-- An append's `most` is the highest version that the inbox may have, which turnlog_serve ignores.
 CREATE FUNCTION turnlog_put_set(_appends json, _bytes bytea)
 RETURNS SETOF turnlog_reply LANGUAGE plpgsql AS $$ BEGIN
     RETURN QUERY WITH checked AS (
         SELECT *, (owner IS NULL OR owner IS NOT DISTINCT FROM holder)
-            AND coalesce(id = log_id AND version = after, after = 0) AS is_accepted
+            AND coalesce(id = log_id AND version = after, after = 0)
+            AND (most IS NULL OR coalesce(mail, 0) <= most) AS is_accepted
         FROM json_populate_recordset(NULL::turnlog_request, _appends) AS r
         LEFT JOIN LATERAL (
             SELECT owner AS holder FROM turnlog_leases WHERE session = r.session LIMIT 1
@@ -14,6 +16,9 @@ RETURNS SETOF turnlog_reply LANGUAGE plpgsql AS $$ BEGIN
         LEFT JOIN LATERAL (
             SELECT id, version FROM turnlog_logs WHERE session = r.session AND part = r.part LIMIT 1
         ) AS log ON TRUE
+        LEFT JOIN LATERAL (
+            SELECT version AS mail FROM turnlog_logs WHERE session = r.session AND part = 'inbox' LIMIT 1
+        ) AS inbox ON TRUE
     ), accepted AS NOT MATERIALIZED (
         SELECT * FROM checked WHERE is_accepted
     ), logs AS (
@@ -45,8 +50,7 @@ RETURNS SETOF turnlog_reply LANGUAGE plpgsql AS $$ BEGIN
         DELETE FROM turnlog_leases WHERE session = ANY (ARRAY(SELECT session FROM accepted WHERE release))
     )
     SELECT place, CASE WHEN NOT is_accepted THEN NULL
-        WHEN part = 'inbox' THEN after + cardinality(entries) - 1
-        ELSE coalesce((SELECT version FROM turnlog_logs WHERE session = r.session AND part = 'inbox'), 0)
+        WHEN part = 'inbox' THEN after + cardinality(entries) - 1 ELSE coalesce(mail, 0)
     END, id, version, CASE WHEN NOT is_accepted THEN holder
         WHEN part = 'inbox' OR (SELECT TRUE FROM turnlog_watched WHERE session = r.session)
         THEN turnlog_announce(session, part)::text  -- for its effect
