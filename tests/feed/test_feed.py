@@ -109,6 +109,29 @@ async def test_a_session_that_came_and_went_between_two_readings_is_deleted(stor
         assert [(event.type, event.session) for event in await drained(agent)] == [("deleted", "s")]
 
 
+@pytest.mark.parametrize("is_made_again", [False, True])
+async def test_a_session_that_goes_just_as_it_is_read_again_is_deleted(
+    store, monkeypatch, is_made_again
+):
+    agent, read_many = agent_of(then="Hi", store=store), updates.read_many
+    await agent.run("Old", **S)
+    async with aclosing(agent.feed("audit")) as feed:
+        assert said(await anext(feed)) == ["Old", "Hi"]  # and never acknowledged
+
+    async def overtaken(*arguments):
+        monkeypatch.setattr(updates, "read_many", read_many)
+        await agent.delete("s")
+        if is_made_again:
+            await agent.run("New", **S)
+        return await read_many(*arguments)
+
+    monkeypatch.setattr(updates, "read_many", overtaken)
+    deleted, *events = await drained(agent)
+    assert deleted.type == "deleted"
+    assert events == (await agent.events("s") if is_made_again else [])
+    assert await drained(agent) == []
+
+
 @pytest.mark.parametrize("reads_between", [False, True])
 async def test_sub_agents_events_come_as_a_stream_has_them(store, shop, reads_between):
     teller = agent_of(call("refund", cents=5), "Paid", name="teller", tools=shop.tools)

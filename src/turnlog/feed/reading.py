@@ -94,6 +94,8 @@ async def _batch_of(
     batch, named, is_scanned = FeedBatch(reader.name), [], type(tracker) is StoredScanner
     async with aclosing(read_updates(store, reader, changes)) as updates:
         async for update in updates:
+            if update.change.cursor is None and not is_scanned:
+                update.note_late_deletion()
             if update.deleted and not update.deleted.log_id:
                 # Nothing else would tell it from the next deletion under this name.
                 update.deleted = update.deleted.replace(log_id=new_id("log"))

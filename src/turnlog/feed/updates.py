@@ -70,6 +70,7 @@ class Update(msgspec.Struct, gc=False):
         deleted: The event, if the session that the reader knew is deleted. It may be made anew.
         reset: Whether what is known of the session is void, and the entries begin at its first.
         is_done: Whether the entries reach the end of the log.
+        began_at: The time of the log's first entry, or 0 if it has none, once that is known.
     """
 
     change: Change
@@ -81,6 +82,7 @@ class Update(msgspec.Struct, gc=False):
     reset: bool = False
     is_done: bool = True
     size: int = 0
+    began_at: float | None = None
 
     @property
     def id(self) -> str:
@@ -95,6 +97,11 @@ class Update(msgspec.Struct, gc=False):
     @property
     def saved_cursor(self) -> str:
         return _encode(self.cursor).decode()
+
+    def note_late_deletion(self) -> None:
+        """At a first reading, the log may be gone or made anew since its mark was taken."""
+        if self.info and self.began_at not in (None, self.info.created_at):
+            self.deleted = self.deleted or ev.Deleted(ev.SEQ_STRIDE, time.time(), *self.key[:2], "")
 
     def acknowledgement(self, cursor: str) -> Acknowledgement:
         is_gone = self.info is None and not self.cursor.log_id
@@ -244,6 +251,8 @@ class _Walk:
                 cursor.log_id, self._copied = page.log_id, copied_entries(page.log_id)
             update.size += sum(map(len, page.entries))
             entries = _readable(page)
+            if not (path or cursor.position):
+                update.began_at = (entries[0].at or None) if entries else 0.0
             if entries and not path and self._are_plain(entries, cursor):
                 self._add_plain(entries, cursor)
                 entries = []
