@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, Protocol, TypeVar
 
 import msgspec
@@ -41,8 +40,7 @@ class Events(Protocol[E]):
     def close(self) -> list[E]: ...
 
 
-@dataclass(slots=True, eq=False)
-class Part:
+class Part(msgspec.Struct, eq=False, gc=False):
     """A block that is still arriving."""
 
     kind: Kind
@@ -51,7 +49,7 @@ class Part:
     wire_id: str | None = None
     id: str = ""
     media: Media | None = None
-    pieces: list[str] = field(default_factory=list)
+    pieces: list[str] = []
 
 
 def updated(counts: W, later: W | None) -> W:

@@ -4,7 +4,7 @@ import asyncio
 import threading
 from collections import deque
 
-RUNS_IN_A_PASS = 16
+RUNS_IN_A_PASS = 8
 
 _here = threading.local()
 

@@ -437,17 +437,17 @@ def _always(entry: Entry) -> bool:
 # When an entry needs format 2: a reader of format 1 would not know it, or would act on it wrongly.
 # Such a reader passes over fields that it does not know, so not every new field is listed.
 _NEEDS_FORMAT_2: dict[type, Callable[[Any], object]] = {
-    Began: lambda entry: entry.setup,
-    Resumed: lambda entry: entry.setup,
-    Said: lambda entry: entry.wakes,
-    Started: lambda entry: entry.resumable,
+    Began: attrgetter("setup"),
+    Resumed: attrgetter("setup"),
+    Said: attrgetter("wakes"),
+    Started: attrgetter("resumable"),
     Waited: lambda entry: any(
         wait.role or wait.id != wait.call_id or wait.remind_at or wait.kind == "input"
         for wait in entry.pending
     ),
-    Settled: lambda entry: entry.late,
-    Spent: lambda entry: entry.outside,
-    Compacted: lambda entry: entry.redacted,
+    Settled: attrgetter("late"),
+    Spent: attrgetter("outside"),
+    Compacted: attrgetter("redacted"),
     **dict.fromkeys((Assigned, Labeled, Rated, Redacted, Queued, Stepped, Deferred), _always),
     **dict.fromkeys((Orphaned, Resolved, HandedOff, Scheduled, Unscheduled, Overdue), _always),
     **dict.fromkeys((Planned, Forked), _always),

@@ -56,7 +56,7 @@ class Approval(Record, frozen=True):
         return self.args != self.wait.pending[0].args
 
 
-class Call(Struct):
+class Call(Struct, gc=False):
     """A call of the latest step.
 
     Attributes:
@@ -133,7 +133,7 @@ class Call(Struct):
         return self.result is not None and self.result.status == "ok" and not self.result.withheld
 
 
-class Turn(Struct):
+class Turn(Struct, gc=False):
     """The latest turn.
 
     Attributes:

@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
-from dataclasses import dataclass, field
+
+from msgspec import Struct
 
 from turnlog.stores.changes import FeedStore, Reader, Tracker, is_conversation
 from turnlog.stores.database import Database
@@ -15,9 +16,8 @@ from turnlog.stores.watchers import Watchers
 _lock = fork_safe_lock()
 
 
-@dataclass(slots=True)
-class _Session:
-    logs: dict[str, tuple[str, list[bytes]]] = field(default_factory=dict)
+class _Session(Struct, gc=False):
+    logs: dict[str, tuple[str, list[bytes]]] = {}
     info: SessionInfo | None = None
     owner: str | None = None
     expires: float = 0.0
