@@ -1,7 +1,10 @@
 """Events: their order, streamed terminal text, retraction, and readers who are slow or leave."""
 
 import asyncio
+import gc
 import json
+import weakref
+from dataclasses import dataclass
 
 import pytest
 from hypothesis import given, settings
@@ -153,6 +156,25 @@ async def test_cancelling_one_reader_cancels_the_turn_and_no_other_reader():
         await asyncio.sleep(0)
     first.cancel()
     assert (await second).reason == "cancelled"
+
+
+async def test_an_output_that_keeps_its_turns_events_is_collected():
+    @dataclass
+    class Ticket:
+        number: int
+
+    @tool(terminal=True)
+    async def file():
+        return Ticket(1)
+
+    async with agent_of(call("file"), tools=[file]) as agent:
+        events = await collect(agent.stream("Hi", **S))
+    ticket = weakref.ref(events[-1].result.value)
+    ticket().events = events
+    del events
+    await asyncio.sleep(0)  # the loop still holds what woke this task
+    gc.collect()
+    assert ticket() is None
 
 
 async def test_a_slow_reader_holds_nothing_up_and_gets_merged_deltas():

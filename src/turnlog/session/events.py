@@ -236,7 +236,8 @@ class UnscheduledEvent(DurableEvent, frozen=True):
     type: Literal["unscheduled"] = "unscheduled"
 
 
-class TurnFinished(DurableEvent, Generic[OutputT], frozen=True):
+# Its result may hold a tool's own object, so this event alone can be in a cycle.
+class TurnFinished(DurableEvent, Generic[OutputT], frozen=True, gc=True):
     """The last event of every run, a suspended one too."""
 
     result: Result[OutputT]
