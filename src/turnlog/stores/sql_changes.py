@@ -39,6 +39,7 @@ SELECT session FROM turnlog_feed WHERE reader = $1 AND session > $2
 ORDER BY session LIMIT 1 OFFSET {PAGE}
 """
 _DROP_PAGE = "DELETE FROM turnlog_feed WHERE reader = $1 AND session > $2 AND session <= $3"
+_MARK_WRITTEN = f"DELETE FROM turnlog_feed WHERE session = '{0:032}'"  # it stands for all notes
 _FORGET = "DELETE FROM turnlog_feed WHERE reader = $1 AND session = $2 AND stamp = $3"
 _ADVANCE = """
 UPDATE turnlog_feed SET cursor = $4,
@@ -134,7 +135,7 @@ class SQLiteTracker(_SQLTracker):
 
     async def _mark_written(self) -> None:
         if await self._db.fetch("SELECT 1 FROM turnlog_written LIMIT 1"):
-            await self._db.write([("DELETE FROM turnlog_written", [()])])
+            await self._db.write([(_MARK_WRITTEN, [()])])
 
 
 class PostgresTracker(_SQLTracker):
