@@ -18,11 +18,13 @@ from turnlog import (
     Media,
     Middleware,
     ModelError,
+    Price,
     Redact,
     Source,
     Thinking,
     tool,
 )  # fmt: skip
+from turnlog.harness import Budget
 from turnlog.models import Fallback, Retry
 from turnlog.server import Caller, Policy
 from turnlog.testing import ScriptedModel, call
@@ -668,3 +670,31 @@ async def test_whatever_happens_the_latest_reply_is_what_the_log_holds(serve, pa
             logged = await tab.client.get("/ai-sdk/s/messages")
             assert essence(tab.messages[-1:]) == essence(logged[-1:])
             assert tab.words == (await tab.load()).words
+
+
+async def test_a_page_is_told_which_limit_left_it_without_a_reply(serve, page):
+    agent, client = await serve(middleware=[Budget(0.01, name="allowance")])
+    agent.model.price = Price(input=1e6, output=1e6)
+    tab = await (await page(client)).do(SAY, "Hi")
+    assert tab.messages[-1]["metadata"] == {"turn": 1, "reason": "limit"}
+    assert [(p["type"], p["data"]) for p in tab.parts("data")] == [
+        ("data-limit", {"reason": "allowance"})
+    ]
+    await tab.agrees_with_the_log()
+    assert essence((await (await page(client)).load()).messages) == essence(tab.messages)
+
+
+async def test_a_reply_does_not_overwrite_one_of_a_deleted_session(serve, page):
+    agent, client = await serve("Old reply", "New reply")
+    tab = await (await page(client)).do(SAY, "Before")
+    await agent.erase_user("mei")
+    assert (await tab.do(SAY, "After")).words == ["Before", "Old reply", "After", "New reply"]
+
+
+async def test_regenerating_does_not_bring_back_an_erased_message(serve, page):
+    agent, client = await serve(then="Noted")
+    tab = await (await page(client)).do(SAY, "My card is 4111")
+    await agent.erase_user("mei")
+    await tab.do("await chat.regenerate({ messageId: chat.lastMessage.id })")
+    assert tab.error == "This chat has no such reply. Load it again."
+    assert await agent.sessions() == []

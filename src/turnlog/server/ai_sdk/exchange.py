@@ -20,7 +20,7 @@ from turnlog import events as ev
 from turnlog.server.ai_sdk.encoder import ChunkEncoder
 from turnlog.server.ai_sdk.parts import key_of as key_of_part
 from turnlog.server.ai_sdk.request import ChatRequest, ClientMessage
-from turnlog.server.ai_sdk.transcript import Transcript, UIMessage
+from turnlog.server.ai_sdk.transcript import Transcript, UIMessage, reply_after
 from turnlog.server.client_tools import ClientTool, tools_for
 from turnlog.server.connection import Connection
 from turnlog.server.edits import edit_of, key_of, not_editable, undoes_an_operator
@@ -114,6 +114,8 @@ class Exchange:
             await self._read(lambda log: True)
         if message.id in self._log.places:
             return await self._plan_again(request, message)
+        if request.named_reply and message.id not in self._log.rewound:
+            raise _no_such_reply()  # its session was deleted, and only the client has the message
         return await self._plan_message(request, message)
 
     async def plan_resume(self) -> Frames | None:
@@ -134,7 +136,7 @@ class Exchange:
         if own and len(own) == len(waits) and not answers:  # a turn of its own can be edited
             return self._send(message, [message], key=key, if_pending="cancel")
         if waits:  # those that go on are not news, and nothing of their reply can be reached
-            self._prime().reply_id = f"reply:{self._head}"
+            self._prime().reply_id = reply_after(self._head, self._log.events[-1].at)
         return self._send(message, [*answers, *passed_over(own, answers), message], key=key)
 
     async def _plan_again(self, request: ChatRequest, message: Message) -> Frames:
@@ -165,9 +167,9 @@ class Exchange:
         """A client also tries again with `regenerate`, after any error."""
         if request.trigger != "regenerate-message":
             return False
-        if (named := request.message_id) and named.startswith("reply:"):
+        if named := request.named_reply:
             return any(reply.id == named for reply in replies)  # or else that has been done
-        if not named and _has_moved_on(self._log, line):
+        if not request.message_id and _has_moved_on(self._log, line):
             return False  # it means the sender's last reply, so it is late, or from a stale tab
         is_unfinished = self._turn.status == "running" or self._has_failed
         if line.turn == self._turn.number and is_unfinished:
@@ -201,7 +203,7 @@ class Exchange:
         homes = self._encoder.transcript.homes
         replies = list({homes[key].id: homes[key] for key in keys if key in homes}.values())
         if not self._head or (keys and not replies and self._turn.status != "running"):
-            raise HTTPError(409, "unknown_message", "This chat has no such reply. Load it again.")
+            raise _no_such_reply()
         self._encoder.adopt(held)
         waits = [*self._turn.pending, *self._turn.background_pending]
         live = await live_waits(self._agent, waits)
@@ -242,7 +244,7 @@ class Exchange:
             return
 
         def reaches(log: Thread) -> bool:
-            return any(f"reply:{event.seq}" == reply.id for event in log.events)
+            return any(reply_after(event.seq, event.at) == reply.id for event in log.events)
 
         async with self._connection.reading():
             log, *_ = await read_until(self._agent, self._key, reaches)
@@ -376,6 +378,10 @@ class Exchange:
         place = next((n for n, each in enumerate(messages) if each.id == message.id), None)
         later = [] if place is None else messages[place:]
         return [m for m in later if m.id.startswith("reply:") and m.turn == later[0].turn]
+
+
+def _no_such_reply() -> HTTPError:
+    return HTTPError(409, "unknown_message", "This chat has no such reply. Load it again.")
 
 
 def _precedes_a_reply(log: Thread, line: Line) -> bool:

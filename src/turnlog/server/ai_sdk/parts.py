@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from turnlog import Deny, Media, Message, Pending, Provide, Source
 from turnlog.server.wire import Json, outcome_text, present
-from turnlog.session.conversation import CallItem, WaitItem, reasoning_of
+from turnlog.session.conversation import CallItem, EndItem, WaitItem, reasoning_of
 
 QUESTION = "tool-turnlog.wait"  # no tool's name has a dot
 
@@ -19,6 +19,8 @@ def key_of(part: Json) -> str | None:
             return f"{type}:{id}"
         case {"type": "data-wait", "id": str(id)}:
             return f"wait:{id}"
+        case {"type": "data-limit", "id": str(id)}:
+            return f"limit:{id}"
     return None
 
 
@@ -87,6 +89,11 @@ def wait_part(item: WaitItem, answerable: bool) -> Json:
     """Why a call waits, and for whom."""
     data = _about(item.wait) | {"status": item.status, "answerable": answerable}
     return {"type": "data-wait", "id": item.id, "data": data}
+
+
+def limit_part(item: EndItem) -> Json:
+    """Which limit has ended a turn."""
+    return {"type": "data-limit", "id": item.id, "data": present(reason=item.result.stop_reason)}
 
 
 def _tool(type: str, id: str, args: Json, asked: WaitItem | None) -> Json:

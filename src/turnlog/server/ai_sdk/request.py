@@ -45,6 +45,11 @@ class ChatRequest(Struct, frozen=True, rename="camel"):
         return next(named, self.messages[-1])
 
     @property
+    def named_reply(self) -> str | None:
+        """The `message_id`, if it is one that the server gave to a stored reply."""
+        return self.message_id if (self.message_id or "").startswith("reply:") else None
+
+    @property
     def unfinished(self) -> ClientMessage | None:
         """The reply before the last message, if the client was never told how it ended."""
         match self.messages[-2:]:

@@ -18,6 +18,15 @@ from turnlog.session.conversation import (
 )
 
 
+def reply_after(seq: int, at: float) -> str:
+    """The id of the reply that follows an event.
+
+    A client overwrites the message that has a new reply's id. The time keeps this one apart from
+    the replies of a deleted session of the same name, which a page may still show.
+    """
+    return f"reply:{seq}:{round(at * 1e6):x}"
+
+
 class Part(NamedTuple):
     """A part, in the step that it belongs to. Steps are numbered through the transcript."""
 
@@ -84,10 +93,10 @@ class Transcript:
                 return self._put(self._called(item), item)
             case WaitItem():
                 return self._put(self._waited(item), item)
-            case EndItem() if self.messages and self.messages[-1].id == self.reply_id:
-                self.messages[-1].metadata |= {"turn": item.turn, "reason": item.result.reason}
+            case EndItem():
+                return self._ended(item)
             case _ if begins_turn(item):
-                self.reply_id = f"reply:{item.seq}"
+                self.reply_id = reply_after(item.seq, item.at)
         return []
 
     def holds(self, held: Iterable[Json]) -> bool:
@@ -101,7 +110,7 @@ class Transcript:
         if message.role == "user" or message.by:
             self._spoken.add(item.id)
             self.messages.append(self._whole(message, item.turn))
-            self.reply_id = f"reply:{item.seq}"
+            self.reply_id = reply_after(item.seq, item.at)
         elif message.role == "assistant":
             if item.call_id is None and f"text:{message.id}" not in self.homes:
                 self.step, self._questions_at = self.step + 1, None
@@ -141,6 +150,13 @@ class Transcript:
                 self.step, self._questions_at = self.step + 1, item.seq
             yield parts.question_part(item)
         yield parts.wait_part(item, answerable)
+
+    def _ended(self, item: EndItem) -> list[Part]:
+        """A limit gets a part, since it may leave no reply that could carry the reason."""
+        put = self._put([parts.limit_part(item)] if item.result.reason == "limit" else [], item)
+        if self.messages and self.messages[-1].id == self.reply_id:
+            self.messages[-1].metadata |= {"turn": item.turn, "reason": item.result.reason}
+        return put
 
     def _fits_its_call(self, item: WaitItem) -> bool:
         """A client can be handed a call only while that is in its last step."""
