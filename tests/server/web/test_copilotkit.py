@@ -4,7 +4,8 @@ import pytest
 
 from tests.kit import statuses
 from tests.server.web.node import Remote
-from turnlog import Middleware
+from turnlog import Middleware, Price
+from turnlog.harness import Budget
 from turnlog.server import Policy
 from turnlog.server.agui import PageContext
 from turnlog.testing import call
@@ -130,3 +131,24 @@ async def test_a_malformed_request_is_refused(serve, body):
     _, client = await serve()
     refused = await client.of("mei").post("/copilotkit", body, 400)
     assert refused["error"]["code"] == "invalid_input"
+
+
+async def test_a_limit_that_leaves_no_reply_is_shown_in_its_place(serve, page):
+    agent, client = await serve("Hello.", middleware=[Budget(0.01, name="allowance")])
+    agent.model.price = Price(input=1e6, output=1e6)
+    tab = await (await page(client)).do("await say('Hi')")
+    assert spoken(tab) == [("user", "Hi"), ("assistant", "A limit has been reached: allowance.")]
+    agent.model.price = Price(input=0, output=0)
+    assert spoken(await tab.do("await say('Now?')"))[-1] == ("assistant", "Hello.")
+    assert [m.text for m in await agent.history("s/1", user="mei")] == ["Hi", "Now?", "Hello."]
+
+
+async def test_a_chat_goes_on_when_its_waiting_session_is_deleted(serve, page, shop):
+    agent, client = await serve(call("refund", cents=5), "Hello.", policy=Policy(answer=True))
+    tab = await (await page(client)).do("await say('Refund me')")
+    await agent.erase_user("mei")
+    assert spoken(await tab.do(APPROVE)) == [
+        ("assistant", "That conversation has been deleted, so your answer was not taken.")
+    ]
+    assert spoken(await tab.do("await say('Hi')"))[-2:] == [("user", "Hi"), ("assistant", "Hello.")]
+    assert shop.ran == []

@@ -26,8 +26,6 @@ from turnlog.server.thread import NO_TURN, Thread, read_until
 from turnlog.server.waits import time_for
 from turnlog.server.wire import blocked_text
 
-_NOT_TAKEN = "An operator has this conversation, so your answer was not taken."
-
 _input: ContextVar[RunInput | None] = ContextVar("turnlog.agui", default=None)
 
 
@@ -108,8 +106,8 @@ class Exchange:
     async def _answer(self) -> Frames:
         client = self._client
         intent = await self._intent(lambda log: is_covered(self._request, log))
-        if intent.is_turned_away:
-            await self._turn_away(_NOT_TAKEN, None)
+        if intent.refusal:
+            await self._turn_away(intent.refusal, None)
             return
         for _ in range(2):
             if not (intent.messages or intent.answers or await self._is_stuck()):
@@ -199,6 +197,8 @@ class Exchange:
             needs_words = self._is_stock_chat and result.reason == "stopped"
             await self._turn_away(blocked_text(result) if needs_words else result.text, result)
             return
+        if self._is_stock_chat and result.reason == "limit" and not result.text:
+            self._say(f"A limit has been reached: {result.stop_reason}.")
         usage = result.usage
         if before and before.turn == result.turn:  # earlier runs of the turn have told their part
             usage -= before.usage
@@ -207,8 +207,11 @@ class Exchange:
     async def _turn_away(self, text: str, result: Result[Any] | None) -> None:
         """End a run that began no turn, with a reply that is not stored."""
         await self._look_again()
-        self._client.encoder.reply(Message.assistant(text, id=f"reply:{self._request.run_id}"))
+        self._say(text)
         self._client.finish(result, await self._last_waits(self._turn.pending), None)
+
+    def _say(self, text: str) -> None:
+        self._client.encoder.reply(Message.assistant(text, id=f"reply:{self._request.run_id}"))
 
     async def _catch_up(self) -> Frames:
         """Show the log as it is, and then the rest of a turn that is running, in any process."""

@@ -15,6 +15,8 @@ from turnlog.server.waits import passed_over
 from turnlog.session.originals import is_edit, repeats
 
 _LATER_PART = re.compile(r"#\d+\Z")
+_TAKEN_OVER = "An operator has this conversation, so your answer was not taken."
+_DELETED = "That conversation has been deleted, so your answer was not taken."
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ class Intent:
     Attributes:
         rewind: The turn to take back first.
         stale: Whether the client lacks messages, so that it needs a snapshot.
-        is_turned_away: Whether it has only answers, which a takeover stands in the way of.
+        refusal: What to tell a client that has only answers, if those cannot be taken.
     """
 
     messages: list[Message] = field(default_factory=list)
@@ -32,13 +34,12 @@ class Intent:
     key: str | None = None
     rewind: int | None = None
     stale: bool = False
-    is_turned_away: bool = False
+    refusal: str | None = None
 
 
 def is_covered(request: RunInput, log: Thread) -> bool:
     """Whether this much of the log is enough to tell what the request means."""
-    waited = {interrupt_id(item.wait) for item in log.waits}
-    if any(resume.interrupt_id not in waited for resume in request.resume or ()):
+    if _resumes_unknown(request, log):
         return False
     said = _resent(request, log)
     if (
@@ -50,6 +51,11 @@ def is_covered(request: RunInput, log: Thread) -> bool:
     theirs = request.conversation
     only_new = all(message.role == "user" for message in theirs)
     return only_new or any(_id_in_log(message) in log.places for message in reversed(theirs))
+
+
+def _resumes_unknown(request: RunInput, log: Thread) -> bool:
+    waited = {interrupt_id(item.wait) for item in log.waits}
+    return any(resume.interrupt_id not in waited for resume in request.resume or ())
 
 
 def _resent(request: RunInput, log: Thread) -> Message | None:
@@ -71,7 +77,9 @@ def intent_of(
     new = [each for each in _new_messages(theirs[shared + 1 :]) if each.id not in queued]
     key = key_of(new[0], log.rewound) if new else None
     if request.resume and waits.held & {resume.interrupt_id for resume in request.resume}:
-        return Intent(new, key=key, stale=True, is_turned_away=not new)
+        return Intent(new, key=key, stale=True, refusal=None if new else _TAKEN_OVER)
+    if stock_chat and _resumes_unknown(request, log):  # an error would leave its interrupt open
+        return Intent(new, key=key, stale=True, refusal=None if new else _DELETED)
     answers = _answers(request, log, waits)
     # A client cannot send an edit past an open interrupt without cancelling that.
     resolves = any(resume.status == "resolved" for resume in request.resume or ())
