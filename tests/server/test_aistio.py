@@ -174,7 +174,7 @@ async def test_a_call_that_waits_has_no_result_and_a_restart_loses_nothing(plane
     async with plane.join(agent):
         await plane.until(lambda: len(plane.events) >= 7)
     assert plane.story == [*before, "tool_result refund refunded 5", "message Done."]
-    asked, settled = (plane.events[ID.encode(), seq] for seq in (4, 6))
+    asked, settled = (list(plane.events.values())[seq - 1] for seq in (4, 6))
     assert json.loads(asked[INPUT]) == {"cents": 5}
     assert json.loads(settled[META]) == {"toolCallId": wait.call_id, "status": "ok"}
     spent = (await agent.usage(**AT)).input_tokens
@@ -215,7 +215,7 @@ async def test_the_contract_shows_sessions_only_to_the_token(plane):
         client.headers = TOKEN
         await client.get("/api/sessions", 401)
         [listed] = (await client.get("/agentscope/sessions"))["sessions"]
-        assert (listed["id"], listed["phase"]) == (ID, "idle")
+        assert (listed["id"].rpartition(":")[0], listed["phase"]) == (ID, "idle")
         state = await client.get(f"{path}/state")
         assert await client.get(f"{path.replace(':', '%3A')}/state") == state
         assert [wait["toolName"] for wait in state["frameworkState"]["waits"]] == ["refund"]
@@ -226,9 +226,27 @@ async def test_the_contract_shows_sessions_only_to_the_token(plane):
         assert (await client.post(f"{path}/abort"))["result"] == {"cancelled": True}
         assert (await client.get(f"{path}/messages"))["total"] == page["total"] + 1
         await client.get(f"{path}/messages?limit=x", 400)
-        for stranger in ("a:b", "a", "~FF:b", ":"):
+        for stranger in ("a:b", "a", "~FF:b", ":", "::1", "a:~00:1", f"{ID}:", f"{ID}:1"):
             await client.get(f"/agentscope/sessions/{stranger}/state", 404)
     assert shop.ran == []
+
+
+async def test_a_session_with_the_name_of_a_deleted_one_is_another_session(plane):
+    agent = agent_of("Hello.", call("refund", cents=5), name="desk", tools=Shop().tools)
+    async with plane.join(agent) as client:
+        await agent.run("Hi", **AT)
+        await plane.until(lambda: len(plane.events) == 3)
+        await agent.erase_user(AT["user"])
+        await agent.run("Refund me", **AT)
+        await plane.until(lambda: len(plane.events) == 6)
+        old, new = (id.decode() for id, seq in plane.events if seq == 1)
+        assert plane.events[new.encode(), 2][CONTENT] == b"Refund me"
+
+        client.headers = TOKEN
+        assert [s["id"] for s in (await client.get("/agentscope/sessions"))["sessions"]] == [new]
+        await client.get(f"/agentscope/sessions/{old}/messages", 404)
+        await client.post(f"/agentscope/sessions/{old}/abort", status=404)
+        assert (await client.post(f"/agentscope/sessions/{new}/abort"))["result"]["cancelled"]
 
 
 async def test_an_abort_over_the_stream_cancels_the_turn(plane):

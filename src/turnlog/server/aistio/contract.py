@@ -78,7 +78,7 @@ class Contract:
     async def _sessions(self, request: Request) -> Json:
         found = await self._service.agent.sessions(limit=MAX_SESSIONS + 1)
         sessions = [
-            _summary(session_id(info.user, info.session), info.status == "running")
+            _summary(session_id(info.user, info.session, info.created_at), info.status == "running")
             | {"startedAt": _time(info.created_at), "lastActiveAt": _time(info.updated_at)}
             for info in found[:MAX_SESSIONS]
         ]
@@ -87,7 +87,7 @@ class Contract:
     async def _state(self, request: Request) -> Json:
         """The contract has no phase for a wait, so that is `idle`, with the waits as our own."""
         agent, id = self._service.agent, _id_in(request)
-        user, session, _ = key_of(id)
+        user, session, _ = await key_of(agent, id)
         turn = await agent.latest_turn(session, user=user)
         waits = [
             present(id=wait.id, toolName=wait.name, kind=wait.kind, role=wait.role)
@@ -106,7 +106,7 @@ class Contract:
 
     async def _messages(self, request: Request) -> Json:
         id = _id_in(request)
-        user, session, _ = key_of(id)
+        user, session, _ = await key_of(self._service.agent, id)
         try:
             page = convert(dict(request.query_params), _Page, strict=False)
         except ValidationError as error:
@@ -124,7 +124,7 @@ class Contract:
         }
 
     async def _abort(self, request: Request) -> Json:
-        user, session, _ = key_of(_id_in(request))
+        user, session, _ = await key_of(self._service.agent, _id_in(request))
         cancelled = await self._service.agent.cancel(session, user=user)
         turn = await self._service.agent.latest_turn(session, user=user)
         return {

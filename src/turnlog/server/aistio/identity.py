@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from urllib.parse import quote, unquote
 
-from turnlog import Key, UnknownSession
+from turnlog import Key, Sessions, UnknownSession
 
 TOKEN_HEADER = "x-builder-internal-token"
 RUNTIME, FRAMEWORK, CONTRACT_LEVEL = "custom", "turnlog", 2
@@ -21,15 +21,27 @@ class Identity:
     token: str = field(repr=False)
 
 
-def session_id(user: str, session: str) -> str:
-    """One name for both. The control plane puts it into paths as it is, so `~` stands for `%`."""
+def session_id(user: str, session: str, created_at: float) -> str:
+    """The control plane keeps a deleted session, so the time tells it from a later namesake."""
+    return f"{_joined(user, session)}:{round(created_at * 1e6):x}"
+
+
+async def id_of(sessions: Sessions, key: Key) -> str:
+    """The id of the session that has this key now."""
+    async with sessions._logs.reading(key) as log:
+        return session_id(key.user, key.session, log.state.created_at)
+
+
+async def key_of(sessions: Sessions, id: str) -> Key:
+    """The session that has this id. Without its time, an id means whichever has the name now."""
+    user, session, *_ = map(unquote, f"{id}:".replace("~", "%").split(":"))
+    key, name = Key(user, session), _joined(user, session)
+    if id == name or (id.startswith(f"{name}:") and id == await id_of(sessions, key)):
+        return key
+    raise UnknownSession(f"There is no session {id!r:.100}.")
+
+
+def _joined(user: str, session: str) -> str:
+    """The control plane puts an id into paths as it is, so `~` stands for `%`."""
     names = (quote(name, safe="").replace("~", "%7E") for name in (user, session))
     return ":".join(names).replace("%", "~")
-
-
-def key_of(id: str) -> Key:
-    """The session that has this name."""
-    user, _, session = map(unquote, id.replace("~", "%").partition(":"))
-    if session_id(user, session) != id:
-        raise UnknownSession(f"There is no session {id!r:.100}.")
-    return Key(user, session)

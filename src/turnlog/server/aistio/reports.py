@@ -3,9 +3,9 @@
 from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 
-from turnlog import Sessions, UnknownSession, Usage
+from turnlog import Key, Sessions, UnknownSession, Usage
 from turnlog import events as ev
-from turnlog.server.aistio.identity import session_id
+from turnlog.server.aistio.identity import id_of
 from turnlog.server.aistio.rows import Numbering, Row
 from turnlog.server.wire import Json
 from turnlog.session.text import to_json
@@ -22,7 +22,7 @@ class Reports:
 
     def __init__(self, sessions: Sessions) -> None:
         self._sessions = sessions
-        self._numberings: dict[tuple[str, str], Numbering] = {}
+        self._numberings: dict[str, Numbering] = {}
 
     async def of(self, batch: Sequence[ev.FeedEvent]) -> AsyncIterator[list[Json]]:
         """The events for a batch of the feed."""
@@ -30,7 +30,6 @@ class Reports:
         for event in batch:
             if isinstance(event, ev.Deleted):
                 spans.pop((event.user, event.session), None)
-                self._numberings.pop((event.user, event.session), None)
             elif isinstance(event, ev.DurableEvent):
                 first, _ = spans.get((event.user, event.session), (event.seq, 0))
                 spans[event.user, event.session] = first, event.seq
@@ -42,14 +41,14 @@ class Reports:
             yield events[start : start + MAX_EVENTS]
 
     async def _events(self, user: str, session: str, first: int, last: int) -> list[Json]:
-        numbering = self._numberings.pop((user, session), None)
+        id, events = await id_of(self._sessions, Key(user, session)), []
+        numbering = self._numberings.pop(id, None)
         if numbering is None or numbering.seq >= first:
             numbering = Numbering()
-        id, events = session_id(user, session), []
         for event in await self._sessions.events(session, user=user, after=numbering.seq):
             if event.seq <= last and (rows := numbering.apply(event)) and event.seq >= first:
                 events += [_event(id, *row) for row in rows]
-        self._numberings[user, session] = numbering
+        self._numberings[id] = numbering
         if len(self._numberings) > MAX_SESSIONS:
             del self._numberings[next(iter(self._numberings))]
         return events

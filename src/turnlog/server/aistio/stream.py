@@ -64,7 +64,7 @@ class Stream:
                 self._acks.put_nowait(message.event_ack)
             elif message.command.name == "abort":
                 with suppress(UnknownSession, InvalidInput):
-                    user, session, _ = key_of(message.command.session_id)
+                    user, session, _ = await key_of(self._sessions, message.command.session_id)
                     await self._sessions.cancel(session, user=user)
 
     async def _report(self) -> None:
