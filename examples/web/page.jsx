@@ -57,6 +57,7 @@ function Desk() {
 
 function Part({ part, answer, disabled }) {
   if (part.type === "text") return <p>{part.text}</p>;
+  if (part.type === "data-limit") return <p className="note">The desk has reached a limit.</p>;
   if (part.type === "data-wait" && part.data.status === "open" && !part.data.answerable)
     return <p className="note">Waiting for a {part.data.role ?? "colleague"}.</p>;
   const isQuestion = part.state === "input-available" && !part.providerExecuted;
@@ -80,7 +81,10 @@ function useLog(chat, isBusy) {
   useEffect(() => {
     if (!exists) return;
     const session = new EventSource(`/desk/api/sessions/${ID}/stream`);
-    session.onmessage = () => setNews((count) => count + 1);
+    const load = () => setNews((count) => count + 1);
+    session.onmessage = load;
+    // A deleted session ends its stream with an error, or refuses it. Other errors mend themselves.
+    session.onerror = ({ data }) => (data || session.readyState === session.CLOSED) && load();
     return () => session.close();
   }, [exists]);
 

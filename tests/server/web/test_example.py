@@ -14,6 +14,7 @@ from examples.web.server import HERE, site
 from tests.server.dictated import Dictated
 from tests.server.live import served
 from tests.server.web.node import PACKAGES, require_packages
+from turnlog import Message
 
 
 @pytest.fixture(scope="module")
@@ -97,3 +98,16 @@ async def test_a_reload_resumes_the_reply_and_stop_stops_it(visit):
     [session] = await desk.sessions()
     assert session.reason == "cancelled"
     await shows(page, "One, two")
+
+
+async def test_an_erased_conversation_leaves_the_page_and_the_next_one_is_followed(visit):
+    desk, _, page = visit
+    await say(page, "Show my bookings")
+    await shows(page, "TL200 is")
+    [session] = await desk.sessions()
+    await desk.erase_user(session.user)
+    await expect(page.locator(".user, .assistant")).to_have_count(0)
+    await say(page, "Show my bookings")
+    await shows(page, "TL200 is")
+    await desk.append(Message.assistant("Anything else?"), session="trip", user=session.user)
+    await shows(page, "Anything else?")
