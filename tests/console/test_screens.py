@@ -20,9 +20,9 @@ from tests.console.kit import (
     visit,
     waits,
 )
-from tests.kit import agent_of, held_before_building
+from tests.kit import Gate, agent_of, held_before_building
 from tests.server.live import served
-from turnlog import Agent, demo
+from turnlog import Agent, Price, demo
 from turnlog.demo.samples import add_samples
 from turnlog.feed.search import SEARCH
 from turnlog.models import OpenAIChat, Retry
@@ -90,6 +90,23 @@ async def test_each_chart_leads_to_what_is_behind_it(console, support):
         await expect(results(page).last.locator("a")).to_have_attribute(
             "href", f"#session={oldest.session}&user={oldest.user}"
         )
+
+
+async def test_a_cost_with_a_request_that_was_cut_off_is_a_lower_bound(console, shop):
+    gate = Gate()
+    agent = agent_of(call("lookup"), gate.line("Never"), tools=shop.tools)
+    agent.model.price = Price(input=1000, output=1000)
+    turn = await agent.start("Where?", session="s")
+    await gate.reached.wait()
+    await agent.cancel("s")
+    await turn.result()
+    async with console(agent, "#overview") as page:
+        await expect(page.locator(".figures")).to_contain_text("At least $")
+        chart = page.get_by_role("region", name="Cost")
+        await expect(chart).to_contain_text("requests cut off: 1")
+        await expect(chart.get_by_role("link", name="At least $")).to_have_count(1)
+        await visit(page, f"{SESSION}&turn=1")
+        await expect(page.locator(".inspector .figures")).to_contain_text("At least $")
 
 
 async def test_a_day_with_no_turns_has_no_time(console):

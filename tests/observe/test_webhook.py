@@ -47,6 +47,17 @@ async def test_a_wait_that_is_listed_again_keeps_its_id():
     assert (one["kind"], one["reason"]) == ("approval", "Refunds need a manager")
 
 
+async def test_the_end_of_a_turn_says_if_its_usage_is_a_lower_bound():
+    gate = Gate()
+    async with receiving() as receiver, hooked(receiver, "Hello", gate.line("Never")) as agent:
+        await agent.run("Hi", **S)
+        turn = await agent.start("Again", **S)
+        await gate.reached.wait()
+        await agent.cancel("s")
+        await turn.result()
+    assert [end.get("cut_off_requests") for end in receiver.of("turn_end")] == [None, 1]
+
+
 async def test_a_session_that_is_made_again_has_new_ids():
     async with receiving() as receiver, hooked(receiver, "a", "a") as agent:
         await agent.run("Hi", **S)

@@ -12,7 +12,7 @@ import { Badge } from "../ui/Badge";
 import { Figure } from "../ui/Figure";
 import { IconButton } from "../ui/Icon";
 import { Problem } from "../ui/Problem";
-import { clock, count, dollars, duration } from "../words/format";
+import { clock, count, duration, spending } from "../words/format";
 import { userName } from "../words/names";
 import { t } from "../words/translate";
 import { Request } from "./Request";
@@ -75,7 +75,7 @@ export function InspectorScreen({ where, turn }: { where: Where; turn: number })
 }
 
 function Totals({ timeline }: { timeline: Schemas["Timeline"] }) {
-  const { status, start, end, input_tokens, output_tokens, cost } = timeline;
+  const { status, start, end, input_tokens, output_tokens, cost, cut_off_requests } = timeline;
   return (
     <div class="figures">
       <Figure label={t("Outcome")} value={<Badge status={status} />} />
@@ -84,9 +84,7 @@ function Totals({ timeline }: { timeline: Schemas["Timeline"] }) {
         label={t("Tokens in and out")}
         value={`${count(input_tokens)} / ${count(output_tokens)}`}
       />
-      {me().operator && (
-        <Figure label={t("Cost")} value={cost === null ? t("Unknown") : dollars(cost)} />
-      )}
+      {me().operator && <Figure label={t("Cost")} value={spending(cost, !cut_off_requests)} />}
     </div>
   );
 }

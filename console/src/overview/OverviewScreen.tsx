@@ -12,7 +12,7 @@ import { whenBuilt } from "../state/indexes";
 import { Figure } from "../ui/Figure";
 import { Loading } from "../ui/Loading";
 import { Problem } from "../ui/Problem";
-import { DAY, count, dollars, duration, isoDay, shortDay } from "../words/format";
+import { DAY, count, duration, isoDay, shortDay, spending } from "../words/format";
 import { statusName } from "../words/names";
 import { t } from "../words/translate";
 import { type Bar, Bars, Columns } from "./charts";
@@ -54,14 +54,15 @@ export function OverviewScreen({ filters }: { filters: Partial<Record<string, st
   );
 }
 
+const costOf = (row: Row) => spending(row.known_cost, row.cost !== null && !row.cut_off_requests);
+
 function Totals({ total }: { total: Row }) {
-  const { turns, latency_p50, cost, known_cost, ratings_up, ratings_down } = total;
-  const atLeast = known_cost ? t("At least {0}", dollars(known_cost)) : t("Unknown");
+  const { turns, latency_p50, ratings_up, ratings_down } = total;
   return (
     <div class="figures">
       <Figure label={t("Turns")} value={count(turns)} />
       <Figure label={t("Median time")} value={latency_p50 === null ? "–" : duration(latency_p50)} />
-      <Figure label={t("Cost")} value={cost === null ? atLeast : dollars(cost)} />
+      <Figure label={t("Cost")} value={costOf(total)} />
       <Figure
         label={t("Good and bad ratings")}
         value={`${count(ratings_up)} / ${count(ratings_down)}`}
@@ -76,7 +77,7 @@ function Charts(props: { days: string[]; daily: Schemas["Report"]; tools: Schema
   const rows = new Map(daily.rows.map((row) => [row.group.day, row]));
   const series = (
     read: (row: Row) => number | null,
-    write: (n: number) => string,
+    write: (n: number, row: Row) => string,
     status: string,
   ) =>
     days.map((day): Bar => {
@@ -86,7 +87,7 @@ function Charts(props: { days: string[]; daily: Schemas["Report"]; tools: Schema
       return {
         label: shortDay(day),
         value: value ?? 0,
-        text: value === null ? t("no turns") : write(value),
+        text: row && value !== null ? write(value, row) : t("no turns"),
         href,
         status,
       };
@@ -111,7 +112,11 @@ function Charts(props: { days: string[]; daily: Schemas["Report"]; tools: Schema
       status: "error",
     }));
 
-  const unpriced = daily.total.unpriced_requests;
+  const { unpriced_requests, cut_off_requests } = daily.total;
+  const gaps = [
+    unpriced_requests && t("requests with no price: {0}", count(unpriced_requests)),
+    cut_off_requests && t("requests cut off: {0}", count(cut_off_requests)),
+  ];
   return (
     <div class="charts">
       <Columns title={t("Turns")} note={t("per day")} bars={series((r) => r.turns, count, "ok")} />
@@ -124,8 +129,12 @@ function Charts(props: { days: string[]; daily: Schemas["Report"]; tools: Schema
       <Bars title={t("Failing tools")} bars={failing} />
       <Columns
         title={t("Cost")}
-        note={unpriced ? t("requests with no price: {0}", count(unpriced)) : t("per day")}
-        bars={series((row) => row.known_cost, dollars, "ok")}
+        note={gaps.filter(Boolean).join(" · ") || t("per day")}
+        bars={series(
+          (row) => row.known_cost,
+          (_, row) => costOf(row),
+          "ok",
+        )}
       />
       <Ages />
     </div>

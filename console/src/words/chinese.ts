@@ -140,6 +140,7 @@ export const CHINESE = {
   "Reminder: {0} is still waiting": "提醒：{0} 仍在等待",
   Remove: "移除",
   "Reply in the agent’s place": "代替智能体回复",
+  "requests cut off: {0}": "{0} 个请求被中断",
   "requests with no price: {0}": "{0} 个请求没有价格",
   Result: "结果",
   "Role: {0}": "角色：{0}",

@@ -25,6 +25,12 @@ export function dollars(amount: number): string {
   return `$${amount.toLocaleString(language, options)}`;
 }
 
+/** A cost of which a part may be missing, since a request had no price or was cut off. */
+export function spending(known: number | null, isWhole: boolean): string {
+  if (known !== null && isWhole) return dollars(known);
+  return known ? t("At least {0}", dollars(known)) : t("Unknown");
+}
+
 export function duration(seconds: number): string {
   if (seconds < 0.001) return "<1 ms";
   if (seconds < 0.9995) return `${Math.round(seconds * 1000)} ms`;

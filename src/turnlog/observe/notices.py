@@ -129,6 +129,8 @@ def _fact(item: c.Item) -> tuple[str, Json] | None:
         case c.EndItem(result=ended):
             ending = {"turn": ended.turn, "status": ended.reason, "stop_reason": ended.stop_reason}
             ending |= _cited(ended.sources)
+            if cut_off := ended.usage.cut_off_requests:
+                ending["cut_off_requests"] = cut_off
             return "turn_end", ending | {"usage": msgspec.structs.asdict(ended.usage.tokens)}
         case c.StartItem() | c.SummaryItem():
             return None

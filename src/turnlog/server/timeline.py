@@ -42,6 +42,7 @@ class Timeline(Struct):
     """One of a session's `turns`. `status` is `running`, `suspended`, or why it ended.
 
     Tokens and `cost` include the sub-agents'. `cost` is null if any request has no known price.
+    They are a lower bound if the turn has ended or waits with `cut_off_requests` above 0.
     """
 
     turn: int
@@ -52,6 +53,7 @@ class Timeline(Struct):
     input_tokens: int
     output_tokens: int
     cost: float | None
+    cut_off_requests: int
     spans: list[Span]
 
 
@@ -66,6 +68,7 @@ async def timeline_of(sessions: Sessions, view: View, key: Key, turn: int | None
     else:
         status, end = latest.status, max(await sessions.now(), items[-1].at)
     spans = await _Spans(sessions, view, key, end).within(items, turn, items[0].at, end)
+    result = last.result if isinstance(last, c.EndItem) else latest.result
     answered = [span for span in spans if span.usage]
     costs = [span.cost for span in answered]
     return Timeline(
@@ -73,6 +76,7 @@ async def timeline_of(sessions: Sessions, view: View, key: Key, turn: int | None
         input_tokens=sum(span.usage.input_tokens for span in answered if span.usage),
         output_tokens=sum(span.usage.output_tokens for span in answered if span.usage),
         cost=sum(filter(None, costs)) if costs and None not in costs else None,
+        cut_off_requests=result.usage.cut_off_requests if result else 0,
         spans=spans,
     )  # fmt: skip
 
