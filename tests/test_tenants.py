@@ -107,6 +107,21 @@ async def test_each_tenants_user_has_a_budget():
     assert (await agent.scoped(GLOBEX).run("Hi " * 50, **MEI)).reason == "completed"
 
 
+@pytest.mark.parametrize("tenants", [[None], ["acme"], ["acme", "globex"]])
+async def test_pruning_notes_gives_no_budget_back(tenants):
+    agent = Agent(priced(), middleware=[Budget(0.0005, per="user")], store="memory://")
+    desks = [agent.scoped({"tenant": name}) if name else agent for name in tenants]
+    for desk in desks:
+        reasons = [(await desk.run("Hi " * 50, user="mei")).reason for _ in range(40)]
+        assert (reasons[0], reasons[-1]) == ("completed", "limit")
+    await agent.prune(0, notes=True)
+    assert await agent.sessions() == []
+    for desk in desks:
+        assert (await desk.run("Hi " * 50, user="mei")).reason == "limit"
+        await desk.erase_user("mei")
+        assert (await desk.run("Hi " * 50, user="mei")).reason == "completed"
+
+
 async def test_guards_and_sub_agents_know_the_tenant():
     seen = []
 

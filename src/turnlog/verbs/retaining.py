@@ -73,14 +73,21 @@ class Retaining(Privacy):
         return False
 
     async def _forget_with(self, info: SessionInfo) -> None:
-        """Delete the notes that no other session of the user's has any use for."""
-        if await self._is_last(info, {}):
-            await self._forget(info.user, whole=True)
-            return
-        for log in await user_logs.listed(self.store, info.user):
-            is_its_own = self._reaches(log) and log.tenant.items() <= info.labels.items()
-            if is_its_own and await self._is_last(info, log.tenant):
-                await self.store.delete(log.key(info.user))
+        """Delete the notes that no other session of the user's has any use for.
+
+        The user's other logs stay. A budget's account, for one, must outlast their sessions.
+        """
+        user, is_last = info.user, await self._is_last(info, {})
+        logs = await user_logs.listed(self.store, user)
+        for log in logs:
+            if log.part == "notes" and self._reaches(log):
+                is_its_own = log.tenant.items() <= info.labels.items()
+                if is_last or (is_its_own and await self._is_last(info, log.tenant)):
+                    await self.store.delete(log.key(user))
+        if is_last:
+            await self.store.delete(Key.of_user(user, "notes"))
+            if not any([(await self.store.read(log.key(user), 0, 0)).version for log in logs]):
+                await user_logs.drop_list(self.store, user)
 
     async def _is_last(self, info: SessionInfo, labels: dict[str, str]) -> bool:
         """Whether the user has no session with these labels but this one."""
