@@ -109,5 +109,6 @@ async def test_an_erased_conversation_leaves_the_page_and_the_next_one_is_follow
     await expect(page.locator(".user, .assistant")).to_have_count(0)
     await say(page, "Show my bookings")
     await shows(page, "TL200 is")
+    await expect(page.get_by_role("button", name="Send")).to_be_enabled()
     await desk.append(Message.assistant("Anything else?"), session="trip", user=session.user)
     await shows(page, "Anything else?")

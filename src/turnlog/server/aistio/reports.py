@@ -41,11 +41,14 @@ class Reports:
             yield events[start : start + MAX_EVENTS]
 
     async def _events(self, user: str, session: str, first: int, last: int) -> list[Json]:
-        id, events = await id_of(self._sessions, Key(user, session)), []
+        id = await id_of(self._sessions, key := Key(user, session))
         numbering = self._numberings.pop(id, None)
         if numbering is None or numbering.seq >= first:
             numbering = Numbering()
-        for event in await self._sessions.events(session, user=user, after=numbering.seq):
+        logged, events = await self._sessions.events(session, user=user, after=numbering.seq), []
+        if await id_of(self._sessions, key) != id:  # it was begun anew, and the feed will say so
+            return []
+        for event in logged:
             if event.seq <= last and (rows := numbering.apply(event)) and event.seq >= first:
                 events += [_event(id, *row) for row in rows]
         self._numberings[id] = numbering
