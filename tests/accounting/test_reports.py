@@ -315,3 +315,19 @@ def test_the_commands_add_up_a_session_and_say_what_was_cut_off():
     assert spent("--label", "tenant:acme") == spent("--until", "1d") == (0, 0, 0)
     table = CliRunner().invoke(main, ["report"])
     assert "$0.2000 + ?" in table.stdout and "cut off" in table.stderr
+
+
+async def test_a_turn_that_is_stopped_in_its_first_request_counts_under_that_model():
+    asked = asyncio.Event()
+
+    async def never(request):
+        asked.set()
+        await asyncio.Event().wait()
+
+    agent = agent_with(dime(never))
+    running = await agent.start("Hi", **S)
+    await asked.wait()
+    await agent.cancel("s")
+    await running.result()
+    rows = (await agent.report("model")).rows
+    assert [(row.group, row.turns) for row in rows] == [({"model": "own:dime"}, 1)]

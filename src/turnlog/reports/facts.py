@@ -74,7 +74,7 @@ class FactReader(Struct, omit_defaults=True):
         turn: The id of the latest turn's fact; none if a fork has only inherited that turn.
         running_since: When its latest run began, until that ends.
         seconds: How long its ended runs took. Time spent suspended is left out.
-        model: The one that replied last.
+        model: The one that replied last, or else the first that was asked.
     """
 
     created_at: float = 0.0
@@ -105,7 +105,8 @@ class FactReader(Struct, omit_defaults=True):
             reply = entry.message if isinstance(entry, e.Replied) else None
             for number, charge in enumerate(e.charges_of(entry)):
                 yield from _request(_id(*place, reply and reply.id, number), entry.at, charge)
-                self.model = _short(charge.model) if reply else self.model
+                if reply or (charge.purpose == "step" and not self.model):
+                    self.model = _short(charge.model)
 
     def _turn(self, id: str, entry: e.Began | e.Resumed | e.Ended) -> Iterator[Fact]:
         if isinstance(entry, e.Ended):
