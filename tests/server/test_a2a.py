@@ -18,6 +18,7 @@ from tests.server.dictated import Dictated
 from tests.server.live import by_header, served
 from turnlog import Context, Gate, Media, Middleware, ModelError, Redact, tool
 from turnlog.server import Caller, Limits, Policy, create_app
+from turnlog.server.a2a.context import Context as A2AContext
 from turnlog.testing import call
 
 ON = {"a2a": True}
@@ -125,6 +126,36 @@ async def test_a_context_is_a_session_and_a_task_is_a_turn(serve, peer_of):
     assert (await peer.get(first, history_length=1))["history"] == stored["history"][-1:]
     assert "history" not in await peer.get(first, history_length=0)
     assert (await agent.latest_turn(first["contextId"], user="mei")).number == 2
+
+
+async def test_a_context_that_is_begun_anew_has_other_task_ids(serve, peer_of):
+    agent, client = await serve("Old.", "New.", "Later.", app=ON)
+    peer = await peer_of(client)
+    old = await peer.send("Hello", contextId="s")
+    await agent.delete("s", user="mei")
+    new = await peer.send("Hello", contextId="s")
+    with pytest.raises(errors.TaskNotFoundError):
+        await peer.get(old)
+    await agent.append(*map(str, range(600)), **AT)  # so that its beginning is not in its tail
+    later = await peer.send("And now?", contextId="s")
+    assert [reply(await peer.get(task)) for task in (new, later)] == ["New.", "Later."]
+    assert [task["id"] for task in (await peer.list())["tasks"]] == [later["id"], new["id"]]
+
+
+async def test_a_task_keeps_its_id_if_another_request_has_just_begun_its_context(
+    serve, peer_of, monkeypatch
+):
+    agent, client = await serve("First.", "Second.", app=ON)
+    read = A2AContext.read
+
+    async def overtaken(context):
+        monkeypatch.undo()
+        await read(context)
+        await agent.run("Hello", **AT)
+
+    monkeypatch.setattr(A2AContext, "read", overtaken)
+    peer = await peer_of(client)
+    assert reply(await peer.get(await peer.send("Me too", contextId="s"))) == "Second."
 
 
 async def test_files_and_a_typed_output_are_artifacts_if_the_policy_shows_them(serve, peer_of):
@@ -408,7 +439,7 @@ async def test_each_mistake_has_the_protocols_own_error_and_stores_nothing(serve
         ({"message": message({"raw": "eA==", "mediaType": "application/x-odd"})}, -32005),
     ]
     by_id = "GetTask", "CancelTask", "SubscribeToTask"
-    strangers = ["none", "cw.1", "_w.1", "AA.1", "A.1", id + "0"]
+    strangers = ["none", "cw.0.1", "_w.0.1", "AA.0.1", "A.0.1", id + "0"]
     for method, params, code in [
         *((m, *send) for m in ("SendMessage", "SendStreamingMessage") for send in sends),
         *((m, {"id": x}, -32001) for m in by_id for x in strangers),

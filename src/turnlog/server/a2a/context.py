@@ -35,7 +35,16 @@ class Context:
         async with self.connection.reading():
             self.log, self.head, self.turn = await read_until(self.service.agent, self.key, enough)
         self.view = self.view.during(self.turn.operator)
-        self.tasks = Tasks(self.key.session, self.view, self.log.events)
+        began_at = await self.beginning(self.log.events[0]) if self.log.events else None
+        self.tasks = Tasks(self.key.session, self.view, self.log.events, began_at)
+
+    async def beginning(self, earliest: ev.DurableEvent) -> float:
+        """The time of the session's first event, given the earliest one that is known."""
+        if earliest.seq == ev.SEQ_STRIDE:
+            return earliest.at
+        return (await self.service.agent.events(self.key.session, user=self.key.user, limit=1))[
+            0
+        ].at
 
     async def task(self, turn: int) -> Task | None:
         """Read the log back to this turn."""

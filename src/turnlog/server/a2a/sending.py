@@ -132,6 +132,7 @@ class Sending:
                 async for batch in batches:
                     if is_queued := isinstance(batch[0], ev.QueuedEvent) and not batch[0].seq:
                         break
+                    await _note_beginning(context, batch)
                     yield [each for event in batch for each in self._take(event, context, live)]
         except HTTPError:
             if not (self.task and self.task.is_over):  # if it is, its status has told of this
@@ -192,6 +193,15 @@ class Sending:
                 yield batch
         if task.turn not in context.tasks and (taker := self._had_it(context, None)):
             self.task = taker
+
+
+async def _note_beginning(context: Context, batch: Sequence[ev.Event]) -> None:
+    """A context that was read as empty may have been begun by another request meanwhile."""
+    for event in batch:
+        if context.tasks.began_at is not None:
+            return
+        if isinstance(event, ev.DurableEvent) and event.seq:
+            context.tasks.began_at = await context.beginning(event)
 
 
 def _context_for(message_id: str, caller: Caller) -> str:

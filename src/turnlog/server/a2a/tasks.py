@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from functools import cached_property
 from typing import Any
 
 from turnlog import Answer, Media, Message, Pending, Provide, Result
@@ -30,14 +29,15 @@ _STATES: dict[str, State] = {
 }
 
 
-def task_id(session: str, turn: int) -> str:
-    """A task's id names its session, so that any replica can find it."""
-    return f"{urlsafe_b64encode(session.encode()).decode().rstrip('=')}.{turn}"
+def task_id(session: str, began_at: float, turn: int) -> str:
+    """It names the session, for any replica to find; and its beginning, as names are used again."""
+    name = urlsafe_b64encode(session.encode()).decode().rstrip("=")
+    return f"{name}.{round(began_at * 1e6):x}.{turn}"
 
 
 def place_of(id: str) -> tuple[str, int]:
     """The session and the turn that a task's id names."""
-    if found := re.fullmatch(r"([\w-]+)\.([1-9]\d{0,8})", id, re.ASCII):
+    if found := re.fullmatch(r"([\w-]+)\.[\w-]+\.([1-9]\d{0,8})", id, re.ASCII):
         with suppress(ValueError):
             return urlsafe_b64decode(found[1] + "==").decode(), int(found[2])
     raise not_found(id)
@@ -57,6 +57,7 @@ class Task:
         waits: Its waits by their ids, each in its latest state.
     """
 
+    id: str
     session: str
     turn: int
     view: View
@@ -66,10 +67,6 @@ class Task:
     messages: dict[str, Message] = field(default_factory=dict)
     artifacts: dict[str, Json] = field(default_factory=dict)
     waits: dict[str, WaitItem] = field(default_factory=dict)
-
-    @cached_property
-    def id(self) -> str:
-        return task_id(self.session, self.turn)
 
     @property
     def is_over(self) -> bool:
@@ -152,11 +149,21 @@ class Task:
 
 
 class Tasks(dict[int, Task]):
-    """A session's tasks by turn, folded from its events as they are in the log."""
+    """A session's tasks by turn, folded from its events as they are in the log.
 
-    def __init__(self, session: str, view: View, events: Iterable[ev.Durable] = ()) -> None:
+    Attributes:
+        began_at: The time of the session's first event. Unless given, that is the first to come.
+    """
+
+    def __init__(
+        self,
+        session: str,
+        view: View,
+        events: Iterable[ev.Durable] = (),
+        began_at: float | None = None,
+    ) -> None:
         self._session, self._view, self._projection = session, view, Projection()
-        self._latest = 0
+        self._latest, self.began_at = 0, began_at
         for event in events:
             self.apply(event)
 
@@ -167,6 +174,8 @@ class Tasks(dict[int, Task]):
 
     def apply(self, event: ev.Durable) -> None:
         """Take in the next event."""
+        if self.began_at is None:
+            self.began_at = event.at
         if isinstance(event, ev.QueuedEvent) and event.message.role == "user":
             self._task(self._latest + 1, event.at).messages[event.message.id] = event.message
         if isinstance(event, ev.AnswerEvent) and (said := _said_in(event.answer)) and self.current:
@@ -192,7 +201,8 @@ class Tasks(dict[int, Task]):
         return self.get(item.turn or self._latest)
 
     def _task(self, turn: int, at: float) -> Task:
-        return self.setdefault(turn, Task(self._session, turn, self._view, at))
+        id = task_id(self._session, self.began_at or 0.0, turn)
+        return self.setdefault(turn, Task(id, self._session, turn, self._view, at))
 
 
 def message_json(id: str, parts: list[Json], context: str, **fields: Any) -> Json:
