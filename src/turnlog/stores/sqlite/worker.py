@@ -29,6 +29,7 @@ _RETRY_SECONDS = 0.001
 _POLL_SECONDS = 0.05
 _BUSY_SECONDS = 0.008
 _IDLE_SECONDS = 15
+_IN_A_PASS = 8
 _NO_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN)
 
 
@@ -301,8 +302,11 @@ def _finish(jobs: list[_Job]) -> None:
         call_on(loop, _resolve, finished)
 
 
-def _resolve(jobs: list[_Job]) -> None:
-    for job in jobs:
+def _resolve(jobs: list[_Job], start: int = 0) -> None:
+    """A few in each pass of the loop, which a crowd that went on all at once would stall."""
+    if (end := start + _IN_A_PASS) < len(jobs):
+        asyncio.get_running_loop().call_soon(_resolve, jobs, end)
+    for job in jobs[start:end]:
         if job.future.cancelled():
             continue
         if job.error is None:
