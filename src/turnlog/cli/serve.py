@@ -1,6 +1,7 @@
 """`turnlog serve`: an agent on uvicorn."""
 
 import asyncio
+import gc
 import signal
 import socket
 from urllib.parse import quote
@@ -89,6 +90,7 @@ def serve(
         click.echo(f"Serving {agent.name} at {url}")
         if browse:
             click.launch(url + (f"#token={quote(token, safe='')}" if token else ""))
+        gc.freeze()  # or each full collection would stall the loop to walk all that is imported
         server.run([sock])
 
 

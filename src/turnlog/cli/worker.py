@@ -1,6 +1,7 @@
 """`turnlog worker`: run an agent's turns for Temporal."""
 
 import asyncio
+import gc
 import logging
 import signal
 import sys
@@ -98,6 +99,7 @@ async def _work(
     stops = (signal.SIGINT, signal.SIGTERM)
     for number in stops:
         signal.signal(number, lambda *_: loop.call_soon_threadsafe(stop.set))
+    gc.freeze()  # or each full collection would stall the loop to walk all that is imported
     async with running_worker(agent, client, **options) as running:
         click.echo(f"Working on the task queue {running.task_queue!r} at {address}.", err=True)
         await stop.wait()
