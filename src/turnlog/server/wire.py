@@ -16,6 +16,11 @@ def present(**fields: Any) -> Json:
     return {name: value for name, value in fields.items() if value is not None}
 
 
+def time_mark(at: float) -> str:
+    """A time as part of an id, which keeps a session's ids apart from a deleted namesake's."""
+    return f"{round(at * 1e6):x}"
+
+
 def frame(type: str, **fields: Any) -> bytes:
     """One event."""
     event = {"type": type}

@@ -1,7 +1,6 @@
 """How much of a log one reading gives."""
 
-from collections.abc import Iterable, Iterator
-from io import BytesIO
+from collections.abc import Iterable
 
 from turnlog.errors import StoreError
 from turnlog.stores.protocol import Key, Page, Store
@@ -24,11 +23,6 @@ def page_of(rows: Iterable[tuple[int, bytes]], after: int, last: int) -> list[by
         if size >= PAGE_BYTES:
             return entries
     return entries + [b""] * (last - after - len(entries))
-
-
-def split(joined: bytes, sizes: Iterable[int]) -> Iterator[bytes]:
-    """The pieces of these sizes, which lie end to end."""
-    return map(BytesIO(joined).read, sizes)
 
 
 async def read_range(store: Store, key: Key, after: int, limit: int) -> Page:

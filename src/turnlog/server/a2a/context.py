@@ -42,9 +42,8 @@ class Context:
         """The time of the session's first event, given the earliest one that is known."""
         if earliest.seq == ev.SEQ_STRIDE:
             return earliest.at
-        return (await self.service.agent.events(self.key.session, user=self.key.user, limit=1))[
-            0
-        ].at
+        first, *_ = await self.service.agent.events(self.key.session, user=self.key.user, limit=1)
+        return first.at
 
     async def task(self, turn: int) -> Task | None:
         """Read the log back to this turn."""

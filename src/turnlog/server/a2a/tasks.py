@@ -14,7 +14,7 @@ from turnlog.server.a2a.errors import Code, refusal
 from turnlog.server.a2a.request import State
 from turnlog.server.errors import HTTPError
 from turnlog.server.policy import View
-from turnlog.server.wire import Json, present
+from turnlog.server.wire import Json, present, time_mark
 from turnlog.session.conversation import CallItem, Item, MessageItem, Projection, WaitItem, is_news
 from turnlog.session.text import to_json
 
@@ -32,7 +32,7 @@ _STATES: dict[str, State] = {
 def task_id(session: str, began_at: float, turn: int) -> str:
     """It names the session, for any replica to find; and its beginning, as names are used again."""
     name = urlsafe_b64encode(session.encode()).decode().rstrip("=")
-    return f"{name}.{round(began_at * 1e6):x}.{turn}"
+    return f"{name}.{time_mark(began_at)}.{turn}"
 
 
 def place_of(id: str) -> tuple[str, int]:
@@ -201,8 +201,10 @@ class Tasks(dict[int, Task]):
         return self.get(item.turn or self._latest)
 
     def _task(self, turn: int, at: float) -> Task:
-        id = task_id(self._session, self.began_at or 0.0, turn)
-        return self.setdefault(turn, Task(id, self._session, turn, self._view, at))
+        if turn not in self:
+            id = task_id(self._session, self.began_at or 0.0, turn)
+            self[turn] = Task(id, self._session, turn, self._view, at)
+        return self[turn]
 
 
 def message_json(id: str, parts: list[Json], context: str, **fields: Any) -> Json:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from turnlog import Media, Message, Text
 from turnlog.server.ai_sdk import parts
 from turnlog.server.policy import View
-from turnlog.server.wire import Json, present
+from turnlog.server.wire import Json, present, time_mark
 from turnlog.session.conversation import (
     CallItem,
     EndItem,
@@ -24,7 +24,7 @@ def reply_after(seq: int, at: float) -> str:
     A client overwrites the message that has a new reply's id. The time keeps this one apart from
     the replies of a deleted session of the same name, which a page may still show.
     """
-    return f"reply:{seq}:{round(at * 1e6):x}"
+    return f"reply:{seq}:{time_mark(at)}"
 
 
 class Part(NamedTuple):

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from urllib.parse import quote, unquote
 
 from turnlog import Key, Sessions, UnknownSession
+from turnlog.server.wire import time_mark
 
 TOKEN_HEADER = "x-builder-internal-token"
 RUNTIME, FRAMEWORK, CONTRACT_LEVEL = "custom", "turnlog", 2
@@ -23,7 +24,7 @@ class Identity:
 
 def session_id(user: str, session: str, created_at: float) -> str:
     """The control plane keeps a deleted session, so the time tells it from a later namesake."""
-    return f"{_joined(user, session)}:{round(created_at * 1e6):x}"
+    return f"{_joined(user, session)}:{time_mark(created_at)}"
 
 
 async def id_of(sessions: Sessions, key: Key) -> str:

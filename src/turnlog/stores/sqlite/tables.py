@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping
 from contextlib import closing
+from io import BytesIO
 from itertools import islice
 from sqlite3 import Connection
 
@@ -11,7 +12,7 @@ import msgspec
 from turnlog.stores import listing
 from turnlog.stores.fencing import refusal
 from turnlog.stores.keys import label_ids
-from turnlog.stores.pages import SMALL_ENTRY, page_of, split
+from turnlog.stores.pages import SMALL_ENTRY, page_of
 from turnlog.stores.protocol import INBOX, Batch, Page, Query
 
 _SPAN = 1 << 32
@@ -79,7 +80,7 @@ def read_many(db: Connection, logs: list[tuple[str, str, int]], limit: int) -> l
     sizes = msgspec.json.decode(listed)
     if len(sizes) != sum(end - start for start, end in spans) or sum(sizes) != len(joined):
         return [read(db, *log, limit) for log in logs]  # an entry is missing or damaged
-    pieces, pages = split(joined, sizes), []
+    pieces, pages = map(BytesIO(joined).read, sizes), []
     for log, (_, log_id, version), (start, end) in zip(logs, heads, spans, strict=True):
         entries = [*islice(pieces, end - start)]  # a large one is empty here
         pages.append(Page(log_id, version, entries) if all(entries) else read(db, *log, limit))
