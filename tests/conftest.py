@@ -32,6 +32,8 @@ def pytest_configure():
     # A shell's background job ignores SIGINT, and so would every process that a test starts.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     os.environ["OTEL_INSTRUMENTATION_A2A_SDK_ENABLED"] = "false"
+    # Or gRPC restarts its poller in each forked child, and may abort one that has yet to `exec`.
+    os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "false"
 
 
 def pytest_unconfigure():
