@@ -39,6 +39,36 @@ async def test_no_cache_is_trusted_after_a_lagging_replica_is_promoted(primary, 
         assert await texts(b) == [*expected, "Yes."]
 
 
+async def test_a_background_sub_agent_whose_start_was_lost_runs_no_tool(primary, connect, shop):
+    asked, replaced = asyncio.Event(), asyncio.Event()
+
+    async def once_replaced(request):
+        asked.set()
+        await replaced.wait()
+        return call("lookup")
+
+    with ExitStack() as stack:
+        relay = stack.enter_context(Relay(primary.empty_store()))
+        store = connect(relay.url)
+        store.watch = lambda key, changed: lambda: None  # as while it has yet to subscribe again
+        await Sessions(store).append("First", session="s")
+        replica = stack.enter_context(primary.replica())
+        replica.promote()
+        clerk = agent_of(once_replaced, "Found", name="clerk", tools=shop.tools)
+        tools = [clerk.as_tool(background=True)]
+        async with agent_of(call("clerk", task="x"), "Begun", tools=tools, store=store) as agent:
+            await agent.run("Go", session="s")
+            await asked.wait()
+            [id] = [event.id for event in await agent.events("s") if event.type == "deferred"]
+            page = await store.read(KEY.sibling(id), 0, 100)
+            primary.kill()
+            relay.redirect(replica.port)
+            # Its own log is whole, as if it had been written only after the failover.
+            await connect(relay.url).append(KEY.sibling(id), Batch(page.log_id, 0, page.entries))
+            replaced.set()
+        assert (await texts(agent), shop.ran) == (["First"], [])
+
+
 async def roll_back(store, count):
     """Take the latest entries off the session's own log, and leave its other parts."""
     page, parts = await store.read(KEY, 0, 10_000), KEY.sibling("snapshot")

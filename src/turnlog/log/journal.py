@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Awaitable, Callable, Collection, Iterable
 from dataclasses import replace
+from typing import TypeVar
 
 from turnlog import vitals
 from turnlog.backoff import pauses
@@ -28,6 +29,8 @@ from turnlog.session.labels import UNRESOLVED, Labels, changes
 from turnlog.stores.pages import read_range
 from turnlog.stores.protocol import Batch, Key, SessionInfo, SessionStatus
 
+T = TypeVar("T")
+
 logger = logging.getLogger("turnlog")
 
 RELIST_SECONDS = 1.0  # a running turn's index row changes only in its time
@@ -44,7 +47,11 @@ class Journal:
         inbox_version: As of the latest round trip, if the store told it.
         on_outage: If set, an append that holds the work of tools is never given up. This is told
             once its retries have gone on for `retry_seconds`.
+        fence: Under a background call's lease, the store checks only the version of a sub-agent's
+            log. This is then awaited after each append, and raises `Conflict` to stop the writer.
     """
+
+    fence: Callable[[], Awaitable[None]] | None = None
 
     def __init__(
         self, lease: Lease, key: Key, log: Folded, cache: Cache, retry_seconds: float
@@ -56,7 +63,6 @@ class Journal:
         self.on_outage: Callable[[StoreError], object] | None = None
         self.closed = False
         self._cache, self._retry_seconds = cache, retry_seconds
-        # Under a background call's lease, a sub-agent's log is fenced by its version alone.
         self._owner = lease.owner if lease.key.session == key.session else None
         self._committed = log.state.version
         self._staged: list[tuple[e.Entry, bytes]] = []
@@ -170,6 +176,8 @@ class Journal:
                 raise
             except Exception as error:
                 self.inbox_version = await self._retry(batch, error, self._holds_work(staged))
+            if self.fence:
+                await self.insist(self.fence)
         except BaseException as error:  # nothing may follow a write that may be missing
             self._staged[:0], cut_off = staged, StoreError("A write was cut off.")
             if mail is None or not isinstance(error, Conflict):
@@ -204,20 +212,26 @@ class Journal:
     async def child(self, call_id: str) -> "Journal":
         """Open the log of the sub-agent that runs for this call, under the same lease."""
         key = self.key.sibling(call_id)
-        cached, wait = self._cache.take(key), self.patience(holds_work=True)
+
+        async def read() -> Folded:
+            cached = self._cache.take(key)
+            page = await self.store.read(key, *tail_of(cached))
+            return await catch_up(self.store, key, cached, page)
+
+        child = Journal(self.lease, key, await self.insist(read), self._cache, self._retry_seconds)
+        child.on_outage, child.fence = self.on_outage, self.fence
+        return child
+
+    async def insist(self, request: Callable[[], Awaitable[T]]) -> T:
+        """Make a request until the store answers, since giving up would cut off running calls."""
+        wait = self._patience(holds_work=True)
         while True:
             try:
-                page = await self.store.read(key, *tail_of(cached))
-                log = await catch_up(self.store, key, cached, page)
-                break
+                return await request()
             except (Conflict, UnreadableLog):
                 raise
-            except StoreError as error:  # to give up would cut off the calls that run beside it
-                cached = None
+            except StoreError as error:
                 await wait(error)
-        child = Journal(self.lease, key, log, self._cache, self._retry_seconds)
-        child.on_outage = self.on_outage
-        return child
 
     async def close(self) -> None:
         """Stop writing, and drop what is still staged. The session's own log frees the lease."""
@@ -255,7 +269,7 @@ class Journal:
 
     async def _retry(self, batch: Batch, error: Exception, holds_work: bool) -> int | None:
         """Go on with an append that has failed once, without ever doubling it."""
-        wait = self.patience(holds_work)
+        wait = self._patience(holds_work)
         while True:
             try:
                 if isinstance(error, Conflict):
@@ -270,7 +284,7 @@ class Journal:
             except Exception as failure:
                 error = failure
 
-    def patience(self, holds_work: bool) -> Callable[[Exception], Awaitable[None]]:
+    def _patience(self, holds_work: bool) -> Callable[[Exception], Awaitable[None]]:
         """What to await after each failure: it pauses, or raises when it is time to give up."""
         deadline, waits = time.monotonic() + self._retry_seconds, pauses(*RETRY_PAUSES)
 

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable
 
 from turnlog.backoff import pauses
-from turnlog.errors import InvalidInput, StoreError, UnknownSession
+from turnlog.errors import Conflict, InvalidInput, StoreError, UnknownSession
 from turnlog.log.cache import Folded
 from turnlog.log.journal import Journal
 from turnlog.log.lease import Lease, next_change, watching
@@ -27,6 +27,8 @@ from turnlog.session.state import Call
 from turnlog.session.steps import CRASH, cut_off
 
 logger = logging.getLogger("turnlog")
+
+_WITHDRAWN = "The background call was cancelled or taken over."
 
 
 class Job(Control):
@@ -92,7 +94,7 @@ class Job(Control):
     async def open_child(self, call_id: str) -> Writer:
         logs = self._scope.logs
         above = Journal(self._lease, self._scope.key, Folded(""), logs.cache, logs.retry_seconds)
-        above.on_outage = lambda error: self._strand()
+        above.on_outage, above.fence = lambda error: self._strand(), self._fence
         return Writer(logs, await above.child(call_id))
 
     def fail(self, error: StoreError) -> None:
@@ -159,7 +161,7 @@ class Job(Control):
     async def _record(self, entry: e.Entry) -> None:
         async with self._in_order:
             if not (await self._tell([entry]) or await self._is_still_ours()):
-                self.fail(StoreError("The background call was cancelled or taken over."))
+                self.fail(StoreError(_WITHDRAWN))
                 await asyncio.Future()  # until `_main` cancels the work
             if isinstance(entry, e.Started | e.Stepped):
                 apply(self._state, entry)
@@ -184,20 +186,30 @@ class Job(Control):
             self._is_telling = False
         return False
 
+    async def _fence(self) -> None:
+        """Stop a sub-agent whose call a failover has lost: nobody would hear what it does."""
+        if not await self._is_ours():
+            raise Conflict(_WITHDRAWN)
+
+    async def _is_ours(self) -> bool:
+        try:
+            async with self._scope.logs.reading(self._scope.key) as log:
+                self._state.values = log.state.values.copy()
+                if self._values is not None and not self._is_telling:
+                    self._values.take_in(self._state.values)
+                call = log.state.background.get(self._call.id)
+                return call is not None and call.epoch == self._call.epoch
+        except UnknownSession:
+            return False
+
     async def _is_still_ours(self) -> bool:
-        for pause in pauses(0.05, 2.0):
+        """`_is_ours`, however long the store is away."""
+        waits = pauses(0.05, 2.0)
+        while True:
             try:
-                async with self._scope.logs.reading(self._scope.key) as log:
-                    self._state.values = log.state.values.copy()
-                    if self._values is not None and not self._is_telling:
-                        self._values.take_in(self._state.values)
-                    call = log.state.background.get(self._call.id)
-                    return call is not None and call.epoch == self._call.epoch
-            except UnknownSession:
-                break
+                return await self._is_ours()
             except StoreError:
-                await asyncio.sleep(pause)
-        return False
+                await asyncio.sleep(next(waits))
 
     async def _watch(self) -> None:
         """Return when the call has been cancelled or taken over, or its session deleted."""

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from copy import copy
 from functools import partial
 
-from turnlog.errors import Conflict, StoreError
+from turnlog.errors import StoreError
 from turnlog.log.lease import Lease
 from turnlog.log.logs import Logs
 from turnlog.runtime import call_leases, setup
@@ -52,16 +52,9 @@ class Jobs:
 
     async def _lease_of(self, call: Call) -> Lease:
         """A worker that died before it had stored anything may still have it."""
-        logs, wait = self._scope.logs, self._writer.journal.patience(holds_work=True)
-        while True:
-            try:
-                seconds = HANDOVER_SECONDS + logs.lease_seconds
-                lease = await call_leases.acquire(logs, call.id, seconds)
-                break
-            except Conflict:
-                raise
-            except StoreError as error:  # to give up would cut off the calls that run beside it
-                await wait(error)
+        logs = self._scope.logs
+        acquire = partial(call_leases.acquire, logs, call.id, HANDOVER_SECONDS + logs.lease_seconds)
+        lease = await self._writer.journal.insist(acquire)
         if lease is None:
             raise StoreError(f"Another worker holds the lease of the call {call.id}.")
         return lease
