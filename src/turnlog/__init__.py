@@ -19,7 +19,7 @@ from turnlog.errors import (
     UnknownSession,
     WrongKey,
 )
-from turnlog.log.requests import LoggedRequest
+from turnlog.models.logged import LoggedRequest
 from turnlog.models.protocol import Model, Reply, Request, Settings, ToolSpec
 from turnlog.redaction import Redact
 from turnlog.reports.rows import Report, ReportRow

@@ -34,6 +34,16 @@ def ending(result):
     return result.reason, result.stop_reason
 
 
+def counting(model, count):
+    """A script of functions cannot count by itself."""
+
+    async def count_tokens(request):
+        return count(request)
+
+    model.count_tokens = count_tokens
+    return model
+
+
 async def completed(agent, times, **where):
     return sum([(await agent.run("Hi", **where)).reason == "completed" for _ in range(times)])
 
@@ -179,7 +189,9 @@ def fail():
 async def test_a_failed_request_costs_nothing_and_a_cancelled_one_its_input():
     gate, by_input = Gate(), Price(100, 0)
     script = [ModelError("down")] * 2 + [gate.line("Hi")]
-    agent = agent_with(model(*script, price=by_input), Budget(0.15, per="user"))
+    agent = agent_with(
+        counting(model(*script, price=by_input), lambda _: 1000), Budget(0.15, "user")
+    )
     turn = await agent.start("word " * 800, **S)  # a thousand tokens, and so ten cents
     await gate.reached.wait()
     await agent.cancel("s")
@@ -311,6 +323,26 @@ async def test_a_long_reply_is_cut_off_where_the_money_ends(dollars, names):
     assert await texts(agent) == ["Hi", "So it began."]
 
 
+@pytest.mark.parametrize(
+    "extra", [{"max_completion_tokens": 9000}, {"generationConfig": {"maxOutputTokens": 9000}}]
+)
+async def test_a_limit_in_extra_must_fit_too(extra):
+    for dollars, turns in (0.05, 0), (0.1, 1):
+        agent = agent_with(talker(50), Budget(dollars), settings=Settings(extra=extra))
+        assert await completed(agent, 1) == turns
+
+
+async def test_a_script_counts_what_it_will_report():
+    for tokens, reason in (400, "completed"), (600, "limit"):
+        scripted = model(then=reply("OK", usage=Usage(tokens, 1)), price=Price(100, 0))
+        assert (await agent_with(scripted, Budget(0.05)).run("word " * 200)).reason == reason
+
+
+async def test_a_count_that_raises_lets_nothing_through():
+    broken = counting(reader(4), lambda _: 1 / 0)
+    assert ending(await agent_with(broken, Budget(0.05)).run("word " * 200)) == LIMIT
+
+
 async def test_long_replies_at_once_cannot_pass_it_together():
     agent = agent_with(talker(100_000), Budget(2.5, per="user"))
     await asyncio.gather(*(agent.run("Hi") for _ in range(12)))
@@ -344,15 +376,18 @@ async def test_replies_that_a_provider_does_not_count_are_estimated():
     assert 1 <= await completed(agent, 20) <= 5
 
 
-def reader(bytes_per_token, price=Price(100, 0), wait=asyncio.sleep):  # noqa: B008
+def reader(bytes_per_token, price=Price(100, 0), wait=asyncio.sleep, counts=False):  # noqa: B008
     """It is paid for its input, which its tokenizer cuts so finely."""
+
+    def count(request):
+        return sum(len(message.text.encode()) for message in request.messages) // bytes_per_token
 
     async def read(request):
         await wait(0.01)
-        size = sum(len(message.text.encode()) for message in request.messages)
-        return reply("OK", usage=Usage(size // bytes_per_token, 1, 0, size // bytes_per_token))
+        return reply("OK", usage=Usage(count(request), 1, 0, count(request)))
 
-    return model(id="own:reader", price=price, then=read)
+    scripted = model(id="own:reader", price=price, then=read)
+    return counting(scripted, count) if counts else scripted
 
 
 @pytest.mark.parametrize("text", ["word" * 250, "7" * 1000, "🦆" * 250], ids=list("abc"))
@@ -386,7 +421,7 @@ async def test_documents_at_once_cannot_pass_it_together():
     agent = agent_with(model(price=Price(2, 0), then=read), Budget(0.5, per="user"))
     document = Media("application/pdf", url="https://example.com/a.pdf")
     await asyncio.gather(*(agent.run(Message.user("Read", document)) for _ in range(12)))
-    assert (await agent.usage()).requests == 3  # only the last, which nothing can bound, passes it
+    assert (await agent.usage()).requests == 2
 
 
 async def test_a_turn_waits_for_money_that_is_only_reserved():
@@ -414,6 +449,22 @@ async def test_a_reply_counts_though_its_guard_fails():
         await agent.run("Hi", **S)
     after = agent_with(dime(), Budget(0.35), settings=DIME, store=agent.store)
     assert await completed(after, 3, **S) == 2
+
+
+async def test_a_middleware_within_it_cannot_spend_what_its_request_has_reserved():
+    class Asks(Middleware):
+        hold, innermost = None, ("on_model_call",)
+
+        async def on_model_call(self, ctx, request, next):
+            if request.purpose == "step":
+                await ask(ctx, request.model, "check")
+            return await next(request)
+
+    agent = agent_with(dime(then=Reply.of("word" * 100)), Budget(0.15), Asks())
+    assert ending(await agent.run("Hi")) == LIMIT
+    assert not agent.model.requests
+    agent = agent_with(dime(), Budget(200), Asks())
+    assert await completed(agent, 1) == 1
 
 
 async def test_a_request_that_another_budget_refuses_costs_nothing():
@@ -460,11 +511,12 @@ async def test_a_reply_that_is_cancelled_costs_what_it_had_streamed():
 async def test_the_request_of_a_worker_that_died_costs_its_input(window):
     store, gate, budget = Clock(), Gate(), Budget(0.15, per="user", window=window)
     process, text = Process(store), "word " * 800  # a thousand tokens, and so ten cents
-    worker = agent_with(reader(4, wait=lambda _: gate.hold()), budget, store=process)
+    slow = reader(4, wait=lambda _: gate.hold(), counts=True)
+    worker = agent_with(slow, budget, store=process)
     await worker.start(text)
     await gate.reached.wait()
     process._check = fail
-    other = agent_with(reader(4), budget, store=store)
+    other = agent_with(reader(4, counts=True), budget, store=store)
     for _ in range(2):  # while its reservation is kept, and after a checkpoint has dropped that
         store.now += 3000
         assert await completed(other, 40) == 40

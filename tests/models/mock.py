@@ -12,6 +12,9 @@ too: give those `provider.env`, and name the model "openai:any" or "dashscope:qw
 
 A request that breaks the vendor's rules gets a 400, and fails the test when the block ends. Set
 `provider.host` to a provider's name to add that host's own rules.
+
+Requests to count tokens are kept apart, in `provider.counts`. They get `provider.count`: a number,
+a `Fail` or a `Raw`.
 """
 
 import json
@@ -48,6 +51,13 @@ _ENDINGS = {
     "messages": "anthropic",
     "streamRawPredict": "anthropic",
     "converse-stream": "bedrock",
+}
+_COUNT_FIELDS = {
+    "count_tokens": "input_tokens",
+    "input_tokens": "input_tokens",
+    "rawPredict": "input_tokens",
+    "countTokens": "totalTokens",
+    "count-tokens": "inputTokens",
 }
 
 
@@ -109,6 +119,8 @@ class MockProvider:
         self.default = default
         self.host = None
         self.requests: list[Received] = []
+        self.counts: list[Received] = []
+        self.count = Fail(404)
         self.refusals: list[str] = []
         self.stopping = threading.Event()
         self._lock = threading.Lock()
@@ -153,6 +165,9 @@ class MockProvider:
         with self._lock:
             number = len(self.requests)
             request = Received(number, path, headers, raw, json.loads(raw), port, time.monotonic())
+            if name := _COUNT_FIELDS.get(re.split("[/:]", path)[-1]):
+                self.counts.append(request)
+                return Fail(200, {name: self.count}) if type(self.count) is int else self.count
             self.requests.append(request)
             try:
                 enforce(request)

@@ -12,10 +12,12 @@ from types import UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 import botocore.session
+from anthropic.types.message_count_tokens_params import MessageCountTokensParams
 from anthropic.types.message_create_params import MessageCreateParamsStreaming
 from botocore.validate import validate_parameters
 from google.genai import types as google
 from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming
+from openai.types.responses.input_token_count_params import InputTokenCountParams
 from openai.types.responses.response_create_params import ResponseCreateParamsStreaming
 from typing_extensions import NotRequired, Required, get_type_hints, is_typeddict  # noqa: UP035
 
@@ -44,18 +46,37 @@ def validate(request):
                 body["model"] = request.model
             _check(body, MessageCreateParamsStreaming, "body")
         case "gemini":
-            for key, value in body.items():
-                for item in value if isinstance(value, list) else [value]:
-                    _GEMINI[key].model_validate_json(json.dumps(item))
+            _check_gemini(body)
         case "bedrock":
-            validate_parameters(body | {"modelId": request.model}, _converse_stream())
-            _check_strings(body, _converse_stream())
+            validate_parameters(body | {"modelId": request.model}, _bedrock("ConverseStream"))
+            _check_strings(body, _bedrock("ConverseStream"))
+
+
+def validate_count(protocol, request):
+    body = json.loads(request.raw)
+    match protocol:
+        case "responses":
+            _check(body, InputTokenCountParams, "body")
+        case "anthropic":
+            _check(body, MessageCountTokensParams, "body")
+        case "gemini":
+            [whole] = body.values()
+            _need(whole.pop("model") == f"models/{request.model}", "model's name", "body")
+            _check_gemini(body["generateContentRequest"])
+        case "bedrock":
+            validate_parameters(body | {"modelId": request.model}, _bedrock("CountTokens"))
+
+
+def _check_gemini(body):
+    for key, value in body.items():
+        for item in value if isinstance(value, list) else [value]:
+            _GEMINI[key].model_validate_json(json.dumps(item))
 
 
 @cache
-def _converse_stream():
+def _bedrock(operation):
     service = botocore.session.Session().get_service_model("bedrock-runtime")
-    return service.operation_model("ConverseStream").input_shape
+    return service.operation_model(operation).input_shape
 
 
 def _check_strings(value, shape):

@@ -1,83 +1,156 @@
-"""How many tokens a request's input can have, known before its provider has counted them."""
+"""How many tokens a request's input can have at most, known before the request is made."""
 
-import re
+import logging
+import math
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from typing import Any, NamedTuple
 
 import msgspec
 
-from turnlog import Media, Message, Request, Text, Thinking, ToolCall, ToolResult, result_text
-from turnlog.harness.tokens import (
-    BLOCK_TOKENS,
-    MEDIA_TOKENS,
-    attached_text,
-    message_tokens,
-    preamble_tokens,
-    tool_text,
+from turnlog import (
+    Context,
+    LoggedRequest,
+    Media,
+    Message,
+    Request,
+    Text,
+    Thinking,
+    ToolCall,
+    ToolResult,
+    result_text,
 )
+from turnlog.harness.capping import settings_of
+from turnlog.harness.tokens import attached_text, message_tokens, preamble_tokens, tool_text
+
+logger = logging.getLogger("turnlog")
 
 TEMPLATE_TOKENS = 100  # that a provider puts around a prompt
 TOOL_TEMPLATE_TOKENS = 1000  # with which it teaches the use of tools
 MARKS_TOKENS = 50  # around a block or a tool: a role, a call's id, a file's name
 IMAGE_TOKENS = 50_000  # providers scale a larger one down
-WINDOW_TOKENS = 2_000_000  # a document or a recording can fill the longest context
+WINDOW_TOKENS = 2_000_000  # for a model whose context window is not known
+SHORT_PROMPT = 1000  # a shorter one's count gets the margin of this one's
 
-# Seldom more than one token: a syllable, two other letters, or a Chinese character.
-_PIECE = re.compile(
-    r" ?(?:[B-DF-HJ-NP-TV-Z]?[b-df-hj-np-tv-z]{0,2}[aeiouy]{1,2}[b-df-hj-np-tv-z]{0,2}"
-    r"|[A-Za-z][a-z]?|[\u0400-\u04ff\u3000-\u30ff\u4e00-\u9fff])"
+# The fields with which a provider adds input of its own: by its tools, or from what it has stored.
+_ADDS_INPUT = (
+    *("tools", "mcp_servers", "plugins", "web_search_options", "enable_search", "data_sources"),
+    *("search_parameters", "previous_response_id", "conversation", "prompt", "cachedContent"),
 )
 
-Part = str | Media
+
+class _Counted(NamedTuple):
+    """An earlier request, with its provider's count and our estimate for its messages."""
+
+    preamble: tuple[str, ...] = ()
+    messages: Sequence[Message] = ()
+    tokens: int = 0
+    usual: int = 0
+    has_media: bool = False
 
 
 class InputSize:
     """Of a request that goes on from its session's last one, only what is new is looked at.
 
     Attributes:
+        most: An upper bound, which `measure` may lower.
         usual: An estimate for ordinary prose.
+        counted: The provider's count of it or of its start, or 0.
         has_media: Whether it has any attachment, whose size says nothing of other requests.
+        is_measured: Nothing more can be learnt of it.
+        is_exact: The provider has counted all of it.
     """
 
-    usual: int
-    has_media: bool
-    _counted: int
+    most: int
+    is_exact = False
 
-    def __init__(self, request: Request) -> None:
-        self._request, self._memo_key = request, (InputSize, request.model.id, request.purpose)
-        self._prompt = [request.system, tuple(request.tools), *request.messages]
-        earlier, counted, usual, has_media = request.memo.get(self._memo_key, ((), 0, 0, False))
-        if counted and earlier == self._prompt[: len(earlier)]:
-            self._new: Sequence[Message] = request.messages[len(earlier) - 2 :]
-            self._counted, preamble, self._template = counted, [], 0
-        else:
-            self._new, self._counted = request.messages, 0
-            preamble = [request.system, *map(tool_text, request.tools)]
-            self._template = TOOL_TEMPLATE_TOKENS if request.tools else TEMPLATE_TOKENS
-            usual, has_media = 1 + preamble_tokens(request), False
-        self._parts: list[Part] = [*preamble, *_parts(self._new)]
-        self.usual = usual + sum(map(message_tokens, self._new))
-        self.has_media = has_media or any(isinstance(part, Media) for part in self._parts)
+    def __init__(self, ctx: Context, request: Request) -> None:
+        self._ctx, self._request = ctx, request
+        self._memo_key = InputSize, request.model.id, request.purpose
+        self._extra = settings_of(request).extra
+        self._preamble, self._messages = _preamble(request, self._extra), list(request.messages)
+        self.is_measured = self._is_open_ended = _adds_input(self._extra)
+        self._go_on_from(request.memo.get(self._memo_key, _Counted()))
 
-    def remember(self, counted: int) -> None:
-        """Keep the provider's count of it, for the next request."""
-        self._request.memo[self._memo_key] = self._prompt, counted, self.usual, self.has_media
+    def is_like(self, other: "InputSize") -> bool:
+        """Whether the two are of one prompt, for one model."""
+        mine = self._memo_key, self._preamble, self._messages
+        return mine == (other._memo_key, other._preamble, other._messages)
 
-    @cached_property
-    def most(self) -> int:
-        """An upper bound. No token is shorter than a byte."""
-        blocks = (block for message in self._new for block in message.content)
-        hidden = [opaque for block in blocks if (opaque := getattr(block, "opaque", None))]
-        known = self._counted + self._template + sum(map(len, map(msgspec.json.encode, hidden)))
-        return known + sum(MARKS_TOKENS + _most(part) for part in self._parts)
+    def remember(self, tokens: int) -> None:
+        """Keep the count that its reply gave, for the next request."""
+        counted = _Counted(self._preamble, self._messages, tokens, self._usual, self.has_media)
+        self._request.memo[self._memo_key] = counted
 
-    @cached_property
-    def likely(self) -> int:
-        """A cautious estimate, which holds for digits, codes and emoji as well as for prose."""
-        return self._counted + sum(BLOCK_TOKENS + _likely(part) for part in self._parts)
+    async def measure(self) -> None:
+        """Ask the model for a count, or else look in the log for that of an earlier request."""
+        self.is_measured, request = True, self._request
+        try:
+            tokens = await request.model.count_tokens(request)
+        except Exception:
+            logger.exception("%s failed to count tokens.", request.model.id)
+            tokens = None
+        if tokens:
+            margin = math.ceil(request.model.count_margin * max(tokens, SHORT_PROMPT))
+            extra = _bytes(str(self._extra)) if self._extra else 0  # a count may leave these out
+            self.most = max(tokens, min(self.most, tokens + margin + extra))
+            self.counted, self.is_exact = tokens, True
+        elif not self.counted and (earlier := await _last_logged(self._ctx, request)):
+            request.memo[self._memo_key] = earlier
+            self._go_on_from(earlier)
+
+    def _go_on_from(self, earlier: _Counted) -> None:
+        request, messages = self._request, self._messages
+        if not earlier.tokens or earlier.messages != messages[: len(earlier.messages)]:
+            earlier = _Counted()
+        new = messages[len(earlier.messages) :]
+        parts = list(_parts(new))
+        media = [part for part in parts if isinstance(part, Media)]
+        texts = [part for part in parts if isinstance(part, str)]
+        most = earlier.tokens + MARKS_TOKENS * len(media)
+        if earlier.preamble == self._preamble:
+            most += _hidden(new)
+        else:  # it decides which of the model's old thoughts go back to it
+            texts += filter(None, self._preamble)
+            most += _hidden(messages) + (TOOL_TEMPLATE_TOKENS if request.tools else TEMPLATE_TOKENS)
+        most += sum(MARKS_TOKENS + _bytes(text) for text in texts)  # no token is under a byte
+        if media or self._is_open_ended:
+            # A listed window may be out of date, so it never overrules the length of the text.
+            window = max(request.model.context_window or WINDOW_TOKENS, most)
+            are_images = all(each.mime_type.startswith("image/") for each in media)
+            is_bounded = are_images and not self._is_open_ended
+            most = min(most + IMAGE_TOKENS * len(media), window) if is_bounded else window
+        self.most, self.counted = most, earlier.tokens
+        self._usual = earlier.usual + sum(map(message_tokens, new))
+        self.usual = 1 + preamble_tokens(request) + self._usual
+        self.has_media = earlier.has_media or bool(media)
 
 
-def _parts(messages: Sequence[Message]) -> Iterator[Part]:
+async def _last_logged(ctx: Context, request: Request) -> _Counted | None:
+    """The session's latest step, if this model counted it and the log has it as it was sent."""
+    last = await ctx.last_request() if request.purpose == "step" else None
+    if not last or last.model != request.model.id or last.changed or last.added:
+        return None
+    return _Counted(
+        _preamble(last, last.settings.extra),
+        last.messages,
+        last.usage.input_tokens,
+        sum(map(message_tokens, last.messages)),
+        any(isinstance(part, Media) for part in _parts(last.messages)),
+    )
+
+
+def _preamble(request: Request | LoggedRequest, extra: dict[str, Any]) -> tuple[str, ...]:
+    return request.system, str(extra or ""), *map(tool_text, request.tools)
+
+
+def _adds_input(fields: dict[str, Any]) -> bool:
+    inner = fields.get("toolConfig")  # where Bedrock has its tools
+    return any(fields.get(name) not in (None, False, []) for name in _ADDS_INPUT) or (
+        isinstance(inner, dict) and _adds_input(inner)
+    )
+
+
+def _parts(messages: Sequence[Message]) -> Iterator[str | Media]:
     for block in (block for message in messages for block in message.content):
         match block:
             case Text() | Thinking():
@@ -91,14 +164,12 @@ def _parts(messages: Sequence[Message]) -> Iterator[Part]:
                 yield attached_text(block) or block
 
 
-def _most(part: Part) -> int:
-    if isinstance(part, str):
-        return len(part.encode(errors="replace"))
-    return IMAGE_TOKENS if part.mime_type.startswith("image/") else WINDOW_TOKENS
+def _hidden(messages: Sequence[Message]) -> int:
+    """The bytes that only the provider can read, such as encrypted reasoning."""
+    blocks = (block for message in messages for block in message.content)
+    hidden = filter(None, (getattr(block, "opaque", None) for block in blocks))
+    return sum(map(len, map(msgspec.json.encode, hidden)))
 
 
-def _likely(part: Part) -> int:
-    if isinstance(part, Media):
-        return MEDIA_TOKENS
-    rest, pieces = _PIECE.subn("", part)
-    return pieces + _most(rest)
+def _bytes(text: str) -> int:
+    return len(text.encode(errors="replace"))

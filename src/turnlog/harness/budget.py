@@ -8,6 +8,7 @@ from functools import partial
 from hashlib import blake2b
 
 from turnlog import Context, InvalidInput, InvalidSetup, Key, Middleware, Next, Reply, Request
+from turnlog.harness.bounds import InputSize
 from turnlog.harness.capping import own_limit
 from turnlog.harness.claim import Claim
 from turnlog.harness.ledger import Ledger
@@ -77,7 +78,10 @@ class Budget(Middleware):
         twins = [each for each in enclosing if each.request.messages is request.messages]
         limit = own_limit(twins[0].request if twins else request)
         ledger, refuse = Ledger.at(ctx.store, key, self.window), partial(ctx.limit, self.name)
-        claim = Claim(ledger, self.dollars, self.lease_seconds, request, limit, refuse)
+        size = InputSize(ctx, request)
+        if twins and twins[-1].size.is_like(size):  # so that it is counted only once
+            size = twins[-1].size
+        claim = Claim(ledger, self.dollars, self.lease_seconds, request, size, limit, refuse)
         same = [each for each in twins if each.is_held and each.ledger is ledger]
         if claim.is_free or (same and same[0].dollars <= self.dollars):
             return await next(request)
@@ -89,7 +93,7 @@ class Budget(Middleware):
         try:
             # A middleware that asks a model before it calls `next` must not wait for itself.
             may_wait = all(each.is_sent or each in twins for each in enclosing)
-            if not await claim.try_to_reserve(minds_others=may_wait):
+            if not await claim.try_to_reserve(may_wait=may_wait):
                 await _wait_in_order(claim, twins)
             caps = (each.cap for each in (*twins, claim) if each.cap)
             return await claim.send(min(caps, default=None), next)

@@ -1,8 +1,10 @@
 """Putting a limit on a reply's length, without knowing the longest that its model allows."""
 
 import re
+from collections.abc import Iterator
+from typing import Any
 
-from turnlog import ModelError, Next, Reply, Request
+from turnlog import ModelError, Next, Reply, Request, Settings
 
 LONGEST_REPLY = 128_000  # tokens that a request with no limit is taken to be able to get
 LONG_REPLY = 32_000  # the highest cap, since providers count it against their rate limits
@@ -12,14 +14,29 @@ SHORTEST_REPLY = 16  # OpenAI takes no lower limit
 _NAMES_THE_LIMIT = re.compile(
     r"max\w*tokens|(output|completion|maximum) tokens|in the (output|completion)", re.IGNORECASE
 )
+_IS_THE_LIMIT = re.compile(r"max_?(output_?|completion_)?tokens", re.IGNORECASE).fullmatch
 
 _highest: dict[str, int] = {}  # by the ids of the models that have refused a higher cap
 
 
-def own_limit(request: Request) -> int | None:
-    """The `max_tokens` of a request, or else of its model."""
+def settings_of(request: Request) -> Settings:
+    """A request's settings, with its model's defaults."""
     defaults = getattr(request.model, "settings", None)
-    return request.settings.max_tokens or getattr(defaults, "max_tokens", None)
+    return defaults | request.settings if isinstance(defaults, Settings) else request.settings
+
+
+def own_limit(request: Request) -> int | None:
+    """The `max_tokens` of a request or its model, or the field of `extra` that overrides it."""
+    settings = settings_of(request)
+    return max([settings.max_tokens or 0, *_limits_in(settings.extra)]) or None
+
+
+def _limits_in(fields: dict[str, Any]) -> Iterator[int]:
+    for name, value in fields.items():
+        if name in ("generationConfig", "inferenceConfig") and isinstance(value, dict):
+            yield from _limits_in(value)
+        elif type(value) is int and _IS_THE_LIMIT(name):
+            yield value
 
 
 async def send_capped(request: Request, cap: int, next: Next[Request, Reply]) -> Reply:

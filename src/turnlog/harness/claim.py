@@ -32,11 +32,16 @@ SETTLE_TRIES = 60
 _POLL_SECONDS = 0.05  # while other requests hold what is left of a budget
 
 
+class _InDoubt(Exception):
+    """Only the bound on its input stands in a request's way, and that may yet be lowered."""
+
+
 class Claim:
     """The money for one request.
 
     Args:
         dollars: The budget.
+        size: That of its input.
         limit: The `max_tokens` that the request had before any budget gave it one.
         refuse: Ends the turn at this budget's limit.
 
@@ -54,29 +59,34 @@ class Claim:
         dollars: float,
         lease_seconds: float,
         request: Request,
+        size: InputSize,
         limit: int | None,
         refuse: Callable[[], NoReturn],
     ) -> None:
-        self.ledger, self.dollars, self.request = ledger, dollars, request
+        self.ledger, self.dollars, self.request, self.size = ledger, dollars, request, size
         self.over = asyncio.Event()
         self._lease_seconds, self._limit, self._refuse = lease_seconds, limit, refuse
-        self._id, self._cost, self._size = os.urandom(8).hex(), 0.0, InputSize(request)
+        self._id, self._cost = os.urandom(8).hex(), 0.0
         self._excess: float | None = None
-        self._usual_input = self._price(Usage(self._size.usual))
-        self._most_input = self._dearest(most := self._size.most)
-        output = self._price(Usage(most, LONG_REPLY)) - self._price(Usage(most))
-        self._per_token = output / LONG_REPLY
-        self.is_free = not (self._most_input or output)
+        self._set_prices()
+        self.is_free = not (self._most_input or self._per_token)
 
     # Reserving
 
-    async def try_to_reserve(self, *, minds_others: bool = True) -> bool:
+    async def try_to_reserve(self, *, may_wait: bool = True) -> bool:
         """Set aside the most that it can cost, unless other requests may need that money.
 
         Raises:
-            LimitReached: What has been spent leaves no room for it.
+            LimitReached: What has been spent leaves no room for it. If it may not wait, what is
+                reserved counts as spent.
         """
-        self.is_held = await self.ledger.change(partial(self._reserved, minds_others))
+        decide = partial(self._reserved, may_wait)
+        try:
+            self.is_held = await self.ledger.change(decide)
+        except _InDoubt:
+            await self.size.measure()
+            self._set_prices()
+            self.is_held = await self.ledger.change(decide)
         return self.is_held
 
     async def reserve(self) -> None:
@@ -89,32 +99,47 @@ class Claim:
         self.is_held = False
         await self.ledger.change(self._settled)
 
-    def _reserved(self, minds_others: bool, balance: Balance, now: float) -> Change | None:
-        left = self.dollars - balance.total(now)
+    def _reserved(self, may_wait: bool, balance: Balance, now: float) -> Change | None:
+        left, others = self.dollars - balance.total(now), balance.reserved(now)
         like_the_last = self._usual_input + balance.excess if left < self.dollars else 0.0
-        if _exceeds(like_the_last, left) or not self._fits(left):
+        if not may_wait:
+            left, others = left - others, 0.0
+        if _exceeds(like_the_last, left):
             self._refuse()
-        others = balance.reserved(now) if minds_others else 0.0
+        self._check_fits(left)
         wanted = max(like_the_last, self._most(self._limit or LONG_REPLY))
         if others and _exceeds(wanted, left - others):
             return None
         self.cap = None if self._limit else self._cap_within(left - others)
         ceiling = max(like_the_last, self._most(self._limit or self.cap or LONGEST_REPLY))
-        return Change(self._id, Reservation(self._usual_input, ceiling, now + self._lease_seconds))
+        return Change(self._id, Reservation(self._estimate(0), ceiling, now + self._lease_seconds))
 
-    def _fits(self, dollars: float) -> bool:
-        """Whether these dollars pay for it: for certain, or else by a cautious estimate."""
-        for_input = dollars - (self._limit or SHORTEST_REPLY) * self._per_token
-        return not (_exceeds(self._most_input, for_input) and _exceeds(self._likely(), for_input))
+    def _check_fits(self, dollars: float) -> None:
+        """Refuse it unless these dollars are certain to pay for it."""
+        shortest = self._limit or SHORTEST_REPLY
+        fits = not _exceeds(self._most(shortest), dollars)
+        might_fit = not _exceeds(self._usual_input + shortest * self._per_token, dollars)
+        # A count is also worth its time if doubt would take over half of the room for the reply.
+        half = min((dollars - self._usual_input) / 2, LONG_REPLY * self._per_token)
+        is_cramped = not self._limit and _exceeds(self._most_input + half, dollars)
+        if might_fit and (is_cramped or not fits) and not self.size.is_measured:
+            raise _InDoubt
+        if fits:
+            return
+        if might_fit and not self.size.is_exact:
+            logger.warning(
+                "A budget refused a request that might have fitted the $%.6f left: %s gave no "
+                "count of all its input, which could be up to %d tokens.",
+                *(dollars, self.request.model.id, self.size.most),
+            )
+        self._refuse()
 
     def _cap_within(self, dollars: float) -> int | None:
         """The longest reply that these dollars pay for, or `None` if they pay for any."""
         if not self._per_token or self._most(LONGEST_REPLY) <= dollars:
             return None
-        left = dollars - self._most_input
-        if left < self._most_input:  # doubt about the input takes no more than half of the rest
-            left = max(left, (dollars - self._likely()) / 2)
-        return min(max(int(left / self._per_token), SHORTEST_REPLY), LONG_REPLY)
+        longest = int((dollars - self._most_input) / self._per_token)
+        return min(max(longest, SHORTEST_REPLY), LONG_REPLY)
 
     # Sending
 
@@ -141,7 +166,7 @@ class Claim:
                 cost = max(cost, self._estimate(tokens("".join(heard.pieces))))
             self._cost += cost
             raise
-        self._size.remember(reply.usage.input_tokens)
+        self.size.remember(reply.usage.input_tokens)
         self._count(reply)
         return reply
 
@@ -149,7 +174,7 @@ class Claim:
         if (cost := self.request.model.cost(reply.usage)) is None:
             cost = self._estimate(message_tokens(Message("assistant", reply.content)))
         self._cost += cost
-        self._excess = None if self._size.has_media else max(cost - self._usual_input, 0.0)
+        self._excess = None if self.size.has_media else max(cost - self._usual_input, 0.0)
         self.over.set()
 
     # Settling
@@ -186,19 +211,21 @@ class Claim:
 
     # Prices
 
+    def _set_prices(self) -> None:
+        size, most = self.size, self.size.most
+        self._usual_input, plain = self._price(Usage(size.usual)), self._price(Usage(most))
+        self._most_input = max(plain, self._price(Usage(most, cache_write_tokens=most)))
+        self._per_token = (self._price(Usage(most, LONG_REPLY)) - plain) / LONG_REPLY
+
     def _most(self, output_tokens: int) -> float:
         """What the request can cost, with a reply of this length."""
         return self._most_input + output_tokens * self._per_token
 
     def _estimate(self, output_tokens: int) -> float:
-        return self._usual_input + output_tokens * self._per_token
-
-    def _likely(self) -> float:
-        return self._dearest(self._size.likely)
-
-    def _dearest(self, size: int) -> float:
-        """What so much input can cost. Writing it to a cache may cost extra."""
-        return max(self._price(Usage(size)), self._price(Usage(size, cache_write_tokens=size)))
+        """What it is taken to have cost, if its provider never says."""
+        size = self.size
+        paid = self._price(Usage(size.counted)) if size.counted > size.usual else self._usual_input
+        return paid + output_tokens * self._per_token
 
     def _price(self, usage: Usage) -> float:
         model = self.request.model

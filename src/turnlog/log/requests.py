@@ -6,59 +6,15 @@ from typing import Any
 import msgspec
 
 from turnlog.log.static import Static
+from turnlog.models.logged import LoggedRequest
 from turnlog.models.protocol import Settings, ToolSpec
-from turnlog.session.entries import Entry, Replied, Spent
+from turnlog.session.entries import Began, Entry, Replied, Spent
 from turnlog.session.fold import apply
-from turnlog.session.messages import Message, Record, Usage
-from turnlog.session.sent import AS_BEFORE, NO_PROMPT, FailedAttempt, Outcome, Prompt, Sent
+from turnlog.session.messages import Message, Usage
+from turnlog.session.sent import AS_BEFORE, NO_PROMPT, Prompt, Sent
 from turnlog.session.state import State
 
 ADDED = Message.user("[A middleware put a message here. The log does not keep it.]")
-
-
-class LoggedRequest(Record, frozen=True, omit_defaults=False):
-    """One request to a model, with the attempts at it that failed. Times are Unix seconds.
-
-    Attributes:
-        turn: The number of its turn.
-        purpose: `"step"` for a step of the turn, or the name of a side request, as `"summary"`.
-        model: The `Model.id` of the model that was asked last.
-        system: The system prompt.
-        tools: The tools on offer.
-        settings: The settings that were sent.
-        messages: The log's messages, less those that a middleware left out.
-        changed: The places in `messages` of those that a middleware rewrote. They are given as
-            they were before that.
-        added: The places of those that a middleware added. A note stands for each.
-        removed: How many of the log's messages a middleware left out.
-        started_at: When its last attempt was sent.
-        ended_at: When that attempt ended.
-        outcome: `"answered"`; `"discarded"` if the reply was not used; `"interrupted"` if a
-            cancel cut it off; or `"failed"`.
-        failed_attempts: The attempts that gave no reply.
-        usage: Its tokens and cost.
-        reply_id: The id of the message that holds its reply, if one does.
-        complete: False if the store has lost the static instructions and tools, which `system`
-            and `tools` then lack.
-    """
-
-    turn: int
-    purpose: str
-    model: str
-    system: str
-    tools: list[ToolSpec]
-    settings: Settings
-    messages: list[Message]
-    changed: list[int]
-    added: list[int]
-    removed: int
-    started_at: float
-    ended_at: float
-    outcome: Outcome
-    failed_attempts: list[FailedAttempt]
-    usage: Usage
-    reply_id: str | None
-    complete: bool
 
 
 def rebuild(
@@ -94,6 +50,16 @@ def rebuild(
             **_preamble(prompt, statics),
             **_edited(shown.get(n - sent.ago, []), prompt),
         )
+
+
+def last_step(entries: Sequence[Entry], statics: Mapping[str, Static]) -> LoggedRequest | None:
+    """The request that gave a log's latest reply."""
+    turn = replied_in = 0
+    for entry in entries:
+        turn = entry.turn if isinstance(entry, Began) else turn
+        replied_in = turn if isinstance(entry, Replied) else replied_in
+    steps = [each for each in rebuild(entries, statics, replied_in) if each.reply_id]
+    return steps[-1] if steps else None
 
 
 def _record_in(entry: Entry) -> Sent | None:

@@ -7,6 +7,7 @@ import msgspec
 
 from turnlog.errors import ModelError
 from turnlog.models.claude import Claude, SignedReader, SignedTranscript, SigningModel
+from turnlog.models.counting import Counting
 from turnlog.models.hosts import Host
 from turnlog.models.protocol import Deltas, Finish, Request, ToolSpec
 from turnlog.models.reader import Part, Wire, updated
@@ -16,6 +17,8 @@ from turnlog.models.transcript import Item, absent
 from turnlog.session.messages import Media, Message, Opaque, Text, Thinking, ToolCall, Usage
 from turnlog.session.prompts import result_text
 from turnlog.session.text import to_json
+
+COUNTED = ("model", "system", "messages", "tools", "tool_choice", "thinking", "output_config")
 
 _CACHE = {"type": "ephemeral"}
 _THOUGHTS = ("thinking", "redacted_thinking")
@@ -282,6 +285,8 @@ def _declared(request: Request, host: Host) -> list[msgspec.Raw]:
 class Anthropic(SigningModel[_Transcript]):
     """A model with a `/v1/messages` under its `base_url`. Prompt caching is on."""
 
+    count_margin = 0.02
+
     _protocol = "Anthropic"
     _protocol_headers: ClassVar[dict[str, str]] = {"anthropic-version": "2023-06-01"}
     _transcript_type = _Transcript
@@ -292,6 +297,9 @@ class Anthropic(SigningModel[_Transcript]):
 
     def _path(self) -> str:
         return "/v1/messages"
+
+    def _counting(self) -> Counting:
+        return Counting("/v1/messages/count_tokens", COUNTED)
 
     def _reader(self, request: Request, transcript: _Transcript, deltas: Deltas) -> _Reader:
         return _Reader(self.id, request, deltas, transcript.binding())

@@ -10,6 +10,7 @@ import msgspec
 from turnlog.errors import ModelError
 from turnlog.models.aws import AWSAccess, EventFrames
 from turnlog.models.claude import Claude, SignedReader, SignedTranscript, SigningModel
+from turnlog.models.counting import Counting
 from turnlog.models.endpoint import Key
 from turnlog.models.failures import request_id
 from turnlog.models.hosts import Host
@@ -31,6 +32,7 @@ _VIDEO_FORMATS = {
     "video/x-matroska": "mkv",
 }
 _ARN_REGION = re.compile(r"arn:[^:]*:[^:]*:([^:]+)")
+_PROFILE = re.compile(r"^(arn:.*/)?([a-z-]+\.(?=[a-z]+\.))?")  # what precedes `vendor.model`
 
 
 class _Transcript(SignedTranscript):
@@ -285,6 +287,14 @@ class Bedrock(SigningModel[_Transcript]):
 
     def _path(self) -> str:
         return f"/model/{quote(self.name, safe='')}/converse-stream"
+
+    def _counting(self) -> Counting:
+        """It counts for a model, and refuses an inference profile."""
+        return Counting(
+            f"/model/{quote(_PROFILE.sub('', self.name), safe='')}/count-tokens",
+            ("system", "messages", "toolConfig", "additionalModelRequestFields"),
+            lambda fields: {"input": {"converse": fields}},
+        )
 
     def _reader(self, request: Request, transcript: _Transcript, deltas: Deltas) -> _Reader:
         return _Reader(self.id, request, deltas, transcript.binding())

@@ -7,6 +7,7 @@ from urllib.parse import quote
 import msgspec
 
 from turnlog.errors import ModelError
+from turnlog.models.counting import Counting
 from turnlog.models.hosts import THINKING_BUDGETS
 from turnlog.models.protocol import Deltas, Request, ToolSpec
 from turnlog.models.reader import CamelWire, Kind, Part, Reader, updated
@@ -16,6 +17,8 @@ from turnlog.models.transcript import PDF, Item, Transcript, absent
 from turnlog.session.messages import Media, Message, Opaque, Text, Thinking, ToolCall, Usage
 from turnlog.session.prompts import result_text
 from turnlog.session.text import to_json
+
+COUNTED = ("systemInstruction", "contents", "tools", "generationConfig")
 
 _SIGNATURE = "thoughtSignature"
 _UNSIGNED = "skip_thought_signature_validator"
@@ -217,14 +220,26 @@ def _declare(tool: ToolSpec) -> Item:
 class Gemini(RemoteModel[_Transcript]):
     """A model of the Gemini API. `base_url` has no version: `/v1beta` is added to it."""
 
+    count_margin = 0.02
+
     _protocol = "Gemini"
     _messages_key = "contents"
     _transcript_type = _Transcript
 
-    def _path(self) -> str:
+    @property
+    def _resource(self) -> str:
         name = self.name
-        resource = name if name.startswith(("models/", "tunedModels/")) else f"models/{name}"
-        return f"/v1beta/{quote(resource)}:streamGenerateContent?alt=sse"
+        return name if name.startswith(("models/", "tunedModels/")) else f"models/{name}"
+
+    def _path(self) -> str:
+        return f"/v1beta/{quote(self._resource)}:streamGenerateContent?alt=sse"
+
+    def _counting(self) -> Counting:
+        return Counting(
+            f"/v1beta/{quote(self._resource)}:countTokens",
+            (*COUNTED, "toolConfig"),
+            lambda fields: {"generateContentRequest": fields | {"model": self._resource}},
+        )
 
     def _reader(self, request: Request, transcript: _Transcript, deltas: Deltas) -> _Reader:
         return _Reader(self.id, request, deltas)

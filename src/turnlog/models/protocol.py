@@ -4,6 +4,7 @@ import asyncio
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
+from functools import cached_property
 from typing import Any, Literal
 
 import msgspec
@@ -12,7 +13,7 @@ from turnlog.errors import InvalidInput, ModelError
 from turnlog.models.rates import QUEUES, Place
 from turnlog.models.retry import Retry
 from turnlog.session.messages import Block, Message, Record, Source, Text, ToolCall, Usage, new_id
-from turnlog.session.prices import Price, listed_cost
+from turnlog.session.prices import Price, listed_cost, listed_window
 
 Finish = Literal["stop", "length", "pause"]
 
@@ -185,11 +186,18 @@ class Model(ABC):
     Attributes:
         id: `"provider:name"`. Opaque data goes back only to a model with the same id.
         price: Its price, where that is not the one that `genai-prices` lists for its id.
+        count_margin: The share by which the bill may exceed `count_tokens`, if that is an estimate.
     """
 
     id: str
     retry: Retry = Retry()
     price: Price | None = None
+    count_margin: float = 0.0
+
+    @cached_property
+    def context_window(self) -> int | None:
+        """The most tokens that it can be sent, if known. Set it where `genai-prices` lacks it."""
+        return listed_window(self.id)
 
     @property
     def address(self) -> tuple[str, int] | None:
@@ -242,6 +250,17 @@ class Model(ABC):
                 attempt += 1
         finally:
             place.leave()
+
+    async def count_tokens(self, request: Request) -> int | None:
+        """Count a request's input without making it. A `Budget` asks when it is close to its limit.
+
+        Args:
+            request: What the model would be sent.
+
+        Returns:
+            The `input_tokens` that its reply would have, or `None` if the model cannot say.
+        """
+        return None
 
     def cost(self, usage: Usage) -> float | None:
         """Price one request at today's rates.

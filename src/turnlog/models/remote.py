@@ -4,12 +4,14 @@ import asyncio
 import logging
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 import msgspec
 
 from turnlog.errors import InvalidInput, ModelError
+from turnlog.models.counting import Counting
 from turnlog.models.endpoint import Access, Endpoint, Key, check_base_url
 from turnlog.models.families import for_model
 from turnlog.models.hosts import Host, find_host, host_at
@@ -56,6 +58,7 @@ class RemoteModel(Model, Generic[T]):
     _messages_key: ClassVar[str] = "messages"
     _protocol_headers: ClassVar[dict[str, str]] = {}
     _transcript_type: type[T]
+    _counter: "Transport | None" = None  # counts have their own address, and their own rate limit
 
     def __init__(
         self,
@@ -160,6 +163,23 @@ class RemoteModel(Model, Generic[T]):
                 vars(error)["usage"] = usage
             raise
 
+    async def count_tokens(self, request: Request) -> int | None:
+        """Have the provider count a request's input, where it does that for free.
+
+        Args:
+            request: What the model would be sent.
+
+        Returns:
+            The tokens, or `None` if the provider does not count, fails or takes over ten seconds.
+        """
+        if not (counting := self._counting()):
+            return None
+        request = request.replace(settings=self.settings | request.settings, memo={})
+        body, _ = self._prepare(request, self._host, Deltas())
+        if self._counter is None:
+            self._counter = self._transport_to(counting.path, Accept="application/json")
+        return await counting.ask(self._counter, body)
+
     def check(self, messages: Sequence[Message]) -> None:
         """Refuse media that this protocol or host has no way to take.
 
@@ -181,6 +201,8 @@ class RemoteModel(Model, Generic[T]):
         """Close connections. The model may be used again afterwards."""
         if "_transport" in vars(self):
             await self._transport.aclose()
+        if self._counter:
+            await self._counter.aclose()
 
     @abstractmethod
     def _path(self) -> str:
@@ -198,6 +220,10 @@ class RemoteModel(Model, Generic[T]):
     def _host(self) -> Host:
         """The model's row of the tables, which grows by what the provider refuses."""
         return self._access.host
+
+    def _counting(self) -> Counting | None:
+        """How the provider counts a request's tokens, if it does."""
+        return None
 
     def _opening(self, request: Request, transcript: T) -> bytes:
         """An item that goes before the messages, with its comma."""
@@ -249,13 +275,17 @@ class RemoteModel(Model, Generic[T]):
 
     @cached_property
     def _transport(self) -> "Transport":
+        return self._transport_to(self._path())
+
+    def _transport_to(self, path: str, **headers: str) -> "Transport":
         from turnlog.models.transport import Transport
 
-        access, name, path = self._access, self.name, self._path()
+        access, name = self._access, self.name
 
         async def locate() -> Endpoint:
             await access.prepare()
-            return access.locate(name, path)
+            endpoint = access.locate(name, path)
+            return replace(endpoint, headers=endpoint.headers | headers)
 
         return Transport(
             self.id,

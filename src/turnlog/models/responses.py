@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from turnlog.errors import ModelError
+from turnlog.models.counting import Counting
 from turnlog.models.protocol import Deltas, Request, ToolSpec
 from turnlog.models.reader import Kind, Part, Reader, Wire, all_output, as_text, media_at
 from turnlog.models.remote import RemoteModel, encoded_once
@@ -21,6 +22,7 @@ from turnlog.models.transcript import (
 from turnlog.session.messages import Media, Message, Opaque, Text, Thinking, ToolCall, Usage
 from turnlog.session.prompts import result_text
 
+_COUNTED = ("model", "instructions", "input", "tools", "tool_choice", "reasoning", "text")
 _PLAIN_ITEMS = ("message", "function_call")
 _ITEM_KINDS: dict[str, Kind] = {"message": "text", "reasoning": "thinking", "function_call": "call"}
 _DELTA_KINDS: dict[str, Kind] = {
@@ -355,6 +357,10 @@ class OpenAIResponses(RemoteModel[_Transcript]):
 
     def _path(self) -> str:
         return "/responses"
+
+    def _counting(self) -> Counting | None:
+        is_openai = self._host.is_at(self._access.named_url())
+        return Counting("/responses/input_tokens", _COUNTED) if is_openai else None
 
     def _reader(self, request: Request, transcript: _Transcript, deltas: Deltas) -> _Reader:
         return _Reader(self.id, request, deltas)

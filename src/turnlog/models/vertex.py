@@ -8,6 +8,7 @@ from urllib.parse import quote
 
 from turnlog.errors import needs_extra
 from turnlog.models import anthropic, gemini
+from turnlog.models.counting import Counting
 from turnlog.models.endpoint import Access, Endpoint, Key, Signer, first_set, misconfigured, obtain
 from turnlog.models.protocol import Request
 from turnlog.models.remote import RemoteModel
@@ -133,6 +134,10 @@ class VertexGemini(_Vertex, gemini.Gemini):
     def _path(self) -> str:
         return f"/publishers/google/models/{quote(self.name, '@')}:streamGenerateContent?alt=sse"
 
+    def _counting(self) -> Counting:
+        path = f"/publishers/google/models/{quote(self.name, '@')}:countTokens"
+        return Counting(path, gemini.COUNTED)
+
 
 class VertexClaude(_Vertex, anthropic.Anthropic):
     """A Claude model on Vertex AI. It needs the `vertex` extra. Prompt caching is on."""
@@ -142,6 +147,11 @@ class VertexClaude(_Vertex, anthropic.Anthropic):
 
     def _path(self) -> str:
         return f"/publishers/anthropic/models/{quote(self.name, '@')}:streamRawPredict"
+
+    def _counting(self) -> Counting:
+        path = "/publishers/anthropic/models/count-tokens:rawPredict"
+        counted = (*anthropic.COUNTED, "anthropic_version")
+        return Counting(path, counted, lambda fields: fields | {"model": self.name})
 
     def _fields(self, request: Request, transcript: Any) -> Item:
         vertex = {"model": None, "anthropic_version": "vertex-2023-10-16"}

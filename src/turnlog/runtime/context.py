@@ -9,7 +9,10 @@ from typing import Any, NoReturn
 
 from turnlog.errors import InvalidInput, LimitReached
 from turnlog.log.logs import read_all
+from turnlog.log.requests import last_step
+from turnlog.log.static import named_in
 from turnlog.log.user_logs import UserLog, enlist
+from turnlog.models.logged import LoggedRequest
 from turnlog.models.protocol import Deltas, Reply, Request
 from turnlog.runtime.hooks import Hook, chain
 from turnlog.runtime.inputs import labels_of, name_of, notice_of, timer_of
@@ -244,6 +247,10 @@ class RunContext(Context[Any]):
         stored = await read_all(self.store, self.scope.key)
         is_behind = len(stored) == version - len(staged)
         return history([*stored, *staged] if is_behind else stored)
+
+    async def last_request(self) -> LoggedRequest | None:
+        entries = await read_all(self.store, self.scope.key)
+        return last_step(entries, await named_in(self.store, entries))
 
 
 def _own_copy(message: Message) -> Message:

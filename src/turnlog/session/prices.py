@@ -94,6 +94,22 @@ def listed_cost(model: str, tokens: Counted, at: float) -> float | None:
     return float(priced.total_price) if priced.total_price or name.endswith(":free") else None
 
 
+def listed_window(model: str) -> int | None:
+    """The most tokens that `"provider:name"` can be sent, or `None` if the list does not tell."""
+    import genai_prices
+
+    provider, _, name = model.partition(":")
+    provider = _LISTED_AS.get(provider, provider)
+    try:
+        listed = genai_prices.calc_price(genai_prices.Usage(), name, provider_id=provider)
+    except (LookupError, ValueError):
+        return None
+    window, tiers = listed.model.context_window, getattr(listed.model_price.input_mtok, "tiers", ())
+    if not window or any(tier.start >= window for tier in tiers):  # a longer one can be bought
+        return None
+    return window * 21 // 20  # the list may round 1,048,576 down to a million
+
+
 def _input_of(tokens: Counted) -> tuple[int, int, int]:
     """All input, then the cache's reads and writes. Some hosts leave those out of the whole."""
     read, written = tokens.cached_tokens, tokens.cache_write_tokens

@@ -91,12 +91,23 @@ class ScriptedModel(Model):
         parts: Any = line.content if isinstance(line, Reply) else line
         parts = parts if isinstance(parts, list | tuple) else [parts]
         content = tuple(_stream(part, deltas) for part in parts)
-        asked = len(request.system) + sum(_size(message.content) for message in request.messages)
-        tokens = (-(-size // CHARACTERS_PER_TOKEN) for size in (asked, _size(content)))
-        usage = reply.usage if reply.usage != Usage() else Usage(*tokens)
+        usage = _usage(request, reply.replace(content=content))
         return Reply(
             content, usage.replace(requests=1), reply.finish, self.id, sources=reply.sources
         )
+
+    async def count_tokens(self, request: Request) -> int | None:
+        line = self.script[0] if self.script else self.then
+        if callable(line) or type(self).generate is not ScriptedModel.generate:
+            return None  # that code may report any usage
+        return _usage(request, line if isinstance(line, Reply) else Reply(())).input_tokens
+
+
+def _usage(request: Request, reply: Reply) -> Usage:
+    if reply.usage != Usage():
+        return reply.usage
+    asked = len(request.system) + sum(_size(message.content) for message in request.messages)
+    return Usage(*(-(-size // CHARACTERS_PER_TOKEN) for size in (asked, _size(reply.content))))
 
 
 def _stream(part: Part | Exception, deltas: Deltas) -> Block:

@@ -7,6 +7,7 @@ from typing import Any, Generic, NoReturn, overload
 
 from typing_extensions import TypeVar
 
+from turnlog.models.logged import LoggedRequest
 from turnlog.models.protocol import Reply, Request
 from turnlog.session.answers import Answer
 from turnlog.session.messages import Message, Usage
@@ -188,6 +189,14 @@ class Context(ABC, Generic[DepsT]):
         Returns:
             The messages, including those that a compaction has taken out of `messages`.
         """
+
+    async def last_request(self) -> LoggedRequest | None:
+        """Read what the model saw for its latest stored reply. This reads the whole log.
+
+        Returns:
+            That request, if the log has one.
+        """
+        return None
 
     @abstractmethod
     async def schedule(

@@ -7,9 +7,10 @@ from typing import Any, Unpack
 from turnlog.log.cache import PAGE
 from turnlog.log.follow import event_pages, follow
 from turnlog.log.logs import known, read_known
-from turnlog.log.requests import LoggedRequest, rebuild
+from turnlog.log.requests import rebuild
 from turnlog.log.static import named_in
 from turnlog.log.titles import with_titles
+from turnlog.models.logged import LoggedRequest
 from turnlog.runtime.inputs import key_of
 from turnlog.runtime.values import Values
 from turnlog.session import history as past
