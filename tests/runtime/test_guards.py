@@ -334,3 +334,29 @@ async def test_the_keys_that_a_question_names_are_not_the_users_words():
     [question] = (await agent.run("Go", **S)).pending
     await agent.run(Provide(question.id, {"city": "oslo"}), **S)
     assert [result.output for result in await results_of(agent)] == [{"city": "OSLO"}]
+
+
+@tool(terminal=True, stream="content", approval=True)
+def sign_off(content: str) -> str:
+    return "sent"
+
+
+@pytest.mark.parametrize(
+    ("reply", "shown"),
+    [
+        ([call("boom"), call("respond", content="Paid. Bye.")], ["Sorry."]),
+        ([call("refund", cents=5), call("respond", content="Paid. Bye.")], []),
+        ([call("sign_off", content="Paid. Bye.")], []),
+        ([call("lookup"), call("respond", content=f"Paid. {CARD}.")], ["Paid. [card]."]),
+        ([call("lookup"), call("respond", content="Paid. It is a secret.")], []),
+    ],
+)
+async def test_a_guard_releases_no_text_that_is_held_until_its_call_succeeds(shop, reply, shown):
+    class Strict(Middleware):
+        def on_output(self, ctx, text):
+            return ctx.stop("No.") if "secret" in text else text.replace(CARD, "[card]")
+
+    agent = agent_of(reply, "Sorry.", tools=[*shop.tools, sign_off], middleware=[Strict()])
+    events = await collect(agent.stream("Pay", **S))
+    assert [event.text for event in events if event.type == "text_delta"] == shown
+    assert not any("Paid" in message.text for message in await agent.history("s"))

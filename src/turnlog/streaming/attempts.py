@@ -89,7 +89,7 @@ class StreamedAttempt(Attempt):
         if piece and channel == THINKING:
             self._mark()
             self._tracker.emit(ev.ThinkingDelta(self.id, piece))
-        elif piece:
+        elif piece and (channel == TEXT or self._spoken):  # any other call's text is held
             attempt = self.id if channel == TEXT else channel
             self._tracker.expect(attempt).append(piece)
             self._tracker.emit(ev.TextDelta(attempt, piece))
