@@ -294,7 +294,7 @@ async def test_each_full_batch_is_acknowledged_by_the_time_the_next_comes(store,
 
 
 async def test_a_batch_of_large_sessions_ends_near_its_limit(store, monkeypatch):
-    monkeypatch.setattr(updates, "AT_ONCE", 8)
+    monkeypatch.setattr(updates, "FIRST", 2)
     monkeypatch.setattr(updates, "READING_BYTES", 1)
     monkeypatch.setattr(updates, "BATCH_BYTES", 50_000)
     agent = agent_of(store=store)
@@ -311,3 +311,21 @@ async def test_hundreds_of_sessions_that_are_written_between_two_readings_all_co
     for start in range(0, len(names), 30):
         await asyncio.gather(*(agent.append(n, session=n) for n in names[start : start + 30]))
     assert sorted(said(await drained(agent)), key=int) == names
+
+
+async def test_a_session_that_is_deleted_before_its_batch_gives_none_of_its_text(
+    store, monkeypatch
+):
+    monkeypatch.setattr(reading, "SESSIONS", 1)
+    agent, names = agent_of(store=store), {"a", "b", "c"}
+    for name in names:
+        await agent.append("Known", session=name)
+    await drained(agent)
+    for name in names:
+        await agent.append("Secret", session=name)
+    feed = agent.feed("audit", follow=False)
+    rest = names - {event.session for event in await anext(feed)}
+    for name in rest:
+        await agent.delete(name)
+    events = [(event.type, event.session) async for events in feed for event in events]
+    assert sorted(events) == [("deleted", name) for name in sorted(rest)]

@@ -92,7 +92,7 @@ async def test_logs_that_are_read_together_are_as_when_read_alone(
     shared_store_url, connect, vandal, harm
 ):
     store, keys = connect(shared_store_url), [Key("ada", str(number)) for number in range(4)]
-    for key, middle in zip(keys, (b"\0\xff", b"b", b"x" * 20_000), strict=False):
+    for key, middle in zip(keys, (b"\0\n\xff", b"b", b"x" * 1_500_000), strict=False):
         for entry in b"a", middle, key.session.encode():
             await write(store, key, entry=entry)
     if harm:

@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager, suppress
+from functools import partial
 from typing import Annotated
 
 import msgspec
@@ -23,6 +24,7 @@ from turnlog.stores.protocol import Key, Store
 
 MAX_NAME = 200
 SESSIONS = 512  # in a batch
+MARKS = 4 * SESSIONS  # that are taken together
 
 
 class FeedBatch:
@@ -88,11 +90,15 @@ async def holding(store: Store, name: str, seconds: float, patience: float) -> A
 
 
 async def _batch_of(
-    store: Store, tracker: Tracker, reader: Reader, changes: list[Change]
+    store: Store, tracker: Tracker, reader: Reader, changes: list[Change], last: FeedBatch | None
 ) -> FeedBatch:
-    """A batch, once the store has what it takes to tell of its deletions a second time."""
+    """A batch, once the store has what it takes to tell of its deletions a second time.
+
+    It acknowledges the `last` one on the way.
+    """
+    acknowledge = partial(tracker.acknowledge, reader, last._read) if last else None
     batch, named, is_scanned = FeedBatch(reader.name), [], type(tracker) is StoredScanner
-    async with aclosing(read_updates(store, reader, changes)) as updates:
+    async with aclosing(read_updates(store, reader, changes, meanwhile=acknowledge)) as updates:
         async for update in updates:
             if update.change.cursor is None and not is_scanned:
                 update.note_late_deletion()
@@ -112,8 +118,30 @@ async def _batch_of(
     return batch
 
 
+async def _following(
+    store: Store, tracker: Tracker, reader: Reader, marks: int
+) -> AsyncGenerator[FeedBatch, None]:
+    """Batches for ever. Marks are taken ahead, but no log is read before its batch is asked for."""
+    while True:
+        changes, batch = await tracker.take(reader, marks), None
+        while changes:
+            batch = await _batch_of(store, tracker, reader, changes[:SESSIONS], batch)
+            yield batch
+            del changes[: len(batch._read)]
+        if batch:
+            await tracker.acknowledge(reader, batch._read)
+        else:
+            yield FeedBatch(reader.name)
+
+
 async def batches(
-    logs: Logs, name: str, *, reads_past: bool, patience: float, receipt: str | None = None
+    logs: Logs,
+    name: str,
+    *,
+    reads_past: bool,
+    patience: float,
+    receipt: str | None = None,
+    marks: int = MARKS,
 ) -> AsyncGenerator[FeedBatch, None]:
     """Batches of events, and an empty one whenever there are no more yet.
 
@@ -124,6 +152,7 @@ async def batches(
         reads_past: Whether a new name gets what is stored already.
         patience: How long to wait while another process reads this name.
         receipt: That of a batch from an earlier reading, which is first acknowledged.
+        marks: How many to take at a time.
     """
     failures, deadline = 0, -math.inf
     earlier = [] if receipt is None else _acknowledgements(name, receipt)
@@ -136,13 +165,13 @@ async def batches(
                 await tracker.backlog(reader)
                 if earlier:
                     await tracker.acknowledge(reader, earlier)
-                read: list[Acknowledgement] = []
-                while not lease.failure:
-                    async with tracker.advance(reader, read, SESSIONS) as changes:
-                        batch = await _batch_of(logs.store, tracker, reader, changes)
-                    if batch.events or not batch._read:
-                        yield batch
-                    failures, deadline, read = 0, time.monotonic() + logs.busy_seconds, batch._read
+                following = _following(logs.store, tracker, reader, marks)
+                async with aclosing(following):
+                    while not lease.failure:
+                        batch = await anext(following)
+                        if batch.events or not batch._read:
+                            yield batch
+                        failures, deadline = 0, time.monotonic() + logs.busy_seconds
         except StoreError:
             if time.monotonic() >= deadline:
                 raise

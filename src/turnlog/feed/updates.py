@@ -4,10 +4,7 @@ import asyncio
 import logging
 import math
 import time
-from collections import deque
-from collections.abc import AsyncGenerator, Sequence
-from contextlib import suppress
-from itertools import islice
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from typing import Annotated, Any
 
 import msgspec
@@ -17,11 +14,13 @@ from turnlog.log.logs import copied_entries
 from turnlog.session import entries as e
 from turnlog.session import events as ev
 from turnlog.stores.changes import Acknowledgement, Change, Reader, read_many
+from turnlog.stores.pages import Lines
 from turnlog.stores.protocol import Key, Page, SessionInfo, Store
 
 logger = logging.getLogger("turnlog")
 
-AT_ONCE = 128  # sessions in one reading, unless they are large
+AT_ONCE = 256  # sessions in one reading, unless they are large
+FIRST = 64  # and in the first of a batch, when their size is unknown
 READING_BYTES = 2**20
 ENTRIES = 200  # of one session in a batch
 BATCH_BYTES = 8 * 2**20
@@ -81,7 +80,6 @@ class Update(msgspec.Struct, gc=False):
     deleted: ev.Deleted | None = None
     reset: bool = False
     is_done: bool = True
-    size: int = 0
     began_at: float | None = None
 
     @property
@@ -137,40 +135,46 @@ _decode = msgspec.json.Decoder(Cursor).decode
 
 
 async def read_updates(
-    store: Store, reader: Reader, changes: Sequence[Change], *, whole: bool = False
+    store: Store,
+    reader: Reader,
+    changes: Sequence[Change],
+    *,
+    whole: bool = False,
+    meanwhile: Callable[[], Awaitable[None]] | None = None,
 ) -> AsyncGenerator[Update, None]:
     """The updates for the first of these changes: as many as make a batch.
 
-    Each has a bounded part of what is new in its session, or with `whole` all of it.
+    Each has a bounded part of what is new in its session, or with `whole` all of it. The store
+    works while this process decodes: on the next reading, and after the last, on `meanwhile`.
     """
-    done, size, begun = 0, 0, (_begin(reader, change) for change in changes)
-    readings: deque[asyncio.Task[_Reading]] = deque()
-    try:
-        while True:
-            while len(readings) < 2 and (updates := [*islice(begun, _next_count(done, size))]):
-                # The store reads the second while the first is decoded.
-                readings.append(asyncio.create_task(_first_pages(store, updates)))
-            if not readings:
-                return
-            for update, page in await readings.popleft():
-                try:
-                    if update.info:
-                        walk = _Walk(store, reader, update, whole, page)
-                        update.is_done = await walk.log(update.key, update.cursor, ())
-                except UnreadableLog as error:  # the others go on, and this one at its next write
-                    logger.error("The feed cannot go on with %r. %s", update.key.session, error)
-                done, size = done + 1, size + update.size
+
+    async def last() -> _Reading:
+        if meanwhile:
+            await meanwhile()
+        return []
+
+    pages = await _first_pages(store, reader, changes[:FIRST])
+    done = size = 0
+    while pages:
+        done, size = done + len(pages), size + sum(_size(page) for _, page in pages if page)
+        following = changes[done : done + _next_count(done, size)]
+        task = asyncio.create_task(_first_pages(store, reader, following) if following else last())
+        try:
+            await asyncio.sleep(0)  # so that it asks the store now
+            for update, page in pages:
+                if update.info and (whole or not page or not _add_if_plain(update, page)):
+                    size += await _Walk(store, reader, update, whole, page).session()
                 yield update
-    finally:
-        for reading in readings:
-            reading.cancel()
+            pages = await task
+        finally:
+            task.cancel()
 
 
 def _next_count(done: int, size: int) -> int:
     """How many sessions to read next, after `done` of them came to `size` bytes."""
     if size >= BATCH_BYTES:
         return 0
-    return min(AT_ONCE, 1 + done * READING_BYTES // size) if size else AT_ONCE // 4
+    return min(AT_ONCE, 3 * done, 1 + done * READING_BYTES // (size + 1))
 
 
 def _begin(reader: Reader, change: Change) -> Update:
@@ -186,13 +190,44 @@ def _begin(reader: Reader, change: Change) -> Update:
     return update
 
 
-async def _first_pages(store: Store, updates: list[Update]) -> _Reading:
+async def _first_pages(store: Store, reader: Reader, changes: Sequence[Change]) -> _Reading:
+    updates = [_begin(reader, change) for change in changes]
     starts = [(update.key, update.cursor.position) for update in updates if update.info]
     try:
         pages = iter(await read_many(store, starts, ENTRIES))
     except UnreadableLog:  # each is then read alone, so that it holds up no other
         pages = iter(())
     return [(update, next(pages, None) if update.info else None) for update in updates]
+
+
+def _size(page: Page) -> int:
+    entries = page.entries
+    return len(entries.joined) if type(entries) is Lines else sum(map(len, entries))
+
+
+def _add_if_plain(update: Update, page: Page) -> bool:
+    """Do what a `_Walk` would, in less time, if the page simply goes on from the cursor.
+
+    It does not if an entry is a copy, damaged or older than the reader, or there is a sub-agent.
+    """
+    cursor, log_id, stored = update.cursor, page.log_id, page.entries
+    start = cursor.position
+    if cursor.children or cursor.is_skipping or cursor.log_id not in ("", log_id):
+        return False
+    if start < copied_entries(log_id):
+        return False
+    entries = e.decode_lines(stored.joined if type(stored) is Lines else b"\n".join(stored))
+    if not entries or len(entries) != len(stored):
+        return False
+    for entry in entries:
+        if type(entry) is e.Started and entry.child:
+            return False
+    if not start:
+        update.began_at = entries[0].at or None
+    update.stretches.append(Stretch(entries, start + 1))
+    cursor.log_id, cursor.position = log_id, start + len(entries)
+    update.is_done = cursor.position >= page.version
+    return True
 
 
 def _note_deletion(update: Update) -> None:
@@ -204,23 +239,17 @@ def _note_deletion(update: Update) -> None:
 
 def _readable(page: Page) -> list[e.Entry]:
     """A page's entries, up to one that cannot be read. It fails only if that is the first."""
-    try:
-        return e.decode_all(page.entries)
-    except StoreError:
-        entries = [_entry(page.entries[0])]
-    with suppress(UnreadableLog):
-        for data in page.entries[1:]:
-            entries.append(_entry(data))
+    entries: list[e.Entry] = []
+    for data in page.entries:
+        try:
+            entries.append(e.decode(data))
+        except StoreError as error:
+            if isinstance(error, WrongKey):
+                raise
+            if not entries:
+                raise UnreadableLog(str(error)) from error
+            break
     return entries
-
-
-def _entry(data: bytes) -> e.Entry:
-    try:
-        return e.decode(data)
-    except WrongKey:
-        raise
-    except StoreError as error:
-        raise UnreadableLog(str(error)) from error
 
 
 class _Walk:
@@ -231,14 +260,25 @@ class _Walk:
     ) -> None:
         self._store, self._since, self._update = store, reader.since, update
         self._room = math.inf if whole else ENTRIES
-        self._copied, self._first = 0, first
+        self._copied, self._size, self._first = 0, 0, first
+
+    async def session(self) -> int:
+        """Fill in the update. Returns how many bytes it has read after the first page."""
+        update = self._update
+        try:
+            update.is_done = await self.log(update.key, update.cursor, ())
+        except UnreadableLog as error:  # the others go on, and this one at its next write
+            logger.error("The feed cannot go on with %r. %s", update.key.session, error)
+        return self._size
 
     async def log(self, key: Key, cursor: Cursor, path: Path, *, one_run: bool = False) -> bool:
         """Read on. Returns whether the end was reached; if not, nothing may be read after this."""
         update = self._update
         while self._room > 0:
-            page = self._first or await self._store.read(key, cursor.position, ENTRIES)
-            self._first = None
+            page, self._first = self._first, None
+            if not page:
+                page = await self._store.read(key, cursor.position, ENTRIES)
+                self._size += _size(page)
             if not path and cursor.log_id not in ("", page.log_id):
                 _note_deletion(update)
                 update.stretches.clear()
@@ -249,13 +289,9 @@ class _Walk:
                 return False
             if not path:
                 cursor.log_id, self._copied = page.log_id, copied_entries(page.log_id)
-            update.size += sum(map(len, page.entries))
             entries = _readable(page)
             if not (path or cursor.position):
                 update.began_at = (entries[0].at or None) if entries else 0.0
-            if entries and not path and self._are_plain(entries, cursor):
-                self._add_plain(entries, cursor)
-                entries = []
             for entry in entries:
                 if cursor.children and not await self._before(entry, key, cursor, path):
                     return False
@@ -271,7 +307,7 @@ class _Walk:
                         return False
                 cursor.is_skipping = False
                 return True
-            if update.size >= BATCH_BYTES and self._room < math.inf:
+            if self._size >= BATCH_BYTES and self._room < math.inf:
                 break
         return False
 
@@ -289,18 +325,6 @@ class _Walk:
 
     async def _child(self, key: Key, id: str, cursor: Cursor, path: Path, one_run: bool) -> bool:
         return await self.log(key.sibling(id), cursor, (*path, (id, cursor.agent)), one_run=one_run)
-
-    def _are_plain(self, entries: list[e.Entry], cursor: Cursor) -> bool:
-        """Whether none is a copy, or older than the reader, and no sub-agent comes between them."""
-        if cursor.children or cursor.is_skipping or cursor.position < self._copied:
-            return False
-        return not [entry for entry in entries if type(entry) is e.Started and entry.child]
-
-    def _add_plain(self, entries: list[e.Entry], cursor: Cursor) -> None:
-        """`_add` for each, in less time."""
-        self._update.stretches.append(Stretch(entries, cursor.position + 1))
-        cursor.position += len(entries)
-        self._room -= len(entries)
 
     def _add(self, entry: e.Entry, cursor: Cursor, path: Path) -> None:
         update = self._update

@@ -1,9 +1,9 @@
 """The entries of a log, and their stored form: one JSON object each."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from operator import attrgetter
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -26,7 +26,7 @@ Rating = Literal["up", "down"]
 
 class _Entry(Record, frozen=True, kw_only=True, gc=False, tag=str.lower):
     # `encode` raises it where an entry needs more. A plain default would be left out of the JSON.
-    v: int = msgspec.field(default_factory=(1).__int__)
+    v: Annotated[int, msgspec.Meta(le=FORMAT)] = msgspec.field(default_factory=(1).__int__)
     at: float = msgspec.field(default_factory=time.time)
     forked: bool = False  # it happened in another session, and is counted there
 
@@ -459,8 +459,8 @@ class _Versioned(msgspec.Struct):
 
 
 _encode = msgspec.json.Encoder().encode
-_decode = msgspec.json.Decoder(Entry).decode
-_format_of = attrgetter("v")
+_decoder = msgspec.json.Decoder(Entry)
+_decode = _decoder.decode
 
 
 def encode(entry: Entry) -> tuple[Entry, bytes]:
@@ -500,20 +500,16 @@ def decode(data: bytes) -> Entry:
             raise WrongKey() from None
         _refuse_newer(data)
         raise StoreError(f"The log holds an entry that cannot be read: {error}") from error
-    if entry.v > FORMAT:
-        _refuse_newer(data)
     return entry
 
 
-def decode_all(page: Sequence[bytes]) -> list[Entry]:
-    """`decode` for many entries, in less time."""
+def decode_lines(lines: bytes) -> list[Entry]:
+    """Many entries at once; or none, if `decode` would refuse any."""
     try:
-        entries: list[Entry] = [*map(_decode, page)]
-        if max(map(_format_of, entries), default=0) <= FORMAT:
-            return entries
+        entries: list[Entry] = _decoder.decode_lines(lines)
     except (msgspec.DecodeError, UnicodeDecodeError):
-        pass
-    return [*map(decode, page)]
+        return []
+    return entries
 
 
 def _refuse_newer(data: bytes) -> None:

@@ -7,8 +7,7 @@ marks its session as changed, and a mark is cleared only if no write has come si
 import asyncio
 import math
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from turnlog.session.records import Record
@@ -102,15 +101,6 @@ class Tracker(ABC):
     @abstractmethod
     async def acknowledge(self, reader: Reader, read: Sequence[Acknowledgement]) -> None:
         """Keep the cursors, and clear the marks of the sessions that were not written meanwhile."""
-
-    @asynccontextmanager
-    async def advance(
-        self, reader: Reader, read: Sequence[Acknowledgement], limit: int
-    ) -> AsyncIterator[list[Change]]:
-        """`acknowledge`, and `take`. The acknowledgement is stored by the end of the block."""
-        if read:
-            await self.acknowledge(reader, read)
-        yield await self.take(reader, limit)
 
 
 class FeedStore(Store):

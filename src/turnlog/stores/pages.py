@@ -1,12 +1,33 @@
 """How much of a log one reading gives."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from turnlog.errors import StoreError
 from turnlog.stores.protocol import Key, Page, Store
 
 PAGE_BYTES = 4 * 2**20  # a page ends with the entry that reaches this size
-SMALL_ENTRY = 2**14  # a page of only such entries is read in one piece, beside those of other logs
+
+
+class Lines(Sequence[bytes]):
+    """A page's entries in one piece, with a newline between them. The feed decodes them so."""
+
+    __slots__ = ("_sizes", "joined")
+
+    def __init__(self, joined: bytes, sizes: Sequence[int]) -> None:
+        self.joined, self._sizes = joined, sizes
+
+    def __len__(self) -> int:
+        return len(self._sizes)
+
+    def __iter__(self) -> Iterator[bytes]:
+        start = 0
+        for size in self._sizes:  # an encrypted entry may have newlines of its own
+            yield self.joined[start : start + size]
+            start += size + 1
+
+    def __getitem__(self, index: Any) -> Any:
+        return [*self][index]
 
 
 def page_of(rows: Iterable[tuple[int, bytes]], after: int, last: int) -> list[bytes]:

@@ -153,7 +153,7 @@ def _rank(info: SessionInfo) -> tuple[float, str, str]:
     return info.updated_at, info.user, info.session
 
 
-class Page(Record, frozen=True):
+class Page(Record, frozen=True, gc=False):
     """Part of a log. A log that does not exist reads as `Page()`.
 
     Attributes:

@@ -6,8 +6,7 @@ SQLite it leaves a note, which becomes a mark before any reader looks.
 
 import asyncio
 import math
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable, Sequence
 from itertools import starmap
 from operator import attrgetter
 
@@ -22,9 +21,8 @@ PAGE = 2000  # sessions in one statement, so that writers never wait long
 _TAKE = """
 SELECT session, stamp, cursor, base, deleted,
     (SELECT {info} FROM turnlog_sessions WHERE id = session)
-FROM turnlog_feed WHERE reader = $1 AND marked <= $2 {also} ORDER BY marked LIMIT $3
+FROM turnlog_feed WHERE reader = $1 AND marked <= $2 ORDER BY marked LIMIT $3
 """
-_NOT_AMONG = "AND session NOT IN (SELECT unnest(string_to_array($4, ' ')))"
 _PAGE_END = f"""
 SELECT max(id) FROM (SELECT id FROM turnlog_sessions WHERE id > $1 ORDER BY id LIMIT {PAGE}) AS page
 """
@@ -124,7 +122,7 @@ class SQLiteTracker(_SQLTracker):
     async def take(self, reader: Reader, limit: int, until: float = math.inf) -> list[Change]:
         if until == math.inf:  # any other is from a `backlog`, and new marks would be later
             await self._mark_written()
-        sql = _TAKE.format(info="CAST(info AS BLOB)", also="")
+        sql = _TAKE.format(info="CAST(info AS BLOB)")
         return await self._changes(sql, reader.name, until, limit)
 
     async def acknowledge(self, reader: Reader, read: Sequence[Acknowledgement]) -> None:
@@ -139,42 +137,23 @@ class SQLiteTracker(_SQLTracker):
 
 
 class PostgresTracker(_SQLTracker):
-    """The tracker of a Postgres store."""
+    """The tracker of a Postgres store. `call` runs a fixed statement, in one round trip."""
 
-    def __init__(self, db: Database) -> None:
+    def __init__(self, db: Database, call: Callable[..., Awaitable[object]]) -> None:
         super().__init__(db)
+        self._call = call
         self._stragglers: dict[str, set[str]] = {}  # writes that `_mark_past` may have missed
 
     async def take(self, reader: Reader, limit: int, until: float = math.inf) -> list[Change]:
         if (late := self._stragglers.get(reader.name)) and not late & await self._writers():
             self._stragglers.pop(reader.name, None)
             await self._mark_past(reader.name)
-        return await self._changes(_TAKE.format(info="info", also=""), reader.name, until, limit)
+        return await self._changes(_TAKE.format(info="info"), reader.name, until, limit)
 
     async def acknowledge(self, reader: Reader, read: Sequence[Acknowledgement]) -> None:
         # In one statement, so that a client that freezes holds no lock.
         listed = msgspec.json.encode(sorted(read, key=_by_id)).decode()
-        await self._db.fetch("SELECT turnlog_acknowledge($1, $2)", reader.name, listed)
-
-    @asynccontextmanager
-    async def advance(
-        self, reader: Reader, read: Sequence[Acknowledgement], limit: int
-    ) -> AsyncIterator[list[Change]]:
-        """After a full batch, it takes other sessions while the acknowledgement is under way."""
-        if len(read) < limit:
-            async with super().advance(reader, read, limit) as changes:
-                yield changes
-            return
-        acknowledging = asyncio.create_task(self.acknowledge(reader, read))
-        try:
-            sql, ids = _TAKE.format(info="info", also=_NOT_AMONG), " ".join(map(_by_id, read))
-            if not (changes := await self._changes(sql, reader.name, math.inf, limit, ids)):
-                await acknowledging
-                changes = await self.take(reader, limit)
-            yield changes
-            await acknowledging
-        finally:
-            acknowledging.cancel()
+        await self._call("SELECT turnlog_acknowledge($1, $2)", reader.name, listed)
 
     async def _await_writers(self, name: str) -> bool:
         writers = await self._writers()

@@ -9,7 +9,7 @@ from typing import Unpack
 
 from turnlog.errors import InvalidInput, SessionBusy, StoreError
 from turnlog.feed.projection import Progress, Projection, catch_up, forget, in_use
-from turnlog.feed.reading import FeedBatch, batches, holding, reader_name, tracker_of
+from turnlog.feed.reading import SESSIONS, FeedBatch, batches, holding, reader_name, tracker_of
 from turnlog.feed.search import SEARCH, conditions_of, matches
 from turnlog.feed.worklist import WORKLIST
 from turnlog.log.titles import with_titles
@@ -76,7 +76,8 @@ class Feeding(Connected):
             SessionBusy: Another process is reading the name.
         """
         self._require_no_scope()
-        feed = batches(self._logs, reader_name(name), reads_past=True, patience=0, receipt=receipt)
+        logs, name = self._logs, reader_name(name)
+        feed = batches(logs, name, reads_past=True, patience=0, receipt=receipt, marks=SESSIONS)
         async with aclosing(feed):
             return await anext(feed)
 

@@ -6,6 +6,8 @@ from contextlib import aclosing, suppress
 from functools import partial
 from typing import Any, TypeVar
 
+from msgspec import json
+
 from turnlog.loops import PerLoop
 from turnlog.stores import listing
 from turnlog.stores.batching import Batcher
@@ -15,7 +17,7 @@ from turnlog.stores.endpoint import Endpoint
 from turnlog.stores.fencing import refusal
 from turnlog.stores.keys import session_id, stand_in, topic
 from turnlog.stores.notifications import Notifications
-from turnlog.stores.pages import SMALL_ENTRY, page_of
+from turnlog.stores.pages import PAGE_BYTES, Lines, page_of
 from turnlog.stores.pool import Pool, PoolTerms
 from turnlog.stores.postgres import schema
 from turnlog.stores.postgres.connection import (
@@ -35,21 +37,7 @@ from turnlog.stores.sql_changes import PostgresTracker
 
 T = TypeVar("T")
 
-_SMALL_PAGES = f"""
-SELECT coalesce(log.id, ''), coalesce(log.version, 0), ARRAY(
-    SELECT body FROM turnlog_entries AS entry
-    WHERE entry.log = log.number AND entry.number > start AND entry.number <= start + $4
-        AND octet_length(body) <= {SMALL_ENTRY}
-    ORDER BY entry.number
-)
-FROM unnest($1::text[], $2::text[], $3::text[]::bigint[]) WITH ORDINALITY
-    AS wanted (session, part, start, place)
-LEFT JOIN LATERAL (
-    SELECT id, version, number FROM turnlog_logs
-    WHERE session = wanted.session AND part = wanted.part LIMIT 1
-) AS log ON TRUE
-ORDER BY place
-"""
+_READ_MANY = "SELECT * FROM turnlog_read_many($1, $2, $3)"
 _LOGS = """
 SELECT session, part FROM turnlog_logs WHERE (session, part) > ($1, $2)
 ORDER BY session, part LIMIT 1000
@@ -132,17 +120,17 @@ class PostgresStore(FeedStore):
         return await self._read(Read(session_id(key), key.part, after, limit, owner, seconds))
 
     async def renew(self, key: Key, owner: str, seconds: float) -> bool:
-        [(held,)] = await self._run(lambda link: link.call(_RENEW, session_id(key), owner, seconds))
+        [(held,)] = await self._call(_RENEW, session_id(key), owner, seconds)
         return bool(held)
 
     async def renew_many(self, leases: Sequence[tuple[Key, str]], seconds: float) -> list[bool]:
         sessions, owners = [session_id(key) for key, _ in leases], [owner for _, owner in leases]
-        rows = await self._run(lambda link: link.call(_RENEW_MANY, sessions, owners, seconds))
+        rows = await self._call(_RENEW_MANY, sessions, owners, seconds)
         held = set(map(tuple, rows))
         return [lease in held for lease in zip(sessions, owners, strict=True)]
 
     async def delete(self, key: Key) -> None:
-        await self._run(lambda link: link.call(_DELETE, session_id(key), key.part))
+        await self._call(_DELETE, session_id(key), key.part)
 
     async def sessions(self, query: Query) -> list[SessionInfo]:
         async def fetch(query: Query) -> list[Any]:
@@ -154,7 +142,7 @@ class PostgresStore(FeedStore):
 
     async def logs(self) -> AsyncIterator[Key]:
         async def following(session: str, part: str) -> Sequence[Any]:
-            return await self._run(lambda link: link.call(_LOGS, session, part))
+            return await self._call(_LOGS, session, part)
 
         last = ("", "")
         while found := await following(*last):
@@ -172,10 +160,9 @@ class PostgresStore(FeedStore):
         return await self._endpoint.bounded(look())
 
     async def read_many(self, starts: Sequence[tuple[Key, int]], limit: int) -> list[Page]:
-        sessions, parts = [session_id(key) for key, _ in starts], [key.part for key, _ in starts]
-        values = sessions, parts, [str(after) for _, after in starts], limit
-        rows = await self._run(lambda link: link.call(_SMALL_PAGES, *values))
-        pages = [Page(*row) for row in rows]
+        logs = [{"session": session_id(k), "part": k.part, "after": after} for k, after in starts]
+        rows = await self._call(_READ_MANY, json.encode(logs).decode(), limit, PAGE_BYTES)
+        pages = [Page(id, version, Lines(joined, sizes)) for id, version, joined, sizes in rows]
         others = {  # that have an entry that is large, or missing
             place: self.read(key, after, limit)
             for place, ((key, after), page) in enumerate(zip(starts, pages, strict=True))
@@ -186,7 +173,7 @@ class PostgresStore(FeedStore):
         return pages
 
     def changes(self) -> Tracker:
-        return PostgresTracker(self.database())
+        return PostgresTracker(self.database(), self._call)
 
     def database(self) -> Database:
         return _Database(self._run)
@@ -213,6 +200,9 @@ class PostgresStore(FeedStore):
             size += sum(map(len, append.replaced.values()))
         with self._endpoint.explaining:
             return await batcher.run(append, partial(_inbox_version, append.batch), size)
+
+    async def _call(self, statement: str, *values: object) -> list[Any]:
+        return await self._run(lambda link: link.call(statement, *values))
 
     async def _run(self, operation: Callable[[Link], Awaitable[T]], sends: int = 0) -> T:
         pool = (await self._batchers.get()).pool

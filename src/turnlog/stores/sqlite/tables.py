@@ -3,8 +3,6 @@
 import time
 from collections.abc import Mapping
 from contextlib import closing
-from io import BytesIO
-from itertools import islice
 from sqlite3 import Connection
 
 import msgspec
@@ -12,10 +10,11 @@ import msgspec
 from turnlog.stores import listing
 from turnlog.stores.fencing import refusal
 from turnlog.stores.keys import label_ids
-from turnlog.stores.pages import SMALL_ENTRY, page_of
+from turnlog.stores.pages import PAGE_BYTES, Lines, page_of
 from turnlog.stores.protocol import INBOX, Batch, Page, Query
 
 _SPAN = 1 << 32
+_MOST_JOINED = 2**28  # bytes, well below SQLite's limit for one value
 _CHANGES_KEPT = 4096
 
 
@@ -33,17 +32,17 @@ LEFT JOIN turnlog_leases AS lease ON lease.session = ?1
 LEFT JOIN turnlog_logs AS log ON log.session = ?1 AND log.part = ?2
 LEFT JOIN turnlog_logs AS inbox ON inbox.session = ?1 AND inbox.part = '{INBOX}'
 """
-_IS_SMALL = f"length(body) <= {SMALL_ENTRY}"
 # These give one row for many logs, since the thread has to wait for the GIL after each row.
 _HEADS = f"""
 SELECT json_group_array(json_array(coalesce(number, 0), coalesce(log.id, ''), {_version("log")}))
 FROM json_each(?) LEFT JOIN turnlog_logs AS log
 ON session = substr(value, 1, 32) AND part = substr(value, 33)
 """
-_SMALL_ENTRIES = f"""
-SELECT json_group_array(CASE WHEN {_IS_SMALL} THEN length(body) ELSE 0 END),
-    CAST(coalesce(group_concat(CASE WHEN {_IS_SMALL} THEN body END, ''), '') AS BLOB)
-FROM json_each(?) CROSS JOIN turnlog_entries
+# An entry of more than ?2 bytes is left empty.
+_ENTRIES = """
+SELECT json_group_array(CASE WHEN length(body) <= ?2 THEN length(body) ELSE 0 END),
+    CAST(group_concat(CASE WHEN length(body) <= ?2 THEN body ELSE '' END, x'0a') AS BLOB)
+FROM json_each(?1) CROSS JOIN turnlog_entries
 ON place > json_extract(value, '$[0]') AND place <= json_extract(value, '$[1]')
 """
 _LIST = """
@@ -76,14 +75,19 @@ def read_many(db: Connection, logs: list[tuple[str, str, int]], limit: int) -> l
     for (number, _, version), (_, _, after) in zip(heads, logs, strict=True):
         start = number * _SPAN + after
         spans.append((start, start + min(max(version - after, 0), limit)))
-    [(listed, joined)] = db.execute(_SMALL_ENTRIES, (_json(spans),))
+    counts = [end - start for start, end in spans]
+    share = min(PAGE_BYTES // max([1, *counts]), _MOST_JOINED // (sum(counts) + 1))
+    [(listed, joined)] = db.execute(_ENTRIES, (_json(spans), share))
     sizes = msgspec.json.decode(listed)
-    if len(sizes) != sum(end - start for start, end in spans) or sum(sizes) != len(joined):
+    if len(sizes) != sum(counts) or (sizes and sum(sizes) + len(sizes) != len(joined or b"") + 1):
         return [read(db, *log, limit) for log in logs]  # an entry is missing or damaged
-    pieces, pages = map(BytesIO(joined).read, sizes), []
-    for log, (_, log_id, version), (start, end) in zip(logs, heads, spans, strict=True):
-        entries = [*islice(pieces, end - start)]  # a large one is empty here
-        pages.append(Page(log_id, version, entries) if all(entries) else read(db, *log, limit))
+    pages, first, start = [], 0, 0
+    for log, (_, log_id, version), count in zip(logs, heads, counts, strict=True):
+        own = sizes[first : first + count]
+        end = start + sum(own) + count
+        entries = Lines(joined[start : end - 1], own) if count else ()
+        pages.append(Page(log_id, version, entries) if all(own) else read(db, *log, limit))
+        first, start = first + count, end
     return pages
 
 
