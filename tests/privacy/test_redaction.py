@@ -14,6 +14,7 @@ from turnlog import (
     Media,
     Message,
     Middleware,
+    ModelError,
     OutcomeUnknown,
     Provide,
     Resolve,
@@ -70,6 +71,29 @@ async def test_no_copy_of_a_message_is_left(database):
         assert (await agent.requests("s"))[-1].system == f"They began with: {MARK}"
         await agent.restore(await agent.export("s"), session="copy")
         assert await texts(agent, "copy") == await texts(agent)
+
+
+async def test_what_the_end_of_a_turn_quotes_goes_too(database):
+    class Strict(Middleware):
+        async def after_acting(self, ctx, results):
+            ctx.stop(f"Not with {ctx.messages[0].text}")
+
+    refusal = ModelError("Cannot read SECRET_card_", "bad_request", retryable=False)
+    clerk = agent_of(refusal, name="clerk")
+    script = [call("clerk", task="SECRET_card_"), refusal]
+    options = {"tools": [clerk.as_tool()], "middleware": [Strict()], "store": database.url}
+    async with agent_of(*script, **options) as agent:
+        assert (await agent.run(CARD, **S)).reason == "stopped"
+        with pytest.raises(ModelError):
+            await agent.run("Please", **S)
+        for message in (await agent.history("s"))[:2]:
+            await agent.redact("s", message.id)
+        assert database.secrets() == set()
+        ends = [event.result for event in await agent.events("s") if event.type == "turn_finished"]
+        assert [(end.reason, end.stop_reason) for end in ends] == [
+            ("stopped", MARK),
+            ("failed", MARK),
+        ]
 
 
 async def test_a_steered_message_goes_from_the_inbox_too(database):

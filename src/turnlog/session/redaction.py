@@ -15,8 +15,10 @@ from turnlog.session.fold import apply, fold
 from turnlog.session.history import rewind
 from turnlog.session.messages import Message, Source, Text, ToolCall, ToolResult
 from turnlog.session.prompts import LEFT_BEHIND, is_left_behind, result_text
+from turnlog.session.result import Result
 from turnlog.session.sources import sources_of
 from turnlog.session.state import State
+from turnlog.session.steps import TAKEN_OVER
 
 T = TypeVar("T")
 
@@ -143,9 +145,11 @@ def redacted(entries: Sequence[e.Entry], target: Target) -> list[e.Entry]:
     """The entries without the target. Each keeps its place, and gives as many events as before."""
     state, found, seen = State(), list[e.Entry](), False
     is_resolved = False  # the target is a resolved call, perhaps a sub-agent's
+    its_turn = None
     for entry in entries:
         new = _without(entry, target, state)
-        seen = seen or _holds(entry, target)
+        if _holds(entry, target):
+            seen, its_turn = True, state.turn.number
         is_resolved |= isinstance(entry, e.Resolved) and entry.answer.id in target.results
         match new:
             case e.Compacted() if seen:  # the model goes back to the messages themselves
@@ -155,6 +159,12 @@ def redacted(entries: Sequence[e.Entry], target: Target) -> list[e.Entry]:
                 new = new.replace(keep=again.keep, messages=again.messages)
             case e.Replied(sent=sent) | e.Spent(sent=sent) if seen and sent and sent.system:
                 new = new.replace(sent=sent.replace(system=(0, MARK, 0), place=-1))  # it may quote
+            case e.Ended(result=result) if seen and result.reason == "failed":  # errors quote
+                new = new.replace(result=result.replace(stop_reason=_mark(result.stop_reason)))
+            case e.Ended(result=Result(reason="stopped") as result) if result.turn == its_turn:
+                new = new.replace(result=result.replace(stop_reason=_reason(result.stop_reason)))
+            case e.Stopped(reason="stopped") if state.turn.number == its_turn:
+                new = new.replace(detail=_reason(new.detail))
             case e.Settled() if new.cut_off and target.arguments:  # no id says whose these are
                 new = new.replace(cut_off=tuple((name, None) for name, _ in new.cut_off))
         apply(state, new)
@@ -266,6 +276,11 @@ def _answer(answer: Answer, call_id: str, target: Target) -> Answer:
         case Provide() if call_id in target.results:
             return answer.replace(output=MARK, media=(), original=None)
     return answer
+
+
+def _reason(detail: str | None) -> str | None:
+    """Why a turn was stopped, where those are the application's words."""
+    return detail if detail == TAKEN_OVER else _mark(detail)
 
 
 def _mark(text: str | None) -> str | None:
