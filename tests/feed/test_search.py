@@ -8,7 +8,7 @@ import pytest
 from tests.feed.reading import found
 from tests.kit import Gate, S, agent_of
 from tests.server.live import by_header, served
-from turnlog import InvalidInput, Message, Sessions, Text, WrongKey
+from turnlog import InvalidInput, Message, Sessions, Text, WrongKey, tool
 from turnlog.server import create_app
 from turnlog.stores import Encrypted
 from turnlog.testing import call
@@ -20,6 +20,7 @@ TEXTS = {
     "apart": "退货以后再付款",
     "syntax": 'Is "this" OR that* NEAR(a b) 100% _fine_? \0 it\'s ' + "x" * 5000,
     "hindi": "मुझे किताब चाहिए",
+    "marked": "Łódź, Tromsø, Đà Nẵng, مَرْحَبًا, שָׁלוֹם",
 }
 QUERIES = {
     "friday MOVE": ["booking"],
@@ -38,6 +39,7 @@ QUERIES = {
     "NEAR(a b) & !fine \0 ':* \ud800": ["syntax"],
     "किताब": ["hindi"],
     "कताब": [],
+    "lodz tromso da nang مرحبا שלום": ["marked"],
     "%": [],
     "": [],
 }
@@ -209,3 +211,13 @@ async def test_an_end_users_search_matches_only_what_they_see(shop):
             assert (await search("boss", hidden), await search("mei", hidden)) == (["s"], [])
         await client.of("mei").get("/api/search?q=teapot&user=li", 403)
         await client.of("mei").get("/api/search?q=" + "a" * 1001, 400)
+
+
+async def test_a_call_that_a_fork_leaves_behind_has_not_failed(shop):
+    tools = [tool(shop.slow, background=True), shop.boom]
+    async with agent_of([call("slow"), call("boom")], then="OK", tools=tools) as agent:
+        await agent.run("Go", **S)
+        await agent.fork("s", to="copy")
+        shop.gate.opened.set()
+    assert await agent.search("", failed_tool="slow") == []
+    assert {info.session for info in await agent.search("", failed_tool="boom")} == {"s", "copy"}

@@ -12,6 +12,8 @@ from turnlog.feed.terms import hashed, terms_of
 from turnlog.feed.updates import Path, Update
 from turnlog.session import entries as e
 from turnlog.session.history import standing
+from turnlog.session.messages import ToolResult
+from turnlog.session.prompts import LEFT_BEHIND
 from turnlog.session.redaction import MARK
 from turnlog.stores import listing
 from turnlog.stores.database import Database, Dialect, Statement
@@ -64,6 +66,7 @@ class SearchIndex(Projection):
     """A term's field is `said` for what an end user sees, and `hidden` for the rest."""
 
     name = "search"
+    version = 2
     tables = ("turnlog_terms", "turnlog_search")
 
     def schema(self, dialect: Dialect) -> list[str]:
@@ -107,7 +110,7 @@ def _terms(update: Update, info: SessionInfo, known: Sequence[Any] | None) -> se
         terms = set(map(int, known[1].split())) - attributes_of(_decode_info(known[0]))
     shown, others = list[object](), list[object]()
     for entry, path in _standing(update.entries):
-        if isinstance(entry, e.Settled) and entry.result.status in ("error", "unknown"):
+        if isinstance(entry, e.Settled) and _has_failed(entry.result):
             terms |= hashed("failed", [entry.result.name])
         for value, is_shown in _contents(entry):
             (shown if is_shown and not path else others).append(value)
@@ -120,6 +123,11 @@ def attributes_of(of: SessionInfo | Query) -> set[int]:
     values = {"user": of.user, "status": of.status, "reason": of.reason}
     named = [f"{name}:{value}" for name, value in values.items() if value is not None]
     return hashed("attribute", [*named, *label_ids(of.labels)])
+
+
+def _has_failed(result: ToolResult) -> bool:
+    """A call that a fork has left behind goes on in the original."""
+    return result.status in ("error", "unknown") and LEFT_BEHIND not in (result.reason or "")
 
 
 def _standing(entries: list[tuple[e.Entry, Path]]) -> list[tuple[e.Entry, Path]]:

@@ -13,7 +13,12 @@ _UNSPACED = (
     "\u3400-\u4dbf\u4e00-\u9fff\uac00-\ud7a3\uf900-\ufaff\U00020000-\U0003ffff"
 )
 _JOINER = re.compile(r"[-_./@+\u2010-\u2013]")  # within a code, an address or a number
-_ACCENTS = re.compile("[\u0300-\u036f\u00ad\u200b-\u200d\ufe0f]")
+# With the vowel marks of Hebrew and Arabic, and characters that do not show.
+_ACCENTS = re.compile(
+    "[\u0300-\u036f\u0591-\u05bd\u05bf\u05c1\u05c2\u05c7\u0640\u064b-\u065f\u0670"
+    "\u00ad\u200b-\u200d\ufe0f]"
+)
+_STROKED = str.maketrans("łøđħŧıŁØĐĦŦ", "lodhtiLODHT")  # Unicode does not take these apart
 
 
 @cache
@@ -30,7 +35,7 @@ def terms_of(text: str, *, is_query: bool = False) -> Iterator[str]:
     """
     if not text.isascii():
         text = _ACCENTS.sub("", unicodedata.normalize("NFKD", text))
-        text = unicodedata.normalize("NFC", text)
+        text = unicodedata.normalize("NFC", text).translate(_STROKED)
     for characters, joined in set(_pattern().findall(text.casefold())):
         if joined.isalnum():  # a plain word
             yield joined
