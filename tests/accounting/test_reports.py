@@ -23,14 +23,17 @@ from tests.accounting.models import (
 from tests.kit import Gate, Process, S
 from tests.server.live import served
 from turnlog import (
+    Agent,
     Approve,
     InvalidInput,
     Message,
     Middleware,
+    ModelError,
     Result,
     Sessions,
     UnknownSession,
     Usage,
+    tool,
 )
 from turnlog.cli import main
 from turnlog.server import Caller, create_app
@@ -331,3 +334,52 @@ async def test_a_turn_that_is_stopped_in_its_first_request_counts_under_that_mod
     await running.result()
     rows = (await agent.report("model")).rows
     assert [(row.group, row.turns) for row in rows] == [({"model": "own:dime"}, 1)]
+
+
+@pytest.mark.parametrize(("first", "last"), [("s", "copy"), ("copy", "s")])
+async def test_the_latest_rating_counts_in_whichever_copy_it_was_given(store_url, first, last):
+    async with agent_with(model(), store=store_url) as agent:
+        await agent.run("Hi", **S)
+        await agent.fork("s", to="copy")
+        for session, rating, counts in (first, "up", (1, 0)), (last, "down", (0, 1)):
+            await agent.rate(session, rating)
+            for user in None, "default":
+                total = (await agent.report(user=user)).total
+                assert (total.ratings_up, total.ratings_down) == counts
+
+
+async def test_a_turn_whose_request_is_refused_counts_under_the_model_that_it_asked():
+    agent = agent_with(model(ModelError("No.", "bad_request", retryable=False)))
+    with pytest.raises(ModelError):
+        await agent.run("Hi", **S)
+    [row] = (await agent.report(by=["model"])).rows
+    assert (row.group, row.outcomes) == ({"model": "openai:gpt-4o"}, {"failed": 1})
+
+
+async def test_a_background_call_counts_under_the_model_that_made_it(shop):
+    tools = [tool(shop.slow, background=True)]
+    async with agent_with(model(call("slow")), tools=tools) as agent:
+        await agent.run("Go", **S)
+        await agent.run("Well?", model=dime(), **S)
+        await agent.report()  # so that the call is open from one reading to the next
+        shop.gate.opened.set()
+    calls = {row.group["model"]: row.tool_calls for row in (await agent.report(by=["model"])).rows}
+    assert calls == {"openai:gpt-4o": 1, "own:dime": 0}
+
+
+async def test_a_calls_latency_leaves_out_its_wait_for_a_person(shop):
+    clerk = Agent(model(call("refund", cents=5)), name="clerk", tools=shop.tools)
+    agent = agent_with(model(call("clerk", task="Refund")), tools=[clerk.as_tool()])
+    [wait] = (await agent.run("Go", **S)).pending
+    await agent.run(Approve(wait.id), **S)
+    head, *lines = map(json.loads, (await agent.export("s")).splitlines())
+    answered = next(line["at"] for line in lines if line["type"] == "answered")
+    for line in lines:  # as if the approval had taken a day
+        if line.get("at", 0) >= answered:
+            line["at"] += DAY
+    later = Sessions("memory://")
+    await later.restore("\n".join(map(json.dumps, [head, *lines])).encode())
+    latency = {
+        row.group["tool"]: row.latency_mean for row in (await later.report(by=["tool"])).rows
+    }
+    assert 0 < latency["clerk"] < DAY / 2

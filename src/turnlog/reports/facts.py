@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from hashlib import blake2b
 from typing import Literal, NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from turnlog.session import entries as e
 from turnlog.session.usage import Charge
@@ -66,23 +66,42 @@ class Fact(NamedTuple):
     amounts: Amounts
 
 
+class _Stopwatch(Struct, omit_defaults=True):
+    """How long a turn or a call has run, without the time that it has waited."""
+
+    since: float | None = None
+    seconds: float = 0.0
+
+    def start(self, at: float) -> None:
+        self.since = self.since or at  # a crash does not stop it
+
+    def stop(self, at: float) -> float:
+        if self.since is not None:
+            self.seconds += max(at - self.since, 0)
+        self.since = None
+        return self.seconds
+
+
+class _OpenCall(_Stopwatch):
+    model: str = ""
+
+
 class FactReader(Struct, omit_defaults=True):
     """Reads one session's entries in order. It can be stored, and go on later.
 
     Attributes:
         created_at: The time of its first entry, which its copies share.
         turn: The id of the latest turn's fact; none if a fork has only inherited that turn.
-        running_since: When its latest run began, until that ends.
-        seconds: How long its ended runs took. Time spent suspended is left out.
         model: The one that replied last, or else the first that was asked.
+        calls: Those that have no result yet, by id.
     """
 
     created_at: float = 0.0
     turn: str | None = None
     began_at: float = 0.0
-    running_since: float | None = None
-    seconds: float = 0.0
+    stopwatch: _Stopwatch = field(default_factory=_Stopwatch)
     model: str = ""
+    calls: dict[str, _OpenCall] = {}
 
     def read(self, key: Key, entry: e.Entry, position: int) -> Iterator[Fact]:
         """The facts of the entry at this position of the log `key`."""
@@ -91,8 +110,13 @@ class FactReader(Struct, omit_defaults=True):
             return
         place = (key.user, key.part, position, entry.at)
         if isinstance(entry, e.Settled):
+            call = self.calls.pop(entry.id, None) or _OpenCall()
             if self.turn:
-                yield self._call(_id(*place, entry.result.id), entry, bool(key.part))
+                yield _call(_id(*place, entry.id), entry, call)
+        elif isinstance(entry, e.Started):
+            self.calls.setdefault(entry.id, _OpenCall()).start(entry.at)
+        elif isinstance(entry, e.Waited):
+            self.calls.setdefault(entry.id, _OpenCall()).stop(entry.at)
         elif key.part:  # its parent's log has a sub-agent's requests too
             return
         elif isinstance(entry, e.Began | e.Resumed | e.Ended):
@@ -107,27 +131,31 @@ class FactReader(Struct, omit_defaults=True):
                 yield from _request(_id(*place, reply and reply.id, number), entry.at, charge)
                 if reply or (charge.purpose == "step" and not self.model):
                     self.model = _short(charge.model)
+            if reply:
+                self.calls |= {call.id: _OpenCall(model=self.model) for call in reply.calls}
+            elif isinstance(entry, e.Spent) and (sent := entry.sent) and sent.purpose == "step":
+                refused = sent.failures and sent.failures[0].model  # which costs nothing
+                self.model = self.model or _short(refused or "")
 
     def _turn(self, id: str, entry: e.Began | e.Resumed | e.Ended) -> Iterator[Fact]:
         if isinstance(entry, e.Ended):
-            if self.running_since is not None:
-                self.seconds += max(entry.at - self.running_since, 0)
-            self.running_since = None
+            seconds = self.stopwatch.stop(entry.at)
             if self.turn:
                 cell = Cell("turn", self.model, entry.result.reason)
-                yield _timed(self.turn, self.began_at, cell, self.seconds)
+                yield _timed(self.turn, self.began_at, cell, seconds)
             return
         if isinstance(entry, e.Began) or self.turn is None:
-            self.turn, self.began_at, self.seconds, self.model = id, entry.at, 0.0, ""
-        self.running_since = self.running_since or entry.at  # a crash does not stop the clock
+            self.turn, self.began_at, self.stopwatch, self.model = id, entry.at, _Stopwatch(), ""
+        self.stopwatch.start(entry.at)
         yield Fact(self.turn, self.began_at, Cell("turn", self.model, "running"), Amounts())
 
-    def _call(self, id: str, entry: e.Settled, in_subagent: bool) -> Fact:
-        kind: Kind = "failure" if entry.result.status in ("error", "unknown") else "call"
-        cell = Cell(kind, "" if in_subagent else self.model, _short(entry.result.name))
-        if entry.started_at is None:
-            return Fact(id, entry.at, cell, Amounts())
-        return _timed(id, entry.at, cell, max(entry.at - entry.started_at, 0))
+
+def _call(id: str, entry: e.Settled, call: _OpenCall) -> Fact:
+    kind: Kind = "failure" if entry.result.status in ("error", "unknown") else "call"
+    cell = Cell(kind, call.model, _short(entry.result.name))
+    if entry.started_at is None:
+        return Fact(id, entry.at, cell, Amounts())
+    return _timed(id, entry.at, cell, call.stop(entry.at))
 
 
 def _request(id: str, at: float, charge: Charge) -> Iterator[Fact]:

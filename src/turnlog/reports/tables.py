@@ -46,6 +46,7 @@ class ReportTables(Projection):
     """Facts, and their totals."""
 
     name = "report"
+    version = 2
     tables = (SESSIONS, LABELS, FACTS, TOTALS)
 
     def schema(self, dialect: Dialect) -> list[str]:
@@ -88,7 +89,7 @@ class _Side:
     def counted(self) -> Iterable[tuple[Labels, Fact]]:
         """Each fact once, with the labels of the session in which it counts."""
         for copies in filter(None, self.facts.values()):
-            session = min(copies)
+            session = _counting(copies)
             yield self.labels[session], copies[session]
 
 
@@ -139,7 +140,7 @@ class _Batch:
             if copies != (before := self._old.facts.get(id, {})):
                 gone += [(session, id) for session in before]
                 for session, (_, at, cell, amounts) in copies.items():
-                    head = (session, id, self._owners[session], int(session == min(copies)))
+                    head = (session, id, self._owners[session], int(session == _counting(copies)))
                     rows.append((*head, at, int(at // DAY), *cell, *amounts))
         width = 6 + len(Cell._fields) + len(Amounts._fields)
         return [
@@ -209,6 +210,11 @@ class _Batch:
 
     async def _select(self, what: str, column: str, among: Iterable[str]) -> list[Any]:
         return await self._db.fetch_among(f"SELECT {what} WHERE {column} IN", list(among))
+
+
+def _counting(copies: dict[str, Fact]) -> str:
+    """The session in which a fact counts. Only a rating can be later in one than in another."""
+    return min(copies, key=lambda session: (-copies[session].at, session))
 
 
 def _places(count: int) -> str:
