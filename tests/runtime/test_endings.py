@@ -8,7 +8,19 @@ import pytest
 from pydantic import AfterValidator, BaseModel, Field
 
 from tests.kit import Gate, Process, S, agent_of, results_of, statuses, texts
-from turnlog import Context, ModelError, NoOutput, Reply, Text, ToolError, Usage, result_text, tool
+from turnlog import (
+    Approve,
+    Context,
+    ModelError,
+    NoOutput,
+    OutcomeUnknown,
+    Reply,
+    Text,
+    ToolError,
+    Usage,
+    result_text,
+    tool,
+)
 from turnlog.testing import call
 
 
@@ -269,3 +281,22 @@ async def test_an_output_is_validated_once():
     kind = Annotated[int, AfterValidator(lambda value: seen.append(value) or value * 100)]
     assert (await agent_of(call("final_result", result=5), output=kind).run("?")).output == 500
     assert seen == [5]
+
+
+@pytest.mark.parametrize(("cents", "said"), [(900, "You have 900."), (100, "Only part of it.")])
+async def test_a_terminal_call_is_skipped_if_an_approver_changes_another(shop, cents, said):
+    reply = [call("refund", cents=900), call("respond", content="You have 900.")]
+    agent = agent_of(reply, "Only part of it.", tools=shop.tools)
+    [wait] = (await agent.run("Refund me", **S)).pending
+    assert (await agent.run(Approve(wait.id, {"cents": cents}), **S)).text == said
+
+
+async def test_a_terminal_call_is_skipped_if_a_sub_agents_call_is_unknown(shop):
+    async def pay() -> str:
+        raise OutcomeUnknown
+
+    clerk = agent_of(call("pay"), "I tried.", name="clerk", tools=[pay])
+    reply = [call("clerk", task="Pay"), call("respond", content="Paid!")]
+    agent = agent_of(reply, "I cannot tell.", tools=[clerk.as_tool(), *shop.tools])
+    assert (await agent.run("Pay", **S)).text == "I cannot tell."
+    assert await statuses(agent) == [("clerk", "ok"), ("respond", "skipped")]

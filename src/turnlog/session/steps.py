@@ -154,6 +154,10 @@ def _obstacle_to_ending(turn: Turn) -> str | None:
         return "only the first terminal call of a reply runs"
     if not all(call.succeeded for call in ended):
         return "another call of the same reply did not succeed"
+    if any(call.edited_args not in (None, call.request.args) for call in ended):
+        return "an approver changed another call of the same reply"
+    if any(call.child and call.result and call.result.reason for call in ended):
+        return "something was cut off within another call of the same reply"
     return None
 
 
