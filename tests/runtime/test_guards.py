@@ -8,8 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.kit import Gate, S, agent_of, collect, results_of, standing_text, statuses, texts
+from tests.kit import Gate, S, agent_of, collect, results_of, standing_text, statuses, texts, until
 from turnlog import (
+    Approve,
     Context,
     Deny,
     InvalidAnswer,
@@ -28,6 +29,7 @@ from turnlog import (
     UnknownSession,
     tool,
 )
+from turnlog.harness import Permissions
 from turnlog.testing import call
 
 CARD = "4111 1111 1111 1111"
@@ -360,3 +362,33 @@ async def test_a_guard_releases_no_text_that_is_held_until_its_call_succeeds(sho
     events = await collect(agent.stream("Pay", **S))
     assert [event.text for event in events if event.type == "text_delta"] == shown
     assert not any("Paid" in message.text for message in await agent.history("s"))
+
+
+@pytest.mark.parametrize("how", ["permissions", "gate", "beside a gate", "background"])
+async def test_a_tools_question_is_guarded_however_its_call_is_run(shop, how):
+    @tool(resumable=True, approval=how == "gate", background=how == "background")
+    async def pay(ctx: Context):
+        return await ctx.input(f"Charge {CARD}?", bool)
+
+    reply = [call("pay"), *[call("refund", cents=5)] * (how == "beside a gate")]
+    middleware = [Mask(), *[Permissions(deny=["boom"])] * (how == "permissions")]
+    async with agent_of(reply, "OK", tools=[pay, *shop.tools], middleware=middleware) as agent:
+        result = await agent.run("Pay", **S)
+        if how == "gate":
+            await agent.run(Approve(result.pending[0].id), **S)
+        elif how == "background":
+            await until(agent, "background_wait")
+        assert (await agent.pending("s"))[0].reason == "Charge [card]?"
+        assert CARD.encode() not in await agent.export("s")
+
+
+async def test_what_is_provided_for_a_terminal_call_is_guarded_before_the_agent_says_it():
+    @tool(terminal=True, external=True)
+    def receipt() -> str: ...
+
+    agent = agent_of(call("receipt"), tools=[receipt], middleware=[Mask()])
+    [wait] = (await agent.run("Pay", **S)).pending
+    answer = Provide(wait.id, f"Paid with {CARD}.")
+    result = await agent.run(answer, **S)
+    assert result.text == (await results_of(agent))[0].answer == "Paid with [card]."
+    assert (await agent.run(answer, **S)).output == "Paid with [card]."

@@ -17,9 +17,11 @@ from turnlog import (
     Resolve,
     Sessions,
     StoreError,
+    Suspend,
     UnknownSession,
     tool,
 )
+from turnlog.harness import Permissions
 from turnlog.stores import MemoryStore
 from turnlog.testing import ScriptedModel, call
 
@@ -330,3 +332,15 @@ async def test_no_message_of_a_burst_gets_the_reply_to_a_timer_that_came_due_aft
     gate.opened.set()
     assert [(await each.result()).text for each in burst] == ["To both", "To both"]
     assert [result.text for result in await agent.recover()] == ["To the timer"]
+
+
+@pytest.mark.parametrize("middleware", [[], [Permissions(allow=["wire"])]])
+async def test_a_sub_agents_tool_keeps_its_timer_when_it_waits(middleware):
+    async def wire(ctx: Context):
+        await ctx.schedule("Chase the bank", after=60, key="chase")
+        raise Suspend("The bank has it")
+
+    clerk = agent_of(call("wire"), name="clerk", tools=[wire], middleware=middleware)
+    agent = agent_of(call("clerk", task="Pay"), tools=[clerk.as_tool()])
+    assert (await agent.run("Go", **S)).reason == "suspended"
+    assert [timer.key for timer in await agent.timers("s")] == ["chase"]

@@ -15,9 +15,10 @@ from turnlog.runtime.middleware import Inputs
 from turnlog.runtime.scope import Control, Scope
 from turnlog.session.answers import MOVED_ON, Answer, Deny, Provide, answers_to
 from turnlog.session.calls import fingerprint
+from turnlog.session.entries import Settled
 from turnlog.session.messages import Block, Message, Source, Text, Thinking, ToolCall, with_text
 from turnlog.session.originals import with_output
-from turnlog.session.state import State
+from turnlog.session.state import Call, State
 from turnlog.session.text import to_json, valid_text
 from turnlog.streaming.attempts import TEXT, THINKING
 from turnlog.streaming.sentences import GuardQueue
@@ -213,6 +214,15 @@ class OutputGuard:
             return await queue.finish(TEXT, valid_text(text))
         finally:
             queue.close()
+
+    async def answer(self, call: Call, entry: Settled) -> Settled:
+        """A call's result, with what it says to the user guarded, unless the model wrote that."""
+        result, said = entry.result, entry.result.answer
+        if not said or said in (call.request.args or {}).values():
+            return entry
+        safe = await self.text(said)
+        output = safe if safe != said and result.output == said else result.output
+        return entry.replace(result=result.replace(answer=safe or None, output=output))
 
     async def content(
         self, content: tuple[Block, ...], tools: Mapping[str, Tool], queue: GuardQueue

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from functools import partial
 from typing import Any, Literal
@@ -99,13 +100,13 @@ class ToolCallRunner:
                 self._gates = Gates(call, self._tool)
                 args = deepcopy(self._validated) if hooks else self._validated
                 use = ToolUse(call.id, call.request.name, args, self._tool)
-                await self._through(hooks, use.replace(tool_approval=self._gates.tool_approval()))
+                use = use.replace(tool_approval=self._gates.tool_approval())
+                with suppress(Suspend):  # the outcome is then its wait
+                    await self._through(hooks, use)
             if self._scope.hooks.output:
                 await self._layer(self._guard_answer)
             if self._ctx.timers and self._scope.parent and not _is_question(self._outcome):
                 await self._hand_up_timers()
-        except Suspend:
-            pass
         except asyncio.CancelledError:
             self._withhold()  # a middleware may have been about to redact it
         return self._final()
@@ -358,14 +359,10 @@ class ToolCallRunner:
             self._outcome = cut_off(self.call, "a guard could not read its question")
             prompt = await OutputGuard(self._ctx).text(outcome.pending[0].reason or "")
             self._outcome = outcome.replace(pending=(outcome.pending[0].replace(reason=prompt),))
-        if not (isinstance(outcome, Settled) and (said := outcome.result.answer)):
-            return
-        if said not in (self.call.request.args or {}).values():
-            safe = await OutputGuard(self._ctx).text(said)
-            result = outcome.result.replace(answer=safe or None)
-            if safe != said and result.output == said:
-                result, self.returned = result.replace(output=safe), None
-            self._outcome = outcome.replace(result=result)
+        elif isinstance(outcome, Settled):
+            self._outcome = safe = await OutputGuard(self._ctx).answer(self.call, outcome)
+            if safe.result.output is not outcome.result.output:
+                self.returned = None
 
     # Other outcomes
 

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, Literal
 
@@ -251,7 +251,8 @@ class TurnRunner:
         if writer.state.turn.awaits_model and admission.action in ("resume", "supersede"):
             purpose = "subagent" if self._caller else "step"
             self._scope.spend(cut_off_request(self._scope.model.id, purpose, time.time()))
-        await writer.write(admission.entries(writer.state))
+        entries = admission.entries(writer.state)
+        await (self._write_guarded(entries) if admission.answers else writer.write(entries))
         if self.task.cancelling():
             raise asyncio.CancelledError
         if admission.action in ("recall", "keep", "give_up"):
@@ -265,6 +266,14 @@ class TurnRunner:
             await supervisor.commit()
             writer.journal.on_outage = writer.journal.on_outage or self._strand
         self._accept(admission.turn or writer.state.turn.number)
+
+    async def _write_guarded(self, entries: Iterable[e.Entry]) -> None:
+        """The agent says what is provided as the result of a terminal call."""
+        for entry in entries:
+            if isinstance(entry, e.Settled) and entry.result.answer and self._scope.hooks.output:
+                call = self._writer.state.turn.calls[entry.id]
+                entry = await OutputGuard(self._ctx).answer(call, entry)
+            await self._writer.write([entry])
 
     def _accept(self, turn: int) -> None:
         self.turn = turn
