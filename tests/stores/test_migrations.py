@@ -18,7 +18,7 @@ from tests.stores.logs import entries, write
 from tests.stores.processes import together
 from turnlog import Approve, StoreError
 from turnlog.cli import main
-from turnlog.stores import PostgresStore, open_store
+from turnlog.stores import PostgresStore, Store, open_store
 from turnlog.stores.changes import FeedStore
 from turnlog.stores.postgres import requests
 from turnlog.stores.sql_changes import PostgresTracker, SQLiteTracker
@@ -94,6 +94,7 @@ def as_of_step_20(url):
         patch.setattr(migrator_of(url), "STEPS", steps)
         patch.setattr(PostgresStore, "checks_mail", False)
         patch.setattr(PostgresStore, "read_many", FeedStore.read_many)
+        patch.setattr(PostgresStore, "renew_many", Store.renew_many)
         patch.setattr(requests, "SMALLEST_SET", math.inf)
         patch.setattr(PostgresTracker, "acknowledge", acknowledge)
         patch.setattr(SQLiteTracker, "_mark_written", AsyncMock())

@@ -3,11 +3,13 @@
 import asyncio
 import re
 
+import asyncpg
 import pytest
 
 from tests.stores.logs import KEY, entries, until, write
 from turnlog.errors import InvalidInput, StoreError
 from turnlog.stores import Key, Query
+from turnlog.stores.keys import session_id
 
 
 @pytest.fixture
@@ -121,3 +123,30 @@ async def test_a_watcher_renews_its_request_for_notifications(
     await write(writer)
     await woken.wait()
     stop()
+
+
+@pytest.mark.parametrize("is_released", [False, True])
+async def test_a_renewal_holds_no_lease_while_it_waits_for_another(
+    postgres_url, connect, is_released
+):
+    store = connect(postgres_url)
+    first, last = sorted((Key("ada", name) for name in "ab"), key=session_id)
+    for key in first, last:
+        await store.lease(key, "writer", 600)
+    batch = await asyncpg.connect(postgres_url)
+    try:
+        async with batch.transaction():
+            locking = (
+                "DELETE FROM turnlog_leases"
+                if is_released
+                else "UPDATE turnlog_leases SET owner = owner"
+            )
+            await batch.execute(f"{locking} WHERE session = $1", session_id(last))
+            leases = [(first, "writer"), (last, "writer"), (first, "another")]
+            renewing = asyncio.create_task(store.renew_many(leases, 7200))
+            renewed = "SELECT TRUE FROM turnlog_leases WHERE expires > now() + '1 hour' FOR UPDATE"
+            await until(lambda: batch.fetchval(renewed))
+        assert await renewing == [True, not is_released, False]
+        assert len(await batch.fetch(renewed)) == 2 - is_released
+    finally:
+        await batch.close()

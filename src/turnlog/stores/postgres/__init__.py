@@ -43,7 +43,7 @@ SELECT session, part FROM turnlog_logs WHERE (session, part) > ($1, $2)
 ORDER BY session, part LIMIT 1000
 """
 _RENEW = "SELECT turnlog_renew($1, $2, $3)"
-_RENEW_MANY = "SELECT * FROM turnlog_renew_many($1, $2, $3)"
+_RENEW_MANY = "SELECT * FROM turnlog_renew_unlocked($1, $2, $3)"
 # A client that freezes in a transaction must not keep its locks.
 _BEGIN = "BEGIN; SET LOCAL idle_in_transaction_session_timeout = '5s'"
 _INDEXING = 4  # a byte that is indexed gets this many times as long as one that is only sent
@@ -126,8 +126,12 @@ class PostgresStore(FeedStore):
     async def renew_many(self, leases: Sequence[tuple[Key, str]], seconds: float) -> list[bool]:
         sessions, owners = [session_id(key) for key, _ in leases], [owner for _, owner in leases]
         rows = await self._call(_RENEW_MANY, sessions, owners, seconds)
-        held = set(map(tuple, rows))
-        return [lease in held for lease in zip(sessions, owners, strict=True)]
+        renewed = {(session, owner): is_renewed for session, owner, is_renewed in rows}
+        found = map(renewed.get, zip(sessions, owners, strict=True))
+        return [  # one whose row was locked is renewed alone, which waits
+            is_renewed is not None and (is_renewed or await self.renew(key, owner, seconds))
+            for (key, owner), is_renewed in zip(leases, found, strict=True)
+        ]
 
     async def delete(self, key: Key) -> None:
         await self._call(_DELETE, session_id(key), key.part)
@@ -207,7 +211,7 @@ class PostgresStore(FeedStore):
     async def _run(self, operation: Callable[[Link], Awaitable[T]], sends: int = 0) -> T:
         pool = (await self._batchers.get()).pool
         with self._endpoint.explaining:
-            with suppress(DEADLOCK):  # with a batch, if its rows are not in the order of sessions
+            with suppress(DEADLOCK):  # among batches that lock in different orders; it is rare
                 return await pool.run(operation, sends)
             return await pool.run(operation, sends)
 

@@ -58,8 +58,8 @@ RETURNS SETOF turnlog_reply LANGUAGE plpgsql AS $$ BEGIN
     FROM checked AS r;
 END $$;
 
--- A lease that is plainly another's is not even locked, since turnlog_renew_many may be on its way
--- from that row to one that this transaction has released.
+-- A lease that is plainly another's is not even locked, since an older worker's turnlog_renew_many
+-- may be on its way from that row to one that this transaction has released.
 CREATE FUNCTION turnlog_read_set(_reads json, _page_bytes bigint)
 RETURNS SETOF turnlog_reply LANGUAGE plpgsql AS $$ BEGIN
     RETURN QUERY WITH reads AS (
@@ -108,3 +108,21 @@ SET jit = off AS $$ BEGIN
     IF _appends IS NOT NULL THEN RETURN QUERY SELECT * FROM turnlog_put_set(_appends, _bytes); END IF;
     IF _reads IS NOT NULL THEN RETURN QUERY SELECT * FROM turnlog_read_set(_reads, _page_bytes); END IF;
 END $$;
+
+-- A set releases some leases and then takes others, so it does not lock them in order. This succeeds
+-- turnlog_renew_many, and waits for no row, so that it is in no deadlock. It gives the owners who
+-- hold their leases, and says which it has renewed.
+CREATE FUNCTION turnlog_renew_unlocked(_sessions text[], _owners text[], _seconds float8)
+RETURNS TABLE (_session text, _owner text, _is_renewed boolean) LANGUAGE sql AS $$
+    WITH renewed AS (
+        UPDATE turnlog_leases SET expires = clock_timestamp() + make_interval(secs => _seconds)
+        WHERE session IN (
+            SELECT session FROM turnlog_leases
+            JOIN unnest(_sessions, _owners) AS wanted (session, owner) USING (session, owner)
+            FOR UPDATE OF turnlog_leases SKIP LOCKED
+        )
+        RETURNING session, owner
+    )
+    SELECT session, owner, (session, owner) IN (SELECT * FROM renewed)
+    FROM turnlog_leases JOIN unnest(_sessions, _owners) AS wanted (session, owner) USING (session, owner)
+$$;
