@@ -162,7 +162,7 @@ async def batches(
             tracker = tracker_of(logs)
             async with holding(logs.store, name, logs.lease_seconds, patience) as lease:
                 reader = await tracker.register(Reader(name, time.time(), reads_past))
-                await tracker.backlog(reader)
+                await tracker.prepare(reader)
                 if earlier:
                     await tracker.acknowledge(reader, earlier)
                 following = _following(logs.store, tracker, reader, marks)

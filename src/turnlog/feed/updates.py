@@ -160,7 +160,8 @@ async def read_updates(
         following = changes[done : done + _next_count(done, size)]
         task = asyncio.create_task(_first_pages(store, reader, following) if following else last())
         try:
-            await asyncio.sleep(0)  # so that it asks the store now
+            for _ in range(3):  # passes of the loop, in which the task gets to ask the store
+                await asyncio.sleep(0)
             for update, page in pages:
                 if update.info and (whole or not page or not _add_if_plain(update, page)):
                     size += await _Walk(store, reader, update, whole, page).session()

@@ -94,6 +94,10 @@ class Tracker(ABC):
     async def backlog(self, reader: Reader) -> Backlog:
         """See that all which the reader has yet to read is marked. It comes before any `take`."""
 
+    async def prepare(self, reader: Reader) -> None:
+        """`backlog`, for one who needs no count. It will do before a `take` with no `until`."""
+        await self.backlog(reader)
+
     @abstractmethod
     async def take(self, reader: Reader, limit: int, until: float = math.inf) -> list[Change]:
         """About `limit` sessions that were marked by `until`, oldest first. They stay marked."""

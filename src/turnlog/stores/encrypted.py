@@ -318,6 +318,9 @@ class _OpeningTracker(Tracker):
     async def backlog(self, reader: Reader) -> Backlog:
         return await self._tracker.backlog(reader)
 
+    async def prepare(self, reader: Reader) -> None:
+        await self._tracker.prepare(reader)
+
     async def take(self, reader: Reader, limit: int, until: float = math.inf) -> list[Change]:
         changes = await self._tracker.take(reader, limit, until)
         return [each.replace(info=each.info and self._open_row(each.info)) for each in changes]

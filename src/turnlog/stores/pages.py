@@ -10,7 +10,7 @@ PAGE_BYTES = 4 * 2**20  # a page ends with the entry that reaches this size
 
 
 class Lines(Sequence[bytes]):
-    """A page's entries in one piece, with a newline between them. The feed decodes them so."""
+    """A page's entries as the lines of one piece, which the feed decodes in one call."""
 
     __slots__ = ("_sizes", "joined")
 

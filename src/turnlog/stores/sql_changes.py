@@ -81,7 +81,7 @@ class _SQLTracker(Tracker):
         )
 
     async def backlog(self, reader: Reader) -> Backlog:
-        await self._mark_past(reader.name)
+        await self.prepare(reader)
         [(count, until)] = await self._db.fetch(
             "SELECT count(*), max(marked) FROM turnlog_feed "
             "WHERE reader = $1 AND marked IS NOT NULL",
@@ -89,11 +89,9 @@ class _SQLTracker(Tracker):
         )
         return Backlog(count, until or 0.0)
 
-    async def _changes(self, sql: str, *values: object) -> list[Change]:
-        return [*starmap(listing.change, await self._db.fetch(sql, *values))]
-
-    async def _mark_past(self, name: str) -> None:
+    async def prepare(self, reader: Reader) -> None:
         """Mark the sessions that are older than the reader, going on from where that was left."""
+        name = reader.name
         rows = await self._db.fetch("SELECT marked_to FROM turnlog_readers WHERE name = $1", name)
         if not rows or (start := rows[0][0]) is None:
             return
@@ -106,6 +104,9 @@ class _SQLTracker(Tracker):
                 note = "UPDATE turnlog_readers SET marked_to = $2 WHERE name = $1"
                 await self._db.write([(note, [(name, end)])])
             start = end
+
+    async def _changes(self, sql: str, *values: object) -> list[Change]:
+        return [*starmap(listing.change, await self._db.fetch(sql, *values))]
 
     async def _await_writers(self, name: str) -> bool:
         """Wait a little for writes that may not know of this reader. Says whether they ended."""
@@ -142,12 +143,12 @@ class PostgresTracker(_SQLTracker):
     def __init__(self, db: Database, call: Callable[..., Awaitable[object]]) -> None:
         super().__init__(db)
         self._call = call
-        self._stragglers: dict[str, set[str]] = {}  # writes that `_mark_past` may have missed
+        self._stragglers: dict[str, set[str]] = {}  # writes that `prepare` may have missed
 
     async def take(self, reader: Reader, limit: int, until: float = math.inf) -> list[Change]:
         if (late := self._stragglers.get(reader.name)) and not late & await self._writers():
             self._stragglers.pop(reader.name, None)
-            await self._mark_past(reader.name)
+            await self.prepare(reader)
         return await self._changes(_TAKE.format(info="info"), reader.name, until, limit)
 
     async def acknowledge(self, reader: Reader, read: Sequence[Acknowledgement]) -> None:

@@ -19,7 +19,7 @@ from turnlog.stores.endpoint import Endpoint
 from turnlog.stores.fencing import refusal
 from turnlog.stores.keys import label_ids, session_id, stand_in, topic, user_id
 from turnlog.stores.notifications import Notifications
-from turnlog.stores.pages import PAGE_BYTES
+from turnlog.stores.pages import PAGE_BYTES, Lines
 from turnlog.stores.pool import PoolTerms
 from turnlog.stores.protocol import Batch, Key, Page, Query, SessionInfo
 from turnlog.stores.redis.buckets import BUCKETS, bucket_of, sortable
@@ -245,9 +245,9 @@ def _page(reply: list[Any]) -> Page:
 
 
 def _pages(heads: bytes, *entries: bytes) -> Iterator[Page]:
-    read = BytesIO(b"".join(entries)).read
+    read = BytesIO(b"\n".join(entries)).read
     for log_id, version, sizes in msgpack.decode(heads):
-        yield Page(log_id, version, [*map(read, sizes)])
+        yield Page(log_id, version, Lines(read(sum(sizes) + len(sizes)), sizes))
 
 
 def _milliseconds(seconds: float) -> int:

@@ -90,12 +90,12 @@ end
 
 -- A reply of `heads` in MessagePack, and then the pieces, joined into a few strings. The client is
 -- slow to read many strings, and Lua to join more than its buffer holds.
-local function packed(heads, pieces)
+local function packed(heads, pieces, between)
   local reply, first, size, count = {cmsgpack.pack(heads)}, 1, 0, #pieces
   for last, piece in ipairs(pieces) do
     size = size + #piece
     if size + #(pieces[last + 1] or '') > 8000 or last == count then
-      reply[#reply + 1] = first == last and piece or table.concat(pieces, '', first, last)
+      reply[#reply + 1] = first == last and piece or table.concat(pieces, between, first, last)
       first, size = last + 1, 0
     end
   end
@@ -133,7 +133,7 @@ function op.read_many(logs, limit, bytes)
     end
     heads[n] = {found[1] or '', version, sizes}
   end
-  return packed(heads, pieces)
+  return packed(heads, pieces, '\n')
 end
 
 function op.acquire(part, after, limit, bytes, owner, span)
@@ -371,14 +371,16 @@ function op.find_written(name, after, old, limit)
     if not call('ZSCORE', marked, id) and seen ~= (signature(id) or false) then mark(name, id) end
   end
   local page = call('ZRANGEBYLEX', index, '(:' .. after, '(;', 'LIMIT', 0, limit)
-  local ids, noted = {}, {}
+  local ids, ranks, noted = {}, {}, {}
   for n, member in ipairs(page) do ids[n] = member:sub(-32) end
-  local marks, found = call_with('ZMSCORE', marked, ids), fields_of(feed, ids, 'seen')
+  local marks, unmarked = call_with('ZMSCORE', marked, ids), {}
   for n, id in ipairs(ids) do
-    local rank, seen = page[n]:sub(2), found[n]
-    local has_moved = not seen or seen:sub(2, 17) ~= rank:sub(1, 16)
-    if has_moved and not marks[n] then
-      if not seen and rank < old and call('HEXISTS', feed, 'stamp' .. id) == 0 then
+    if not marks[n] then unmarked[#unmarked + 1], ranks[id] = id, page[n]:sub(2) end
+  end
+  for n, seen in ipairs(fields_of(feed, unmarked, 'seen')) do
+    local id = unmarked[n]
+    if not seen or seen:sub(2, 17) ~= ranks[id]:sub(1, 16) then
+      if not seen and ranks[id] < old and call('HEXISTS', feed, 'stamp' .. id) == 0 then
         see(id, noted)
       elseif seen ~= (signature(id) or false) then
         mark(name, id)
@@ -419,7 +421,7 @@ function op.take(name, until_, limit)
     pieces[2 * n - 1], pieces[2 * n] = deleted or '', info or ''
   end
   call_with('HSET', feed, seen)
-  return packed(heads, pieces)
+  return packed(heads, pieces, '')
 end
 
 function op.acknowledge(name, acknowledgements)

@@ -3,6 +3,8 @@
 import time
 from collections.abc import Mapping
 from contextlib import closing
+from io import BytesIO
+from itertools import islice
 from sqlite3 import Connection
 
 import msgspec
@@ -41,7 +43,8 @@ ON session = substr(value, 1, 32) AND part = substr(value, 33)
 # An entry of more than ?2 bytes is left empty.
 _ENTRIES = """
 SELECT json_group_array(CASE WHEN length(body) <= ?2 THEN length(body) ELSE 0 END),
-    CAST(group_concat(CASE WHEN length(body) <= ?2 THEN body ELSE '' END, x'0a') AS BLOB)
+    CAST(coalesce(group_concat(CASE WHEN length(body) <= ?2 THEN body ELSE '' END, x'0a'), '')
+        AS BLOB)
 FROM json_each(?1) CROSS JOIN turnlog_entries
 ON place > json_extract(value, '$[0]') AND place <= json_extract(value, '$[1]')
 """
@@ -79,15 +82,13 @@ def read_many(db: Connection, logs: list[tuple[str, str, int]], limit: int) -> l
     share = min(PAGE_BYTES // max([1, *counts]), _MOST_JOINED // (sum(counts) + 1))
     [(listed, joined)] = db.execute(_ENTRIES, (_json(spans), share))
     sizes = msgspec.json.decode(listed)
-    if len(sizes) != sum(counts) or (sizes and sum(sizes) + len(sizes) != len(joined or b"") + 1):
+    if len(sizes) != sum(counts) or sum(sizes) + max(len(sizes) - 1, 0) != len(joined):
         return [read(db, *log, limit) for log in logs]  # an entry is missing or damaged
-    pages, first, start = [], 0, 0
+    unread, cut, pages = iter(sizes), BytesIO(joined).read, []
     for log, (_, log_id, version), count in zip(logs, heads, counts, strict=True):
-        own = sizes[first : first + count]
-        end = start + sum(own) + count
-        entries = Lines(joined[start : end - 1], own) if count else ()
+        own = [*islice(unread, count)]
+        entries = Lines(cut(sum(own) + count), own)
         pages.append(Page(log_id, version, entries) if all(own) else read(db, *log, limit))
-        first, start = first + count, end
     return pages
 
 
