@@ -23,7 +23,17 @@ class InvalidSetup(InvalidInput):
 
 
 class InvalidAnswer(TurnlogError):
-    """An answer fits no waiting call, or contradicts an earlier one. Nothing was stored."""
+    """An answer fits no waiting call, or contradicts an earlier one. Nothing was stored.
+
+    Args:
+        message: The error's text.
+        notice: What to tell an end user, if that text is for a developer. It is kept as an
+            attribute, which is otherwise the text.
+    """
+
+    def __init__(self, message: str, notice: str | None = None) -> None:
+        super().__init__(message)
+        self.notice = notice or message
 
 
 class UnknownSession(TurnlogError, LookupError):

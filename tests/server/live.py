@@ -10,6 +10,7 @@ import uvicorn
 from yarl import URL
 
 from turnlog.server import Caller
+from turnlog.server.service import Service
 
 
 def by_header(request):
@@ -21,6 +22,19 @@ def by_header(request):
 def agui_input(text, id="m"):
     messages = [{"id": id, "role": "user", "content": text}]
     return {"threadId": "s", "runId": "r", "messages": messages}
+
+
+def overtake(monkeypatch, act):
+    """Have this happen after the next request has read the log, and before it runs."""
+    run = Service.run
+
+    async def late(*args, **options):
+        monkeypatch.setattr(Service, "run", run)
+        await act()
+        async for batch in run(*args, **options):
+            yield batch
+
+    monkeypatch.setattr(Service, "run", late)
 
 
 class Client:

@@ -16,7 +16,7 @@ from google.protobuf.json_format import MessageToDict, ParseDict
 from tests.kit import Shop, agent_of, held_elsewhere, results_of, statuses
 from tests.server.dictated import Dictated
 from tests.server.live import by_header, served
-from turnlog import Context, Gate, Media, Middleware, ModelError, Redact, tool
+from turnlog import Approve, Context, Gate, Media, Middleware, ModelError, Redact, tool
 from turnlog.server import Caller, Limits, Policy, create_app
 from turnlog.server.a2a.context import Context as A2AContext
 from turnlog.testing import call
@@ -218,6 +218,23 @@ async def test_plain_text_answers_one_question_once_and_approves_nothing(serve, 
     assert heard == ["Book", "yes"]
     history = [each["parts"][0]["text"] for each in (await peer.get(task))["history"]]
     assert history == ["Book", "12A", "2", "yes", "Fine."]
+
+
+@pytest.mark.parametrize("asks", [False, True])
+async def test_text_ends_only_a_wait_that_its_sender_was_shown(serve, peer_of, asks):
+    @tool(approval=[Gate("supervisor"), *[Gate("user", "Accept?")] * (not asks)], resumable=True)
+    async def credit(ctx: Context) -> str:
+        return await ctx.input("Accept?")
+
+    agent, client = await serve(call("credit"), "Fine.", tools=[credit], app=ON)
+    peer = await peer_of(client)
+    task = await peer.send("Credit me", contextId="s")
+    [wait] = await agent.pending(**AT)
+    await agent.run(Approve(wait.id), **AT, by="ann")
+    asked = await peer.send("News?", taskId=task["id"])
+    assert asked["status"]["message"]["parts"][0] == {"text": "Accept?"}
+    assert reply(await peer.send("No", taskId=task["id"])) == "Fine."
+    assert await statuses(agent, **AT) == [("credit", "ok" if asks else "denied")]
 
 
 async def test_a_caller_reaches_only_their_own_tasks_and_waits(serve, connect, shop):

@@ -8,6 +8,7 @@ import msgspec
 from turnlog.errors import InvalidAnswer, InvalidInput
 from turnlog.models.protocol import Settings
 from turnlog.runtime.config import RunRequest, Toolbox
+from turnlog.session.answers import CANNOT_GO_ON
 from turnlog.session.entries import Stopped, TurnSetup
 from turnlog.tools.gates import Gate
 from turnlog.tools.tool import Tool, Toolset
@@ -75,7 +76,8 @@ def refusal(labels: list[str]) -> InvalidAnswer:
     """The error for a caller who would continue a turn without these."""
     return InvalidAnswer(
         f"The turn needs all that it was begun with, but this run has {described(labels)}. Pass "
-        "what is missing to `run` again, or set it on the Agent so that every process has it."
+        "what is missing to `run` again, or set it on the Agent so that every process has it.",
+        CANNOT_GO_ON,
     )
 
 

@@ -3,7 +3,7 @@
 from turnlog.errors import InvalidAnswer
 from turnlog.runtime.config import Toolbox
 from turnlog.runtime.subagent import tool_at
-from turnlog.session.answers import Answer, Approve, Pending, Provide
+from turnlog.session.answers import CANNOT_GO_ON, Answer, Approve, Pending, Provide
 from turnlog.tools.signals import ToolError
 
 
@@ -13,7 +13,8 @@ def check_answer(toolbox: Toolbox, wait: Pending, answer: Answer) -> None:
     if not (is_input or isinstance(answer, Approve)):
         return
     if (first := (*wait.path, wait.name)[0]) not in toolbox.tools:
-        raise InvalidAnswer(f"This agent has no tool {first!r} to run. Pass it in tools=.")
+        why = f"This agent has no tool {first!r} to run. Pass it in tools=."
+        raise InvalidAnswer(why, CANNOT_GO_ON)
     if isinstance(answer, Provide):
         _check_input(wait, answer.output)
     elif isinstance(answer, Approve) and answer.args is not None:

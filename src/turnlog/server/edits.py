@@ -1,11 +1,12 @@
 """Editing a message, or asking it again: what that takes back, and how it is done only once."""
 
-from itertools import dropwhile
+from itertools import dropwhile, pairwise
 from typing import Literal, NamedTuple
 
 from turnlog import Message
 from turnlog.server.errors import HTTPError
 from turnlog.server.thread import Line, Thread
+from turnlog.session.originals import differs, is_edit
 
 _REFUSALS = {
     "operator": "This message cannot be sent anew. "
@@ -14,6 +15,8 @@ _REFUSALS = {
     "It came in the middle of a turn. Edit the message that began that turn.",
     "unasked": "This cannot be regenerated. "
     "It would take back a reply whose turn did not begin with a message of yours.",
+    "taken_back": "This message had that text before, and it was taken back. "
+    "Load the chat again, or use other words.",
 }
 
 
@@ -43,19 +46,35 @@ def edit_of(log: Thread, place: int, messages: list[Message]) -> Edit | None:
     if any(call.id not in denied for message in earlier for call in message.calls):
         raise not_editable("mid_turn")
     kept = [message for message in earlier if message.role == "user"]
-    key = key_of(messages[0], log.rewound | {line.message.id: line})
+    key = key_of(messages[0], log.rewound | {line.message.id: [line]})
     return Edit(line.turn, [*kept, *messages], key, len(kept) < len(earlier))
 
 
-def not_editable(why: Literal["operator", "mid_turn", "unasked"]) -> HTTPError:
+def not_editable(why: Literal["operator", "mid_turn", "unasked", "taken_back"]) -> HTTPError:
     """The error for an edit or a regeneration that would take back more than was asked for."""
     return HTTPError(409, "not_editable", _REFUSALS[why])
 
 
-def key_of(message: Message, rewound: dict[str, Line]) -> str:
+def key_of(message: Message, rewound: dict[str, list[Line]]) -> str:
     """The same for every try at sending a message, and new once a rewind has taken it back."""
     gone = rewound.get(message.id)
-    return f"agui:{gone.seq if gone else 0}:{message.id}"  # the prefix is in stored logs
+    return f"agui:{gone[-1].seq if gone else 0}:{message.id}"  # the prefix is in stored logs
+
+
+def has_every_version(log: Thread, id: str) -> bool:
+    """Whether this much of the log has a message, and all that edits of it have replaced."""
+    return id in log.places and log.lines[0].turn != log.lines[log.places[id]].turn
+
+
+def was_taken_back(log: Thread, message: Message) -> bool:
+    """Whether a rewind took back this text under this id, so that it may be a late copy."""
+    return any(not is_edit(message, line.message) for line in log.rewound.get(message.id, ()))
+
+
+def repeats_an_edit(log: Thread, message: Message) -> bool:
+    """The same, of a text that came as an edit. The first text did not, and can be gone back to."""
+    versions = pairwise(line.message for line in log.rewound.get(message.id, ()))
+    return any(differs(old, new) and not is_edit(message, new) for old, new in versions)
 
 
 def undoes_an_operator(log: Thread, turn: int | None) -> bool:

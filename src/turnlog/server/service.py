@@ -7,7 +7,18 @@ from contextlib import AbstractContextManager
 from copy import copy
 from typing import Any, Unpack
 
-from turnlog import Agent, Answer, Approve, Event, Key, Message, Resolve, RunOptions, Store
+from turnlog import (
+    Agent,
+    Answer,
+    Approve,
+    Event,
+    InvalidAnswer,
+    Key,
+    Message,
+    Resolve,
+    RunOptions,
+    Store,
+)
 from turnlog import events as ev
 from turnlog.log.logs import unknown
 from turnlog.server.access import Caller, Person
@@ -90,7 +101,7 @@ class Service:
         relay = Relay(shared.note, prompt=prompt)
 
         def end(outcome: Outcome) -> None:
-            relay.end(_failure_of(outcome))
+            relay.end(_failure_of(outcome, caller))
             shared.end()
 
         try:
@@ -195,8 +206,10 @@ def _is_kept_for_an_operator(event: Event) -> bool:
     return event.type == "turn_finished" and event.result.reason == "taken_over"
 
 
-def _failure_of(outcome: Outcome) -> HTTPError | None:
+def _failure_of(outcome: Outcome, caller: Caller) -> HTTPError | None:
     error = None if outcome.cancelled() else outcome.exception()
+    if isinstance(error, InvalidAnswer) and not caller.operator:
+        error = InvalidAnswer(error.notice)
     if isinstance(error, Exception):
         return http_error_of(error)
     return _shutting_down() if error or outcome.cancelled() else None  # nothing else cuts one off

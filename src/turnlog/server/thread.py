@@ -56,7 +56,7 @@ class Thread:
         queued: The user's messages that are to follow the running turn, and are no lines yet.
         turns: The number of the latest turn, rewound or not.
         places: Where in `lines` each id is.
-        rewound: The latest line under each id that a rewind took back.
+        rewound: The lines that rewinds took back, by their id, oldest first.
         waits: Every wait so far, rewound or not.
         is_idle: Whether no turn runs or waits.
     """
@@ -70,7 +70,9 @@ class Thread:
         held = (i.message for i in self.items if isinstance(i, MessageItem) and i.held == "turn")
         self.queued = [message for message in held if message.role == "user"]
         self.places = {line.message.id: place for place, line in enumerate(self.lines)}
-        self.rewound = {line.message.id: line for line in _lines(conversation.rewound)}
+        self.rewound: dict[str, list[Line]] = {}
+        for line in _lines(conversation.rewound):
+            self.rewound.setdefault(line.message.id, []).append(line)
         self.waits = [item for item in every if isinstance(item, WaitItem)]
         self.turns = max((item.turn or 0 for item in every), default=0)
         self.is_idle = conversation.open_turn is None

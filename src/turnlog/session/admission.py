@@ -6,7 +6,7 @@ from typing import Literal
 from turnlog.errors import InvalidAnswer, InvalidInput, PendingCalls, TakenOver
 from turnlog.session import entries as e
 from turnlog.session.answering import AnswerIndex, Vet, answer_entries, is_late, new_answers
-from turnlog.session.answers import Answer, Pending, Resolve, is_shut_out
+from turnlog.session.answers import CANNOT_GO_ON, Answer, Pending, Resolve, is_shut_out
 from turnlog.session.commands import UNNAMED, Submit
 from turnlog.session.messages import Record
 from turnlog.session.result import located
@@ -218,7 +218,8 @@ def _check_answers(
     if submit.agent != turn.agent and UNNAMED not in (submit.agent, turn.agent):
         raise InvalidAnswer(
             f"The agent {turn.agent!r} waits for this answer, and {submit.agent!r} would finish "
-            "the turn with other tools and rules. Give it to an agent of that name."
+            "the turn with other tools and rules. Give it to an agent of that name.",
+            CANNOT_GO_ON,
         )
     left = [wait for wait in _live(turn, now) if not index.to(wait)]
     if with_message and left and submit.if_pending == "raise":

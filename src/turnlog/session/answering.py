@@ -4,7 +4,16 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from turnlog.errors import InvalidAnswer
 from turnlog.session import entries as e
-from turnlog.session.answers import Answer, Approve, Deny, Pending, Provide, Resolve, answers_to
+from turnlog.session.answers import (
+    TOO_LATE,
+    Answer,
+    Approve,
+    Deny,
+    Pending,
+    Provide,
+    Resolve,
+    answers_to,
+)
 from turnlog.session.calls import fingerprint
 from turnlog.session.state import Call, State
 from turnlog.session.steps import settled
@@ -103,10 +112,11 @@ def _fitted(wait: Pending | None, answer: Answer, now: float) -> Pending:
     if wait is None:
         raise InvalidAnswer(
             f"No call {answer.id!r} waits in this session: it is unknown, or was already answered "
-            "in another way, cancelled or expired. `pending()` lists the calls that wait."
+            "in another way, cancelled or expired. `pending()` lists the calls that wait.",
+            TOO_LATE,
         )
     if wait.expired(now):
-        raise InvalidAnswer(f"The call {wait.name} ({wait.id}) has expired.")
+        raise InvalidAnswer(f"The call {wait.name} ({wait.id}) has expired.", TOO_LATE)
     if not isinstance(answer, _FITS[wait.kind]):
         raise InvalidAnswer(
             f"The call {wait.name} ({wait.id}) is an {wait.kind} wait, which takes "

@@ -6,6 +6,10 @@ from msgspec.structs import force_setattr
 
 from turnlog.session.messages import Media, Record
 
+TOO_LATE = (
+    "Your answer was not taken. That has been answered in another way, cancelled, or has expired."
+)
+CANNOT_GO_ON = "Your answer was not taken, since this conversation cannot be continued from here."
 MOVED_ON = "The user sent a message instead."  # the reason of a denial that nobody wrote
 
 
@@ -173,8 +177,12 @@ class Unresolved(Record, frozen=True):
 
 
 def is_shut_out(by: str | None, wait: Pending, operator: str | None) -> bool:
-    """Whether a takeover keeps this person from a wait. The user's own consent stays theirs."""
-    return operator not in (None, by) and (wait.role, wait.user) != ("user", by)
+    """Whether a takeover keeps this person from a wait.
+
+    The user's own consent stays theirs, as does the result of a tool that their own app has run.
+    """
+    is_own = wait.user == by and (wait.role == "user" or wait.client)
+    return operator not in (None, by) and not is_own
 
 
 def answers_to(wait: Pending, answer: Answer) -> bool:

@@ -82,12 +82,17 @@ class CallItem(_Item, frozen=True):
 
 
 class WaitItem(_Item, frozen=True):
-    """A call's wait, here or in a sub-agent. One that is `closed` ended with no answer."""
+    """A call's wait, here or in a sub-agent. One that is `closed` ended with no answer.
+
+    Attributes:
+        ended_seq: The `seq` of the event that ended it, as `ended_at` is the time of that.
+    """
 
     wait: Pending
     status: Literal["open", "answered", "closed"] = "open"
     answer: Answer | None = None
     ended_at: float | None = None
+    ended_seq: int | None = None
 
 
 class SummaryItem(_Item, frozen=True):
@@ -324,11 +329,11 @@ class Projection:
     def _answered(self, event: ev.AnswerEvent) -> list[Item]:
         answer = event.answer  # a result may name the call, and not its wait
         if item := self._waits.pop(self._call_ids.get(answer.id, answer.id), None):
-            return [item.replace(status="answered", answer=answer, ended_at=event.at)]
+            return [_ended(item, event).replace(status="answered", answer=answer)]
         return []
 
     def _close(self, ids: list[str], event: ev.Durable) -> list[Item]:
-        return [self._waits.pop(id).replace(status="closed", ended_at=event.at) for id in ids]
+        return [_ended(self._waits.pop(id), event) for id in ids]
 
     def _finished(self, event: ev.TurnFinished[Any]) -> list[Item]:
         changed = self._close(self._waits_of(None), event)
@@ -405,6 +410,10 @@ def is_news(item: Item, event: ev.Durable) -> bool:
     if not isinstance(item, MessageItem):
         return True
     return item.revised or (item.seq == event.seq and item.held != "turn")
+
+
+def _ended(wait: WaitItem, event: ev.Durable) -> WaitItem:
+    return wait.replace(status="closed", ended_at=event.at, ended_seq=event.seq)
 
 
 def _is_queued(item: Item | None) -> bool:

@@ -367,6 +367,19 @@ async def test_a_tab_loses_the_turn_that_was_rewound_elsewhere(two_turns):
     assert tab.chat == ["U1", "A1", "U3", "A3"]
 
 
+@pytest.mark.parametrize("same_id", [True, False])
+async def test_an_edit_that_comes_again_after_later_ones_changes_nothing(two_turns, same_id):
+    agent, tab = await two_turns("A", "B", "C")
+    copies = []
+    for text in "abc":
+        tab.messages[2:] = [user(text, same_id and tab.messages[2]["id"])]
+        copies.append(tab.duplicate())
+        await tab.run()
+    late, before = copies[0], await agent.events("s", user="boss")
+    await late.run()
+    assert late.chat == tab.chat and await agent.events("s", user="boss") == before
+
+
 async def test_the_same_edit_many_times_at_once_is_one_turn(two_turns):
     agent, tab = await two_turns("New")
     edit = [*tab.messages[:2], user("Edited")]

@@ -318,6 +318,15 @@ async def test_an_end_user_learns_of_their_gate_once_a_supervisor_has_passed_the
     assert [wait.kind for wait in await agent.pending("s", user="mei")] == ["external"]
 
 
+async def test_a_message_is_kept_if_someone_elses_run_ended_on_the_users_interrupt(chat):
+    script = call("refund", cents=5), call("pick_date")
+    agent, tab = await chat(*script, name="mei", policy=Policy(answer=["pick_date"]))
+    await tab.say("Rebook me")
+    [wait] = await agent.pending("s", user="mei")
+    await agent.run(Approve(wait.id), session="s", user="mei", by="ann")
+    assert (await tab.say("News?")).outcome["type"] == "interrupt" and tab.chat[-1] == "News?"
+
+
 async def test_declaring_the_name_of_an_earlier_runs_tool_does_not_uncover_its_call(serve, shop):
     agent, client = await serve(call("once", order="secret"), "Done", call("once", order="own"))
     await agent.run("Hi", session="s", user="mei", tools=[tool(shop.lookup, name="once")])

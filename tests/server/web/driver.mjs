@@ -48,7 +48,11 @@ async function aiSdk({ module, api, id, headers, body, outputs = {} }, changed) 
 async function copilotKit({ threadId, outputs = {}, ...config }, changed) {
   const { CopilotKitCore } = await import("@copilotkit/core");
   globalThis.window ??= {}; // without one it takes itself for a server, and does not connect
-  const tools = Object.entries(outputs).map(([name, output]) => ({ name, handler: () => output }));
+  const called = [];
+  const tools = Object.entries(outputs).map(([name, output]) => ({
+    name,
+    handler: async () => (called.push(name), changed(), await core.working, output),
+  }));
   const core = new CopilotKitCore({ ...config, tools });
   const errors = [];
   core.subscribe({ onError: ({ error }) => errors.push(error.message) });
@@ -64,7 +68,7 @@ async function copilotKit({ threadId, outputs = {}, ...config }, changed) {
     agent.addMessage({ id: crypto.randomUUID(), role: "user", content });
     return core.runAgent({ agent });
   };
-  return { core, agent, say, look: () => ({ messages: agent.messages, errors }) };
+  return { core, agent, say, called, look: () => ({ messages: agent.messages, errors, called }) };
 }
 
 const clients = [];

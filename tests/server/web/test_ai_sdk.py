@@ -10,6 +10,7 @@ import pytest
 from tests.kit import Gate as Door
 from tests.kit import agent_of, held_elsewhere, results_of, statuses, until
 from tests.server.dictated import Dictated
+from tests.server.live import overtake
 from tests.server.web.node import Remote
 from turnlog import (
     Approve,
@@ -35,6 +36,13 @@ BEGIN = "globalThis.sending = chat.sendMessage({ text: 'Hi' }); await shown(valu
 SETTLED = (
     "await until(() => chat.status === 'ready' && JSON.stringify(chat.messages).includes(value))"
 )
+EDIT = "await chat.sendMessage({ text: value[0], messageId: chat.messages[value[1]].id })"
+GIVE = """
+    const finished = new Promise((go) => (chat.onFinish = go));
+    const { toolCallId } = chat.lastMessage.parts.findLast((part) => part.toolCallId);
+    await chat.addToolOutput({ toolCallId, output: value });
+    await finished;
+"""
 APPROVE_LATE = (
     "await chat.addToolApprovalResponse({id: value, approved: true}); await chat.sendMessage()"
 )
@@ -46,6 +54,21 @@ CATCH_UP_ON_ERROR = """
     chat.onError = (error) => (chat.catchingUp = error.message.includes("taken back") && catchUp());
 """
 PNG = "data:image/png;base64,iVBORw0KGgo="
+
+
+@tool(approval=[Gate("supervisor"), Gate("user", "Accept?")])
+def credit() -> str:
+    return "credited"
+
+
+class NoPasswords(Middleware):
+    async def on_input(self, ctx, message):
+        return ctx.stop("No passwords.") if "password" in message.text else message
+
+
+async def supervise(agent):
+    [wait] = await agent.pending(**AT)
+    await agent.run(Approve(wait.id), **AT, by="ann")
 
 
 class Tab(Remote):
@@ -74,6 +97,10 @@ class Tab(Remote):
         verdict = {"id": asked[-1]["approval"]["id"], "approved": approved}
         await self.do("await chat.addToolApprovalResponse(value)", verdict)
         return await self.do(SETTLED, until)
+
+    async def repeat(self, request):
+        async with self.client.request("POST", "/ai-sdk", json=request) as response:
+            return await response.text()
 
     async def agrees_with_the_log(self):
         assert (self.status, self.error) == ("ready", None)
@@ -244,6 +271,121 @@ async def test_a_new_message_ends_what_the_user_left_unanswered(serve, page, sho
     assert tab.calls == [("refund", "output-error")] and shop.ran == []
 
 
+@pytest.mark.parametrize("loads", [False, True])
+@pytest.mark.parametrize("writes_first", [False, True])
+async def test_a_gate_that_follows_a_supervisors_is_shown_below_the_users_message(
+    serve, page, loads, writes_first
+):
+    agent, client = await serve(call("credit"), "Done.", tools=[credit])
+    tab = await (await page(client)).do(SAY, "Credit me")
+    if writes_first:
+        await tab.do(SAY, "News?")
+    await supervise(agent)
+    if not (writes_first and loads):
+        await tab.do(SAY, "Any news?")
+    if loads:
+        await tab.load()
+    await tab.answer(True, "Done.")
+    assert await statuses(agent, **AT) == [("credit", "ok")] and tab.words[-1] == "Done."
+    logged = await tab.client.get("/ai-sdk/s/messages")
+    assert essence(tab.messages[-1:]) == essence(logged[-1:])
+    if loads:
+        await tab.agrees_with_the_log()
+
+
+async def test_a_gate_that_a_takeover_left_open_is_loaded_below_what_was_said(serve, page):
+    @tool(approval=Gate("user"))
+    def wire() -> str:
+        return "wired"
+
+    agent, client = await serve(call("wire"), "Done.", tools=[wire])
+    tab = await (await page(client)).do(SAY, "Pay")
+    await agent.takeover(**AT, by="ann")
+    assert (await tab.do(SAY, "Is it safe?")).calls == [("wire", "approval-requested")]
+    await agent.append("It is.", **AT, by="ann")
+    await agent.handback(**AT)
+    await (await (await tab.load()).answer(True, "Done.")).agrees_with_the_log()
+    assert tab.words == ["Pay", "Is it safe?", "It is.", "Done."]
+
+
+async def test_a_message_that_is_sent_alone_ends_a_wait_once_that_was_shown(serve):
+    agent, client = await serve(call("credit"), "Fine.", tools=[credit])
+
+    async def say(words):
+        body = {"id": "s", "messages": [said(text(words), id=words)]}
+        async with client.of("mei").request("POST", "/ai-sdk", json=body) as response:
+            return await response.text()
+
+    await say("Credit me")
+    await supervise(agent)
+    assert "Accept?" in await say("News?") and await agent.pending(**AT)
+    assert "Fine." in await say("Never mind")
+    assert await statuses(agent, **AT) == [("credit", "cancelled")]
+
+
+@pytest.mark.parametrize("name", ["locate", "pick_date"])
+async def test_a_takeover_loses_no_result_of_the_pages_and_runs_no_tool_again(serve, page, name):
+    agent, client = await serve(call(name), "Noted.", policy=Policy(answer=["pick_date"]))
+    tab = await (await page(client, body={"tools": {"locate": {}}})).do(SAY, "Hi")
+    await agent.takeover(**AT, by="ann")
+    await tab.do(GIVE, "Oslo")
+    assert (tab.called, tab.calls) == ([name], [(name, "output-available")])
+    assert len(await agent.pending(**AT)) == (name == "pick_date")  # which is the operator's now
+    await agent.handback(**AT)
+    await tab.do(SAY, "Well?")
+    assert [result.output for result in await results_of(agent, **AT)] == ["Oslo"]
+    assert (tab.called, tab.words[-1]) == ([name], "Noted.")
+
+
+async def test_an_answer_above_the_users_last_message_is_taken(serve, page):
+    agent, client = await serve(call("pick_date"), "Noted.", policy=Policy(answer=["pick_date"]))
+    tab = await (await page(client)).do(SAY, "Hi")
+    await agent.takeover(**AT, by="ann")
+    await tab.do(SAY, "Hello?")
+    await agent.handback(**AT)
+    answer = {"toolCallId": tab.parts("toolCallId")[0]["toolCallId"], "output": "May"}
+    await tab.do("await chat.addToolOutput(value); await chat.sendMessage()", answer)
+    assert (tab.words, tab.called) == (["Hi", "Hello?", "Noted."], ["pick_date"])
+
+
+async def test_a_message_ends_no_wait_of_a_turn_that_still_runs(serve, page, shop):
+    script = ["Wait.", call("refund", cents=5), call("slow")], "Paid."
+    agent, client = await serve(*script, policy=Policy(answer=["refund"]))
+    await (await page(client)).do(BEGIN, "Wait.")
+    await shop.gate.reached.wait()
+    tab = await (await page(client)).do("globalThis.later = chat.sendMessage({ text: 'News?' })")
+    await until(agent, "queued", **AT)
+    shop.gate.opened.set()
+    await (await tab.do("await later")).answer(True, "Paid.")
+    assert shop.ran == ["slow", "refund 5"]
+
+
+async def test_a_program_that_answers_a_question_wrongly_is_not_asked_for_ever(serve, page):
+    @tool(resumable=True)
+    async def ask(ctx: Context) -> bool:
+        return await ctx.input("Sure?", bool)
+
+    _, client = await serve(call("ask"), "Done.", tools=[ask])
+    tab = await (await page(client)).do(SAY, "Hi")
+    for _ in range(3):
+        await tab.do(GIVE, "yes")
+    assert tab.called == ["turnlog.wait"] * 3 and "does not fit" in tab.error
+    await tab.do(GIVE.replace("await finished", "await chat.sendMessage()"), True)
+    await tab.agrees_with_the_log()
+    assert tab.words[-1] == "Done."
+
+
+async def test_the_tab_that_loses_a_race_to_answer_is_told_so(serve, page, shop, monkeypatch):
+    agent, client = await serve(call("refund", cents=5), "Done.", policy=Policy(answer=["refund"]))
+    tab = await (await page(client)).do(SAY, "Refund me")
+    [wait] = await agent.pending(**AT)
+    overtake(monkeypatch, lambda: agent.run(Approve(wait.id), **AT))
+    verdict = {"id": wait.id, "approved": False}
+    await tab.do("chat.addToolApprovalResponse(value); await until(() => chat.error)", verdict)
+    assert tab.error.startswith("Your answer was not taken.") and "`" not in tab.error
+    assert (tab.calls, tab.words[-1]) == ([("refund", "output-available")], "Done.")
+
+
 async def test_a_message_from_the_middle_of_a_turn_is_not_edited(serve, page):
     agent, client = await serve(["Asking.", call("refund", cents=5)])
     tab = await (await (await page(client)).do(SAY, "Refund me")).do(SAY, "Hello?")
@@ -323,6 +465,45 @@ async def test_a_repeat_that_looks_like_news_runs_no_call_again(serve, page, sho
     async with tab.client.request("POST", "/ai-sdk", json=tab.requests[-1]) as response:
         assert '"a2"' in await response.text()
     assert tab.words[-1] == "a2" and shop.ran == ["lookup", "lookup"]
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "chat.sendMessage({ text: 'q3', messageId: chat.messages[2].id })",
+        "chat.regenerate()",
+        "chat.regenerate({ messageId: chat.messages[3].id })",
+    ],
+)
+@pytest.mark.parametrize("edited", [0, 2])
+async def test_a_request_that_comes_again_after_an_edit_changes_nothing(
+    serve, page, script, edited
+):
+    agent, client = await serve(then="Noted.")
+    tab = await (await (await page(client)).do(SAY, "q1")).do(SAY, "q2")
+    late = (await tab.do(f"await {script}")).requests[-1]
+    for words in ("b", "c"):
+        await tab.do(EDIT, [words, edited])
+    before = await agent.events(**AT)
+    await tab.repeat(late)
+    assert await agent.events(**AT) == before
+
+
+async def test_a_message_can_be_edited_back_to_its_first_text_and_to_no_other(serve, page):
+    _, client = await serve(then="Noted.")
+    tab = await (await page(client)).do(SAY, "a")
+    for words in ("b", "a"):
+        await (await tab.do(EDIT, [words, 0])).agrees_with_the_log()
+    assert "had that text before" in (await tab.do(EDIT, ["b", 0])).error
+    assert (await tab.load()).words == ["a", "Noted."]
+
+
+@pytest.mark.parametrize("script", [SAY, EDIT.replace("value", "[value, 0]")])
+async def test_regenerating_after_a_blocked_message_runs_nothing(serve, page, shop, script):
+    _, client = await serve(call("lookup"), "Sent.", middleware=[NoPasswords()])
+    tab = await (await (await page(client)).do(SAY, "Ship it")).do(script, "My password")
+    assert (await tab.do("await chat.regenerate()")).error == "No passwords."
+    assert shop.ran == ["lookup"] and (await tab.load()).words == ["Ship it", "Sent."]
 
 
 @pytest.mark.parametrize("is_stale_tab", [False, True])

@@ -2,14 +2,27 @@
 
 import pytest
 
-from tests.kit import statuses
+from tests.kit import statuses, until
+from tests.server.live import overtake
 from tests.server.web.node import Remote
-from turnlog import Middleware, Price
+from turnlog import Approve, Deny, Middleware, Price
 from turnlog.harness import Budget
 from turnlog.server import Policy
 from turnlog.server.agui import PageContext
 from turnlog.testing import call
 
+AT = {"session": "s/1", "user": "mei"}
+# What the chat's button does, for any of the replies to the last question.
+REGENERATE = """
+    const end = agent.messages.findLastIndex(({ role }) => role === "user") + 1;
+    agent.setMessages(agent.messages.slice(0, end));
+    await core.runAgent({ agent });
+"""
+BEGIN_TOOL = """
+    core.working = new Promise((go) => (core.finish = go));
+    globalThis.running = say("A seat");
+    await until(() => called.length);
+"""
 APPROVE = """
     const [{ id }] = agent.pendingInterrupts;
     const resume = [{ interruptId: id, status: "resolved", payload: { approved: true } }];
@@ -30,6 +43,11 @@ def page(request, driver):
         )
 
     return page
+
+
+class Guard(Middleware):
+    async def on_input(self, ctx, message):
+        return ctx.stop("Off topic.") if message.text == "bad" else message
 
 
 def spoken(page):
@@ -84,15 +102,67 @@ async def test_a_snapshot_leaves_a_front_end_tools_result_in_its_place(serve, pa
 
 
 async def test_a_blocked_message_gets_the_guards_reason(serve, page):
-    class Guard(Middleware):
-        async def on_input(self, ctx, message):
-            return ctx.stop("Off topic.") if message.text == "bad" else message
-
     agent, client = await serve("a1", "a2", middleware=[Guard()])
     tab = await (await page(client)).do("await say('q1'); await say('bad')")
     assert [text for _, text in spoken(tab)] == ["q1", "a1", "Off topic."]
-    assert spoken(await tab.do("await say('q2')"))[-1] == ("assistant", "a2")
+    assert [text for _, text in spoken(await tab.do("await say('q2')"))] == ["q1", "a1", "q2", "a2"]
     assert [message.text for message in agent.model.requests[-1].messages] == ["q1", "a1", "q2"]
+
+
+async def test_regenerating_a_guards_reply_runs_nothing(serve, page, shop):
+    _, client = await serve(call("lookup"), "a1", "a2", middleware=[Guard()])
+    tab = await (await page(client)).do("await say('q1'); await say('bad')")
+    assert spoken(await tab.do(REGENERATE))[-1] == ("assistant", "a1") and shop.ran == ["lookup"]
+    assert spoken(await tab.do(REGENERATE))[-1] == ("assistant", "a2")
+
+
+async def test_a_result_that_came_after_stop_gives_way_to_the_logs(serve, page):
+    agent, client = await serve([call("pick_seat"), call("pick_seat")], "Hello.")
+    tab = await (await page(client, outputs={"pick_seat": "12A"})).do(BEGIN_TOOL)
+    head = await agent.head(**AT)
+    await tab.do("core.stopAgent({ agent }); core.finish(); await running")
+    await until(agent, "turn_finished", **AT, after=head)
+    await tab.do("await say('Next')")
+    assert [role for role, _ in spoken(tab)] == ["user", "tool", "tool", "user", "assistant"]
+    assert all("cancelled" in text for role, text in spoken(tab) if role == "tool")
+
+
+async def test_a_front_end_tools_result_is_stored_during_a_takeover(serve, page):
+    agent, client = await serve(call("pick_seat"))
+    tab = await (await page(client, outputs={"pick_seat": "12A"})).do(BEGIN_TOOL)
+    await agent.takeover(**AT, by="ann")
+    await tab.do("core.finish(); await running")
+    assert (tab.errors, tab.called) == ([], ["pick_seat"])
+    assert await statuses(agent, **AT) == [("pick_seat", "ok")]
+
+
+@pytest.mark.parametrize("is_new_tab", [False, True])
+async def test_a_message_denies_no_front_end_call_that_the_page_never_got(serve, page, is_new_tab):
+    agent, client = await serve(call("refund", cents=5), call("pick_seat"), "Booked.")
+    tab = await (await page(client, outputs={"pick_seat": "12A"})).do("await say('Rebook me')")
+    [wait] = await agent.pending(**AT)
+    await agent.run(Approve(wait.id), **AT, by="ann")
+    if is_new_tab:
+        tab = await page(client, outputs={"pick_seat": "12A"})
+    assert spoken(await tab.do("await say('News?')"))[-1] == ("assistant", "Booked.")
+    assert await statuses(agent, **AT) == [("refund", "ok"), ("pick_seat", "ok")]
+
+
+@pytest.mark.parametrize("is_close", [False, True])
+async def test_an_answer_that_comes_too_late_closes_its_question(
+    serve, page, monkeypatch, is_close
+):
+    script = call("refund", cents=5), "Kept.", "Hello."
+    agent, client = await serve(*script, policy=Policy(answer=["refund"]))
+    tab = await (await page(client)).do("await say('Refund me')")
+    [wait] = await agent.pending(**AT)
+    if is_close:
+        overtake(monkeypatch, lambda: agent.run(Deny(wait.id), **AT))
+    else:
+        await agent.run(Deny(wait.id), **AT)
+    *_, (_, reply), (_, notice) = spoken(await tab.do(APPROVE))
+    assert reply == "Kept." and notice.startswith("Your answer was not taken.")
+    assert spoken(await tab.do("await say('Hi')"))[-1] == ("assistant", "Hello.")
 
 
 @pytest.mark.parametrize("reloads", [False, True])

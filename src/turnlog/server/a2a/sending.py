@@ -18,7 +18,7 @@ from turnlog.server.connection import Connection
 from turnlog.server.edits import key_of
 from turnlog.server.errors import HTTPError
 from turnlog.server.service import Service
-from turnlog.server.waits import own_waits, passed_over
+from turnlog.server.waits import own_waits, passed_over, ran_last
 from turnlog.server.wire import Json, blocked_text
 from turnlog.session.messages import new_id
 from turnlog.session.originals import is_edit
@@ -107,6 +107,8 @@ class Sending:
         said, answers = self._said, self._answers
         if said is None:
             return [*answers]
+        if not ran_last(context.log, context.key.user):
+            return [*answers, said]
         waits = await own_waits(self._service.agent, context.view, context.turn.pending)
         is_text = not any(isinstance(block, Media) for block in said.content)
         is_asked = named and len(waits) == 1 and waits[0].kind != "approval"

@@ -31,6 +31,7 @@ class ClientState:
         watched: The calls whose waits it shows as statuses.
         queued: The ids of the queued messages that it shows, and that have yet to be said.
         has_background: Whether the run has told of a background call.
+        is_turned_away: Whether the run's reply is to something that was not taken.
         began: Whether a turn has started or resumed.
         finished: The end of the latest run that it has been shown.
     """
@@ -44,9 +45,9 @@ class ClientState:
         self.sent: dict[str, Message] = {}
         self.watched: set[str] = set()
         self.queued: set[str] = set()
-        self.began = self.has_background = False
+        self.began = self.has_background = self.is_turned_away = False
         self.finished: ev.TurnFinished[Any] | None = None
-        self._marked = request.seen
+        self._marked = request.seen, request.was_turned_away
         self._output = None
         self._misplaced: set[str] = set()  # shown while queued, so before what was said meanwhile
         self._ids = {"threadId": request.thread_id, "runId": request.run_id}
@@ -87,7 +88,7 @@ class ClientState:
                 message["id"] = given.get(message["toolCallId"], message["id"])
         # A client keeps its own order and puts what it lacks last, so first cut it back to the gap.
         held = self.buffer.held - self._misplaced
-        start = list(takewhile(lambda m: m["id"] in held or m["role"] == "tool", messages))
+        start = list(takewhile(lambda m: m["id"] in held, messages))
         if any(message["id"] in self.buffer.held for message in messages[len(start) :]):
             self.buffer.out.append(frame("MESSAGES_SNAPSHOT", messages=start))
         self.buffer.out.append(
@@ -102,9 +103,10 @@ class ClientState:
 
     def mark(self) -> None:
         """Note in the client's state how far it has been shown, which it will send back."""
-        if self.last is None or self.last == self._marked:
+        if self.last is None or (self.last, self.is_turned_away) == self._marked:
             return
-        self._marked, mark = self.last, {"seen": self.last}
+        self._marked = self.last, self.is_turned_away
+        mark = present(seen=self.last, turnedAway=self.is_turned_away or None)
         if isinstance(self._request.state, dict):
             patch = [{"op": "add", "path": "/turnlog", "value": mark}]
             self.buffer.out.append(frame("STATE_DELTA", delta=patch))

@@ -105,16 +105,24 @@ class Exchange:
 
     async def _answer(self) -> Frames:
         client = self._client
-        intent = await self._intent(lambda log: is_covered(self._request, log))
+        intent = await self._intent(self._is_covered)
         if intent.refusal:
             await self._turn_away(intent.refusal, None)
             return
         for _ in range(2):
             if not (intent.messages or intent.answers or await self._is_stuck()):
                 break
-            async with aclosing(self._run(intent)) as chunks:
-                async for chunk in chunks:
-                    yield chunk
+            try:
+                async with aclosing(self._run(intent)) as chunks:
+                    async for chunk in chunks:
+                        yield chunk
+            except HTTPError:  # another's answer, or a takeover, may have come just before
+                if client.began or not (self._is_stock_chat and self._request.resume):
+                    raise
+                if not (refusal := (await self._intent(self._is_covered)).refusal):
+                    raise
+                await self._turn_away(refusal, None)
+                return
             if client.began or not (client.finished and client.finished.seq):
                 await self._conclude()
                 return
@@ -123,6 +131,9 @@ class Exchange:
         async with aclosing(self._catch_up()) as chunks:
             async for chunk in chunks:
                 yield chunk
+
+    def _is_covered(self, log: Thread) -> bool:
+        return is_covered(self._request, log)
 
     async def _intent(self, enough: Callable[[Thread], bool]) -> Intent:
         key = Key(self._user, self._session)
@@ -208,6 +219,7 @@ class Exchange:
         """End a run that began no turn, with a reply that is not stored."""
         await self._look_again()
         self._say(text)
+        self._client.is_turned_away = bool(text)
         self._client.finish(result, await self._last_waits(self._turn.pending), None)
 
     def _say(self, text: str) -> None:

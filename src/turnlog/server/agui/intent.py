@@ -7,11 +7,20 @@ from itertools import takewhile
 from turnlog import Answer, InvalidAnswer, InvalidInput, Message, Pending, Provide
 from turnlog.server.agui.request import ClientMessage, Resume, RunInput
 from turnlog.server.agui.waits import Waits, answer_of, interrupt_id
-from turnlog.server.edits import edit_of, key_of, not_editable, undoes_an_operator
+from turnlog.server.edits import (
+    edit_of,
+    has_every_version,
+    key_of,
+    not_editable,
+    undoes_an_operator,
+    was_taken_back,
+)
 from turnlog.server.errors import HTTPError
 from turnlog.server.policy import not_theirs
 from turnlog.server.thread import Thread, result_id
-from turnlog.server.waits import passed_over
+from turnlog.server.waits import passed_over, ran_last
+from turnlog.server.wire import outcome_text
+from turnlog.session.answers import TOO_LATE
 from turnlog.session.originals import is_edit, repeats
 
 _LATER_PART = re.compile(r"#\d+\Z")
@@ -42,12 +51,8 @@ def is_covered(request: RunInput, log: Thread) -> bool:
     if _resumes_unknown(request, log):
         return False
     said = _resent(request, log)
-    if (
-        said
-        and said.id not in log.rewound
-        and is_edit(said, log.lines[log.places[said.id]].message)
-    ):
-        return False  # it may be a late copy of what an edit replaced
+    if said and is_edit(said, log.lines[log.places[said.id]].message):
+        return has_every_version(log, said.id)  # it may be a late copy of what an edit replaced
     theirs = request.conversation
     only_new = all(message.role == "user" for message in theirs)
     return only_new or any(_id_in_log(message) in log.places for message in reversed(theirs))
@@ -80,6 +85,8 @@ def intent_of(
         return Intent(new, key=key, stale=True, refusal=None if new else _TAKEN_OVER)
     if stock_chat and _resumes_unknown(request, log):  # an error would leave its interrupt open
         return Intent(new, key=key, stale=True, refusal=None if new else _DELETED)
+    if stock_chat and any(_is_late(resume, log, waits) for resume in request.resume or ()):
+        return Intent(new, key=key, stale=True, refusal=None if new else TOO_LATE)
     answers = _answers(request, log, waits)
     # A client cannot send an edit past an open interrupt without cancelling that.
     resolves = any(resume.status == "resolved" for resume in request.resume or ())
@@ -94,22 +101,28 @@ def intent_of(
         )
         if redo and (waits.view.caller.operator or not undoes_an_operator(log, redo.rewind)):
             return redo
+    if new and was_taken_back(log, new[0]):  # a late copy, or a stale tab's
+        new = [message for message in new if not was_taken_back(log, message)]
+        key = key_of(new[0], log.rewound) if new else None
     if not (new or answers):
         _refuse_stray_result(theirs, log)
         return Intent(stale=True)
     # A call's later wait may have begun with someone else's answer, and a stock chat sends no
     # message past an interrupt that it knows of.
-    unheard = [w for w in waits.interrupts if stock_chat or w.id != w.call_id]
+    is_told = ran_last(log, waits.view.caller.user)
+    unheard = [w for w in waits.interrupts if stock_chat or w.id != w.call_id or not is_told]
     unheard = [] if request.resume else unheard
+    has_history = stock_chat or anchor is not None or len(theirs) > len(new) + len(answers)
+    held = _calls_in(theirs, log)
+    handed = [w for w in waits.frontend if (w.call_id in held if has_history else is_told)]
     if new and taken_over:
         answers = []
     else:
         _require_cover([wait for wait in waits.interrupts if wait not in unheard], answers)
-        answers += passed_over(waits.frontend, answers) if new else []
-    has_history = anchor is not None or len(theirs) > len(new) + len(answers)
+        answers += passed_over(handed, answers) if new else []
     stale = has_history and bool(log.lines) and anchor != len(log.lines) - 1
-    stale |= any(m.role == "assistant" and m.id in log.rewound for m in theirs[shared + 1 :])
-    stale |= bool(unheard)
+    stale |= any(message.role == "assistant" for message in theirs[shared + 1 :])
+    stale |= bool(unheard) or _has_other_results(theirs, log)
     return Intent(new, answers, key, stale=stale)
 
 
@@ -134,6 +147,20 @@ def _last_shared(theirs: list[ClientMessage], log: Thread) -> tuple[int, int | N
     return -1, None
 
 
+def _calls_in(theirs: list[ClientMessage], log: Thread) -> set[str]:
+    """The ids of the log's calls that the client has."""
+    ids = {_id_in_log(message) for message in theirs}
+    return {call.id for line in log.lines if line.message.id in ids for call in line.message.calls}
+
+
+def _has_other_results(theirs: list[ClientMessage], log: Thread) -> bool:
+    """Whether the client's own result of a call is not the logged one, as after a cancel."""
+    own = {m.tool_call_id: m.content for m in theirs if m.role == "tool" and m.id != _id_in_log(m)}
+    latest = (line.message for line in log.lines if own and line.turn == log.lines[-1].turn)
+    results = (result for message in latest for result in message.results if result.id in own)
+    return any(own[result.id] != outcome_text(result) for result in results)
+
+
 def _new_messages(unknown: list[ClientMessage]) -> list[Message]:
     """The user's messages at the end. One before a reply that the log lacks is not news."""
     replies = [index for index, message in enumerate(unknown) if message.role == "assistant"]
@@ -149,9 +176,7 @@ def _edited(request: RunInput, log: Thread, anchor: int) -> list[Message] | None
     said = _resent(request, log)
     if said is None or not is_edit(said, log.lines[anchor].message):
         return None
-    before = log.rewound.get(said.id)
-    is_old_copy = before and not is_edit(said, before.message) and request.seen != log.last
-    return None if is_old_copy else [said]
+    return None if was_taken_back(log, said) and request.seen != log.last else [said]
 
 
 def _redo(
@@ -174,6 +199,8 @@ def _redo(
     turns = [line.turn for line in dropped if line.message.role == "assistant"]
     if not turns or turns[0] is None:
         return None
+    if request.was_turned_away and anchor >= max(asked, default=0):
+        return None  # the cut is the same for that last reply, which has no turn to run again
     if seen < last and not (request.seen is None and _goes_back(request, log, anchor, asked)):
         return None
     again = max((place for place in asked if place <= anchor), default=None)
@@ -239,18 +266,25 @@ def _answers(request: RunInput, log: Thread, waits: Waits) -> list[Answer]:
     return answers + [results[wait.call_id].provided().replace(id=wait.id) for wait in given]
 
 
+def _is_late(resume: Resume, log: Thread, waits: Waits) -> bool:
+    """Whether it resolves an interrupt that has ended in another way."""
+    live = map(interrupt_id, (*waits.interrupts, *waits.statuses))
+    if resume.status == "cancelled" or resume.interrupt_id in live:
+        return False
+    # Another's answer is not compared, or a caller could guess at what is hidden in it.
+    own = (w for w in log.waits if waits.view.may_answer(w.wait))
+    given = next((w.answer for w in own if interrupt_id(w.wait) == resume.interrupt_id), None)
+    return not (given and repeats(answer_of(resume), given))
+
+
 def _check_closed(resume: Resume, log: Thread, waits: Waits) -> None:
     """Let a repeat pass, and a cancel too, which is a client's only way past a dead interrupt."""
     for wait in waits.statuses:
         if interrupt_id(wait) == resume.interrupt_id:
             raise not_theirs(wait)
-    item = next((w for w in log.waits if interrupt_id(w.wait) == resume.interrupt_id), None)
-    if item is None:
+    if all(interrupt_id(item.wait) != resume.interrupt_id for item in log.waits):
         raise InvalidAnswer(f"This thread has no interrupt {resume.interrupt_id!r:.80}.")
-    # Another's answer is not compared, or a caller could guess at what is hidden in it.
-    if item.answer and waits.view.may_answer(item.wait) and repeats(answer_of(resume), item.answer):
-        return
-    if resume.status != "cancelled":
+    if _is_late(resume, log, waits):
         raise InvalidAnswer(
             f"The interrupt {resume.interrupt_id!r} is not open: it was answered in another way, "
             'cancelled or expired. Resume it with the status "cancelled" to go on.'

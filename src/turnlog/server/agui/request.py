@@ -111,6 +111,14 @@ class RunInput(_Wire, frozen=True):
         return None
 
     @property
+    def was_turned_away(self) -> bool:
+        """Whether, by the same mark, the client's last reply is to something that was not taken."""
+        match self.state:
+            case {"turnlog": {"turnedAway": True}}:
+                return True
+        return False
+
+    @property
     def asks_to_rewind(self) -> bool:
         """Whether the client says that its transcript ends early on purpose."""
         return isinstance(self.forwarded_props, dict) and self.forwarded_props.get("rewind") is True

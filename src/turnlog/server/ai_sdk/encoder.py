@@ -8,7 +8,7 @@ from msgspec.json import encode
 
 from turnlog import Event, Result
 from turnlog import events as ev
-from turnlog.server.ai_sdk.parts import key_of, prose
+from turnlog.server.ai_sdk.parts import asked_again, askings_of, key_of, prose
 from turnlog.server.ai_sdk.transcript import Part, Transcript, UIMessage
 from turnlog.server.errors import HTTPError
 from turnlog.server.wire import Json, delta_frame, frame, present
@@ -18,6 +18,7 @@ DONE = b"data: [DONE]\n\n"
 
 # Version 6 has no `reset-step`. It fails the response, with an error that quotes the chunk.
 _TAKEN_BACK = "Text that was shown has been taken back. Load the chat's messages again."
+_MOST_ASKINGS = 3
 _FINISH_REASONS = {
     "completed": "stop",
     "terminal_tool": "stop",
@@ -102,12 +103,36 @@ class ChunkEncoder:
         for part in message.parts.values():
             self._put(part)
 
-    def refresh(self) -> None:
+    def refresh(self, but: Collection[str] = ()) -> None:
         """Send what has changed in the parts that the client has."""
-        for key in list(self._shown):
+        for key in [key for key in self._shown if key not in but]:
             home = self.transcript.homes.get(key)
             if home and home.parts[key] is not self._shown.get(key):
                 self._put(home.parts[key])
+
+    def refuse(self, *, for_good: bool) -> None:
+        """Open again what the client has marked as answered, since its answers were not taken.
+
+        Handing a call over makes a client run it. So only a question is handed over again, and
+        only a few times, as a program may be answering it. A tool's result stays with the client,
+        to come with its next request, unless it is the result that is refused, and `for_good`.
+        """
+        given = [part for part in self._shown.values() if self._is_unlogged_output(part)]
+        questions = [part for part in given if askings_of(part.json)]
+        for part in questions or (given if for_good else ()):
+            if 0 < askings_of(part.json) < _MOST_ASKINGS:
+                self._put(self._logged(part, **asked_again(part.json)))
+            else:
+                self._put(self._logged(part, providerExecuted=True))
+        self.refresh(but={part.key for part in given})
+
+    def _is_unlogged_output(self, part: Part) -> bool:
+        is_output = str(part.json.get("state")).startswith("output-")
+        return is_output and self._logged(part).json.get("state") == "input-available"
+
+    def _logged(self, part: Part, **changes: Any) -> Part:
+        logged = self.transcript.homes[part.key].parts[part.key]
+        return logged._replace(json=logged.json | changes)
 
     def take(self, event: Event) -> None:
         """Say what an event that is not in the log says. Of a sub-agent, only the call is shown."""
@@ -206,13 +231,15 @@ class ChunkEncoder:
         if restates:
             name, args = new["type"].removeprefix("tool-"), new["input"]
             fields = {"toolCallId": id, "toolName": name, "input": args, "providerExecuted": ours}
-            self._send("tool-input-available", **fields)
+            tag = new.get("callProviderMetadata")
+            self._send("tool-input-available", **fields, providerMetadata=tag)
         is_asked = state == "approval-requested" and (restates or is_moved)
         if is_asked or (state == "output-denied" and not old):
             id_asked, reason = new["approval"]["id"], new["approval"].get("requestReason")
             self._send("tool-approval-request", toolCallId=id, approvalId=id_asked, reason=reason)
-        if (restates or is_moved) and state.startswith("output-"):
-            outcome = {name: new[name] for name in ("output", "errorText") if name in new}
+        outcome = {name: new[name] for name in ("output", "errorText") if name in new}
+        is_other = any(old.get(name) != value for name, value in outcome.items())
+        if (restates or is_moved or is_other) and state.startswith("output-"):
             chunk = {"type": f"tool-{state}", "toolCallId": id, "providerExecuted": True}
             self._out.append(b"data: %b\n\n" % encode(chunk | outcome))  # an output may be null
 

@@ -14,6 +14,7 @@ from turnlog import (
     Result,
     RunOptions,
     TakenOver,
+    TurnlogError,
     UnknownSession,
 )
 from turnlog import events as ev
@@ -23,19 +24,28 @@ from turnlog.server.ai_sdk.request import ChatRequest, ClientMessage
 from turnlog.server.ai_sdk.transcript import Transcript, UIMessage, reply_after
 from turnlog.server.client_tools import ClientTool, tools_for
 from turnlog.server.connection import Connection
-from turnlog.server.edits import edit_of, key_of, not_editable, undoes_an_operator
+from turnlog.server.edits import (
+    edit_of,
+    has_every_version,
+    key_of,
+    not_editable,
+    repeats_an_edit,
+    undoes_an_operator,
+    was_taken_back,
+)
 from turnlog.server.errors import HTTPError, Json, turn_failed
 from turnlog.server.following import Follower
 from turnlog.server.relay import ends_a_run
 from turnlog.server.service import Service
 from turnlog.server.sse import EventStream, Frames
 from turnlog.server.thread import NO_SESSION, Line, Thread, read_until
-from turnlog.server.waits import live_waits, own_waits, passed_over
+from turnlog.server.waits import live_waits, own_waits, passed_over, ran_last
 from turnlog.server.wire import blocked_text
 from turnlog.session.conversation import CallItem, Conversation, EndItem, Projection
 from turnlog.session.originals import differs, is_edit
 
 _BEGINS = (ev.TurnStarted, ev.TurnResumed)
+_BAD_ANSWER = ("invalid_answer", "invalid_input", "too_large")
 
 
 async def send(connection: Connection, service: Service) -> Response:
@@ -109,11 +119,13 @@ class Exchange:
         with suppress(UnknownSession):
             self._turn = await self._agent.latest_turn(self._key.session, user=self._key.user)
         if request.message_id or request.trigger == "regenerate-message":
-            await self._read(lambda log: message.id in log.places)
+            await self._read(lambda log: has_every_version(log, message.id))
         elif self._turn.status != "over" or self._has_failed:
             await self._read(lambda log: True)
         if message.id in self._log.places:
             return await self._plan_again(request, message)
+        if was_taken_back(self._log, message):
+            raise _taken_back()
         if request.named_reply and message.id not in self._log.rewound:
             raise _no_such_reply()  # its session was deleted, and only the client has the message
         return await self._plan_message(request, message)
@@ -128,19 +140,23 @@ class Exchange:
         return self._catch_up(replies) if replies or self._turn.status == "running" else None
 
     async def _plan_message(self, request: ChatRequest, message: Message) -> Frames:
-        """A new message ends what its sender was asked, and has left unanswered."""
+        """A new message ends what its sender was shown, and has left unanswered."""
         self._unfinished = request.unfinished
         waits, key = self._turn.pending, key_of(message, self._log.rewound)
         own = [] if self._turn.operator else await own_waits(self._agent, self._view, waits)
         answers = list(request.answers(own)) if own else []
-        if own and len(own) == len(waits) and not answers:  # a turn of its own can be edited
+        if len(request.messages) > 1:
+            shown = [wait for wait in own if request.shows(wait)]
+        else:  # a transport may send only the last message
+            shown = own if ran_last(self._log, self._key.user) else []
+        if shown and len(shown) == len(waits) and not answers:  # a turn of its own can be edited
             return self._send(message, [message], key=key, if_pending="cancel")
-        if waits:  # those that go on are not news, and nothing of their reply can be reached
+        if waits and not self._turn.operator:  # nothing of their reply can be reached
             self._prime().reply_id = reply_after(self._head, self._log.events[-1].at)
-        return self._send(message, [*answers, *passed_over(own, answers), message], key=key)
+        return self._send(message, [*answers, *passed_over(shown, answers), message], key=key)
 
     async def _plan_again(self, request: ChatRequest, message: Message) -> Frames:
-        """For a message that the log has: an edit, a regeneration, or just a repeat."""
+        """For a message that the log has: an edit, a regeneration, late answers, or a repeat."""
         log, place = self._log, self._log.places[message.id]
         line = log.lines[place]
         if line.message.role != "user":
@@ -148,9 +164,15 @@ class Exchange:
         replies = self._replies_to(message)
         if request.trigger == "regenerate-message" and not replies and _precedes_a_reply(log, line):
             raise not_editable("unasked")
-        edits = request.message_id == message.id and is_edit(message, line.message)
-        if not (edits or await self._regenerates(request, replies, line)):
-            return self._catch_up(replies, line.turn)
+        names_it = request.trigger == "submit-message" and request.message_id == message.id
+        retries = request.trigger == "regenerate-message" and not request.named_reply
+        edits = (names_it or retries) and is_edit(message, line.message)
+        if edits and (repeats_an_edit if names_it else was_taken_back)(log, message):
+            raise not_editable("taken_back")  # a late copy looks just the same
+        if not (edits or self._regenerates(request, replies, line)):
+            waits = [*self._turn.pending, *self._turn.background_pending]
+            answers = list(request.answers(await own_waits(self._agent, self._view, waits)))
+            return self._answer(answers) if answers else self._catch_up(replies, line.turn)
         if self._turn.operator:
             raise TakenOver(self._turn.operator)
         edit = edit_of(log, place, [message if edits else line.message])
@@ -161,9 +183,7 @@ class Exchange:
         self._encoder = ChunkEncoder(Transcript(self._view), Projection())
         return self._send(message, edit.messages, key=edit.key, rewind=edit.turn)
 
-    async def _regenerates(
-        self, request: ChatRequest, replies: list[UIMessage], line: Line
-    ) -> bool:
+    def _regenerates(self, request: ChatRequest, replies: list[UIMessage], line: Line) -> bool:
         """A client also tries again with `regenerate`, after any error."""
         if request.trigger != "regenerate-message":
             return False
@@ -174,21 +194,17 @@ class Exchange:
         is_unfinished = self._turn.status == "running" or self._has_failed
         if line.turn == self._turn.number and is_unfinished:
             return False
-        return not await self._has_acted_anew(line)
+        return not self._has_acted_anew(line)
 
-    async def _has_acted_anew(self, line: Line) -> bool:
+    def _has_acted_anew(self, line: Line) -> bool:
         """Whether this message's turn is a regeneration already, and has made calls.
 
         A request that names no reply looks the same each time, so it is then taken for a repeat.
         """
         if not any(isinstance(x, CallItem) and x.turn == line.turn for x in self._log.items):
             return False
-        async with self._connection.reading():
-            log, *_ = await read_until(
-                self._agent, self._key, lambda log: line.message.id in log.rewound
-            )
-        before = log.rewound.get(line.message.id)
-        return before is not None and not differs(before.message, line.message)
+        before = self._log.rewound.get(line.message.id)
+        return before is not None and not differs(before[-1].message, line.message)
 
     async def _plan_answers(self, request: ChatRequest) -> Frames:
         held = request.subject.parts
@@ -229,7 +245,7 @@ class Exchange:
             await self._read(lambda log: message.id in log.places)
             replies, place = self._replies_to(message), self._log.places.get(message.id)
             if place is None or ("rewind" in options and not replies):
-                raise HTTPError(409, "unknown_message", "That was taken back. Load the chat again.")
+                raise _taken_back()
             await self._clear_unfinished()
             async with aclosing(self._catch_up(replies, result.turn)) as chunks:
                 async for chunk in chunks:
@@ -264,20 +280,27 @@ class Exchange:
             async with aclosing(self._run(answers)) as chunks:
                 async for chunk in chunks:
                     yield chunk
-        except HTTPError:
-            if not self._began:  # the client has marked a question as answered that is still open
-                self._encoder.refresh()
+        except HTTPError as error:
+            if not self._began:
+                with suppress(TurnlogError):  # another's answer may have come first
+                    await self._show_news()
+                self._encoder.refuse(for_good=error.code in _BAD_ANSWER)
                 yield self._encoder.flush()
             raise
+        result = self._result
         if not self._began:  # they were for the background, or another request gave them first
-            session, user = self._key.session, self._key.user
-            self._show(await self._agent.events(session, user=user, after=self._head))
-        self._encoder.refresh()
-        if (result := self._result) and not result.turn and result.reason == "stopped":
+            await self._show_news()
+        if result and not result.turn and result.reason == "stopped":
+            self._encoder.refuse(for_good=True)
             yield self._encoder.flush()
             yield self._blocked(result)
         else:
-            yield self._encoder.finish(result if self._began else None)
+            self._encoder.refresh()
+            yield self._encoder.finish(self._result if self._began else None)
+
+    async def _show_news(self) -> None:
+        session, user = self._key.session, self._key.user
+        self._show(await self._agent.events(session, user=user, after=self._head))
 
     async def _catch_up(self, replies: list[UIMessage], turn: int | None = None) -> Frames:
         """Show replies as they stand, and then the rest of their turn, by default the latest."""
@@ -382,6 +405,10 @@ class Exchange:
 
 def _no_such_reply() -> HTTPError:
     return HTTPError(409, "unknown_message", "This chat has no such reply. Load it again.")
+
+
+def _taken_back() -> HTTPError:
+    return HTTPError(409, "unknown_message", "That was taken back. Load the chat again.")
 
 
 def _precedes_a_reply(log: Thread, line: Line) -> bool:

@@ -85,6 +85,21 @@ def question_part(item: WaitItem) -> Json:
     return part | {"state": "output-available", "output": output}
 
 
+def askings_of(part: Json) -> int:
+    """How often a client has been handed this question. Any other part gives 0."""
+    match part:
+        case {"callProviderMetadata": {"turnlog": {"askings": int(count)}}}:
+            return count
+        case {"type": type, "input": {"kind": "input"}} if type == QUESTION:
+            return 1
+    return 0
+
+
+def asked_again(part: Json) -> Json:
+    """The field in which a client keeps that count, for the next time."""
+    return {"callProviderMetadata": {"turnlog": {"askings": askings_of(part) + 1}}}
+
+
 def wait_part(item: WaitItem, answerable: bool) -> Json:
     """Why a call waits, and for whom."""
     data = _about(item.wait) | {"status": item.status, "answerable": answerable}

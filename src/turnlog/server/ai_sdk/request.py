@@ -69,6 +69,17 @@ class ChatRequest(Struct, frozen=True, rename="camel"):
         except ValidationError as error:
             raise InvalidInput(f"A tool is wrong: {error!s:.300}") from None
 
+    def shows(self, wait: Pending) -> bool:
+        """Whether the client's copy asks its user about this wait."""
+        for part in (part for message in self.messages for part in message.parts):
+            match part:
+                case {"type": "data-wait", "id": id, "data": {"answerable": True}}:
+                    if id == f"{wait.kind}:{wait.id}":
+                        return True
+                case {"approval": {"id": wait.id}}:
+                    return True
+        return False
+
     def answers(self, waits: Iterable[Pending]) -> Iterator[Answer]:
         """Its answers to calls that wait now. All else that it says of calls is ignored."""
         replies = (message for message in self.messages if message.role == "assistant")

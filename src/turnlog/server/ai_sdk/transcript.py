@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from math import inf
 from typing import NamedTuple
 
 from turnlog import Media, Message, Text
@@ -76,6 +77,7 @@ class Transcript:
         self._spoken: set[str] = set()
         self._calls: dict[str, CallItem] = {}
         self._asked: dict[str, WaitItem] = {}  # by call: the wait that its own part carries
+        self._open: dict[str, WaitItem] = {}  # the turn's waits that the caller may yet be asked
         self._questions_at: int | None = None  # the `seq` of the latest step, if it holds questions
         for item in items:
             self.add(item)
@@ -88,7 +90,7 @@ class Transcript:
             case MessageItem() if item.held == "turn" or item.id in self._spoken:
                 pass  # a person's message takes its place once, when it is said
             case MessageItem():
-                return self._put(self._said(item), item)
+                return self._put(self._said(item), item) + self._bring_along(item)
             case CallItem():
                 return self._put(self._called(item), item)
             case WaitItem():
@@ -140,8 +142,12 @@ class Transcript:
         wait, is_new = item.wait, f"wait:{item.id}" not in self.homes
         answerable = self._view.is_answerable(wait)
         asked = self._asked.get(wait.call_id)
+        if answerable and not wait.background:
+            self._open[item.id] = item
         if answerable and (self._fits_its_call(item) if is_new else asked and asked.id == item.id):
             self._asked[wait.call_id] = item
+            if is_new:
+                self._take_out(f"tool:{wait.call_id}")
             yield parts.call_part(self._calls[wait.call_id], item)
         elif answerable:
             # A client sends answers by itself only when all of the last step has them, and the
@@ -150,6 +156,28 @@ class Transcript:
                 self.step, self._questions_at = self.step + 1, item.seq
             yield parts.question_part(item)
         yield parts.wait_part(item, answerable)
+
+    def _bring_along(self, said: MessageItem) -> list[Part]:
+        """Move what the caller is still asked to below a person's message.
+
+        A client adds what follows an answer to the reply that has the question.
+        """
+        if said.id not in self._spoken:
+            return []
+        self._open = {
+            id: item for id, item in self._open.items() if (item.ended_seq or inf) > said.seq
+        }
+        keys = []
+        for id, item in self._open.items():
+            is_on_its_call = f"tool:{id}" not in self.homes
+            keys += [f"tool:{item.wait.call_id if is_on_its_call else id}", f"wait:{id}"]
+        return self._put([part.json for key in keys if (part := self._take_out(key))], said)
+
+    def _take_out(self, key: str) -> Part | None:
+        """Remove a part from an earlier reply, so that it is next put in the present one."""
+        if key not in self.homes or self.homes[key].id == self.reply_id:
+            return None
+        return self.homes.pop(key).parts.pop(key)
 
     def _ended(self, item: EndItem) -> list[Part]:
         """A limit gets a part, since it may leave no reply that could carry the reason."""
