@@ -332,6 +332,13 @@ async def test_a_limit_in_extra_must_fit_too(extra):
         assert await completed(agent, 1) == turns
 
 
+async def test_a_request_whose_limit_extra_takes_out_needs_room_for_the_longest_reply():
+    settings = Settings(extra={"max_completion_tokens": None})
+    for dollars, turns in (1, 0), (2, 1):
+        agent = agent_with(talker(50), Budget(dollars), settings=settings)
+        assert await completed(agent, 1) == turns
+
+
 async def test_a_script_counts_what_it_will_report():
     for tokens, reason in (400, "completed"), (600, "limit"):
         scripted = model(then=reply("OK", usage=Usage(tokens, 1)), price=Price(100, 0))

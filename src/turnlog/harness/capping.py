@@ -35,8 +35,8 @@ def _limits_in(fields: dict[str, Any]) -> Iterator[int]:
     for name, value in fields.items():
         if name in ("generationConfig", "inferenceConfig") and isinstance(value, dict):
             yield from _limits_in(value)
-        elif type(value) is int and _IS_THE_LIMIT(name):
-            yield value
+        elif (value is None or type(value) is int) and _IS_THE_LIMIT(name):
+            yield value or LONGEST_REPLY  # `None` takes any limit out of the request
 
 
 async def send_capped(request: Request, cap: int, next: Next[Request, Reply]) -> Reply:
