@@ -1,7 +1,9 @@
 """No message is stored, and no text is read, before the guards have seen it."""
 
 import asyncio
+import json
 import logging
+from dataclasses import dataclass, field
 from itertools import pairwise
 
 import pytest
@@ -392,3 +394,53 @@ async def test_what_is_provided_for_a_terminal_call_is_guarded_before_the_agent_
     result = await agent.run(answer, **S)
     assert result.text == (await results_of(agent))[0].answer == "Paid with [card]."
     assert (await agent.run(answer, **S)).output == "Paid with [card]."
+
+
+@pytest.mark.parametrize("background", [False, True])
+async def test_a_question_that_a_guard_blocks_does_not_wait(background):
+    class Strict(Middleware):
+        def on_output(self, ctx, text):
+            return ctx.stop("No.") if "Charge" in text else text
+
+    @tool(resumable=True, background=background)
+    async def pay(ctx: Context):
+        return await ctx.input("Charge it?", bool)
+
+    async with agent_of(call("pay"), then="OK", tools=[pay], middleware=[Strict()]) as agent:
+        await agent.run("Pay", **S)
+    assert (await agent.pending("s"), await statuses(agent)) == ([], [("pay", "error")])
+
+
+async def test_a_choice_that_a_question_offers_can_be_made():
+    @tool(resumable=True)
+    async def pick(ctx: Context):
+        return await ctx.input("Which?", {"enum": ["a@example.com", "b@example.com"]})
+
+    agent = agent_of(call("pick"), "OK", tools=[pick], middleware=[Redact()])
+    [wait] = (await agent.run("Write", **S)).pending
+    for _ in range(2):
+        await agent.run(Provide(wait.id, "b@example.com"), **S)
+    assert [result.output for result in await results_of(agent)] == ["b@example.com"]
+
+
+@dataclass
+class Form:
+    number: int = 0
+    table: dict[str, str] = field(default_factory=dict)
+    lines: list[str] = field(default_factory=list)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        '{"number": 4111111111111111}',
+        '{"table": {"4111111111111111": "mine"}}',
+        json.dumps({"lines": json.dumps(["卡号4111111111111111"])}),
+        '{"lines": ["4111111111111111"], "lines": []}',
+    ],
+)
+async def test_no_part_of_structured_output_gets_past_the_guards(arguments):
+    script = call("final_result", arguments), call("final_result", number=7)
+    agent = agent_of(*script, output=Form, middleware=[Redact()])
+    assert (await agent.run("Fill it in", **S)).reason == "terminal_tool"
+    assert b"4111111111111111" not in await agent.export("s")

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.kit import S, agent_of, statuses
-from turnlog import Approve, Deny, InvalidAnswer, InvalidInput, Middleware, tool
+from turnlog import Approve, Deny, InvalidAnswer, InvalidInput, Middleware, Redact, tool
 from turnlog.harness import Permissions
 from turnlog.testing import call
 
@@ -119,3 +119,12 @@ async def test_an_always_grant_stays_with_the_agent_that_it_was_given_to(shop):
     )
     result = await desk.run(Approve((await desk.run("Go", **S)).pending[0].id, always=True), **S)
     assert (result.reason, shop.ran) == ("suspended", ["refund 5"])
+
+
+async def test_an_edit_passes_the_guards_of_the_agent_that_it_puts_back_in_charge():
+    billing = agent_of("Yes?", BACK, "Noted", name="billing", middleware=[Redact()])
+    desk = agent_of(TO_BILLING, "More?", name="desk", handoffs=[billing])
+    for said in "Hi", "Thanks":
+        await desk.run(said, **S)
+    assert (await desk.run("I am mei@example.com", rewind=2, **S)).agent == "billing"
+    assert b"mei@example.com" not in await desk.export("s")

@@ -22,10 +22,14 @@ from turnlog.session.state import Call, State
 from turnlog.session.text import to_json, valid_text
 from turnlog.streaming.attempts import TEXT, THINKING
 from turnlog.streaming.sentences import GuardQueue
+from turnlog.tools.arguments import decoded
 from turnlog.tools.output import as_json
 from turnlog.tools.tool import Tool, resolved
 
 logger = logging.getLogger("turnlog")
+
+Atom = str | int | float
+_ATOMS = (str, int, float)
 
 # The session whose `on_agent` is running. What that appends or steers there is its own doing.
 within_on_agent: ContextVar[tuple[str, str] | None] = ContextVar("on_agent", default=None)
@@ -43,9 +47,7 @@ async def guard_inputs(ctx: RunContext, inputs: Inputs) -> Inputs:
                 is_text = isinstance(item, str) and after.content == (Text(after.text),)
                 item = after.text if is_text else after
         elif isinstance(item, Provide) and _may_answer_a_question(ctx.scope.state, item):
-            sent = item.replace(output=as_json(item.output))
-            item = with_output(sent, await _each_text(sent.output, partial(_said, ctx)))
-            await _check_keys_and_numbers(ctx, sent)
+            item = await _guard_answer(ctx, item.replace(output=as_json(item.output)))
             if ctx.scope.control.stop:
                 return ()
         elif isinstance(item, Deny) and item.reason and item.reason != MOVED_ON:
@@ -77,40 +79,53 @@ async def _said(ctx: RunContext, text: str) -> str:
     return guarded.text if guarded else ""
 
 
-async def _each_text(value: Any, guard: Callable[[str], Awaitable[str]]) -> Any:
-    """A JSON value with every string in it guarded."""
-    if isinstance(value, dict):
-        return {name: await _each_text(item, guard) for name, item in value.items()}
-    if isinstance(value, list):
-        return [await _each_text(item, guard) for item in value]
-    return await guard(value) if isinstance(value, str) else value
-
-
-async def _check_keys_and_numbers(ctx: RunContext, answer: Provide) -> None:
-    """Show the guards the parts of an answer that no label can take the place of."""
+async def _guard_answer(ctx: RunContext, answer: Provide) -> Provide:
+    """What the question itself offers passes as it is. No label can stand for a key or a number."""
     schemas = [wait.schema for wait in ctx.scope.state.pending if answers_to(wait, answer)]
-    declared = to_json(schemas)
+    offered = set(_atoms(schemas))
 
-    def is_the_users(key: str) -> bool:  # with no question that waits, nothing will be stored
-        return bool(schemas) and to_json(key) + b":" not in declared
-
-    for text in _keys_and_numbers(answer.output, is_the_users):
-        if text not in await _said(ctx, text) and not ctx.scope.control.stop:
+    async def guard(atom: Atom, is_text: bool) -> Atom:
+        if atom in offered:
+            return atom
+        if is_text:
+            return await _said(ctx, _text_of(atom))
+        text = _text_of(atom)  # with no question that waits, nothing will be stored
+        if schemas and text not in await _said(ctx, text) and not ctx.scope.control.stop:
             raise InvalidAnswer(
                 "A guard would change a number or a key in this answer, so the answer was not "
                 "stored. The question still waits."
             )
+        return atom
+
+    return with_output(answer, await _each_atom(answer.output, guard))
 
 
-def _keys_and_numbers(value: Any, wants_key: Callable[[str], bool]) -> Iterator[str]:
+async def _each_atom(value: Any, guard: Callable[[Atom, bool], Awaitable[Atom]]) -> Any:
+    """A JSON value with its texts, keys and numbers guarded. `guard` is told which are texts."""
     if isinstance(value, dict):
-        yield from (key for key in value if key.strip() and wants_key(key))
-        value = list(value.values())
+        return {
+            await guard(key, False) if key.strip() else key: await _each_atom(item, guard)
+            for key, item in value.items()
+        }
     if isinstance(value, list):
-        for item in value:
-            yield from _keys_and_numbers(item, wants_key)
-    elif type(value) in (int, float):
-        yield str(value).removesuffix(".0")
+        return [await _each_atom(item, guard) for item in value]
+    return await guard(value, isinstance(value, str)) if type(value) in _ATOMS else value
+
+
+def _atoms(schema: Any) -> Iterator[Atom]:
+    """The names, choices and bounds in a schema."""
+    if isinstance(schema, dict):
+        yield from schema
+        schema = [*schema.values()]
+    if isinstance(schema, list | tuple):
+        for item in schema:
+            yield from _atoms(item)
+    elif type(schema) in _ATOMS:
+        yield schema
+
+
+def _text_of(atom: Atom) -> str:
+    return atom if isinstance(atom, str) else str(atom).removesuffix(".0")
 
 
 class Blocked(InvalidInput):
@@ -261,13 +276,20 @@ class OutputGuard:
         if args is None:  # so it will not run, and no guard could read through its escapes
             return call.replace(arguments="{")
         if tool.stream is None or not isinstance(args.get(tool.stream), str):
-            safe = await _each_text(args, self._string)
+            schema = tool.spec.parameters
+            guard = partial(self._atom, set(_atoms(schema)))
+            safe = await _each_atom(decoded(args, schema), guard)
         else:
             safe = args | {tool.stream: await queue.finish(call.id, args[tool.stream])}
-        return call.replace(arguments=to_json(safe).decode()) if safe != args else call
+        return call.replace(arguments=to_json(safe).decode())  # so a repeated key is gone too
 
-    async def _string(self, value: str) -> str:
-        return await GuardQueue(self._guard, self._ctx.scope.hooks.hold).finish(TEXT, value)
+    async def _atom(self, declared: set[Atom], atom: Atom, is_text: bool) -> Atom:
+        """A number that a guard changes becomes a text, which the tool will then refuse."""
+        if not is_text and atom in declared:
+            return atom
+        text = _text_of(atom)
+        safe = await GuardQueue(self._guard, self._ctx.scope.hooks.hold).finish(TEXT, text)
+        return safe if is_text or text not in safe else atom
 
     async def _guard(self, text: str) -> str:
         if self.blocked:

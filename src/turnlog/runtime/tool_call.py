@@ -33,7 +33,7 @@ from turnlog.tools.tool import Tool, called
 logger = logging.getLogger("turnlog")
 
 BROKEN = "The arguments were incomplete or not a valid JSON object, so the tool did not run."
-
+BLOCKED = "A guard blocked its question, so it went no further."
 NOT_DONE = "It was cut off, and a check has found that it did not happen."
 RECONCILE_SECONDS = 30.0
 
@@ -357,8 +357,11 @@ class ToolCallRunner:
         outcome = self._outcome
         if isinstance(outcome, Waited) and outcome.kind == "input":
             self._outcome = cut_off(self.call, "a guard could not read its question")
-            prompt = await OutputGuard(self._ctx).text(outcome.pending[0].reason or "")
-            self._outcome = outcome.replace(pending=(outcome.pending[0].replace(reason=prompt),))
+            guard, [wait] = OutputGuard(self._ctx), outcome.pending
+            wait = wait.replace(reason=await guard.text(wait.reason or ""))
+            self._outcome = outcome.replace(pending=(wait,))
+            if guard.blocked:
+                self._settle("error", output=BLOCKED)
         elif isinstance(outcome, Settled):
             self._outcome = safe = await OutputGuard(self._ctx).answer(self.call, outcome)
             if safe.result.output is not outcome.result.output:

@@ -15,7 +15,7 @@ from turnlog.loops import finish_before_exit
 from turnlog.runtime.agent_middleware import AgentMiddlewareRunner
 from turnlog.runtime.config import AgentConfig, RunRequest
 from turnlog.runtime.context import RunContext
-from turnlog.runtime.equipment import put_in_charge
+from turnlog.runtime.equipment import put_back_in_charge, put_in_charge
 from turnlog.runtime.guards import Blocked, OutputGuard, guard_inputs, screen
 from turnlog.runtime.hooks import Hook
 from turnlog.runtime.intake import take_in
@@ -184,7 +184,11 @@ class TurnRunner:
         scope.spawn, scope.screen, scope.linger = _spawn, screen, linger
         if self.events.deltas:
             journal.listeners.append(self._tell)
-        await put_in_charge(scope, scope.state.speaker)
+        rewind = self._request.rewind
+        if rewind and self._config.hands_off and self._request.key not in scope.state.keys:
+            await put_back_in_charge(scope, rewind)
+        else:
+            await put_in_charge(scope, scope.state.speaker)
         self._ctx, self._on_finish = RunContext(scope), scope.hooks.finish
         self._jobs = partial(Jobs, writer, self._supervisor, scope, follow_up)
         self._loop = Loop(writer, self._supervisor, self._ctx, self._jobs)
