@@ -302,3 +302,21 @@ Agent(ScriptedModel(call("pay"), then="OK"), tools=[pay], store="memory://").run
 exiting.set()
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "paid\n"
+
+
+async def test_calls_that_are_approved_together_share_their_readings_and_their_turn():
+    class Remote(Process):
+        async def read(self, key, after, limit):
+            await asyncio.sleep(0)
+            return await super().read(key, after, limit)
+
+    async def refund(n: int):
+        pass
+
+    calls, tools = [call("refund", n=n) for n in range(40)], [background(refund, approval=True)]
+    async with agent_of(calls, then="Noted", tools=tools, store=Remote()) as agent:
+        await agent.run("Go", **S)
+        await agent.run(*[Approve(wait.id) for wait in await agent.pending("s")], **S)
+    entries = (await agent.store.read(Key("default", "s"), 0, 0)).version
+    assert agent.store.entries_read < 4 * entries
+    assert (await statuses(agent), len(agent.model.requests)) == ([("refund", "ok")] * 40, 3)

@@ -21,18 +21,16 @@ MAX_RACES = 1000
 _decode = msgspec.json.Decoder(Posted).decode
 
 
-async def post(store: Store, key: Key, item: Posted) -> int:
-    """Add an item to a session's inbox. Returns its place there, counted from 1."""
-    inbox = key.sibling(INBOX)
+async def post(store: Store, key: Key, *items: Posted) -> int:
+    """Add items to a session's inbox. Returns the place of the last, counted from 1."""
+    inbox, entries = key.sibling(INBOX), [*map(to_json, items)]
     for _ in range(MAX_RACES):
         page = await store.read(inbox, 0, 0)
         try:
-            await store.append(
-                inbox, Batch(page.log_id or new_id("log"), page.version, [to_json(item)])
-            )
+            await store.append(inbox, Batch(page.log_id or new_id("log"), page.version, entries))
         except Conflict:
             continue
-        return page.version + 1
+        return page.version + len(items)
     raise _crowded(key)
 
 

@@ -7,7 +7,7 @@ from copy import copy
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from turnlog.errors import StoreError, UnknownSession, UnreadableLog
+from turnlog.errors import SessionBusy, StoreError, UnknownSession, UnreadableLog
 from turnlog.log.cache import PAGE, Cache, Folded, catch_up, tail_of
 from turnlog.log.clock import clock_of
 from turnlog.log.journal import Journal
@@ -82,6 +82,8 @@ class Logs:
                 page = await self.store.read(key, *tail_of(cached))
             log = await catch_up(self.store, key, cached, page)
         except BaseException as error:
+            if cached and isinstance(error, SessionBusy):
+                self.cache.put(key, cached)
             await lease.release(store_failed=isinstance(error, StoreError))
             raise
         journal = Journal(lease, key, log, self.cache, self.retry_seconds)

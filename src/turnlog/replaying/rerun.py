@@ -141,7 +141,7 @@ class Rerun:
     def _stage(self, entry: e.Said | e.Resolved) -> None:
         journal = self._logs.journal
         if isinstance(entry, e.Said):
-            journal.stage(entry.replace(key=None))
+            journal.stage(entry.replace(key=None, resolved=None))
         elif (id := self._ids.get(entry.answer.id, entry.answer.id)) in journal.state.unresolved:
             journal.stage(entry.replace(answer=entry.answer.replace(id=id)))
 

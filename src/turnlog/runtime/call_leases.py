@@ -1,7 +1,7 @@
 """The lease of a call whose body runs outside any turn. It shows that the body still runs."""
 
 from turnlog.errors import SessionBusy
-from turnlog.log.lease import Lease
+from turnlog.log.lease import Lease, is_held_here
 from turnlog.log.logs import Logs
 from turnlog.stores.protocol import Key
 
@@ -32,9 +32,14 @@ async def release(call_id: str, lease: Lease) -> None:
         await lease.release()
 
 
+def runs_here(logs: Logs, call_id: str) -> bool:
+    """Whether this process has the call's lease, or runs its body all the same."""
+    return call_id in lingering or is_held_here(logs.unscoped.store, Key(_USER, call_id))
+
+
 async def is_running(logs: Logs, call_id: str) -> bool:
     """Whether a live worker, in any process, still runs the call's body."""
-    if call_id in lingering or not (lease := await acquire(logs, call_id, 0)):
+    if runs_here(logs, call_id) or not (lease := await acquire(logs, call_id, 0)):
         return True
     await lease.release()
     return False

@@ -17,7 +17,7 @@ from turnlog.runtime.writer import Writer
 from turnlog.session.admission import Admission, admit
 from turnlog.session.answering import AnswerIndex
 from turnlog.session.answers import Answer, Deny, Pending
-from turnlog.session.background import aside_entries, due_entries
+from turnlog.session.background import aside_entries, due_entries, handed_down
 from turnlog.session.commands import Rewind, Submit
 from turnlog.session.entries import TurnSetup
 from turnlog.session.originals import marked
@@ -43,6 +43,8 @@ async def take_in(writer: Writer, ctx: RunContext, jobs: Callable[[], Jobs]) -> 
         raise unknown(writer.key)
     if request.rewind is not None and request.key not in state.keys:
         await _rewind(writer, request.rewind, is_an_edit=bool(messages) and not answers)
+    if scope.parent:
+        writer.journal.stage_all(handed_down(scope.parent.state.turn.calls[writer.key.part], state))
     now = writer.journal.now()
     if request.sent_at is not None:
         now = min(now, request.sent_at)

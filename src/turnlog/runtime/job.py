@@ -2,17 +2,18 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from turnlog.backoff import pauses
-from turnlog.errors import Conflict, InvalidInput, StoreError, UnknownSession
+from turnlog.errors import Conflict, InvalidInput, StoreError
 from turnlog.log.cache import Folded
 from turnlog.log.journal import Journal
-from turnlog.log.lease import Lease, next_change, watching
+from turnlog.log.lease import Lease
 from turnlog.loops import finish_before_exit
 from turnlog.runtime import call_leases
 from turnlog.runtime.booking import Booking
-from turnlog.runtime.lingering import outlast, report, report_late, state_around
+from turnlog.runtime.holds import Doubt
+from turnlog.runtime.lingering import outlast, report_late, state_around
+from turnlog.runtime.link import Link
 from turnlog.runtime.reconciling import Finder
 from turnlog.runtime.scope import Control, Scope
 from turnlog.runtime.supervisor import GRACE_SECONDS
@@ -23,8 +24,9 @@ from turnlog.session.commands import Report
 from turnlog.session.fold import apply
 from turnlog.session.labels import changes
 from turnlog.session.messages import Usage
-from turnlog.session.state import Call
+from turnlog.session.state import Call, State
 from turnlog.session.steps import CRASH, cut_off
+from turnlog.session.subagents import with_account
 
 logger = logging.getLogger("turnlog")
 
@@ -38,6 +40,8 @@ class Job(Control):
         first: Its first entries, for the run that began it to stage. `stored` is told if they were.
     """
 
+    link: Link
+
     def __init__(
         self,
         scope: Scope,
@@ -45,10 +49,12 @@ class Job(Control):
         lease: Lease,
         now: Callable[[], float],
         wake: Callable[[], object],
+        doubts: Sequence[Doubt],
     ) -> None:
         super().__init__(state := state_around(scope.state, call))
         self._scope, self._call = scope.detached(state, self), state.turn.calls[call.id]
         self._lease, self._now, self._wake = lease, now, wake
+        self.link, self._doubts = Link.to(scope.logs, scope.key), doubts
         self._added: list[e.Entry] = []
         self._is_telling = False
         self._bookings: set[asyncio.Task[None]] = set()
@@ -126,9 +132,11 @@ class Job(Control):
         if call.phase == "orphaned" and (found := await self._after_a_crash()):
             return [found]
         runner = ToolCallRunner(scope, call)
-        runner.prepare()
+        runner.prepare(self._doubts)
         if (outcome := await runner.run()) is None:
             return []
+        if call.child and self.first.done() and type(outcome) is e.Settled and not runner.has_child:
+            outcome = with_account(outcome, await self._end_child())
         if call.child and self._lease.failure:  # its sub-agent's log is another writer's now
             return []
         try:
@@ -139,6 +147,13 @@ class Job(Control):
             waits = tuple(wait.replace(background=True) for wait in outcome.pending)
             outcome = outcome.replace(pending=waits)
         return [*runner.sequels(outcome), outcome]
+
+    async def _end_child(self) -> State:
+        """End the turn of a sub-agent that an earlier run left open, and this one never ran."""
+        child = await self.open_child(self._call.id)
+        await child.end_turn(e.Stopped("cancelled"))
+        await child.commit()
+        return child.state
 
     async def _after_a_crash(self) -> e.Settled | None:
         call = self._call
@@ -155,12 +170,20 @@ class Job(Control):
         if is_first:  # so that whoever answers its wait finds the lease free
             await self._lease.release()
         await self._tell(entries)
-        if not is_first and isinstance(entries[-1], e.Settled):
+        if not is_first and (isinstance(entries[-1], e.Settled) or await self._is_woken()):
             self._wake()
+
+    async def _is_woken(self) -> bool:
+        """Whether a wait that it has just reported was answered while it ran."""
+        try:
+            call = (await self.link.read()).state.background.get(self._call.id)
+        except StoreError:  # a sweep will find it
+            return False
+        return call is not None and call.phase == "ready"
 
     async def _record(self, entry: e.Entry) -> None:
         async with self._in_order:
-            if not (await self._tell([entry]) or await self._is_still_ours()):
+            if not (await self._tell([entry]) or self._is_ours(await self.link.read_patiently())):
                 self.fail(StoreError(_WITHDRAWN))
                 await asyncio.Future()  # until `_main` cancels the work
             if isinstance(entry, e.Started | e.Stepped):
@@ -181,42 +204,29 @@ class Job(Control):
         )
         self._is_telling = True  # until then the log is behind its own changes to the state
         try:
-            await report(self._scope, news, self._strand)
+            await self.link.report(news, self._strand)
         finally:
             self._is_telling = False
         return False
 
     async def _fence(self) -> None:
         """Stop a sub-agent whose call a failover has lost: nobody would hear what it does."""
-        if not await self._is_ours():
+        if not self._is_ours(await self.link.read()):
             raise Conflict(_WITHDRAWN)
 
-    async def _is_ours(self) -> bool:
-        try:
-            async with self._scope.logs.reading(self._scope.key) as log:
-                self._state.values = log.state.values.copy()
-                if self._values is not None and not self._is_telling:
-                    self._values.take_in(self._state.values)
-                call = log.state.background.get(self._call.id)
-                return call is not None and call.epoch == self._call.epoch
-        except UnknownSession:
-            return False
-
-    async def _is_still_ours(self) -> bool:
-        """`_is_ours`, however long the store is away."""
-        waits = pauses(0.05, 2.0)
-        while True:
-            try:
-                return await self._is_ours()
-            except StoreError:
-                await asyncio.sleep(next(waits))
+    def _is_ours(self, log: Folded) -> bool:
+        """Take in the session's values, and say whether the call is still this job's."""
+        if log.state.version:
+            self._state.values = log.state.values.copy()
+            if self._values is not None and not self._is_telling:
+                self._values.take_in(self._state.values)
+        call = log.state.background.get(self._call.id)
+        return call is not None and call.epoch == self._call.epoch
 
     async def _watch(self) -> None:
         """Return when the call has been cancelled or taken over, or its session deleted."""
         if await asyncio.shield(self._stored):
-            with watching(self._scope.logs.store, self._scope.key) as changed:
-                while await self._is_still_ours():
-                    await next_change(changed)
+            await self.link.watch(self._is_ours)
 
     def _ended_late(self, work: asyncio.Task[list[e.Entry]]) -> None:
         if not (work.cancelled() or work.exception()) and (entries := work.result()):

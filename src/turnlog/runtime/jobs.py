@@ -1,6 +1,6 @@
 """A run's dealings with background calls: sending one off, and taking over others."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import copy
 from functools import partial
 
@@ -11,6 +11,7 @@ from turnlog.runtime import call_leases, setup
 from turnlog.runtime.config import AgentConfig, RunRequest
 from turnlog.runtime.context import RunContext
 from turnlog.runtime.equipment import open_tools, put_in_charge
+from turnlog.runtime.holds import Doubt, doubts_about
 from turnlog.runtime.job import Job
 from turnlog.runtime.scope import Scope
 from turnlog.runtime.supervisor import Supervisor
@@ -74,25 +75,29 @@ class Jobs:
     async def tend(self) -> None:
         """Begin the calls whose waits are over, and take over those whose workers have died."""
         writer, logs = self._writer, self._scope.logs
-        for call in () if logs.logged_result else writer.state.running_in_background:
+        calls = [] if logs.logged_result else writer.state.running_in_background
+        doubts = await doubts_about(self._scope, {c.request.name for c in calls if not c.start})
+        for call in calls:
+            if call.phase == "started" and call_leases.runs_here(logs, call.id):
+                continue
             patience = HANDOVER_SECONDS if call.phase == "ready" else 0
             if call.id in call_leases.lingering or not (
                 lease := await call_leases.acquire(logs, call.id, patience)
             ):
                 continue
             try:
-                is_begun = await self._take_over(call, lease)
+                is_begun = await self._take_over(call, lease, doubts)
             except BaseException:
                 await lease.release()
                 raise
             if not is_begun:
                 await lease.release()
 
-    async def _take_over(self, call: Call, lease: Lease) -> bool:
+    async def _take_over(self, call: Call, lease: Lease, doubts: Sequence[Doubt]) -> bool:
         writer = self._writer
         if call.phase == "started":
             await writer.apply_inbox()  # its worker may have reported just before it let go
-        if call not in writer.state.running_in_background:
+        if call.id not in writer.state.background or not call.is_busy:
             return False
         if call.phase == "started":
             writer.journal.stage(Orphaned(call.id))
@@ -100,13 +105,15 @@ class Jobs:
         if lacking:
             await writer.write([closed(call, setup.stop_for(lacking))])
             return False
-        await self._stage(*await self._begin(scope, call, lease))
+        await self._stage(*await self._begin(scope, call, lease, doubts))
         return True
 
-    async def _begin(self, scope: Scope, call: Call, lease: Lease) -> tuple[Job, list[Entry]]:
+    async def _begin(
+        self, scope: Scope, call: Call, lease: Lease, doubts: Sequence[Doubt] = ()
+    ) -> tuple[Job, list[Entry]]:
         wake = partial(self._follow_up, scope.lead, scope.logs, scope.key, scope.request)
         self._supervisor.stage_values()
-        job = Job(scope, call, lease, self._writer.journal.log.now, wake)
+        job = Job(scope, call, lease, self._writer.journal.log.now, wake, doubts)
         try:
             return job, await job.first
         except BaseException:

@@ -7,20 +7,17 @@ from contextlib import suppress
 from copy import copy, deepcopy
 from typing import Any
 
-from turnlog.backoff import pauses
-from turnlog.errors import Conflict, StoreError, UnknownSession, UnreadableLog
+from turnlog.errors import StoreError
 from turnlog.runtime import call_leases
+from turnlog.runtime.link import Link
 from turnlog.runtime.reconciling import Finder
 from turnlog.runtime.scope import Control, Scope
-from turnlog.runtime.writer import send
 from turnlog.session.commands import Report
 from turnlog.session.entries import Entry, Settled
 from turnlog.session.state import Call, State, Turn
 from turnlog.tools.signals import Suspend
 
 logger = logging.getLogger("turnlog")
-
-MAX_CONFLICTS = 5
 
 _tasks: set[asyncio.Task[None]] = set()
 
@@ -66,27 +63,8 @@ async def _report_late(scope: Scope, outcome: Settled, sequels: Sequence[Entry])
     root = scope.root
     if root is not scope and root.control.children:  # its call is handed up when they have ended
         await asyncio.wait(root.control.children)
-    await report(root, Report(root.log_id, outcome.id, -1, -1, [*sequels, outcome]))
-
-
-async def report(scope: Scope, news: Report, on_outage: Callable[[], object] = tuple) -> None:
-    """Get a report into the session's log, however long the store is away."""
-    conflicts = 0
-    for pause in pauses(0.05, 2.0):
-        try:
-            async with scope.logs.reading(scope.key) as log:
-                if log.log_id != news.log_id:
-                    return
-            await send(scope.logs, scope.key, news)
-            return
-        except UnknownSession:
-            return
-        except StoreError as error:
-            conflicts += isinstance(error, Conflict | UnreadableLog)
-            if conflicts >= MAX_CONFLICTS:
-                raise
-        on_outage()
-        await asyncio.sleep(pause)
+    news = Report(root.log_id, outcome.id, -1, -1, [*sequels, outcome])
+    await Link.to(root.logs, root.key).report(news)
 
 
 def state_around(state: State, call: Call) -> State:
@@ -94,11 +72,10 @@ def state_around(state: State, call: Call) -> State:
     own = deepcopy(call)
     own.origin, private = None, copy(state)
     private.turn = Turn(
-        state.turn.number, state.turn.agent, status="running", calls={call.id: own}, open=1,
-        cut_off=state.turn.cut_off.copy(),
-    )  # fmt: skip
+        state.turn.number, state.turn.agent, status="running", calls={call.id: own}, open=1
+    )
     private.messages, private.values = state.messages.copy(), state.values.copy()
-    private.background, private.unresolved = {}, state.unresolved.copy()
+    private.background, private.unresolved = {}, {}
     return private
 
 

@@ -1,13 +1,15 @@
 """The loop: do what `next_step` says, until it says to finish."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import deepcopy
+from functools import partial
 from typing import Any, assert_never
 
 from turnlog.errors import InvalidInput
 from turnlog.runtime.context import RunContext
 from turnlog.runtime.equipment import equip
+from turnlog.runtime.holds import Doubt, doubts_about, may_be_held
 from turnlog.runtime.jobs import Jobs
 from turnlog.runtime.lingering import outlast, report_late
 from turnlog.runtime.model_step import ModelStep
@@ -17,11 +19,14 @@ from turnlog.runtime.tool_call import ToolCallRunner
 from turnlog.runtime.writer import Writer
 from turnlog.session import steps
 from turnlog.session.answers import Unresolved
+from turnlog.session.background import resolving
 from turnlog.session.entries import HandedOff, Settled, Stopped
 from turnlog.session.messages import ToolResult
 from turnlog.session.state import Call
 from turnlog.session.steps import TAKEN_OVER
 from turnlog.tools.tool import resolved
+
+_NO_DOUBTS: Sequence[Doubt] = ()
 
 
 class Loop:
@@ -98,15 +103,22 @@ class Loop:
     async def _reconcile(self, unknown: Unresolved) -> None:
         entry = await reconcile_later(self._scope, unknown)
         if entry and unknown.id in self._scope.state.unresolved:
-            self._writer.journal.stage(entry)
+            self._writer.journal.stage(resolving(self._scope.state, entry))
 
     async def _run_calls(self, calls: list[Call]) -> None:
         """With no middleware in between, a reply and the starts of its calls share one append."""
-        supervisor, journal = self._supervisor, self._writer.journal
-        if self._scope.hooks.acting and not await supervisor.commit():
+        supervisor, journal, scope = self._supervisor, self._writer.journal, self._scope
+        state, doubts = scope.state, _NO_DOUBTS
+        # The inbox may say that a background call has been cut off.
+        if (scope.hooks.acting or state.background) and not await supervisor.commit():
             return
-        runners = [ToolCallRunner(self._scope, call) for call in calls]
-        if False not in [runner.prepare() for runner in runners]:
+        turn = state.turn
+        if scope.parent or state.background or state.unresolved or turn.cut_off or turn.crashes:
+            doubts = await self._doubts_about(calls)
+            if supervisor.halted:
+                return
+        runners = [ToolCallRunner(scope, call) for call in calls]
+        if False not in [runner.prepare(doubts) for runner in runners]:
             journal.stage_all([runner.started() for runner in runners])
             await supervisor.commit(busy=True)
         if not supervisor.halted:
@@ -114,6 +126,11 @@ class Loop:
         for runner in runners if supervisor.halted else ():
             if runner.task:
                 outlast(self._scope, runner.call, runner.task)
+
+    async def _doubts_about(self, calls: list[Call]) -> list[Doubt]:
+        tools, new = self._scope.toolbox.tools, (c.request.name for c in calls if not c.start)
+        names = {name for name in new if may_be_held(tools.get(name))}
+        return await self._writer.journal.insist(partial(doubts_about, self._scope, names))
 
     async def _run_call(self, runner: ToolCallRunner) -> None:
         call, journal, runner.task = runner.call, self._writer.journal, asyncio.current_task()

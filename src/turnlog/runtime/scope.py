@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator
 from copy import copy
+from functools import cached_property
 from typing import Any, Protocol
 
 from turnlog.errors import StoreError, TurnlogError
@@ -13,6 +14,7 @@ from turnlog.log.logs import Logs
 from turnlog.log.static import Static
 from turnlog.runtime.config import AgentConfig, RunRequest
 from turnlog.runtime.hooks import Hooks
+from turnlog.runtime.link import Link
 from turnlog.runtime.middleware import Inputs
 from turnlog.runtime.values import Values
 from turnlog.runtime.writer import Writer
@@ -35,16 +37,23 @@ class Control:
         unbooked: What guards have spent while no turn ran, and no entry holds yet.
         tenant: The labels of the scope in which the session began.
         children: The tasks of its sub-agents' runs.
+        link: For work beside the turns, its way to the session, of which its state is only a copy.
     """
 
     stop: Stopped | None = None
     abandoned = False
     unbooked: Usage | None = None
+    link: Link | None = None
     _values: Values | None = None
 
     def __init__(self, state: State) -> None:
         self._state, self.tenant = state, state.tenant
         self.children: set[asyncio.Task[Any]] = set()
+
+    @cached_property
+    def subagents(self) -> dict[str, State]:
+        """At a root, the states of the sub-agents that run under it at any depth, by call."""
+        return {}
 
     @property
     def halted(self) -> bool:

@@ -9,7 +9,8 @@ from typing import Any, cast
 from turnlog.errors import ModelError
 from turnlog.runtime.config import AgentConfig, RunRequest, Toolbox
 from turnlog.runtime.context import RunContext
-from turnlog.session.answers import Pending
+from turnlog.session.answers import Pending, Unresolved
+from turnlog.session.state import State
 from turnlog.tools.context import Context
 from turnlog.tools.signals import Suspend, ToolError
 from turnlog.tools.tool import Tool
@@ -25,11 +26,11 @@ _TASK = {
 
 
 class ChildWaits(Suspend):
-    """The sub-agent is suspended on these calls."""
+    """The sub-agent is suspended on the `pending` calls, and the outcome of others is `unknown`."""
 
-    def __init__(self, pending: tuple[Pending, ...]) -> None:
+    def __init__(self, pending: tuple[Pending, ...], unknown: tuple[Unresolved, ...]) -> None:
         super().__init__()
-        self.pending = pending
+        self.pending, self.unknown = pending, unknown
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +63,8 @@ class Subagent(Tool[..., Any]):
         if result.reason == "suspended":
             path = (self.name,)
             waits = (w.replace(path=path + w.path, user="", session="") for w in result.pending)
-            raise ChildWaits(tuple(waits))
+            state = cast(State, caller.child.state)
+            raise ChildWaits(tuple(waits), tuple(state.unresolved.values()))
         if result.reason not in ("completed", "terminal_tool"):
             detail = f" ({result.stop_reason})" if result.stop_reason else ""
             raise ToolError(

@@ -13,7 +13,7 @@ from turnlog.runtime.context import RunContext
 from turnlog.runtime.gates import Closed, Gates
 from turnlog.runtime.guards import OutputGuard
 from turnlog.runtime.handoffs import Handoff
-from turnlog.runtime.holds import held_back
+from turnlog.runtime.holds import Doubt, held_back
 from turnlog.runtime.hooks import Layer
 from turnlog.runtime.middleware import Ask, ToolUse
 from turnlog.runtime.resumable import Question
@@ -61,10 +61,10 @@ class ToolCallRunner:
         self.call, self._scope = call, scope
         self._ctx = RunContext(scope, call.request.id)
 
-    def prepare(self) -> bool:
+    def prepare(self, doubts: Sequence[Doubt] = ()) -> bool:
         """Check the call. Returns whether nothing has to be asked before its body runs."""
         try:
-            self._validate()
+            self._validate(doubts)
         except _FAILURES as error:
             self._fail(error)
         if self._outcome:
@@ -157,7 +157,7 @@ class ToolCallRunner:
 
     # Before the body
 
-    def _validate(self) -> None:
+    def _validate(self, doubts: Sequence[Doubt]) -> None:
         call, name = self.call, self.call.request.name
         tool = self._scope.toolbox.tools.get(name)
         args = call.request.args if call.edited_args is None else deepcopy(call.edited_args)
@@ -166,9 +166,7 @@ class ToolCallRunner:
         if args is None:
             raise ToolError(BROKEN)
         self._tool, self._json, self._validated = tool, args, tool.validate(args)
-        scope = self._scope
-        may_have_twin = scope.parent or scope.state.turn.cut_off or scope.state.unresolved
-        if may_have_twin and not call.start and (why := held_back(scope, tool, self._validated)):
+        if doubts and not call.start and (why := held_back(doubts, tool, self._validated)):
             self._settle("skipped", reason=why)
 
     async def _through(self, layers: Sequence[Layer], use: ToolUse) -> ToolResult:
@@ -373,7 +371,7 @@ class ToolCallRunner:
         if isinstance(self._outcome, Settled):
             self._withhold()
         elif isinstance(signal, ChildWaits):
-            self._outcome = Waited(self.call.id, "child", signal.pending)
+            self._outcome = Waited(self.call.id, "child", signal.pending, unresolved=signal.unknown)
         elif self._outcome is None:
             ask = Ask(signal.reason, None, signal.expires_in, signal.remind_after)
             if isinstance(signal, Question):

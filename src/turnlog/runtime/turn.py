@@ -7,7 +7,14 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, Literal
 
-from turnlog.errors import LimitReached, ModelError, StoreError, TurnlogError, UnknownSession
+from turnlog.errors import (
+    Conflict,
+    LimitReached,
+    ModelError,
+    StoreError,
+    TurnlogError,
+    UnknownSession,
+)
 from turnlog.log import inbox
 from turnlog.log.lease import calling_owner
 from turnlog.log.logs import Logs
@@ -281,6 +288,10 @@ class TurnRunner:
 
     def _accept(self, turn: int) -> None:
         self.turn = turn
+        if self._caller:
+            live, id = self._scope.root.control.subagents, self.key.part
+            live[id] = self._scope.state
+            self.task.add_done_callback(lambda _: live.pop(id, None))
         if self.accepted:
             self.accepted()
 
@@ -433,7 +444,8 @@ class TurnRunner:
         return result.replace(value=tool.restore(result.value)) if tool else result
 
     def _log_failure(self, error: BaseException) -> None:
-        logger.error("The turn on session %r failed", self.key.session, exc_info=error)
+        if not (self._caller and isinstance(error, Conflict)):  # which stops the run above too
+            logger.error("The turn on session %r failed", self.key.session, exc_info=error)
 
 
 def follow_up(config: AgentConfig, logs: Logs, key: Key, request: RunRequest) -> None:
@@ -476,4 +488,6 @@ class _Child:
             raise
         except StoreError as error:  # the parent must not go on without knowing what the child did
             self._parent.fail(error)
+            if isinstance(error, Conflict):  # no failure of the call, which is another writer's now
+                await asyncio.Future()  # until the parent, which has been stopped, cancels it
             raise

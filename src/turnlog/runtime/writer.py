@@ -17,7 +17,7 @@ from turnlog.log.logs import Logs, read_known, unknown
 from turnlog.runtime.values import Values
 from turnlog.session import commands as c
 from turnlog.session import entries as e
-from turnlog.session.background import cancelled_entries, reported_entries
+from turnlog.session.background import cancelled_entries, handed_down, reported_entries
 from turnlog.session.history import rewind, standing, start_of
 from turnlog.session.sent import NO_PROMPT
 from turnlog.session.state import Call, State
@@ -112,6 +112,7 @@ class Writer:
             lease.on_failure = None  # to lose this race must not fail the session's own turn
             if not version:  # so that its worker finds it over, and does not begin it
                 child.journal.stage(e.Began(1, call.request.name))
+            child.journal.stage_all(handed_down(call, child.state))
             await child.end_turn(e.Stopped("cancelled"))
             try:
                 await child.commit()
@@ -119,6 +120,7 @@ class Writer:
             except Conflict:
                 if (child := await self.child(call.id)).state.version == version:
                     raise
+        child.journal.stage_all(handed_down(call, child.state))
         await child.end_turn(e.Stopped("cancelled"))
         self._children.append(child)
         return child.state
@@ -261,27 +263,32 @@ async def annotate(logs: Logs, key: Key, entry: e.Rated, log_id: str) -> None:
         await post(logs, key, c.Annotate(log_id, entry))
 
 
+async def hand_in(logs: Logs, key: Key, *commands: c.Posted) -> int:
+    """Carry out commands and return 0; or post them to a writer, and return the last's place."""
+    with suppress(SessionBusy):
+        async with writing(logs, key, wait=False) as writer:
+            for command in commands:
+                if writer.journal.log.log_id == command.log_id:
+                    await writer.apply(command)
+        return 0
+    return await inbox.post(logs.store, key, *commands)
+
+
 async def send(logs: Logs, key: Key, command: c.Posted) -> None:
     """`post`, but return only once the log has the command, or knows that it is in the inbox.
 
     Until then its writer may come to rest and die, and no sweep looks into a session at rest.
-    A report is waited for until it is applied, however long that takes.
     """
-    with suppress(SessionBusy):
-        async with writing(logs, key, wait=False) as writer:
-            if writer.journal.log.log_id == command.log_id:
-                await writer.apply(command)
+    began = time.monotonic()
+    if not (place := await hand_in(logs, key, command)):
         return
-    is_report, began = isinstance(command, c.Report), time.monotonic()
     with watching(logs.store, key) as changed:
-        place = await inbox.post(logs.store, key, command)
         while True:
             await deliver(logs, key)
             async with logs.reading(key) as log:
-                reached = inbox.fetched(log) if is_report else inbox.seen(log)
-                if log.log_id != command.log_id or reached >= place:
+                if log.log_id != command.log_id or inbox.seen(log) >= place:
                     return
-            waited = 0 if is_report else time.monotonic() - began
+            waited = time.monotonic() - began
             if waited > OWN_RUN_SECONDS and is_held_by_caller(logs.store, key):
                 return
             if waited > logs.lease_seconds + logs.busy_seconds:

@@ -6,9 +6,10 @@ from turnlog.session import entries as e
 from turnlog.session import timers
 from turnlog.session.answering import AnswerIndex, answer_entries
 from turnlog.session.answers import Answer, Resolve
+from turnlog.session.calls import found_result
 from turnlog.session.commands import Report
-from turnlog.session.prompts import LEFT_BEHIND
-from turnlog.session.state import State
+from turnlog.session.prompts import LEFT_BEHIND, resolution_note
+from turnlog.session.state import Call, State
 from turnlog.session.steps import closed
 
 
@@ -25,7 +26,7 @@ def aside_entries(state: State, answers: Sequence[Answer], now: float) -> Iterat
     """What answers and deadlines do to background calls, and resolutions to unknown ones."""
     for answer in answers:
         if isinstance(answer, Resolve):
-            yield e.Resolved(answer, state.unresolved[answer.id].name)
+            yield resolving(state, e.Resolved(answer, state.unresolved[answer.id].name))
             yield from timers.planned_by(state, answer.id) if answer.happened else ()
     index = AnswerIndex(answers)
     for call in list(state.background.values()):
@@ -42,13 +43,28 @@ def reported_entries(state: State, report: Report) -> Sequence[e.Entry]:
     """What counts of a report. A worker that was replaced may still tell how its body ended."""
     call, last = state.call(report.id), report.entries[-1]
     if call and call.origin and (call.epoch, call.moves) == (report.epoch, report.moves):
-        return report.entries
+        return [*report.entries[:-1], *_with_what_came_meanwhile(call, last)]
     if not (isinstance(last, e.Settled) and last.started_at and last.result.status in _KNOWN):
         return []
     changes = [entry for entry in report.entries if isinstance(entry, _CHANGES)]
     if call and call.phase in ("started", "orphaned") and not call.child:
         return [*changes, last.replace(late=True)]
-    return [*changes, resolution(last, by=None)] if report.id in state.unresolved else []
+    if report.id not in state.unresolved:
+        return []
+    return [*changes, resolving(state, resolution(last, by=None))]
+
+
+def _with_what_came_meanwhile(call: Call, entry: e.Entry) -> list[e.Entry]:
+    """A running sub-agent hears of no answer, so its outcome may be behind the session's log."""
+    if isinstance(entry, e.Settled):
+        ids = (inner.id for inner in entry.unresolved)
+        return [entry, *(call.resolutions[id] for id in ids if id in call.resolutions)]
+    if isinstance(entry, e.Waited):
+        answers = AnswerIndex(call.answers)
+        left = tuple(wait for wait in entry.pending if not answers.to(wait))
+        if left != entry.pending:
+            return [entry.replace(pending=left), e.Woken(call.id)]
+    return [entry]
 
 
 _KNOWN = ("ok", "error")
@@ -60,6 +76,20 @@ def resolution(outcome: e.Settled, by: str | None, *, happened: bool = True) -> 
     result = outcome.result
     answer = Resolve(result.id, result.output if happened else None, happened, by)
     return e.Resolved(answer, result.name, happened and result.status == "error", result.withheld)
+
+
+def resolving(state: State, entry: e.Resolved) -> e.Resolved | e.Said:
+    """A resolution as this log takes it, which depends on whether the call's sub-agent is open."""
+    if not state.holder_of(id := entry.answer.id):
+        return entry
+    note = resolution_note(state.unresolved[id], found_result(entry))
+    return e.Said(note.replace(role="system", id=f"{id}_resolved_within"), resolved=entry)
+
+
+def handed_down(call: Call, child: State) -> list[e.Resolved | e.Said]:
+    """The entries that tell a call's sub-agent what has been found out about its unknown calls."""
+    news = (entry for id, entry in call.resolutions.items() if id in child.unresolved)
+    return [resolving(child, entry) for entry in news]
 
 
 def left_behind(state: State) -> list[e.Settled]:

@@ -1,6 +1,8 @@
 """The life of a call: the part of the fold that takes one from the model's reply to its result."""
 
+from collections.abc import Sequence
 from hashlib import blake2b
+from typing import Any
 
 import msgspec
 
@@ -96,6 +98,18 @@ def waited(state: State, entry: e.Waited) -> None:
     call.moves += 1
     if entry.kind != "child":
         call.wait = entry
+    elif entry.unresolved is not None:
+        news = [inner for inner in entry.unresolved if inner.id not in call.resolutions]
+        _take_over_unknown(state, call, news)
+
+
+def _take_over_unknown(state: State, call: Call, unknown: Sequence[Unresolved]) -> None:
+    """List a sub-agent's unknown calls, in place of those that it had before."""
+    for id in call.unresolved or ():
+        state.unresolved.pop(id, None)
+    for inner in unknown:
+        state.unresolved[inner.id] = _placed(state, call, inner, (call.request.name, *inner.path))
+    call.unresolved = tuple(inner.id for inner in unknown)
 
 
 def answered(state: State, entry: e.Answered) -> None:
@@ -167,8 +181,7 @@ def settled(state: State, entry: e.Settled) -> None:
     if call.child:
         turn.cut_off += entry.cut_off
         turn.done |= dict.fromkeys(entry.done)
-        for inner in entry.unresolved:
-            state.unresolved[inner.id] = _placed(state, call, inner, (result.name, *inner.path))
+        _take_over_unknown(state, call, entry.unresolved)
     if call.origin is None:
         _close_place(state)
         return
@@ -227,10 +240,25 @@ def resolved(state: State, entry: e.Resolved) -> None:
     answer = entry.answer
     require(answer.id in state.unresolved, "Only a call that is unknown can be resolved.")
     call = state.unresolved.pop(answer.id)
-    twins = [(call.name, call.args), (call.name, call.asked)]
-    state.turn.cut_off = [each for each in state.turn.cut_off if each not in twins]
+    state.turn.cut_off = [each for each in state.turn.cut_off if each not in twins_of(call)]
+    if answer.happened and not entry.failed:
+        state.turn.done[call.name] = None
     show(state, prompts.resolution_note(call, found_result(entry)))
     _remember(state, answer)
+
+
+def resolved_within(state: State, entry: e.Resolved) -> None:
+    """Keep what became of an open sub-agent's call, until that sub-agent can be told."""
+    id = entry.answer.id
+    if id in state.unresolved and (call := state.holder_of(id)):
+        del state.unresolved[id]
+        call.resolutions[id] = entry
+    _remember(state, entry.answer)
+
+
+def twins_of(call: Unresolved) -> list[tuple[str, Any]]:
+    """The names and arguments that would repeat it: as it ran, and as the model asked."""
+    return [(call.name, call.args), (call.name, call.asked)]
 
 
 def found_result(entry: e.Resolved) -> ToolResult | None:

@@ -80,17 +80,30 @@ class Resumed(_Entry, frozen=True):
     setup: TurnSetup | None = None
 
 
+class Resolved(_Entry, frozen=True):
+    """What became of a call that was settled `unknown`. With `failed`, its body raised."""
+
+    answer: Resolve
+    name: str
+    failed: bool = False
+    withheld: bool = False
+
+
 class Said(_Entry, frozen=True):
     """A message from outside. While calls are open it is queued behind them.
 
     If it `wakes` the agent, any worker begins a turn for it. So it does for one that is `held`
     behind a wait, should that turn be cancelled before the model has read it.
+
+    With `resolved`, it tells of a call in a sub-agent that is still open. A `Resolved` of its own
+    would be illegal to a reader that learns of that call only when the sub-agent ends.
     """
 
     message: Message
     key: str | None = None
     wakes: bool = False
     held: bool = False
+    resolved: Resolved | None = None
 
 
 class Queued(_Entry, frozen=True):
@@ -175,6 +188,7 @@ class Waited(_Entry, frozen=True):
         gate: For an approval, the middleware that asks, or the gate's place in the tool's list.
             For an input, the question.
         contract: For an approval, digests of the tool's version and of each argument's schema.
+        unresolved: For a sub-agent, its calls that are unknown. `None` says nothing of them.
     """
 
     id: str
@@ -183,6 +197,7 @@ class Waited(_Entry, frozen=True):
     answer: str | None = None
     gate: str | None = None
     contract: dict[str, str] | None = None
+    unresolved: tuple[Unresolved, ...] | None = None
 
 
 class Answered(_Entry, frozen=True):
@@ -223,15 +238,6 @@ class Settled(_Entry, frozen=True):
     def id(self) -> str:
         """The id of the call."""
         return self.result.id
-
-
-class Resolved(_Entry, frozen=True):
-    """What became of a call that was settled `unknown`. With `failed`, its body raised."""
-
-    answer: Resolve
-    name: str
-    failed: bool = False
-    withheld: bool = False
 
 
 class Stopped(_Entry, frozen=True):

@@ -369,6 +369,8 @@ def events_of(entry: e.Entry, position: int, user: str, session: str) -> list[Du
                 events.append(event)
         return events
     if type(entry) is e.Said:
+        if entry.resolved:
+            return _rarer_events_of(entry.resolved, (seq, at, user, session))
         return [MessageEvent(seq, at, user, session, entry.message)]
     if type(entry) is e.Began:
         return [TurnStarted(seq, at, user, session, entry.turn, entry.agent, entry.overlaps)]

@@ -135,6 +135,8 @@ def _said(state: State, entry: e.Said) -> None:
     message, turn = entry.message, state.turn
     is_plain = _OF_TOOLS.isdisjoint(map(type, message.content))
     require(message.role != "tool" and is_plain, "Calls and results cannot come from outside.")
+    if entry.resolved:
+        calls.resolved_within(state, entry.resolved)
     show(state, message, wakes=entry.wakes or message.role == "user")
     state.woken |= entry.wakes
     turn.unattended &= message.role == "system"

@@ -123,10 +123,10 @@ def _effects(
         match entry:
             case e.Deferred():
                 effects[entry.id] = f"{calls[entry.id]}: sent to the background"
-            case e.Resolved(answer=answer):
-                result = found_result(entry)
+            case (e.Resolved() as news) | e.Said(resolved=e.Resolved() as news):
+                answer, result = news.answer, found_result(news)
                 found = f"ran. {prompts.result_text(result)}" if result else "did not happen"
-                effects[answer.id] = f"{calls.get(answer.id, entry.name)}: {found}"
+                effects[answer.id] = f"{calls.get(answer.id, news.name)}: {found}"
             case e.Settled(result=r) if r.id in told or r.id not in calls:
                 pass
             case e.Settled(result=r) if r.answer is not None and r.answer != r.output:

@@ -43,6 +43,11 @@ class Target:
     sources: set[Source] = field(default_factory=set)
     timers: set[tuple[str, float]] = field(default_factory=set)
 
+    @property
+    def calls(self) -> set[str]:
+        """The calls of which anything goes."""
+        return self.arguments | self.results
+
 
 def target_of(logs: Mapping[str, Sequence[e.Entry]], id: str) -> Target:
     """What goes with a message, given a session's logs by part, each before its sub-agents'.
@@ -57,7 +62,7 @@ def target_of(logs: Mapping[str, Sequence[e.Entry]], id: str) -> Target:
     if target == Target():
         raise InvalidInput(f"The session has no message {id!r:.80}.")
     settled = {each.result.id for log in logs.values() for each in log if type(each) is e.Settled}
-    if (target.arguments | target.results) - settled:
+    if target.calls - settled:
         raise InvalidInput(f"A call of {id!r} is still open. Answer or cancel it first.")
     if target.arguments & state.unresolved.keys():  # they keep it from being made a second time
         raise InvalidInput(f"The outcome of a call of {id!r} is unknown. Resolve it first.")
@@ -150,7 +155,8 @@ def redacted(entries: Sequence[e.Entry], target: Target) -> list[e.Entry]:
         new = _without(entry, target, state)
         if _holds(entry, target):
             seen, its_turn = True, state.turn.number
-        is_resolved |= isinstance(entry, e.Resolved) and entry.answer.id in target.results
+        news = entry.resolved if isinstance(entry, e.Said) else entry
+        is_resolved |= isinstance(news, e.Resolved) and news.answer.id in target.calls
         match new:
             case e.Compacted() if seen:  # the model goes back to the messages themselves
                 new = new.replace(summary=MARK, redacted=True)
@@ -201,6 +207,8 @@ def _blanked(record: Any, target: Target) -> Any:
             return record.replace(args={}, asked=None)
         case Resolve(id=id, output=output) if id in target.results and output is not None:
             return record.replace(output=MARK)
+        case e.Said(resolved=e.Resolved(answer=answer)) if answer.id in target.calls:
+            return record.replace(message=_blank(record.message))
         case e.Started(id=id) if id in target.arguments:
             return record.replace(args=None)
         case e.Waited(id=id) if id in target.arguments:
@@ -234,7 +242,7 @@ def _holds(entry: e.Entry, target: Target) -> bool:
         return False
     message = entry.message
     calls = {call.id for call in message.calls}
-    return message.id in target.messages or bool(calls & target.arguments or calls & target.results)
+    return message.id in target.messages or bool(calls & target.calls)
 
 
 def _ends_with(state: State, target: Target) -> bool:

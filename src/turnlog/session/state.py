@@ -8,6 +8,7 @@ from turnlog.session.answers import Answer, Approve, Pending, Unresolved
 from turnlog.session.entries import (
     Planned,
     Queued,
+    Resolved,
     Scheduled,
     Started,
     Stepped,
@@ -24,8 +25,6 @@ Phase = Literal["ready", "approval", "external", "input", "child", "started", "o
 
 
 MAX_STARTS = 3
-
-_BUSY = ("ready", "started", "orphaned")
 
 
 class Origin(Record, frozen=True):
@@ -66,6 +65,8 @@ class Call(Struct, gc=False):
         approvals: Those that stand: the latest at each gate, since the last edit.
         edited_args: What an approver put in place of the model's arguments.
         answers: The answers to its sub-agent's waits.
+        unresolved: The ids of its sub-agent's unknown calls as of the latest wait, if that said.
+        resolutions: By id, what has since been found out about those, for the sub-agent to hear.
         answer: What it will have said to the user, once its result is provided.
         pending: Its unanswered waits: its own one, or its sub-agent's.
         start: Its latest `Started`.
@@ -93,6 +94,8 @@ class Call(Struct, gc=False):
     moves: int = 0
     epoch: int = 0
     origin: Origin | None = None
+    unresolved: tuple[str, ...] | None = None
+    resolutions: dict[str, Resolved] = {}
 
     @property
     def idempotent(self) -> bool:
@@ -102,6 +105,11 @@ class Call(Struct, gc=False):
     def child(self) -> bool:
         """Whether a sub-agent has run for it."""
         return self.start is not None and self.start.child
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether it runs, or is to: it has no result, and waits for nobody."""
+        return self.phase in ("ready", "started", "orphaned")
 
     @property
     def ran_with(self) -> dict[str, Any]:
@@ -267,6 +275,11 @@ class State(Struct):
         """The call of this id, if it is in the background or in the latest step."""
         return self.background.get(id) or self.turn.calls.get(id)
 
+    def holder_of(self, id: str) -> Call | None:
+        """The open call within whose sub-agent this unknown call was made, if there is one."""
+        calls = (*self.turn.open_calls, *self.background.values())
+        return next((call for call in calls if id in (call.unresolved or ())), None)
+
     def is_queued(self, key: str | None) -> bool:
         """Whether a message with this idempotency key is in the backlog."""
         return key is not None and any(queued.key == key for queued in self.backlog)
@@ -309,7 +322,7 @@ class State(Struct):
 
     @property
     def running_in_background(self) -> list[Call]:
-        return [call for call in self.background.values() if call.phase in _BUSY]
+        return [call for call in self.background.values() if call.is_busy]
 
     @property
     def due(self) -> float | None:
