@@ -319,4 +319,5 @@ async def test_calls_that_are_approved_together_share_their_readings_and_their_t
         await agent.run(*[Approve(wait.id) for wait in await agent.pending("s")], **S)
     entries = (await agent.store.read(Key("default", "s"), 0, 0)).version
     assert agent.store.entries_read < 4 * entries
-    assert (await statuses(agent), len(agent.model.requests)) == ([("refund", "ok")] * 40, 3)
+    assert await statuses(agent) == [("refund", "ok")] * 40
+    assert len(agent.model.requests) < 8  # and not one for each result

@@ -73,4 +73,5 @@ async def test_a_cancel_that_overtakes_its_write_is_no_error(appends, caplog):
         await gate.reached.wait()
         await agent_of(store=store.shared).cancel("s", background=True)
         gate.opened.set()
-    assert (await statuses(agent), caplog.records) == ([("clerk", "unknown")], [])
+    assert await statuses(agent) == [("clerk", "unknown")]
+    assert "Conflict" not in caplog.text

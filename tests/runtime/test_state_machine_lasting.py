@@ -67,7 +67,7 @@ class World(logging.Handler):
             return Agent(ScriptedModel(then=reply), name=name, tools=tools, **options)
 
         own = self.tools(worker)
-        child = agent("child", own, store="memory://")
+        child = agent("child", [*own, agent("child", own, store="memory://")], store="memory://")
         own += [child.as_tool()]
         own += [each.replace(name=f"{each.name}_later", background=True) for each in own]
         return agent(
@@ -214,6 +214,8 @@ class World(logging.Handler):
         names = {e.id: e.name.removesuffix("_later") for e in log if e.type == "tool_call"}
         for (id, _), count in self.effects.items():
             assert count <= 1 or names[id] in ("safe", "reminds")
+        answered = {event.answer.id for event in log if event.type == "answered"}
+        assert not answered & {wait.id for wait in fold(entries).pending}
         approved = Counter(e.answer.by for e in log if e.type == "answered")
         ran = {id for (id, _), count in self.effects.items() if count}
         assert 2 * sum(names[id] == "guarded" for id in ran) <= approved["operator"]

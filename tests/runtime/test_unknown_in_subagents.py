@@ -5,7 +5,7 @@ import asyncio
 import msgspec
 import pytest
 
-from tests.kit import Gate, Process, S, agent_of, results_of, statuses, until
+from tests.kit import Gate, Process, S, agent_of, on_entry, results_of, statuses, until
 from turnlog import (
     Approve,
     Key,
@@ -218,6 +218,31 @@ async def test_a_background_call_is_held_from_its_crash_until_its_recovery(offic
         await second.run("Pay it yourself", **S)
     assert (office.paid, (await statuses(second))[-1]) == ([500], (again.name, "skipped"))
     await first.aclose(timeout=0)
+
+
+async def test_a_background_sub_agent_may_not_repeat_what_its_parent_died_in(office):
+    staff = [office.clerk(WORK, PAY, background=True)]
+    async with office.agent(CLERK, staff=staff) as agent:
+        await agent.run("Go", **S)
+        dying = Process(agent.store, on_entry("settled", "die_before"))
+        with pytest.raises(StoreError):
+            await office.agent(PAY, store=dying).run("Pay", **S)
+        office.gate.opened.set()
+    assert office.paid == [500]
+
+
+async def test_a_call_that_only_runs_holds_nothing_back(office):
+    async def pay(cents: int):
+        office.paid.append(cents)
+        if len(office.paid) == 1:
+            office.gate.opened.set()
+            await both.wait()
+        both.set()
+
+    office.tools[0], both = pay, asyncio.Event()
+    async with office.agent(CLERK, PAY, staff=[office.clerk(WORK, PAY, background=True)]) as agent:
+        await agent.run("Go", **S)
+    assert office.paid == [500, 500]
 
 
 async def test_it_is_held_after_a_crash_that_kept_it_from_the_parents_log(office):

@@ -4,10 +4,11 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from turnlog.errors import UnknownSession
+from turnlog.errors import SessionBusy, UnknownSession
 from turnlog.runtime.call_leases import is_running
 from turnlog.runtime.scope import Scope
 from turnlog.runtime.subagent import Subagent
+from turnlog.runtime.writer import writing
 from turnlog.session.calls import twins_of
 from turnlog.session.state import Call, State
 from turnlog.tools.signals import ToolError
@@ -49,9 +50,8 @@ async def doubts_about(scope: Scope, names: Collection[str]) -> list[Doubt]:
     """
     if not names:
         return []
-    search, root = _Search(scope, names), scope.root
-    state = (await root.control.link.read()).state if root.control.link else root.state
-    await search.through(state, None, set())
+    search = _Search(scope, names)
+    await search.through(await _session_of(scope.root), None, set())
     return [doubt for doubt in search.found if doubt.name in names]
 
 
@@ -99,7 +99,29 @@ class _Search:
         is_ours = top.id in self._live if self._root.control.link else not top.origin
         if is_ours:
             return bool(part) and part not in self._live
-        return bool(top.origin) and not await is_running(self._root.logs, top.id)
+        if call.start and top.start and call.start.at < top.start.at:  # its recovery has begun
+            return True
+        return await self._has_no_worker(top)
+
+    async def _has_no_worker(self, call: Call) -> bool:
+        """A worker also lets go of its lease when it is done, so the log is asked afterwards."""
+        logs, key, moves = self._root.logs, self._root.key, call.moves
+        if not call.origin:
+            with suppress(SessionBusy):
+                async with writing(logs, key, wait=False) as writer:
+                    return _is_still_at(writer.state.call(call.id), moves)
+            return False
+        if await is_running(logs, call.id):
+            return False
+        return _is_still_at((await _session_of(self._root)).call(call.id), moves)
+
+
+def _is_still_at(call: Call | None, moves: int) -> bool:
+    return call is not None and call.phase in ("started", "orphaned") and call.moves == moves
+
+
+async def _session_of(root: Scope) -> State:
+    return (await root.control.link.read()).state if root.control.link else root.state
 
 
 def _settled(state: State, but: set[str]) -> Iterator[Doubt]:

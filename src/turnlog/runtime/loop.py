@@ -109,8 +109,8 @@ class Loop:
         """With no middleware in between, a reply and the starts of its calls share one append."""
         supervisor, journal, scope = self._supervisor, self._writer.journal, self._scope
         state, doubts = scope.state, _NO_DOUBTS
-        # The inbox may say that a background call has been cut off.
-        if (scope.hooks.acting or state.background) and not await supervisor.commit():
+        may_have_news = state.background and state.running_in_background  # of one that is cut off
+        if (scope.hooks.acting or may_have_news) and not await supervisor.commit():
             return
         turn = state.turn
         if scope.parent or state.background or state.unresolved or turn.cut_off or turn.crashes:
