@@ -67,8 +67,10 @@ def has_every_version(log: Thread, id: str) -> bool:
 
 
 def was_taken_back(log: Thread, message: Message) -> bool:
-    """Whether a rewind took back this text under this id, so that it may be a late copy."""
-    return any(not is_edit(message, line.message) for line in log.rewound.get(message.id, ()))
+    """Whether this text was rewound under this id and then replaced, so may be a late copy."""
+    gone = [line for line in log.rewound.get(message.id, ()) if not is_edit(message, line.message)]
+    asked = (line.seq for line in log.lines if line.message.role == "user")
+    return bool(gone) and max(asked, default=0) > gone[-1].seq
 
 
 def repeats_an_edit(log: Thread, message: Message) -> bool:

@@ -430,3 +430,11 @@ async def test_a_retry_of_a_message_that_a_guard_rewrote_is_not_an_edit(serve, s
     await post(client, user("I am mei@example.com", "m"))  # the first request, very late
     assert len(agent.model.requests) == 4
     assert (await agent.history("s", user="boss"))[-1].text == "A2"
+
+
+async def test_a_message_that_the_application_has_rewound_can_be_sent_again(serve):
+    agent, client = await serve("A1", "A2")
+    await post(client, user("U1", "m"))
+    await agent.rewind("s", turn=1, user="boss")
+    await post(client, user("U1", "m"))
+    assert [message.text for message in await agent.history("s", user="boss")] == ["U1", "A2"]

@@ -370,3 +370,16 @@ async def test_an_end_user_is_not_told_that_a_call_with_bad_arguments_ran(chat):
     _, tab = await chat(call("refund", cents="secret"), "Sorry", name="mei")
     [told] = (await tab.say("Refund")).of("TOOL_CALL_RESULT")
     assert told["content"] == "This call failed."
+
+
+async def test_a_client_that_keeps_only_its_own_messages_can_pass_over_its_tool(serve):
+    agent, client = await serve(call(CONFIRM["name"]), "As you wish")
+    first = user("Tea")
+    await post(client, first, tools=[CONFIRM])
+    await post(client, first, user("Never mind"), tools=[CONFIRM])
+    *_, results, said, reply = await agent.history("s", user="boss")
+    assert (results.results[0].status, said.text, reply.text) == (
+        "denied",
+        "Never mind",
+        "As you wish",
+    )

@@ -114,7 +114,7 @@ def intent_of(
     unheard = [] if request.resume else unheard
     has_history = stock_chat or anchor is not None or len(theirs) > len(new) + len(answers)
     held = _calls_in(theirs, log)
-    handed = [w for w in waits.frontend if (w.call_id in held if has_history else is_told)]
+    handed = [w for w in waits.frontend if w.call_id in held or (is_told and not stock_chat)]
     if new and taken_over:
         answers = []
     else:
