@@ -150,3 +150,20 @@ async def test_a_renewal_holds_no_lease_while_it_waits_for_another(
         assert len(await batch.fetch(renewed)) == 2 - is_released
     finally:
         await batch.close()
+
+
+async def test_only_one_renewal_waits_for_a_locked_lease(postgres_url, connect):
+    store = connect(postgres_url)
+    await store.lease(KEY, "writer", 600)
+    batch = await asyncpg.connect(postgres_url)
+    try:
+        async with batch.transaction():
+            await batch.execute("UPDATE turnlog_leases SET owner = owner")
+            rounds = [asyncio.create_task(store.renew_many([(KEY, "writer")], 60)) for _ in "ab"]
+            done, waiting = await asyncio.wait(
+                rounds, timeout=9, return_when=asyncio.FIRST_COMPLETED
+            )
+            assert len(done) == len(waiting) == 1
+        assert await asyncio.gather(*rounds) == [[True], [True]]
+    finally:
+        await batch.close()

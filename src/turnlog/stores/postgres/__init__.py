@@ -96,6 +96,7 @@ class PostgresStore(FeedStore):
         )
         self._url = endpoint.url  # once the options have been taken out
         self._renewals = RenewalConnection(lambda: self.renew_many([], 1))
+        self._awaited: set[tuple[Key, str]] = set()
         self._notifications = Notifications(endpoint, partial(subscribe, endpoint, options))
 
     def __repr__(self) -> str:
@@ -128,10 +129,20 @@ class PostgresStore(FeedStore):
         rows = await self._call(_RENEW_MANY, sessions, owners, seconds)
         renewed = {(session, owner): is_renewed for session, owner, is_renewed in rows}
         found = map(renewed.get, zip(sessions, owners, strict=True))
-        return [  # one whose row was locked is renewed alone, which waits
-            is_renewed is not None and (is_renewed or await self.renew(key, owner, seconds))
+        return [
+            is_renewed is not None and (is_renewed or await self._renew_locked(key, owner, seconds))
             for (key, owner), is_renewed in zip(leases, found, strict=True)
         ]
+
+    async def _renew_locked(self, key: Key, owner: str, seconds: float) -> bool:
+        """Wait for a lease's row, unless an earlier round still does: each takes a connection."""
+        if (key, owner) in self._awaited:
+            return True
+        self._awaited.add((key, owner))
+        try:
+            return await self.renew(key, owner, seconds)
+        finally:
+            self._awaited.discard((key, owner))
 
     async def delete(self, key: Key) -> None:
         await self._call(_DELETE, session_id(key), key.part)
