@@ -8,7 +8,8 @@ import pytest
 from tests.feed.reading import found
 from tests.kit import Gate, S, agent_of
 from tests.server.live import by_header, served
-from turnlog import InvalidInput, Message, Sessions, Text, WrongKey, tool
+from turnlog import InvalidInput, Message, Sessions, StoreError, Text, WrongKey, tool
+from turnlog.feed.search import SEARCH
 from turnlog.server import create_app
 from turnlog.stores import Encrypted
 from turnlog.testing import call
@@ -221,3 +222,28 @@ async def test_a_call_that_a_fork_leaves_behind_has_not_failed(shop):
         shop.gate.opened.set()
     assert await agent.search("", failed_tool="slow") == []
     assert {info.session for info in await agent.search("", failed_tool="boom")} == {"s", "copy"}
+
+
+async def test_tables_of_an_earlier_release_go_with_a_deletion(sqlite_url, monkeypatch):
+    async with Sessions(sqlite_url) as sessions:
+        for session in "s", "other":
+            await sessions.append(f"A teapot for {session}", session=session)
+        with monkeypatch.context() as earlier:
+            earlier.setattr(type(SEARCH), "version", 1)
+            await sessions.search("teapot")
+        await sessions.delete("s")
+        tables = "SELECT name FROM sqlite_master WHERE name = 'turnlog_search'"
+        assert not await sessions.store.database().fetch(tables)
+        assert await found(sessions, "teapot") == ["other"]
+
+
+async def test_tables_of_a_later_release_are_left_alone(sqlite_url, monkeypatch):
+    async with Sessions(sqlite_url) as sessions:
+        await sessions.append("A teapot", **S)
+        with monkeypatch.context() as later:
+            later.setattr(type(SEARCH), "version", 1000)
+            await sessions.search("teapot")
+        with pytest.raises(StoreError, match="later release"):
+            await sessions.search("teapot")
+        await sessions.reindex()
+        assert await found(sessions, "teapot") == ["s"]

@@ -12,6 +12,7 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import ClassVar
 
+from turnlog.errors import StoreError
 from turnlog.feed.reading import holding
 from turnlog.feed.scanner import Scanner
 from turnlog.feed.updates import Cursor, Update, read_updates
@@ -129,13 +130,17 @@ async def forget(logs: Logs, projection: Projection, key: Key, patience: float) 
     tables = _Tables(logs.unscoped, projection)
     async with tables.holding(patience):
         reader = await tables.reader()
-        if reader and not (await logs.unscoped.store.read(key, 0, 0)).version:
+        if tables.is_outdated:  # their next use would build them anew
+            await tables.drop()
+        elif reader and not (await logs.unscoped.store.read(key, 0, 0)).version:
             change = Change(session_id(key), 0, key, None, None, None, True)
             await tables.write(reader, [Update(change, key, None, Cursor(), reset=True)])
 
 
 class _Tables:
     """One projection's tables, for one store."""
+
+    is_outdated = False
 
     def __init__(self, logs: Logs, projection: Projection) -> None:
         self._logs, self._projection, self._place = logs, projection, _place(logs)
@@ -147,22 +152,35 @@ class _Tables:
         return holding(self._place.leases, self._name, self._logs.lease_seconds, patience)
 
     async def reader(self) -> Reader | None:
-        """The reader that feeds the tables, unless they have to be built anew."""
+        """The reader that feeds the tables, unless they have to be built anew.
+
+        Raises:
+            StoreError: A later release has built them, and would build them again after this one.
+        """
         state = "SELECT version, since, batch FROM turnlog_projections WHERE name = $1"
         for version, since, batch in await self.db.fetch(state, self._name):
             self._batch, reader = batch, Reader(self._name, since, reads_past=True)
-            if version == self._projection.version and reader in await self.tracker.readers():
-                return reader
-            if version == self._projection.version:
+            if version > self._projection.version:
+                raise StoreError(
+                    f"A later release of turnlog has built the tables of {self._projection.name}. "
+                    "Upgrade this process, or run `turnlog reindex` to build them for this release."
+                )
+            self.is_outdated = version < self._projection.version
+            if not self.is_outdated:
+                if reader in await self.tracker.readers():
+                    return reader
                 logger.warning(
                     "The tables of %s are built again, since another database has followed this "
                     "store. Give all of its processes the same index= in their URL.", self._name,
                 )  # fmt: skip
         return None
 
+    async def drop(self) -> None:
+        await drop_derived(self.db, self.tracker, self._name)
+
     async def create(self) -> Reader:
         projection, name = self._projection, self._name
-        await drop_derived(self.db, self.tracker, name)
+        await self.drop()
         reader = await self.tracker.register(Reader(name, time.time(), reads_past=True))
         definitions = [
             *projection.schema(self.db.dialect),
