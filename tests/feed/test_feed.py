@@ -329,3 +329,16 @@ async def test_a_session_that_is_deleted_before_its_batch_gives_none_of_its_text
         await agent.delete(name)
     events = [(event.type, event.session) async for events in feed for event in events]
     assert sorted(events) == [("deleted", name) for name in sorted(rest)]
+
+
+async def test_a_deletion_is_told_of_a_session_that_was_given_and_never_acknowledged(store):
+    sessions = Sessions(store)
+    await sessions.append("One", **S)
+    await drained(sessions)
+    await sessions.delete("s")
+    async with aclosing(sessions.feed("audit")) as feed:
+        assert [event.type for event in await anext(feed)] == ["deleted"]
+        await sessions.append("Two", **S)
+        assert said(await until(feed, lambda event: event.type == "message")) == ["Two"]
+    await sessions.delete("s")
+    assert [event.type for event in await drained(sessions)] == ["deleted"]

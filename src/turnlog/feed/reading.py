@@ -110,6 +110,8 @@ async def _batch_of(
                 # A scanner notices that a session is gone only if it has a cursor for it.
                 start = Cursor(update.cursor.log_id, is_skipping=not reader.reads_past)
                 named.append(_moved(update.id, start))
+            elif update.stretches and update.follows_a_deletion:
+                named.append(_moved(update.id, Cursor(update.cursor.log_id)))
             batch.events += update.events(copies=reader.reads_past)
             batch._read.append(update.acknowledgement(update.saved_cursor))
             update.stretches.clear()  # at once, while they are in the processor's cache

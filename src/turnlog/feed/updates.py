@@ -96,6 +96,11 @@ class Update(msgspec.Struct, gc=False):
     def saved_cursor(self) -> str:
         return _encode(self.cursor).decode()
 
+    @property
+    def follows_a_deletion(self) -> bool:
+        """Whether the latest thing that the reader has acknowledged is that the log was gone."""
+        return self.change.cursor == _NO_LOG
+
     def note_late_deletion(self) -> None:
         """At a first reading, the log may be gone or made anew since its mark was taken."""
         if self.info and self.began_at not in (None, self.info.created_at):
@@ -132,6 +137,7 @@ _Reading = list[tuple[Update, Page | None]]
 
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(Cursor).decode
+_NO_LOG = _encode(Cursor()).decode()
 
 
 async def read_updates(
