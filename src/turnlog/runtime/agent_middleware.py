@@ -11,8 +11,8 @@ from typing import Any
 from turnlog.errors import TurnlogError
 from turnlog.log.lease import next_change
 from turnlog.runtime.context import RunContext
-from turnlog.runtime.guards import within_on_agent
 from turnlog.runtime.hooks import chain
+from turnlog.runtime.input_guards import within_on_agent
 from turnlog.runtime.middleware import Inputs, Next
 from turnlog.runtime.supervisor import GRACE_SECONDS, Supervisor, as_failure
 from turnlog.session.entries import Settled, Stopped

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from turnlog.errors import ModelError, TurnlogError
 from turnlog.models.protocol import Reply, Request
 from turnlog.runtime.context import RunContext
-from turnlog.runtime.guards import OutputGuard
 from turnlog.runtime.hooks import chain
+from turnlog.runtime.output_guard import OutputGuard
 from turnlog.runtime.recorder import RequestRecorder
 from turnlog.session.entries import Entry, Replied, Settled, Withheld
 from turnlog.session.events import MAX_CALLS, ThinkingDelta

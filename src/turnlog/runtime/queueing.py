@@ -9,8 +9,8 @@ from turnlog.log.logs import Logs
 from turnlog.runtime.booking import Booking
 from turnlog.runtime.config import AgentConfig, RunRequest
 from turnlog.runtime.equipment import put_in_charge
-from turnlog.runtime.guards import screen
 from turnlog.runtime.handoffs import has_input_guards, team_of
+from turnlog.runtime.input_guards import screen
 from turnlog.runtime.inputs import split_inputs
 from turnlog.runtime.scope import Control, Scope
 from turnlog.runtime.setup import setup_of

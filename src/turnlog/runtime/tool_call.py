@@ -11,11 +11,11 @@ from typing import Any, Literal
 from turnlog.errors import LimitReached, TurnlogError
 from turnlog.runtime.context import RunContext
 from turnlog.runtime.gates import Closed, Gates
-from turnlog.runtime.guards import OutputGuard
 from turnlog.runtime.handoffs import Handoff
 from turnlog.runtime.holds import Doubt, held_back
 from turnlog.runtime.hooks import Layer
 from turnlog.runtime.middleware import Ask, ToolUse
+from turnlog.runtime.output_guard import OutputGuard
 from turnlog.runtime.resumable import Question
 from turnlog.runtime.scope import Scope
 from turnlog.runtime.subagent import ChildWaits, Subagent

@@ -23,14 +23,15 @@ from turnlog.runtime.agent_middleware import AgentMiddlewareRunner
 from turnlog.runtime.config import AgentConfig, RunRequest
 from turnlog.runtime.context import RunContext
 from turnlog.runtime.equipment import put_back_in_charge, put_in_charge
-from turnlog.runtime.guards import Blocked, OutputGuard, guard_inputs, screen
 from turnlog.runtime.hooks import Hook
+from turnlog.runtime.input_guards import Blocked, guard_inputs, screen
 from turnlog.runtime.intake import take_in
 from turnlog.runtime.jobs import Jobs
 from turnlog.runtime.lingering import linger
 from turnlog.runtime.loop import Loop
 from turnlog.runtime.middleware import Inputs
 from turnlog.runtime.model_step import is_refusal
+from turnlog.runtime.output_guard import OutputGuard
 from turnlog.runtime.pacing import wait_in_line
 from turnlog.runtime.queueing import open_or_queue
 from turnlog.runtime.scope import ChildRun, Control, Scope
