@@ -7,6 +7,7 @@ import pytest
 
 from tests.kit import Process, S, agent_of, on_entry, results_of, statuses, until
 from turnlog import (
+    Context,
     InvalidAnswer,
     Middleware,
     NotDone,
@@ -142,6 +143,8 @@ async def test_not_done_is_ignored_while_the_body_runs_and_the_body_resolves_its
             [("charge", "unknown")],
             1,
         )
+        with pytest.raises(InvalidAnswer, match="still runs"):
+            await agent.run(Resolve((await agent.unresolved())[0].id, happened=False), **S)
         release.set()
         assert (await until(agent, "resolved")).output == "late"
         assert await agent.unresolved() == []
@@ -178,3 +181,78 @@ async def test_a_sub_agents_unknown_call_is_the_sessions():
     await agent.run(Resolve(unknown.id), **S)
     assert await agent.unresolved() == []
     assert "may not have happened" in result_text((await results_of(agent))[0])
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+@pytest.mark.parametrize(("how", "held"), [("crash", True), ("limit", True), ("cancel", False)])
+async def test_only_a_cancel_lifts_the_hold_on_a_sub_agents_call(shop, depth, how, held):
+    class Limit(Middleware):
+        async def on_acting(self, ctx, use, next):
+            if how != "limit" or use.name != "clerk":
+                return await next(use)
+            running = asyncio.ensure_future(next(use))
+            await shop.gate.reached.wait()
+            running.cancel()  # as a time-out does
+            await asyncio.wait([running])
+            return None
+
+    def team(store):
+        agent = agent_of(call("slow"), name="clerk", tools=shop.tools)
+        for name in ["clerk"] * (depth - 1):
+            agent = agent_of(call("clerk", task="Go"), name=name, tools=[agent.as_tool()])
+        options = {"tools": [agent.as_tool()], "middleware": [Limit()], "store": store}
+        return agent_of(call("clerk", task="Go"), then="OK", **options)
+
+    store = MemoryStore()
+    if how == "crash":
+        shop.gate.opened.set()
+        with pytest.raises(StoreError):
+            await team(Process(store, on_entry("settled", "die_before"))).run("Pay", **S)
+        await agent_of("OK", store=store).run("Hello?", **S)
+    else:
+        turn = await team(store).start("Pay", **S)
+        await shop.gate.reached.wait()
+        if how == "cancel":
+            await Sessions(store).cancel("s")
+        await turn.result()
+    assert [(c.name, c.held) for c in await Sessions(store).unresolved()] == [("slow", held)]
+
+
+@pytest.mark.parametrize("role", ["sub-agent", "receiver"])
+async def test_a_later_reconcile_has_the_context_of_the_agent_that_made_the_call(role):
+    seen = []
+
+    def look(ctx, args):
+        seen.append((ctx.agent, ctx.deps, ctx.state["ref"]))
+        raise ConnectionError
+
+    @tool(reconcile=look)
+    async def charge(ctx: Context, cents: int):
+        ctx.state["ref"] = 7
+        raise OutcomeUnknown
+
+    last = call("transfer_to_desk") if role == "receiver" else "Unsure"
+    clerk = agent_of(CHARGE, last, name="clerk", tools=[charge], deps=lambda *_: "theirs")
+    first = call("transfer_to_clerk") if role == "receiver" else call("clerk", task="Pay")
+    team = {"handoffs": [clerk]} if role == "receiver" else {"tools": [clerk.as_tool()]}
+    desk = agent_of(first, then="OK", name="desk", deps=lambda *_: "ours", **team)
+    for said in "Pay", "Well?":
+        await desk.run(said, **S)
+    assert seen == [("clerk", "theirs", 7)] * 2
+
+
+@pytest.mark.parametrize("in_a_sub_agent", [False, True])
+async def test_a_fork_does_not_believe_not_done_of_a_call_that_was_running(shop, in_a_sub_agent):
+    def look(ctx, args):
+        raise NotDone
+
+    first, tools = call("slow"), [tool(shop.slow, reconcile=look)]
+    if in_a_sub_agent:
+        clerk = agent_of(first, "Done", name="clerk", tools=tools)
+        first, tools = call("clerk", task="Go"), [clerk.as_tool()]
+    async with agent_of(first, then="OK", tools=tools) as agent:
+        await agent.start("Pay", **S)
+        await shop.gate.reached.wait()
+        await agent.run("Well?", session=(copy := await agent.fork("s")))
+        shop.gate.opened.set()
+    assert [(c.name, c.held) for c in await agent.unresolved(session=copy)] == [("slow", True)]

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from turnlog.errors import InvalidInput, TakenOver
+from turnlog.errors import InvalidAnswer, InvalidInput, TakenOver
 from turnlog.log.logs import unknown
 from turnlog.runtime import setup
+from turnlog.runtime.call_leases import is_running
 from turnlog.runtime.context import RunContext
 from turnlog.runtime.equipment import equip
 from turnlog.runtime.handoffs import has_input_guards
@@ -16,7 +17,7 @@ from turnlog.runtime.vetting import check_answer
 from turnlog.runtime.writer import Writer
 from turnlog.session.admission import Admission, admit
 from turnlog.session.answering import AnswerIndex
-from turnlog.session.answers import Answer, Deny, Pending
+from turnlog.session.answers import Answer, Deny, Pending, Resolve
 from turnlog.session.background import aside_entries, due_entries, handed_down
 from turnlog.session.commands import Rewind, Submit
 from turnlog.session.entries import TurnSetup
@@ -82,6 +83,13 @@ async def _rewind(writer: Writer, turn: int, *, is_an_edit: bool) -> None:
 
 
 async def _see_to_the_background(writer: Writer, jobs: Jobs, admission: Admission) -> None:
+    for answer in admission.aside:
+        is_denied = isinstance(answer, Resolve) and not answer.happened
+        if is_denied and await is_running(writer.logs, answer.id):
+            raise InvalidAnswer(
+                f"The call {answer.id} still runs, so it may yet happen. When it ends, it resolves "
+                "itself. If its worker has died, try again once its lease has run out."
+            )
     answers = AnswerIndex(admission.aside)
     for call in writer.state.background.values():
         pairs = [(wait, answer) for wait in call.pending for answer in answers.to(wait)]

@@ -25,7 +25,7 @@ from turnlog.session.fold import apply
 from turnlog.session.labels import changes
 from turnlog.session.messages import Usage
 from turnlog.session.state import Call, State
-from turnlog.session.steps import CRASH, cut_off
+from turnlog.session.steps import CRASH, FROM_ABOVE, cut_off
 from turnlog.session.subagents import with_account
 
 logger = logging.getLogger("turnlog")
@@ -151,7 +151,7 @@ class Job(Control):
     async def _end_child(self) -> State:
         """End the turn of a sub-agent that an earlier run left open, and this one never ran."""
         child = await self.open_child(self._call.id)
-        await child.end_turn(e.Stopped("cancelled"))
+        await child.end_turn(FROM_ABOVE)
         await child.commit()
         return child.state
 

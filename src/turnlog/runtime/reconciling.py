@@ -1,26 +1,35 @@
 """Finding out what became of a call that was cut off, without ever running it again."""
 
+import logging
 from collections.abc import Awaitable, Callable
-from copy import deepcopy
+from copy import copy, deepcopy
 from typing import Any
 
+from turnlog.log.logs import read_known
 from turnlog.runtime.call_leases import is_running
+from turnlog.runtime.config import RunRequest
+from turnlog.runtime.context import RunContext
+from turnlog.runtime.equipment import put_in_charge
 from turnlog.runtime.gates import OpenGates
 from turnlog.runtime.handoffs import member_of
 from turnlog.runtime.middleware import ToolUse
-from turnlog.runtime.scope import Scope
+from turnlog.runtime.scope import Control, Scope
 from turnlog.runtime.subagent import tool_at
 from turnlog.runtime.tool_call import NOT_DONE, ToolCallRunner
 from turnlog.session.admission import Admission
 from turnlog.session.answers import Unresolved
 from turnlog.session.background import resolution
-from turnlog.session.entries import Resolved, Settled
+from turnlog.session.entries import Resolved, Settled, Waited
 from turnlog.session.messages import ToolCall
+from turnlog.session.prompts import LEFT_BEHIND
 from turnlog.session.state import Call
 from turnlog.session.text import to_json
 from turnlog.session.timers import planned_by
+from turnlog.streaming.dispatcher import EventDispatcher
 from turnlog.tools.signals import OutcomeUnknown, Suspend, ToolError
 from turnlog.tools.tool import Tool, resolved
+
+logger = logging.getLogger("turnlog")
 
 
 class Finder(ToolCallRunner):
@@ -133,7 +142,34 @@ async def reconcile_later(scope: Scope, unknown: Unresolved) -> Resolved | None:
     tool = tool_at(toolbox, unknown.path, unknown.name)
     if not (tool and tool.reconcile) or unknown.own_deps != (scope.request.deps is not None):
         return None
+    try:
+        scope = await _scope_of(scope, unknown)
+    except Exception:
+        logger.exception("Could not reconcile %s (%s)", unknown.name, unknown.id)
+        return None
     call = Call(ToolCall(unknown.id, unknown.name, to_json(unknown.args).decode()))
     finder = Finder(scope, call, tool)
-    found = await finder.by_reconcile(may_still_run=await is_running(scope.logs, unknown.id))
+    # A fork cannot tell whether the call still runs in its original.
+    may_still_run = LEFT_BEHIND in (unknown.reason or "") or await is_running(scope.logs, call.id)
+    found = await finder.by_reconcile(may_still_run=may_still_run)
     return resolution(found, "reconcile", happened=finder.happened) if found else None
+
+
+async def _scope_of(scope: Scope, unknown: Unresolved) -> Scope:
+    """A scope with the deps, state and middleware of the agent that made the call."""
+    if unknown.agent != scope.speaker:
+        await put_in_charge(scope := copy(scope), unknown.agent)
+    for name in unknown.path:
+        holder = next(
+            entry.id
+            for entry in await read_known(scope.logs.store, scope.key)
+            if isinstance(entry, Settled | Waited)
+            if any(inner.id == unknown.id for inner in entry.unresolved or ())
+        )
+        log = await scope.logs.private_copy(key := scope.key.sibling(holder))
+        scope = Scope(
+            scope.toolbox.tools[name].function(), RunRequest(), key, scope.logs, log,
+            Control(log.state), EventDispatcher(), scope, RunContext(scope, holder),
+        )  # fmt: skip
+        await put_in_charge(scope, None)
+    return scope

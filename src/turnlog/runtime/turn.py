@@ -114,16 +114,16 @@ class TurnRunner:
         """The run's tools by name, once its inputs are in."""
         return self._scope.toolbox.tools
 
-    def cancel(self) -> None:
+    def cancel(self, stop: e.Stopped | None = None) -> None:
         """End the turn as `cancelled`. If the inputs are not in yet, nothing is stored."""
         if self.phase == "running":
-            self._supervisor.halt(e.Stopped("cancelled"))
+            self._supervisor.halt(stop or e.Stopped("cancelled"))
         elif self.phase != "closing":
             self.task.cancel()
 
-    async def cancelled(self) -> None:
+    async def cancelled(self, stop: e.Stopped | None = None) -> None:
         """Cancel, and wait until that is stored, or the store is found to be away."""
-        self.cancel()
+        self.cancel(stop)
         self.unattended()
         await asyncio.wait([self.task, self._stranded], return_when=asyncio.FIRST_COMPLETED)
 
@@ -485,7 +485,9 @@ class _Child:
         except asyncio.CancelledError:
             if self._parent.abandoned:
                 self._runner.task.cancel()
-            await self._runner.cancelled()
+            stop = self._parent.stop
+            is_cancel = stop and stop.reason == "cancelled"
+            await self._runner.cancelled(stop if is_cancel else steps.FROM_ABOVE)
             raise
         except StoreError as error:  # the parent must not go on without knowing what the child did
             self._parent.fail(error)

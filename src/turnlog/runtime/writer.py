@@ -21,7 +21,7 @@ from turnlog.session.background import cancelled_entries, handed_down, reported_
 from turnlog.session.history import rewind, standing, start_of
 from turnlog.session.sent import NO_PROMPT
 from turnlog.session.state import Call, State
-from turnlog.session.steps import closing
+from turnlog.session.steps import closing, stop_below
 from turnlog.session.subagents import with_account
 from turnlog.session.timers import heard
 from turnlog.session.usage import UNKNOWN, Usage, cut_off_request
@@ -100,10 +100,10 @@ class Writer:
         """
         for entry in entries:
             if type(entry) is e.Settled and (call := self.state.call(entry.id)) and call.child:
-                entry = with_account(entry, await self._end_child(call))
+                entry = with_account(entry, await self._end_child(call, stop_below(entry)))
             self.journal.stage(entry)
 
-    async def _end_child(self, call: Call) -> State:
+    async def _end_child(self, call: Call, stop: e.Stopped) -> State:
         """End a sub-agent's turn: in the next commit, or at once if a worker may be writing it."""
         child = await self.child(call.id)
         while call.origin and call.phase in ("started", "orphaned"):
@@ -113,7 +113,7 @@ class Writer:
             if not version:  # so that its worker finds it over, and does not begin it
                 child.journal.stage(e.Began(1, call.request.name))
             child.journal.stage_all(handed_down(call, child.state))
-            await child.end_turn(e.Stopped("cancelled"))
+            await child.end_turn(stop)
             try:
                 await child.commit()
                 return child.state
@@ -121,7 +121,7 @@ class Writer:
                 if (child := await self.child(call.id)).state.version == version:
                     raise
         child.journal.stage_all(handed_down(call, child.state))
-        await child.end_turn(e.Stopped("cancelled"))
+        await child.end_turn(stop)
         self._children.append(child)
         return child.state
 

@@ -94,9 +94,9 @@ def handed_down(call: Call, child: State) -> list[e.Resolved | e.Said]:
 
 def left_behind(state: State) -> list[e.Settled]:
     """The results, in a copy of a session, of the calls that are still open in the original."""
-    stop = e.Stopped("cancelled")
+    stop = e.Stopped("cancelled", LEFT_BEHIND)
     return [
-        closed(call, stop, LEFT_BEHIND).replace(quiet=call.origin is not None)
+        closed(call, stop).replace(quiet=call.origin is not None)
         for call in (*state.turn.open_calls, *state.background.values())
     ]
 

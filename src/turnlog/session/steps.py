@@ -6,6 +6,7 @@ from typing import Any
 
 from turnlog.session.entries import Ended, Entry, Reminded, Settled, Stopped
 from turnlog.session.messages import Media, Message, Record, Status, Text, ToolResult
+from turnlog.session.prompts import LEFT_BEHIND
 from turnlog.session.result import Reason, Result, copied
 from turnlog.session.state import Call, Turn
 
@@ -14,6 +15,8 @@ MAX_SILENCES = 2
 
 CRASH = "the process that ran it crashed"
 TAKEN_OVER = "an operator has the session"
+FROM_ABOVE = Stopped("cancelled", "the call that its agent ran for was cut off")
+_UNASKED = (CRASH, LEFT_BEHIND, FROM_ABOVE.detail)  # cancels that are no Stop, and lift no hold
 _CAUSES = {
     "stopped": "the turn was stopped",
     "cancelled": "the turn was cancelled",
@@ -195,14 +198,24 @@ def cut_off(call: Call, reason: str | None, *, by_cancel: bool = False) -> Settl
     return settled(call, "unknown", reason=reason).replace(held=held)
 
 
-def closed(call: Call, stop: Stopped, cause: str | None = None) -> Settled:
+def closed(call: Call, stop: Stopped) -> Settled:
     """The true result of a call that is still open when its turn is stopped."""
-    cause = cause or _CAUSES[stop.reason]
+    is_cancel = stop.reason == "cancelled"
+    is_asked_for = is_cancel and stop.detail not in _UNASKED
+    cause = stop.detail if is_cancel and not is_asked_for else _CAUSES[stop.reason]
     if call.phase == "orphaned":
         return cut_off(call, CRASH)
     if call.phase == "started":
-        return cut_off(call, cause, by_cancel=stop.reason == "cancelled")
-    return settled(call, "cancelled" if stop.reason == "cancelled" else "skipped", reason=cause)
+        return cut_off(call, cause, by_cancel=is_asked_for)
+    return settled(call, "cancelled" if is_cancel else "skipped", reason=cause)
+
+
+def stop_below(entry: Settled) -> Stopped:
+    """What ends the turn of a sub-agent whose call is settled without it."""
+    reason = entry.result.reason
+    if reason == _CAUSES["cancelled"]:
+        return Stopped("cancelled")
+    return Stopped("cancelled", reason) if reason in _UNASKED else FROM_ABOVE
 
 
 def outcome(turn: Turn, finish: Finish) -> Result[Any]:
