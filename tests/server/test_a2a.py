@@ -13,7 +13,7 @@ from a2a.client import ClientConfig, create_client
 from a2a.utils import errors
 from google.protobuf.json_format import MessageToDict, ParseDict
 
-from tests.kit import Shop, agent_of, held_elsewhere, results_of, statuses
+from tests.kit import Shop, agent_of, held_elsewhere, results_of, statuses, until
 from tests.server.dictated import Dictated
 from tests.server.live import by_header, served
 from turnlog import Approve, Context, Gate, Media, Middleware, ModelError, Redact, tool
@@ -527,3 +527,44 @@ async def test_it_is_off_by_default_and_only_the_card_is_public(serve):
     assert list(card.security_schemes) == ["bearer"] and "refund" not in str(card)
     async with client.request("GET", "/.well-known/agent-card.json") as response:
         assert {"cache-control", "etag", "last-modified"} <= set(map(str.lower, response.headers))
+
+
+async def test_an_old_message_that_comes_again_gets_its_task_and_denies_nothing(serve, peer_of):
+    agent, client = await serve(*["Hello."] * 6, call("refund", cents=5), app=ON, policy=REFUNDS)
+    peer = await peer_of(client)
+    old = await peer.send("Hi", contextId="s", messageId="1")
+    for _ in range(6):
+        await peer.send("More", contextId="s")
+    assert (await peer.send("Hi", contextId="s", messageId="1"))["id"] == old["id"]
+    assert len(await agent.pending(**AT)) == 1
+    with pytest.raises(errors.InvalidParamsError):
+        await peer.send("Other words", contextId="s", messageId="1")
+
+
+async def test_a_message_for_an_operator_is_no_task_when_it_comes_again(serve, peer_of):
+    agent, client = await serve(then="Hello.", app=ON)
+    peer = await peer_of(client)
+    await peer.send("Hi", contextId="s")
+    await agent.takeover(**AT, by="ann")
+    for _ in range(2):
+        kept = await peer.send("Help", contextId="s", messageId="2")
+        assert kept["metadata"] == {"reason": "taken_over"}
+
+
+async def test_a_queued_task_keeps_its_id_when_it_joins_a_turn_that_waits(serve, peer_of, shop):
+    script = call("slow"), call("refund", cents=5), "Paid.", "Hello."
+    agent, client = await serve(*script, app=ON, policy=REFUNDS)
+    peer = await peer_of(client)
+    await agent.start("Refund me", **AT)
+    await shop.gate.reached.wait()
+    sending = asyncio.create_task(peer.send("Soon", contextId="s"))
+    await until(agent, "queued", **AT)
+    queued, _ = (await peer.list())["tasks"]
+    assert state(queued) == "SUBMITTED"
+    shop.gate.opened.set()
+    task = await sending
+    assert (task["id"], state(task)) == (queued["id"], "INPUT_REQUIRED")
+    done = await peer.send(answering(task, "approve"), taskId=task["id"])
+    assert (done["id"], state(done), reply(done)) == (task["id"], "COMPLETED", "Paid.")
+    assert (await peer.send("Hi", contextId="s"))["id"] != task["id"]
+    assert reply(await peer.get(task)) == "Paid."

@@ -1,13 +1,14 @@
 """One caller's view of one context, from the end of its log and on as it grows."""
 
 from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 
-from turnlog import InvalidInput, Key
+from turnlog import InvalidInput, Key, Message
 from turnlog import events as ev
 from turnlog.server.a2a.tasks import Task, Tasks, not_found, place_of
 from turnlog.server.a2a.updates import Updates
 from turnlog.server.connection import Connection
+from turnlog.server.edits import key_of
 from turnlog.server.service import Service
 from turnlog.server.thread import NO_SESSION, Thread, read_until
 from turnlog.server.wire import Json
@@ -54,6 +55,18 @@ class Context:
         await self.read(reaches)
         return self.tasks.get(turn)
 
+    async def reach(self, message: Message) -> None:
+        """Read the log back to a message, if the session has had it before what was read."""
+
+        def reaches(log: Thread) -> bool:
+            return message.id in log.places or message.id in log.rewound
+
+        if self.head and not reaches(self.log):
+            async with self.service.agent._logs.reading(self.key) as folded:
+                has_had_it = key_of(message, {}) in folded.state.keys
+            if has_had_it:
+                await self.read(reaches)
+
     def apply(self, event: ev.Durable) -> bool:
         """Take in an event. Returns whether it is new."""
         if is_new := event.seq > self.head:
@@ -64,9 +77,7 @@ class Context:
     async def follow(self, task: Task, until: Callable[[], object]) -> Results:
         """A task's updates, from any replica. They are the log's, so all followers get the same."""
         updates = Updates(task)
-        # A queued task vanishes if its message goes to a turn that waits.
-        events = self._events(lambda: until() or task.turn not in self.tasks)
-        async with aclosing(events):
+        async with aclosing(self._events(until)) as events:
             async for event in events:
                 if task.state != "TASK_STATE_SUBMITTED" and (shown := self.view.durable(event)):
                     yield list(updates.of(shown))
@@ -88,10 +99,8 @@ async def find(id: str, connection: Connection, service: Service) -> tuple[Conte
     """The caller's task with this id."""
     session, turn = place_of(id)
     context = Context(session, connection, service)
-    try:
-        task = await context.task(turn)
-    except InvalidInput:  # no session can have that name
-        task = None
-    if task is None or task.id != id:
+    with suppress(InvalidInput):  # no session can have that name
+        await context.task(turn)
+    if (task := context.tasks.named(id)) is None:
         raise not_found(id)
     return context, task

@@ -38,6 +38,7 @@ class Sending:
         self._params, self._connection, self._service = params, connection, service
         self._said, self._answers = params.message.said(), params.message.answers()
         self.task: Task | None = None
+        self._named: Task | None = None
         self._updates: Updates | None = None
         self._result: Result[Any] | None = None
         self._has_turn = False
@@ -54,7 +55,13 @@ class Sending:
     async def results(self, *, updates: bool) -> Results:
         """A message; or a task and, if they are wanted, its updates until it ends or waits."""
         context, named = await self._open()
+        if self._said:
+            await context.reach(self._said)
+        self._named = named = named and context.tasks.named(named.id)
         is_reused = self._reuses_an_id(context)
+        if not is_reused and self._was_for_an_operator(context):
+            yield [_no_task(context, None)]
+            return
         if not is_reused and (task := self._had_it(context, named)):
             results = self._watch(context, task)
         elif named and named.is_over:
@@ -92,10 +99,17 @@ class Sending:
             return False
         return is_edit(said, log.lines[log.places[said.id]].message)
 
+    def _was_for_an_operator(self, context: Context) -> bool:
+        """Whether the log has this message from between turns, and no task was made for it."""
+        log, said = context.log, self._said
+        if said is None or said.id not in log.places or log.lines[log.places[said.id]].turn:
+            return False
+        return not any(said.id in task.queued for task in context.tasks.joined)
+
     def _had_it(self, context: Context, named: Task | None) -> Task | None:
         """The task that has had this message, as far as the log was read."""
         if self._said:
-            return next((t for t in context.tasks.values() if self._said.id in t.messages), None)
+            return context.tasks.of_message(self._said.id)
         if named is None:
             return None
         if strange := [answer.id for answer in self._answers if answer.id not in named.waits]:
@@ -159,7 +173,8 @@ class Sending:
 
     def _begun_by(self, event: ev.Event, context: Context) -> Task | None:
         """The task, once it has the inputs."""
-        task = context.tasks.current
+        task, named = context.tasks.current, self._named
+        task = named if named and task and named.turn == task.turn else task
         self._has_turn |= isinstance(event, ev.TurnStarted | ev.TurnResumed)
         if self._said:
             return task if self._has_turn and task and self._said.id in task.messages else None
@@ -173,28 +188,31 @@ class Sending:
             task = self._had_it(context, None)
         elif result and result.turn:
             task = await context.task(result.turn)
+            task = (self._said and self._had_it(context, None)) or task
         if task:
             async with aclosing(self._watch(context, task)) as results:
                 async for batch in results:
                     yield batch
-            return
-        if result is None:
-            text, reason = "An operator has this conversation, and will reply.", "taken_over"
-        elif (reason := result.reason) == "accepted":
-            text = "The answers are stored."
         else:
-            text = blocked_text(result)
-        about = {"reason": reason}
-        message = message_json(new_id("msg"), [{"text": text}], context.key.session, metadata=about)
-        yield [{"message": message}]
+            yield [_no_task(context, result)]
 
     async def _watch(self, context: Context, task: Task) -> Results:
         yield [self.snapshot(task)]
         async with aclosing(context.follow(task, lambda: task.result)) as results:
             async for batch in results:
                 yield batch
-        if task.turn not in context.tasks and (taker := self._had_it(context, None)):
-            self.task = taker
+
+
+def _no_task(context: Context, result: Result[Any] | None) -> Json:
+    """The answer to inputs that began no turn. With no result, they are for an operator."""
+    if result is None:
+        text, reason = "An operator has this conversation, and will reply.", "taken_over"
+    elif (reason := result.reason) == "accepted":
+        text = "The answers are stored."
+    else:
+        text = blocked_text(result)
+    parts, about = [{"text": text}], {"reason": reason}
+    return {"message": message_json(new_id("msg"), parts, context.key.session, metadata=about)}
 
 
 async def _note_beginning(context: Context, batch: Sequence[ev.Event]) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from itertools import chain, takewhile
 from typing import Any
 
 from turnlog import Answer, Media, Message, Pending, Provide, Result
@@ -16,6 +17,7 @@ from turnlog.server.errors import HTTPError
 from turnlog.server.policy import View
 from turnlog.server.wire import Json, present, time_mark
 from turnlog.session.conversation import CallItem, Item, MessageItem, Projection, WaitItem, is_news
+from turnlog.session.steps import TAKEN_OVER
 from turnlog.session.text import to_json
 
 REPLY = "reply"  # the id of the artifact that holds the agent's latest words
@@ -36,10 +38,10 @@ def task_id(session: str, began_at: float, turn: int) -> str:
 
 
 def place_of(id: str) -> tuple[str, int]:
-    """The session and the turn that a task's id names."""
-    if found := re.fullmatch(r"([\w-]+)\.[\w-]+\.([1-9]\d{0,8})", id, re.ASCII):
+    """The session that a task's id names, and the turn in which the task came to be."""
+    if found := re.fullmatch(r"([\w-]+)\.[\w-]+\.([1-9]\d{0,8})(-\d+)?", id, re.ASCII):
         with suppress(ValueError):
-            return urlsafe_b64decode(found[1] + "==").decode(), int(found[2])
+            return urlsafe_b64decode(found[1] + "==").decode(), int(found[2]) - bool(found[3])
     raise not_found(id)
 
 
@@ -55,6 +57,7 @@ class Task:
     Attributes:
         at: When its state last changed.
         waits: Its waits by their ids, each in its latest state.
+        queued: The ids of the messages that it was made for while another task ran.
     """
 
     id: str
@@ -67,6 +70,7 @@ class Task:
     messages: dict[str, Message] = field(default_factory=dict)
     artifacts: dict[str, Json] = field(default_factory=dict)
     waits: dict[str, WaitItem] = field(default_factory=dict)
+    queued: set[str] = field(default_factory=set)
 
     @property
     def is_over(self) -> bool:
@@ -153,6 +157,8 @@ class Tasks(dict[int, Task]):
 
     Attributes:
         began_at: The time of the session's first event. Unless given, that is the first to come.
+        joined: The tasks that were queued, and whose messages went to a turn that waited or to an
+            operator. They have no turn of their own, and each shows the one that it joined.
     """
 
     def __init__(
@@ -164,6 +170,7 @@ class Tasks(dict[int, Task]):
     ) -> None:
         self._session, self._view, self._projection = session, view, Projection()
         self._latest, self.began_at = 0, began_at
+        self.joined: list[Task] = []
         for event in events:
             self.apply(event)
 
@@ -172,39 +179,73 @@ class Tasks(dict[int, Task]):
         """The task of the latest turn that has begun."""
         return self.get(self._latest)
 
+    def named(self, id: str) -> Task | None:
+        """The task with this id. One that was queued and has begun also goes by its turn's."""
+        for task in self.values():
+            if task.state != "TASK_STATE_SUBMITTED" and id == self._id(task.turn):
+                task.id = id
+        return next((task for task in (*self.joined, *self.values()) if task.id == id), None)
+
+    def of_message(self, id: str) -> Task | None:
+        """The task that a message of the caller's went to."""
+        own = (task for task in self.joined if id in task.queued)
+        return next(chain(own, (task for task in self.values() if id in task.messages)), None)
+
     def apply(self, event: ev.Durable) -> None:
         """Take in the next event."""
         if self.began_at is None:
             self.began_at = event.at
         if isinstance(event, ev.QueuedEvent) and event.message.role == "user":
-            self._task(self._latest + 1, event.at).messages[event.message.id] = event.message
+            # The next turn may yet go to another message, so its id alone would not do.
+            queued = self._task(self._latest + 1, event.at, f"-{event.seq}")
+            queued.messages[event.message.id] = event.message
+            queued.queued.add(event.message.id)
         if isinstance(event, ev.AnswerEvent) and (said := _said_in(event.answer)) and self.current:
             self.current.messages[said.id] = said
         if (shown := self._view.durable(event)) is None:
             return
+        if isinstance(shown, ev.TurnStarted) and not shown.overlaps:
+            self.pop(shown.turn, None)  # what was queued has left in events that were not read
         if isinstance(shown, ev.TurnStarted | ev.TurnResumed):
             task, self._latest = self._task(shown.turn, shown.at), shown.turn
             task.state, task.result, task.at = "TASK_STATE_WORKING", None, shown.at
         for item in self._projection.apply(shown):
-            if is_news(item, shown) and (owner := self._owner(item)):
-                owner.add(item)
+            if is_news(item, shown):
+                self._take(item)
         if isinstance(shown, ev.TurnFinished) and (ended := self.get(shown.result.turn)):
             ended.end_run(shown.result, shown.at)
+        if host := self.current:
+            for task in takewhile(lambda task: task.turn == host.turn, reversed(self.joined)):
+                task.state, task.result, task.at = host.state, host.result, host.at
+
+    def _take(self, item: Item) -> None:
+        queued = self.get(self._latest + 1)
+        if isinstance(item, MessageItem) and queued and item.message.id in queued.queued:
+            self._join(self.pop(queued.turn), item)
+        if owner := self._owner(item):
+            owner.add(item)
+
+    def _join(self, task: Task, said: MessageItem) -> None:
+        self.joined.append(task)
+        if host := self.get(said.turn or 0):
+            task.turn, task.waits = host.turn, host.waits
+            task.messages, task.artifacts = host.messages, host.artifacts
+        else:
+            task.turn = 0
+            task.end_run(Result("stopped", 0, TAKEN_OVER), said.at)
 
     def _owner(self, item: Item) -> Task | None:
-        if isinstance(item, MessageItem) and (queued := self.get(self._latest + 1)):
-            queued.messages.pop(item.message.id, None)  # a turn that waits has taken it in
-            if not queued.messages:
-                del self[queued.turn]
         if isinstance(item, WaitItem) and item.status != "open":
             return next((t for t in reversed(self.values()) if item.wait.id in t.waits), None)
         return self.get(item.turn or self._latest)
 
-    def _task(self, turn: int, at: float) -> Task:
+    def _task(self, turn: int, at: float, suffix: str = "") -> Task:
         if turn not in self:
-            id = task_id(self._session, self.began_at or 0.0, turn)
-            self[turn] = Task(id, self._session, turn, self._view, at)
+            self[turn] = Task(self._id(turn) + suffix, self._session, turn, self._view, at)
         return self[turn]
+
+    def _id(self, turn: int) -> str:
+        return task_id(self._session, self.began_at or 0.0, turn)
 
 
 def message_json(id: str, parts: list[Json], context: str, **fields: Any) -> Json:

@@ -37,7 +37,8 @@ class Updates:
         if isinstance(event, ev.MessageEvent) and event.message.calls and event.message.text:
             aside = {"message": task.message_json(event.message)}  # the next reply replaces it
             yield {"statusUpdate": self._ids | {"status": self._status | aside}}
-        if isinstance(event, ev.TurnStarted | ev.TurnResumed | ev.TurnFinished):
+        is_an_edge = isinstance(event, ev.TurnStarted | ev.TurnResumed | ev.TurnFinished)
+        if is_an_edge or task.state != self._status["state"]:
             if self._attempt:
                 yield from self._restore()
             self._status = task.status()
