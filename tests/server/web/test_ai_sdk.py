@@ -879,3 +879,27 @@ async def test_regenerating_does_not_bring_back_an_erased_message(serve, page):
     await tab.do("await chat.regenerate({ messageId: chat.lastMessage.id })")
     assert tab.error == "This chat has no such reply. Load it again."
     assert await agent.sessions() == []
+
+
+async def test_a_background_approval_goes_with_a_new_message(serve, page, shop):
+    @tool(background=True, approval=Gate("user"))
+    async def upgrade() -> str:
+        return "upgraded"
+
+    agent, client = await serve(call("upgrade"), tools=[upgrade], then="Sure.")
+    tab = await (await (await page(client)).do(SAY, "Upgrade me")).do(SAY, "Well?")
+    [asked] = (await tab.load()).parts("approval")
+    verdict = {"id": asked["approval"]["id"], "approved": True}
+    await tab.do("await chat.addToolApprovalResponse(value)", verdict)
+    await tab.do(SAY, "Thanks")
+    assert (await agent.latest_turn(**AT)).background_pending == []
+    assert (await until(agent, "tool_result", **AT)).output == "upgraded"
+
+
+async def test_a_result_for_a_cancelled_call_of_an_earlier_reply_is_an_error(serve, page):
+    _, client = await serve(call("pick_date"), "Fine.", policy=Policy(answer=["pick_date"]))
+    tab = await (await (await page(client)).do(SAY, "A date")).do(SAY, "Never mind")
+    late = {"toolCallId": tab.parts("toolCallId")[0]["toolCallId"], "output": "Monday"}
+    await tab.do("await chat.addToolOutput(value); await chat.sendMessage()", late)
+    assert "Your answer was not taken." in tab.error
+    assert (await tab.load()).calls == [("pick_date", "output-error")]

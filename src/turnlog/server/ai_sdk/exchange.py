@@ -11,6 +11,7 @@ from turnlog import (
     InvalidInput,
     Key,
     Message,
+    Provide,
     Result,
     RunOptions,
     TakenOver,
@@ -41,7 +42,8 @@ from turnlog.server.sse import EventStream, Frames
 from turnlog.server.thread import NO_SESSION, Line, Thread, read_until
 from turnlog.server.waits import live_waits, own_waits, passed_over, ran_last
 from turnlog.server.wire import blocked_text
-from turnlog.session.conversation import CallItem, Conversation, EndItem, Projection
+from turnlog.session.answers import TOO_LATE
+from turnlog.session.conversation import CallItem, Conversation, EndItem, Projection, WaitItem
 from turnlog.session.originals import differs, is_edit
 
 _BEGINS = (ev.TurnStarted, ev.TurnResumed)
@@ -145,15 +147,18 @@ class Exchange:
         waits, key = self._turn.pending, key_of(message, self._log.rewound)
         own = [] if self._turn.operator else await own_waits(self._agent, self._view, waits)
         answers = list(request.answers(own)) if own else []
+        aside = await own_waits(self._agent, self._view, self._turn.background_pending)
+        given = list(request.answers(aside)) if aside and not self._turn.operator else []
         if len(request.messages) > 1:
             shown = [wait for wait in own if request.shows(wait)]
         else:  # a transport may send only the last message
             shown = own if ran_last(self._log, self._key.user) else []
         if shown and len(shown) == len(waits) and not answers:  # a turn of its own can be edited
-            return self._send(message, [message], key=key, if_pending="cancel")
+            return self._send(message, [*given, message], key=key, if_pending="cancel")
         if waits and not self._turn.operator:  # nothing of their reply can be reached
             self._prime().reply_id = reply_after(self._head, self._log.events[-1].at)
-        return self._send(message, [*answers, *passed_over(shown, answers), message], key=key)
+        answers += passed_over(shown, answers)
+        return self._send(message, [*given, *answers, message], key=key)
 
     async def _plan_again(self, request: ChatRequest, message: Message) -> Frames:
         """For a message that the log has: an edit, a regeneration, late answers, or a repeat."""
@@ -225,7 +230,24 @@ class Exchange:
         live = await live_waits(self._agent, waits)
         if (answers := list(request.answers(live))) or len(live) < len(waits):
             return self._answer(answers)
+        if self._turn.status != "running" and not self._has_failed:
+            await self._refuse_late_results(request.results_elsewhere)
         return self._catch_up(replies, replies[-1].turn if replies else None)
+
+    async def _refuse_late_results(self, ids: set[str]) -> None:
+        """No stream can correct an earlier reply, so a result that came too late is an error."""
+
+        def waits_in(log: Thread) -> list[WaitItem]:
+            return [item for item in log.waits if {item.id, item.wait.call_id} & ids]
+
+        if not ids:
+            return
+        async with self._connection.reading():
+            log, *_ = await read_until(self._agent, self._key, lambda log: bool(waits_in(log)))
+        for item in waits_in(log):
+            is_unanswered = item.status != "open" and not isinstance(item.answer, Provide)
+            if is_unanswered and item.wait.kind != "approval":
+                raise HTTPError(409, "invalid_answer", f"{TOO_LATE} Load the chat again.")
 
     # Doing it
 

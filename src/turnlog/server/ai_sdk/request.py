@@ -69,6 +69,14 @@ class ChatRequest(Struct, frozen=True, rename="camel"):
         except ValidationError as error:
             raise InvalidInput(f"A tool is wrong: {error!s:.300}") from None
 
+    @property
+    def results_elsewhere(self) -> set[str]:
+        """The ids of the calls outside the subject that have a result of the client's own."""
+        subject = self.subject
+        parts = (part for each in self.messages if each is not subject for part in each.parts)
+        given = (part for part in parts if part.get("state") == "output-available")
+        return {str(part.get("toolCallId")) for part in given if not part.get("providerExecuted")}
+
     def shows(self, wait: Pending) -> bool:
         """Whether the client's copy asks its user about this wait."""
         for part in (part for message in self.messages for part in message.parts):
