@@ -12,6 +12,7 @@ from weakref import WeakValueDictionary
 from turnlog import vitals
 from turnlog.errors import Conflict, SessionBusy, StoreError
 from turnlog.loops import after_fork, background_loop
+from turnlog.session.labels import LabelScope
 from turnlog.session.messages import new_id
 from turnlog.stores.protocol import Key, Page, Store
 from turnlog.stores.watchers import call_on
@@ -43,7 +44,11 @@ class Lease:
     Attributes:
         releasing: An append that gives it up is under way, so a renewal may find it gone.
         failure: Why its holder may write no more, once that is so.
+        on_cancel: Tells its holder of a cancel from within this scope, for a turn that the log
+            does not show yet. Returns whether the holder has such a turn.
     """
+
+    on_cancel: Callable[[LabelScope | None], bool] | None = None
 
     def __init__(self, store: Store, key: Key, seconds: float) -> None:
         self.store, self.key, self.seconds = store, key, seconds
@@ -92,7 +97,7 @@ class Lease:
 
     def released(self) -> None:
         """Note that the lease is gone."""
-        self.held, self.on_failure = False, None
+        self.held, self.on_failure, self.on_cancel = False, None, None
         self._stop_renewing()
 
     def fail(self, error: StoreError) -> None:
@@ -162,6 +167,12 @@ def is_held_here(store: Store, key: Key) -> bool:
     """Whether a writer in this process has the session's lease, as far as it knows."""
     lease = _holders.get(_place_of(store, key))
     return bool(lease and lease._granted and not lease.releasing and not lease._loop.is_closed())
+
+
+def cancel_opening(store: Store, key: Key, scope: LabelScope | None) -> bool:
+    """Cancel a run in this process whose inputs are not stored yet. Returns whether one was."""
+    lease = _holders.get(_place_of(store, key))
+    return bool(lease and (on_cancel := lease.on_cancel) and on_cancel(scope))
 
 
 def is_held_by_caller(store: Store, key: Key) -> bool:

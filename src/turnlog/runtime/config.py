@@ -1,7 +1,7 @@
 """What a run is given: an agent's configuration, and one caller's request."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from hashlib import blake2b
@@ -125,6 +125,8 @@ class RunRequest:
         wait_limits: For a sub-agent, the `expires_in` of each call and agent above it.
         queues: If a turn runs, store the messages at once instead of waiting for it.
         due: It has no inputs, and does only what has come due, as a sweep does.
+        earlier: By id, the keys of leading messages that another request may have brought. Each
+            is dropped on its own if the session has had it, or if `on_input` blocks it.
     """
 
     inputs: Inputs = ()
@@ -142,3 +144,4 @@ class RunRequest:
     sent_at: float | None = None
     queues: bool = False
     due: bool = False
+    earlier: Mapping[str, str] | None = None

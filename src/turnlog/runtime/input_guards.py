@@ -13,7 +13,7 @@ from turnlog.runtime.hooks import chain
 from turnlog.runtime.inputs import message_of, split_inputs
 from turnlog.runtime.middleware import Inputs
 from turnlog.runtime.scope import Control, Scope
-from turnlog.session.answers import MOVED_ON, Answer, Deny, Provide, answers_to
+from turnlog.session.answers import Answer, Deny, Provide, answers_to, is_implied
 from turnlog.session.calls import fingerprint
 from turnlog.session.messages import Message, Text, with_text
 from turnlog.session.originals import with_output
@@ -35,6 +35,8 @@ async def guard_inputs(ctx: RunContext, inputs: Inputs) -> Inputs:
         if not isinstance(item, Answer):
             before = message_of(item)
             if (after := await _guard_message(ctx, before)) is None:
+                if _goes_on_without(ctx, before):
+                    continue
                 return ()
             if after != before:
                 is_text = isinstance(item, str) and after.content == (Text(after.text),)
@@ -43,10 +45,19 @@ async def guard_inputs(ctx: RunContext, inputs: Inputs) -> Inputs:
             item = await _guard_answer(ctx, item.replace(output=as_json(item.output)))
             if ctx.scope.control.stop:
                 return ()
-        elif isinstance(item, Deny) and item.reason and item.reason != MOVED_ON:
+        elif isinstance(item, Deny) and item.reason and not is_implied(item):
             item = item.replace(reason=await _reason_for_denial(ctx.scope, str(item.reason)))
         guarded.append(item)
     return tuple(guarded)
+
+
+def _goes_on_without(ctx: RunContext, message: Message) -> bool:
+    """Lift a guard's stop if it is only for a message that came along with a later one."""
+    control = ctx.scope.control
+    is_earlier = message.id in (ctx.scope.request.earlier or ())
+    if is_earlier and control.stop and control.stop.reason == "stopped":
+        control.stop = None
+    return control.stop is None
 
 
 async def _reason_for_denial(scope: Scope, reason: str) -> str | None:
@@ -110,7 +121,7 @@ async def screen(scope: Scope, messages: list[Message]) -> list[Message]:
         for message in messages:
             guarded = await _guard_message(ctx, message)
             passed += await _shown_to_on_agent(ctx, guarded) if guarded else []
-            if stop := ctx.scope.control.stop:
+            if (stop := ctx.scope.control.stop) and not _goes_on_without(ctx, message):
                 raise Blocked(stop.detail)
     return passed
 

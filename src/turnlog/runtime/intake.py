@@ -59,7 +59,7 @@ async def take_in(writer: Writer, ctx: RunContext, jobs: Callable[[], Jobs]) -> 
     submit = Submit(
         scope.lead.name, messages, answers, request.key, request.if_pending,
         scope.lead.fingerprint, vouched=scope.parent is not None, due=request.due,
-        guarded=has_input_guards(scope.lead),
+        guarded=has_input_guards(scope.lead), earlier=request.earlier,
     )  # fmt: skip
     admission = admit(state, submit, now, where, authorize)
     if admission.aside or (state.background and not messages):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import groupby
 
 from turnlog.errors import SessionBusy, UnknownSession
 from turnlog.log.lease import RETRY_SECONDS, next_change, watching
@@ -67,7 +68,9 @@ async def open_or_queue(
     messages = marked(await screened(config, logs, key, request, messages), request.inputs)
     config.models.get(request.model or config.model).check(messages)
     request.inputs, request.key, request.due = (), request.key or messages[0].id, True
-    await send(logs, key, Queue(log_id, messages, request.key, setup_of(request)))
+    earlier, setup = request.earlier or {}, setup_of(request)
+    for own, group in groupby(messages, lambda message: earlier.get(message.id, request.key)):
+        await send(logs, key, Queue(log_id, list(group), own, setup))
     queued(messages, turn)
     return await Writer.open_when_free(logs, key)
 

@@ -41,6 +41,7 @@ from turnlog.session import entries as e
 from turnlog.session import events as ev
 from turnlog.session import steps
 from turnlog.session.admission import Admission
+from turnlog.session.labels import LabelScope
 from turnlog.session.messages import Message, Usage, new_id
 from turnlog.session.result import Reason, Result
 from turnlog.session.sources import still_cited
@@ -84,6 +85,7 @@ class TurnRunner:
     result: Result[Any] | None = None
     _ending: steps.Finish | Exception | ev.TurnFinished[Any] | None = None
     _on_finish: Sequence[Hook] = ()  # set once there is a context to call them with
+    _is_cancelled = False  # before its inputs were stored
     _told = -1  # the `seq` of the latest durable event that the reader has had
 
     def __init__(
@@ -151,6 +153,8 @@ class TurnRunner:
                 writer = await (writer() if writer else Writer.open(self._logs, self.key))
             self._writer, self._supervisor = writer, Supervisor(writer)
             calling_owner.set(writer.journal.lease.owner)
+            if self._request.inputs and not self._caller:
+                writer.journal.lease.on_cancel = self._cancel_opening
             known_end = writer.state.turn.result
             try:
                 await self._open()
@@ -177,6 +181,13 @@ class TurnRunner:
         else:
             if not self.outcome.done():
                 self.outcome.set_result(result)
+
+    def _cancel_opening(self, scope: LabelScope | None) -> bool:
+        """The inputs are still guarded and stored, and the turn ends before its first step."""
+        is_reached = scope is None or scope.admits(self._writer.journal.labels, self.key.user)
+        if is_opening := is_reached and not self.turn and self.phase in ("opening", "running"):
+            self._is_cancelled = True
+        return is_opening
 
     def _queued(self, messages: list[Message], turn: int) -> None:
         for message in messages:
@@ -276,6 +287,8 @@ class TurnRunner:
                     self.events.expect(call.id)
             supervisor.begin(self._config.time_budget)
             await supervisor.commit()
+            if self._is_cancelled:
+                self.cancel()
             writer.journal.on_outage = writer.journal.on_outage or self._strand
         self._accept(admission.turn or writer.state.turn.number)
 

@@ -60,8 +60,8 @@ class Connection:
         except UnicodeDecodeError:
             raise InvalidInput(f"A {name}'s name in a path is percent-encoded UTF-8.") from None
 
-    async def body(self, shape: type[T]) -> T:
-        """The request's JSON, within the limits, as a value of `shape`."""
+    async def body(self, shape: type[T], *, empty: bytes = b"") -> T:
+        """The request's JSON, within the limits, as a value of `shape`. No body means `empty`."""
         limit, data = self.limits.body_bytes, bytearray()
         too_large = HTTPError(413, "too_large", f"The body is over the limit of {limit:,} bytes.")
         if int(self.request.headers.get("content-length", 0)) > limit:
@@ -75,7 +75,7 @@ class Connection:
                     self.buffer(len(data) - self._buffered)
         except ClientDisconnect:
             raise HTTPError(400, "invalid_json", "The body was cut off.") from None
-        return parse(data, shape, self.limits)
+        return parse(data or bytearray(empty), shape, self.limits)
 
     def open_stream(self) -> None:
         """Count the response as a stream."""

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from functools import partial
-from typing import Literal
+from typing import Literal, TypeVar
 
 from msgspec import Struct, ValidationError, convert
 from msgspec.structs import replace
@@ -14,9 +14,17 @@ from turnlog.server.connection import Connection
 from turnlog.server.errors import Json
 from turnlog.server.service import Service
 
+T = TypeVar("T")
+
 AGENT_ID = "default"  # what CopilotKit's components use unless they are told otherwise
 
 _respond = partial(agui.respond, stock_chat=True)
+
+
+class _Stop(Struct, rename="camel"):
+    """A client names its run if one was under way when Stop was pressed."""
+
+    run_id: str | None = None
 
 
 class _Envelope(Struct):
@@ -45,7 +53,8 @@ async def connect(connection: Connection, service: Service) -> Response:
 
 async def stop(connection: Connection, service: Service) -> Response:
     """Cancel the thread's turn."""
-    return await _stop(connection.path_param("thread"), connection, service)
+    body = await connection.body(_Stop, empty=b"{}")
+    return await _stop(connection.path_param("thread"), body, connection, service)
 
 
 async def single_endpoint(connection: Connection, service: Service) -> Response:
@@ -56,13 +65,18 @@ async def single_endpoint(connection: Connection, service: Service) -> Response:
     if envelope.method == "agent/stop":
         if "threadId" not in envelope.params:
             raise InvalidInput("agent/stop needs `params.threadId`.")
-        return await _stop(envelope.params["threadId"], connection, service)
-    try:
-        request = convert(envelope.body, agui.RunInput)
-    except ValidationError as error:
-        raise InvalidInput(f"The `body` is wrong: {error!s:.300}") from None
+        body = _body_as(_Stop, envelope.body or {})
+        return await _stop(envelope.params["threadId"], body, connection, service)
+    request = _body_as(agui.RunInput, envelope.body)
     is_run = envelope.method == "agent/run"
     return _respond(request if is_run else _only_looking(request), connection, service)
+
+
+def _body_as(shape: type[T], body: object) -> T:
+    try:
+        return convert(body, shape)
+    except ValidationError as error:
+        raise InvalidInput(f"The `body` is wrong: {error!s:.300}") from None
 
 
 def _only_looking(request: agui.RunInput) -> agui.RunInput:
@@ -70,9 +84,14 @@ def _only_looking(request: agui.RunInput) -> agui.RunInput:
     return replace(request, messages=[], resume=None, state=None)
 
 
-async def _stop(thread: str, connection: Connection, service: Service) -> Response:
+async def _stop(thread: str, body: _Stop, connection: Connection, service: Service) -> Response:
+    """Cancel, unless the Stop is for a run that has ended, as any has whose turn now waits."""
+    agent, caller = service.agent, connection.caller
     with suppress(UnknownSession):
-        return Json({"stopped": await service.agent.cancel(thread, user=connection.caller.user)})
+        is_late = service.run_ids.is_over(caller, thread, body.run_id) if body.run_id else False
+        if is_late is None:
+            is_late = (await agent.latest_turn(thread, user=caller.user)).status == "suspended"
+        return Json({"stopped": not is_late and await agent.cancel(thread, user=caller.user)})
     return Json({"stopped": False})
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from copy import copy
 from typing import Any, Unpack
@@ -29,6 +29,7 @@ from turnlog.server.indexes import Indexes
 from turnlog.server.limits import Accounts, Limits
 from turnlog.server.policy import Policy, View
 from turnlog.server.relay import Relay
+from turnlog.server.run_ids import RunIds
 from turnlog.server.worklist import SharedWorklist
 from turnlog.streaming.deltas import Emit
 
@@ -49,7 +50,7 @@ class Service:
         self.agent, self.policy, self.limits, self.sign_out = agent, policy, limits, sign_out
         self.accounts, self.drafts = Accounts(limits), Drafts()
         self.closing, self.closed = asyncio.Event(), asyncio.Event()
-        self.indexes = Indexes()
+        self.indexes, self.run_ids = Indexes(), RunIds()
         self.worklist = SharedWorklist(self.indexes)
         self._unscoped = agent
         self._runs: dict[Key, int] = {}  # how many each session has, running or queued
@@ -78,12 +79,14 @@ class Service:
         view: View,
         *inputs: Message | Answer,
         prompt: bool = True,
+        earlier: Mapping[str, str] | None = None,
         **options: Unpack[RunOptions[Any]],
     ) -> AsyncGenerator[list[Event], None]:
         """`agent.stream` for a caller, in batches of raw events. Leaving it never ends the turn.
 
         While an operator has the session, messages are stored, and no event ends the run.
-        A reader that goes on to the end need not be `prompt` with the first batch.
+        A reader that goes on to the end need not be `prompt` with the first batch. `earlier`
+        is as in `RunRequest`.
         """
         caller, session = view.caller, options["session"]
         assert session is not None
@@ -105,7 +108,9 @@ class Service:
             shared.end()
 
         try:
-            outcome = self.agent._begin(*self.agent._request(given, options), relay.put).outcome
+            where, request = self.agent._request(given, options)
+            request.earlier = earlier
+            outcome = self.agent._begin(where, request, relay.put).outcome
         except Exception as error:
             raise http_error_of(error) from error
         self._hold(caller.person, key, outcome)

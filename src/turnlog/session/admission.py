@@ -6,9 +6,9 @@ from typing import Literal
 from turnlog.errors import InvalidAnswer, InvalidInput, PendingCalls, TakenOver
 from turnlog.session import entries as e
 from turnlog.session.answering import AnswerIndex, Vet, answer_entries, is_late, new_answers
-from turnlog.session.answers import CANNOT_GO_ON, Answer, Pending, Resolve, is_shut_out
+from turnlog.session.answers import CANNOT_GO_ON, Answer, Pending, Resolve, is_implied, is_shut_out
 from turnlog.session.commands import UNNAMED, Submit
-from turnlog.session.messages import Record
+from turnlog.session.messages import Message, Record
 from turnlog.session.result import located
 from turnlog.session.state import State, Turn
 from turnlog.session.steps import closed, closing, settled
@@ -130,7 +130,9 @@ def admit(state: State, submit: Submit, now: float, where: tuple[str, str], vet:
     is_queued = state.is_queued(submit.key)
     has_had_its_turn = submit.vouched and turn.number  # a sub-agent has only one
     own = submit.messages if asked is None and not (is_queued or has_had_its_turn) else []
-    said = [e.Said(message, None if n else submit.key) for n, message in enumerate(own)]
+    said = list(_keyed(own, submit, state))
+    if submit.messages and not own:  # a repeat must not end the waits that have begun since
+        submit = submit.replace(answers=[a for a in submit.answers if not is_implied(a)])
     is_old = asked is not None and asked <= turn.number
     if state.backlog_may_follow and not is_old and (turn.status != "running" or own or is_queued):
         said[:0] = [e.Said(q.message, q.key, q.message.role == "system") for q in state.backlog]
@@ -170,6 +172,17 @@ def admit(state: State, submit: Submit, now: float, where: tuple[str, str], vet:
     if action == "recall" and (given != "due" or (turn.result and not aside)):
         return _recall(state, admission, turn.number if asked == turn.number else None)
     return admission
+
+
+def _keyed(messages: list[Message], submit: Submit, state: State) -> Iterator[e.Said]:
+    """The messages under their keys, but for earlier ones that the session has had."""
+    key = submit.key
+    for message in messages:
+        if not (own := submit.earlier and submit.earlier.get(message.id)):
+            yield e.Said(message, key)
+            key = None
+        elif not (own in state.keys or state.is_queued(own)):
+            yield e.Said(message, own)
 
 
 def _is_past(state: State, turn: int) -> bool:

@@ -176,6 +176,11 @@ class Unresolved(Record, frozen=True):
     user: str = ""
 
 
+def is_implied(answer: Answer) -> bool:
+    """Whether it is a denial that nobody wrote, and that only stands for a new message."""
+    return isinstance(answer, Deny) and answer.reason == MOVED_ON
+
+
 def is_shut_out(by: str | None, wait: Pending, operator: str | None) -> bool:
     """Whether a takeover keeps this person from a wait.
 

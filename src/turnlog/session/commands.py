@@ -1,5 +1,6 @@
 """What a session's writer can be asked to do."""
 
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from turnlog.session.answers import Answer
@@ -18,7 +19,7 @@ class Submit(Record, frozen=True):
     Attributes:
         agent: The name of the agent that they were given to.
         fingerprint: That of the agent, if it has no name.
-        key: The idempotency key.
+        key: The idempotency key. Leading messages may have their own, by id, in `earlier`.
         vouched: A parent has checked the answers against their deadlines, when they came.
         due: With no inputs, do only what has come due: never try a failed turn again.
         guarded: The agent has input guards.
@@ -33,6 +34,7 @@ class Submit(Record, frozen=True):
     vouched: bool = False
     due: bool = False
     guarded: bool = False
+    earlier: Mapping[str, str] | None = None
 
 
 class Cancel(Record, frozen=True, tag="cancel"):

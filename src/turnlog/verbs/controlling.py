@@ -3,10 +3,11 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from turnlog.errors import InvalidInput
+from turnlog.errors import InvalidInput, UnknownSession
+from turnlog.log.lease import cancel_opening, is_held_here
 from turnlog.log.logs import known, unknown
 from turnlog.runtime.inputs import key_of, labels_of, message_of, name_of
-from turnlog.runtime.writer import post, writing
+from turnlog.runtime.writer import hand_in, post, writing
 from turnlog.session.commands import Append, Assign, Cancel, Steer
 from turnlog.session.messages import Media, Message
 from turnlog.verbs.connected import DEFAULT_USER, Connected
@@ -20,7 +21,9 @@ class Controlling(Connected):
     ) -> bool:
         """Cancel the turn that runs or waits, in whatever process.
 
-        It returns once the cancel is stored; a running turn ends a moment later.
+        It returns once the cancel is stored; a running turn ends a moment later. A run
+        whose input is still with the guards stores it, and ends before its first step. If that is
+        a session's first run, only its own process can reach it.
 
         Args:
             session: The session's name.
@@ -35,15 +38,25 @@ class Controlling(Connected):
             UnknownSession: There is no such session.
         """
         key = key_of(user, session)
-        async with self._logs.reading(key) as log:
-            state, is_some = log.state, not isinstance(background, bool)
-            named = [background] if isinstance(background, str) else background
-            ids = [id for id in state.background if named is True or (named and id in named)]
-            is_open = state.turn.status != "over" and not is_some
-            command = Cancel(log.log_id, state.turn.number if is_open else -1, tuple(ids))
+        logs, is_some = self._logs, not isinstance(background, bool)
+        is_opening = not is_some and cancel_opening(logs.store, key, logs.scope)
+        try:
+            async with logs.reading(key) as log:
+                state = log.state
+                named = [background] if isinstance(background, str) else background
+                ids = [id for id in state.background if named is True or (named and id in named)]
+                status, number, log_id = state.turn.status, state.turn.number, log.log_id
+        except UnknownSession:
+            if is_opening:
+                return True
+            raise
+        if not (is_some or status == "running" or is_held_here(logs.store, key)):
+            # A writer in another process may be about to begin the next turn.
+            is_opening |= bool(await hand_in(logs, key, Cancel(log_id, number + 1)))
+        is_open = status != "over" and not is_some
         if is_open or ids:
-            await post(self._logs, key, command)
-        return bool(is_open or ids)
+            await post(logs, key, Cancel(log_id, number if is_open else -1, tuple(ids)))
+        return bool(is_opening or is_open or ids)
 
     async def steer(self, text: str | Message, *, session: str, user: str = DEFAULT_USER) -> None:
         """Give the model a message at its next step, in whatever process the turn runs.

@@ -383,3 +383,17 @@ async def test_a_client_that_keeps_only_its_own_messages_can_pass_over_its_tool(
         "Never mind",
         "As you wish",
     )
+
+
+async def test_a_resume_need_not_answer_an_interrupt_that_began_after_its_own(chat, shop):
+    @tool(approval=[Gate("supervisor"), Gate("user")])
+    def upgrade() -> str:
+        return "upgraded"
+
+    script = [call("refund", cents=5), call("upgrade")]
+    agent, tab = await chat(script, tools=[upgrade], name="mei", policy=Policy(answer=["refund"]))
+    [refund] = (await tab.say("Both")).outcome["interrupts"]
+    _, gate = await agent.pending("s", user="mei")
+    await agent.run(Approve(gate.id), session="s", user="mei", by="ann")
+    [later] = (await tab.run(resume=[resolved(refund, YES)])).outcome["interrupts"]
+    assert (later["metadata"]["toolName"], shop.ran) == ("upgrade", ["refund 5"])

@@ -1,11 +1,14 @@
 """`@copilotkit/core` itself, with the server as its runtime."""
 
+import asyncio
+
 import pytest
 
-from tests.kit import statuses, until
-from tests.server.live import overtake
+from tests.kit import Gate as Door
+from tests.kit import results_of, statuses, until
+from tests.server.live import agui_input, overtake
 from tests.server.web.node import Remote
-from turnlog import Approve, Deny, Middleware, Price
+from turnlog import Approve, Deny, Gate, Middleware, Price, Provide, tool
 from turnlog.harness import Budget
 from turnlog.server import Policy
 from turnlog.server.agui import PageContext
@@ -222,3 +225,93 @@ async def test_a_chat_goes_on_when_its_waiting_session_is_deleted(serve, page, s
     ]
     assert spoken(await tab.do("await say('Hi')"))[-2:] == [("user", "Hi"), ("assistant", "Hello.")]
     assert shop.ran == []
+
+
+async def test_an_approval_brings_the_gate_that_has_opened_beside_it(serve, page, shop):
+    @tool(approval=[Gate("supervisor"), Gate("user")])
+    def upgrade() -> str:
+        return "upgraded"
+
+    script = [call("refund", cents=5), call("upgrade")], "Done."
+    agent, client = await serve(*script, tools=[upgrade], policy=Policy(answer=["refund"]))
+    tab = await (await page(client)).do("await say('Both')")
+    _, gate = await agent.pending(**AT)
+    await agent.run(Approve(gate.id), **AT, by="ann")
+    assert spoken(await (await tab.do(APPROVE)).do(APPROVE))[-1] == ("assistant", "Done.")
+    assert await statuses(agent, **AT) == [("refund", "ok"), ("upgrade", "ok")]
+
+
+async def test_writing_during_a_reply_that_calls_the_page_gets_an_answer(serve, page, shop):
+    agent, client = await serve(["One moment.", call("pick_seat"), call("slow")], "Hello.")
+    tab = await page(client, outputs={"pick_seat": "12A"})
+    await tab.do("say('A seat'); await shown('pick_seat')")
+    await shop.gate.reached.wait()
+    await tab.do("core.working = new Promise(() => {}); globalThis.running = say('Hi')")
+    await until(agent, "queued", **AT)
+    shop.gate.opened.set()
+    assert spoken(await tab.do("await running"))[-1] == ("assistant", "Hello.")
+    assert "may have run" in (await results_of(agent, **AT))[0].output
+
+
+async def test_stop_reaches_a_message_that_a_guard_still_has(serve, page, shop):
+    class Judge(Middleware):
+        async def on_input(self, ctx, message):
+            await door.hold()
+            return message
+
+    door = Door()
+    agent, client = await serve(call("lookup"), middleware=[Judge()])
+    tab = await (await page(client)).do("globalThis.running = say('Look')")
+    await door.reached.wait()
+    cancelled = await client.of("mei").post("/api/sessions/s%2F1/cancel")
+    door.opened.set()
+    assert spoken(await tab.do("await running")) == [("user", "Look")]
+    assert (cancelled, agent.model.requests) == ({"cancelled": True}, [])
+
+
+async def test_a_stop_for_a_run_that_has_ended_leaves_a_later_turn_alone(serve, shop):
+    agent, client = await serve("Hello.", call("slow"), call("refund", cents=5))
+    mei, where = client.of("mei"), {"session": "s", "user": "mei"}
+
+    async def stop(run):
+        envelope = {"method": "agent/stop", "params": {"threadId": "s"}, "body": {"runId": run}}
+        rest = mei.post("/copilotkit/agent/default/stop/s", {"runId": run})
+        return [r["stopped"] for r in await asyncio.gather(rest, mei.post("/copilotkit", envelope))]
+
+    async with mei.request("POST", "/copilotkit/agent/default/run", json=agui_input("Hi")) as run:
+        await run.read()
+    later = await agent.start("Refund me", **where)
+    await shop.gate.reached.wait()
+    assert await stop("r") == [False, False]
+    shop.gate.opened.set()
+    await later.result()
+    assert await stop("r") == await stop("another replica's") == [False, False]
+    assert len(await agent.pending(**where)) == 1
+
+
+@pytest.mark.parametrize("is_overtaken", [False, True])
+async def test_a_result_that_came_with_a_message_before_its_call_waited_is_taken(
+    serve, shop, monkeypatch, is_overtaken
+):
+    async def post(*messages):
+        body = agui_input("") | {"messages": messages, "tools": [{"name": "pick_seat"}]}
+        path = "/copilotkit/agent/default/run"
+        async with client.of("mei").request("POST", path, json=body) as response:
+            return await response.text()
+
+    where, seat = {"session": "s", "user": "mei"}, {"id": "1", "role": "user", "content": "A seat"}
+    agent, client = await serve([call("pick_seat"), call("slow")], "Hello.")
+    first = asyncio.create_task(post(seat))
+    await shop.gate.reached.wait()
+    reply = (await agent.history(**where))[1]
+    id = reply.calls[0].id
+    result = {"id": "2", "role": "tool", "toolCallId": id, "content": "12A"}
+    hi = {"id": "3", "role": "user", "content": "Hi"}
+    second = asyncio.create_task(post(seat, {"id": reply.id, "role": "assistant"}, result, hi))
+    await until(agent, "queued", **where)
+    if is_overtaken:
+        overtake(monkeypatch, lambda: agent.run(Provide(id, "1B"), **where))
+    shop.gate.opened.set()
+    _, shown = await asyncio.gather(first, second)
+    assert "Hello." in shown and "RUN_ERROR" not in shown
+    assert (await results_of(agent, **where))[0].output == ("1B" if is_overtaken else "12A")

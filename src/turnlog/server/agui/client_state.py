@@ -27,7 +27,7 @@ class ClientState:
     Attributes:
         seq: How far in the log the client has been taken.
         last: The id of the latest message of the log that it has been shown.
-        sent: The messages that its request adds, by id.
+        sent: The messages that its request adds, by id, until the run has told of them.
         watched: The calls whose waits it shows as statuses.
         queued: The ids of the queued messages that it shows, and that have yet to be said.
         has_background: Whether the run has told of a background call.
@@ -142,7 +142,7 @@ class ClientState:
             if is_news(item, event) and (line := line_of(item)):
                 self.last = line.message.id
                 if line.message.role == "user":  # someone else's, or one that a middleware changed
-                    sent = self.sent.get(self.last)
+                    sent = self.sent.pop(self.last, None)
                     self.buffer.stale |= sent is None or differs(sent, line.message)
         match event:
             case ev.TurnStarted() | ev.TurnResumed():
@@ -161,6 +161,7 @@ class ClientState:
                 self._output = event.output if event.status == "ok" else self._output
             case ev.TurnFinished():
                 self.finished = event
+                self.buffer.stale |= bool(self.sent)  # a guard has blocked one of several
                 # The reply came before this run did, so it may be one that the result revises.
                 self.buffer.stale |= bool(event.result.text) and not self.encoder.projection.reply
 

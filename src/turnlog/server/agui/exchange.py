@@ -11,7 +11,7 @@ from turnlog import Key, Message, Pending, Provide, Result, TurnlogError, Unknow
 from turnlog import events as ev
 from turnlog.server.agui.client_state import ClientState
 from turnlog.server.agui.frames import error_frame
-from turnlog.server.agui.intent import Intent, intent_of, is_covered
+from turnlog.server.agui.intent import Intent, intent_of, is_covered, left_behind
 from turnlog.server.agui.request import RunInput
 from turnlog.server.agui.waits import Waits
 from turnlog.server.client_tools import tools_for
@@ -87,21 +87,25 @@ class Exchange:
     async def chunks(self) -> Frames:
         """The response's body."""
         _input.set(self._request)
+        run = self._connection.caller, self._session, self._request.run_id
+        with self._service.run_ids.serving(*run):
+            try:
+                async with aclosing(self._answer()) as chunks:
+                    async for chunk in chunks:
+                        yield chunk
+            except Exception as error:
+                await self._fail(http_error_of(error))
+        yield self._client.flush()
+
+    async def _fail(self, refusal: HTTPError) -> None:
         client = self._client
-        try:
-            async with aclosing(self._answer()) as chunks:
-                async for chunk in chunks:
-                    yield chunk
-        except Exception as error:
-            refusal = http_error_of(error)
-            is_bad = refusal.code in ("invalid_input", "too_large", "not_editable")
-            if is_bad or (refusal.code == "internal" and not client.began):
-                with suppress(TurnlogError):  # left in the client, the message would fail each time
-                    await self._snapshot()
-                    if not client.began:
-                        client.show_statuses(await self._waits(self._pending))
-            client.fail(refusal)
-        yield client.flush()
+        is_bad = refusal.code in ("invalid_input", "too_large", "not_editable")
+        if is_bad or (refusal.code == "internal" and not client.began):
+            with suppress(TurnlogError):  # left in the client, the message would fail each time
+                await self._snapshot()
+                if not client.began:
+                    client.show_statuses(await self._waits(self._pending))
+        client.fail(refusal)
 
     async def _answer(self) -> Frames:
         client = self._client
@@ -109,7 +113,7 @@ class Exchange:
         if intent.refusal:
             await self._turn_away(intent.refusal, None)
             return
-        for _ in range(2):
+        for is_last_try in (False, True):
             if not (intent.messages or intent.answers or await self._is_stuck()):
                 break
             try:
@@ -117,13 +121,19 @@ class Exchange:
                     async for chunk in chunks:
                         yield chunk
             except HTTPError:  # another's answer, or a takeover, may have come just before
-                if client.began or not (self._is_stock_chat and self._request.resume):
+                if client.began or is_last_try or not (self._is_stock_chat and intent.answers):
                     raise
-                if not (refusal := (await self._intent(self._is_covered)).refusal):
+                tried, intent = intent, await self._intent(self._is_covered)
+                if intent.refusal:
+                    await self._turn_away(intent.refusal, None)
+                    return
+                if intent.answers == tried.answers:
                     raise
-                await self._turn_away(refusal, None)
-                return
+                continue
             if client.began or not (client.finished and client.finished.seq):
+                async with aclosing(self._move_on()) as chunks:
+                    async for chunk in chunks:
+                        yield chunk
                 await self._conclude()
                 return
             # The session has had this message before, further back than was read.
@@ -171,7 +181,7 @@ class Exchange:
         run = self._service.run(
             self._view, *intent.answers, *intent.messages,
             session=self._session, key=intent.key, rewind=intent.rewind, tools=tools,
-            if_pending="queue", if_running="queue", prompt=False,
+            if_pending="queue", if_running="queue", prompt=False, earlier=intent.earlier,
         )  # fmt: skip
         yield client.flush()
         async with aclosing(run) as batches:
@@ -186,6 +196,29 @@ class Exchange:
                     client.mark()
                 if not ends_a_run(batch):
                     yield client.flush()
+
+    async def _move_on(self) -> Frames:
+        """End the calls that a stock chat may never answer, as the user spoke over their reply."""
+        finished, last = self._client.finished, self._request.conversation[-1:]
+        result = finished.result if finished else self._turn.result
+        if not (self._is_stock_chat and result and last and last[0].role == "user"):
+            return
+        if self._turn.operator or not (waits := await self._waits(result.pending)).frontend:
+            return
+        log, *_ = await read_until(self._agent, Key(self._user, self._session), self._is_covered)
+        if not (results := left_behind(self._request, log, waits)):
+            return
+        try:
+            async with aclosing(self._run(Intent(answers=results, stale=True))) as chunks:
+                async for chunk in chunks:
+                    yield chunk
+        except HTTPError as error:
+            if error.code != "invalid_answer":
+                raise
+            # Another of its requests has ended them first.
+            self._turn = await self._agent.latest_turn(self._session, user=self._user)
+            self._client.finished = None
+            await self._look_again()
 
     def _after_rewind(self, batch: list[ev.Event]) -> list[ev.Event]:
         """The events without the end of the turn that an edit takes back: the client dropped it."""
@@ -232,8 +265,7 @@ class Exchange:
             raise HTTPError(
                 400, "invalid_input", "A new thread must end with a message of the user."
             )
-        result = self._turn.result
-        if self._turn.status != "running":
+        if not (is_running := self._turn.status == "running"):
             await self._look_again()  # the turn may have ended since `seq` was read
         else:
             await self._snapshot()
@@ -241,7 +273,11 @@ class Exchange:
             async with aclosing(self._follow()) as chunks:
                 async for chunk in chunks:
                     yield chunk
-            result = client.finished.result if client.finished else None
+        async with aclosing(self._move_on()) as chunks:
+            async for chunk in chunks:
+                yield chunk
+        result = client.finished.result if client.finished else self._turn.result
+        if is_running:
             if result and result.reason == "failed":
                 raise turn_failed()
             if client.buffer.stale or (result and result.pending):

@@ -1,7 +1,7 @@
 """What a request means, worked out by laying the client's transcript beside the log's."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
 from turnlog import Answer, InvalidAnswer, InvalidInput, Message, Pending, Provide
@@ -25,6 +25,7 @@ from turnlog.session.originals import is_edit, repeats
 
 _LATER_PART = re.compile(r"#\d+\Z")
 _TAKEN_OVER = "An operator has this conversation, so your answer was not taken."
+_CUT_OFF = "The user sent a message before the page gave a result. The call may have run."
 _DELETED = "That conversation has been deleted, so your answer was not taken."
 
 
@@ -33,6 +34,7 @@ class Intent:
     """What to do to the session. With no inputs, the client only needs to be brought up to date.
 
     Attributes:
+        earlier: The keys of the messages before the last, which an earlier request may have had.
         rewind: The turn to take back first.
         stale: Whether the client lacks messages, so that it needs a snapshot.
         refusal: What to tell a client that has only answers, if those cannot be taken.
@@ -41,6 +43,7 @@ class Intent:
     messages: list[Message] = field(default_factory=list)
     answers: list[Answer] = field(default_factory=list)
     key: str | None = None
+    earlier: dict[str, str] | None = None
     rewind: int | None = None
     stale: bool = False
     refusal: str | None = None
@@ -54,7 +57,7 @@ def is_covered(request: RunInput, log: Thread) -> bool:
     if said and is_edit(said, log.lines[log.places[said.id]].message):
         return has_every_version(log, said.id)  # it may be a late copy of what an edit replaced
     theirs = request.conversation
-    only_new = all(message.role == "user" for message in theirs)
+    only_new = [message.role for message in theirs] in ([], ["user"])
     return only_new or any(_id_in_log(message) in log.places for message in reversed(theirs))
 
 
@@ -80,13 +83,8 @@ def intent_of(
     shared, anchor = _last_shared(theirs, log)
     queued = {message.id for message in log.queued}
     new = [each for each in _new_messages(theirs[shared + 1 :]) if each.id not in queued]
-    key = key_of(new[0], log.rewound) if new else None
-    if request.resume and waits.held & {resume.interrupt_id for resume in request.resume}:
-        return Intent(new, key=key, stale=True, refusal=None if new else _TAKEN_OVER)
-    if stock_chat and _resumes_unknown(request, log):  # an error would leave its interrupt open
-        return Intent(new, key=key, stale=True, refusal=None if new else _DELETED)
-    if stock_chat and any(_is_late(resume, log, waits) for resume in request.resume or ()):
-        return Intent(new, key=key, stale=True, refusal=None if new else TOO_LATE)
+    if refusal := _refusal_of_answers(request, log, waits, stock_chat):
+        return replace(_adding(new, log), stale=True, refusal=None if new else refusal)
     answers = _answers(request, log, waits)
     # A client cannot send an edit past an open interrupt without cancelling that.
     resolves = any(resume.status == "resolved" for resume in request.resume or ())
@@ -103,7 +101,6 @@ def intent_of(
             return redo
     if new and was_taken_back(log, new[0]):  # a late copy, or a stale tab's
         new = [message for message in new if not was_taken_back(log, message)]
-        key = key_of(new[0], log.rewound) if new else None
     if not (new or answers):
         _refuse_stray_result(theirs, log)
         return Intent(stale=True)
@@ -111,7 +108,8 @@ def intent_of(
     # message past an interrupt that it knows of.
     is_told = ran_last(log, waits.view.caller.user)
     unheard = [w for w in waits.interrupts if stock_chat or w.id != w.call_id or not is_told]
-    unheard = [] if request.resume else unheard
+    if request.resume and not stock_chat:  # it has had all that began with those that it answers
+        unheard = _begun_after(request.resume, unheard, log)
     has_history = stock_chat or anchor is not None or len(theirs) > len(new) + len(answers)
     held = _calls_in(theirs, log)
     handed = [w for w in waits.frontend if w.call_id in held or (is_told and not stock_chat)]
@@ -123,7 +121,24 @@ def intent_of(
     stale = has_history and bool(log.lines) and anchor != len(log.lines) - 1
     stale |= any(message.role == "assistant" for message in theirs[shared + 1 :])
     stale |= bool(unheard) or _has_other_results(theirs, log)
-    return Intent(new, answers, key, stale=stale)
+    return replace(_adding(new, log), answers=answers, stale=stale)
+
+
+def left_behind(request: RunInput, log: Thread, waits: Waits) -> list[Answer]:
+    """Results for a stock chat's calls in a reply that it had begun to show when the user spoke.
+
+    It runs those that it had got whole by then, but may never send what came of them.
+    """
+    held = _calls_in(request.conversation, log)
+    given = {answer.id: answer for answer in _results(request, waits)}
+    left = (wait for wait in waits.frontend if wait.call_id in held)
+    return [given.get(wait.id) or Provide(wait.id, _CUT_OFF, error=True) for wait in left]
+
+
+def _adding(new: list[Message], log: Thread) -> Intent:
+    """Each has its own key, since a client sends a message again with those that follow it."""
+    keys = {message.id: key_of(message, log.rewound) for message in new}
+    return Intent(new, key=keys.pop(new[-1].id), earlier=keys) if new else Intent()
 
 
 def _id_in_log(message: ClientMessage) -> str:
@@ -261,9 +276,31 @@ def _answers(request: RunInput, log: Thread, waits: Waits) -> list[Answer]:
             answers.append(answer_of(resume))
         else:
             _check_closed(resume, log, waits)
+    return answers + _results(request, waits)
+
+
+def _results(request: RunInput, waits: Waits) -> list[Answer]:
     results = {m.tool_call_id: m for m in request.conversation if m.role == "tool"}
     given = [wait for wait in waits.frontend if wait.call_id in results]
-    return answers + [results[wait.call_id].provided().replace(id=wait.id) for wait in given]
+    return [results[wait.call_id].provided().replace(id=wait.id) for wait in given]
+
+
+def _refusal_of_answers(
+    request: RunInput, log: Thread, waits: Waits, stock_chat: bool
+) -> str | None:
+    """Why its resumes cannot be taken, where an error would leave their interrupts open."""
+    resumes = request.resume or ()
+    if waits.held & {resume.interrupt_id for resume in resumes}:
+        return _TAKEN_OVER
+    if stock_chat and _resumes_unknown(request, log):
+        return _DELETED
+    return TOO_LATE if stock_chat and any(_is_late(r, log, waits) for r in resumes) else None
+
+
+def _begun_after(resumes: list[Resume], waits: list[Pending], log: Thread) -> list[Pending]:
+    began = {interrupt_id(item.wait): item.seq for item in log.waits}
+    latest = max(began[resume.interrupt_id] for resume in resumes)
+    return [wait for wait in waits if began[interrupt_id(wait)] > latest]
 
 
 def _is_late(resume: Resume, log: Thread, waits: Waits) -> bool:

@@ -272,9 +272,10 @@ async def cancel_turn(call: Call, query: Cancelling) -> Cancelled:
     """
     background = query.background if query.call is None else [query.call]
     cancelled = await call.agent.cancel(**call.where, background=background)
-    turn = await call.agent.latest_turn(**call.where)
-    if cancelled and turn.status == "over" and turn.owes_turn:
-        with suppress(HTTPError):  # the cancel stands, and a sweep begins the turn
+    # The cancel stands if a first message is not stored yet, or a sweep must begin the next turn.
+    with suppress(UnknownSession, HTTPError):
+        turn = await call.agent.latest_turn(**call.where)
+        if cancelled and turn.status == "over" and turn.owes_turn:
             await _begin(call, wait=False)
     return Cancelled(cancelled)
 
