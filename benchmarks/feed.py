@@ -12,8 +12,11 @@ from operator import truediv
 from typing import NamedTuple
 
 from benchmarks.cpu import Site, sites
-from benchmarks.stores import AT_ONCE, QUESTION, instant_agent
+from benchmarks.processes import mock
+from benchmarks.script import INSTRUCTIONS, Plan, lookup
+from benchmarks.stores import AT_ONCE, instant_agent
 from turnlog import Agent
+from turnlog.models import OpenAIChat
 from turnlog.stores.changes import Reader
 
 ROUNDS = 80
@@ -41,14 +44,12 @@ class Shape(NamedTuple):
     """The sessions of a backlog."""
 
     turns: int = 1
-    question: str = QUESTION
+    question: str = Plan().message
 
 
 PLAIN = Shape()
-SHAPES = {
-    "long": Shape(turns=10),
-    "large": Shape(question=" ".join(map(str, random.Random(0).sample(range(10**9), 2000)))),
-}
+_NUMBERS = " ".join(map(str, random.Random(0).sample(range(10**9), 2000)))
+SHAPES = {"long": Shape(turns=10), "large": Shape(question=f"{PLAIN.question} {_NUMBERS}")}
 
 
 async def _write(agent: Agent, turns: int, at_once: int = 1, shape: Shape = PLAIN) -> None:
@@ -109,17 +110,23 @@ async def _rates(
     )
 
 
-async def _measure(site: Site, parts: list[str]) -> None:
+async def _measure(site: Site, parts: list[str], url: str) -> None:
     if "turn" in parts:
         print(f"{site.name}, turn: {await _turn_costs(site)}", flush=True)
-    async with instant_agent(site.url) as agent:
+    model = OpenAIChat("mock", base_url=url, api_key="none")
+    workers = {
+        "the mock": Agent(model, instructions=INSTRUCTIONS, tools=[lookup], store=site.another()),
+        "no model": instant_agent(site.url),
+    }
+    for title, agent in workers.items():
         readings = {
             **dict.fromkeys(["drain", *SHAPES], partial(_drain, agent, "audit")),
             "index": partial(agent.search, "orders"),
         }
-        for part in filter(parts.__contains__, readings):
-            rates = await _rates(site, agent, readings[part], SHAPES.get(part, PLAIN))
-            print(f"{site.name}, {part}: {rates}", flush=True)
+        async with agent:
+            for part in filter(parts.__contains__, readings):
+                rates = await _rates(site, agent, readings[part], SHAPES.get(part, PLAIN))
+                print(f"{site.name}, {part}, {title}: {rates}", flush=True)
 
 
 def main() -> None:
@@ -130,8 +137,9 @@ def main() -> None:
         "--parts", nargs="+", default=["turn", "drain", "index"], help="also: long, large"
     )
     options = parser.parse_args()
-    for site in sites(options.stores):
-        asyncio.run(_measure(site, options.parts))
+    with mock() as url:
+        for site in sites(options.stores):
+            asyncio.run(_measure(site, options.parts, url))
 
 
 if __name__ == "__main__":
