@@ -22,7 +22,6 @@ _SCHEMAS |= {"propertyNames", "contains", "if", "then", "else", "unevaluatedProp
 
 
 @lru_cache(maxsize=4096)
-@lru_cache(maxsize=2048)
 def wire_name(name: str) -> str:
     """A tool's name if every provider takes it, or else a stand-in that is always the same."""
     # DashScope keeps "search" for itself.
