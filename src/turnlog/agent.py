@@ -485,7 +485,7 @@ class Agent(Sessions, Generic[DepsT, OutputT]):
         await self._config.tasks.drain(timeout, self._logs.retry_seconds)
         toolbox = self._config.toolbox
         parts: list[Model | Models | Toolset | Middleware[Any]] = [self.model, self._config.models]
-        for part in [*parts, *toolbox.sets, *self.middleware]:
+        for part in [*self.middleware, *parts, *toolbox.sets]:  # a budget may still need the model
             await part.aclose()
         for member in self._members():
             await member.aclose()

@@ -291,7 +291,15 @@ async def test_nothing_passes_a_guard_that_cannot_ask():
 
 
 @pytest.mark.parametrize(
-    "options", [{"dollars": "5"}, {"dollars": -1}, {"window": 0}, {"window": "1d"}, {"per": ""}]
+    "options",
+    [
+        {"dollars": "5"},
+        {"dollars": -1},
+        {"window": 0},
+        {"window": "1d"},
+        {"per": ""},
+        {"tool_fees": -1},
+    ],
 )
 def test_a_wrong_option_is_named(options):
     with pytest.raises(InvalidInput, match=next(iter(options))):
@@ -472,6 +480,22 @@ async def test_a_middleware_within_it_cannot_spend_what_its_request_has_reserved
     assert not agent.model.requests
     agent = agent_with(dime(), Budget(200), Asks())
     assert await completed(agent, 1) == 1
+
+
+@pytest.mark.parametrize("budgets", [[0.35], [5, 0.35], [0.35, 5]])
+@pytest.mark.parametrize("names", ["aa", "ab"])
+async def test_a_middleware_within_it_pays_for_each_attempt(budgets, names):
+    class Twice(Middleware):
+        innermost = ("on_model_call",)
+
+        async def on_model_call(self, ctx, request, next):
+            await next(request)
+            return await next(request)
+
+    budgets = [Budget(each, name=name) for each, name in zip(budgets, names, strict=False)]
+    agent = agent_with(dime(), *budgets, Twice(), settings=DIME)
+    assert await completed(agent, 3, **S) == 1
+    assert len(agent.model.requests) == 3
 
 
 async def test_a_request_that_another_budget_refuses_costs_nothing():

@@ -225,7 +225,7 @@ async def test_a_providers_own_tool_may_fill_the_context(provider, dollars, reas
     search = Settings(extra={"tools": [{"googleSearch": {}}]})
     model = provider.model("gemini", price=PRICE, settings=search)
     model.context_window = 100_000
-    async with agent_of(model, dollars) as agent:
+    async with Agent(model, middleware=[Budget(dollars, tool_fees=0)], store="memory://") as agent:
         assert (await agent.run("What is new?")).reason == reason
 
 

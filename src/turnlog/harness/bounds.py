@@ -1,5 +1,6 @@
-"""How many tokens a request's input can have at most, known before the request is made."""
+"""How many tokens a request's input, or any text, can have at most, known without a tokenizer."""
 
+import asyncio
 import logging
 import math
 from collections.abc import Iterator, Sequence
@@ -32,10 +33,11 @@ WINDOW_TOKENS = 2_000_000  # for a model whose context window is not known
 SHORT_PROMPT = 1000  # a shorter one's count gets the margin of this one's
 
 # The fields with which a provider adds input of its own: by its tools, or from what it has stored.
-_ADDS_INPUT = (
+_OWN_TOOLS = (
     *("tools", "mcp_servers", "plugins", "web_search_options", "enable_search", "data_sources"),
-    *("search_parameters", "previous_response_id", "conversation", "prompt", "cachedContent"),
+    *("search_parameters", "enable_code_interpreter"),
 )
+_STORED_INPUT = ("previous_response_id", "conversation", "prompt", "cachedContent")
 
 
 class _Counted(NamedTuple):
@@ -55,6 +57,7 @@ class InputSize:
         most: An upper bound, which `measure` may lower.
         usual: An estimate for ordinary prose.
         counted: The provider's count of it or of its start, or 0.
+        has_own_tools: Whether its provider may run tools, which add input and fees.
         has_media: Whether it has any attachment, whose size says nothing of other requests.
         is_measured: Nothing more can be learnt of it.
         is_exact: The provider has counted all of it.
@@ -66,9 +69,13 @@ class InputSize:
     def __init__(self, ctx: Context, request: Request) -> None:
         self._ctx, self._request = ctx, request
         self._memo_key = InputSize, request.model.id, request.purpose
-        self._extra = settings_of(request).extra
+        settings = settings_of(request)
+        self._extra, self._measuring = settings.extra, asyncio.Lock()
         self._preamble, self._messages = _preamble(request, self._extra), list(request.messages)
-        self.is_measured = self._is_open_ended = _adds_input(self._extra)
+        searches = request.model.billing(settings).searches
+        self.has_own_tools = searches or _has_any(self._extra, _OWN_TOOLS)
+        self._is_open_ended = self.has_own_tools or _has_any(self._extra, _STORED_INPUT)
+        self.is_measured = self._is_open_ended
         self._go_on_from(request.memo.get(self._memo_key, _Counted()))
 
     def is_like(self, other: "InputSize") -> bool:
@@ -83,7 +90,13 @@ class InputSize:
 
     async def measure(self) -> None:
         """Ask the model for a count, or else look in the log for that of an earlier request."""
-        self.is_measured, request = True, self._request
+        async with self._measuring:  # each of a request's budgets asks
+            if not self.is_measured:
+                await self._measure()
+                self.is_measured = True
+
+    async def _measure(self) -> None:
+        request = self._request
         try:
             tokens = await request.model.count_tokens(request)
         except Exception:
@@ -91,7 +104,9 @@ class InputSize:
             tokens = None
         if tokens:
             margin = math.ceil(request.model.count_margin * max(tokens, SHORT_PROMPT))
-            extra = _bytes(str(self._extra)) if self._extra else 0  # a count may leave these out
+            extra = (
+                byte_length(str(self._extra)) if self._extra else 0
+            )  # a count may leave these out
             self.most = max(tokens, min(self.most, tokens + margin + extra))
             self.counted, self.is_exact = tokens, True
         elif not self.counted and (earlier := await _last_logged(self._ctx, request)):
@@ -112,7 +127,7 @@ class InputSize:
         else:  # it decides which of the model's old thoughts go back to it
             texts += filter(None, self._preamble)
             most += _hidden(messages) + (TOOL_TEMPLATE_TOKENS if request.tools else TEMPLATE_TOKENS)
-        most += sum(MARKS_TOKENS + _bytes(text) for text in texts)  # no token is under a byte
+        most += sum(MARKS_TOKENS + byte_length(text) for text in texts)
         if media or self._is_open_ended:
             # A listed window may be out of date, so it never overrules the length of the text.
             window = max(request.model.context_window or WINDOW_TOKENS, most)
@@ -143,10 +158,10 @@ def _preamble(request: Request | LoggedRequest, extra: dict[str, Any]) -> tuple[
     return request.system, str(extra or ""), *map(tool_text, request.tools)
 
 
-def _adds_input(fields: dict[str, Any]) -> bool:
+def _has_any(fields: dict[str, Any], names: tuple[str, ...]) -> bool:
     inner = fields.get("toolConfig")  # where Bedrock has its tools
-    return any(fields.get(name) not in (None, False, []) for name in _ADDS_INPUT) or (
-        isinstance(inner, dict) and _adds_input(inner)
+    return any(fields.get(name) not in (None, False, []) for name in names) or (
+        isinstance(inner, dict) and _has_any(inner, names)
     )
 
 
@@ -171,5 +186,12 @@ def _hidden(messages: Sequence[Message]) -> int:
     return sum(map(len, map(msgspec.json.encode, hidden)))
 
 
-def _bytes(text: str) -> int:
+def most_written(reply: Message) -> int:
+    """The most tokens in which a model can have written this."""
+    parts = _parts([reply])
+    return sum(byte_length(part) if isinstance(part, str) else IMAGE_TOKENS for part in parts)
+
+
+def byte_length(text: str) -> int:
+    """The most tokens that a text can have, since none is under a byte."""
     return len(text.encode(errors="replace"))

@@ -2,16 +2,30 @@
 
 import asyncio
 import math
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from hashlib import blake2b
+from typing import Any, cast
 
-from turnlog import Context, InvalidInput, InvalidSetup, Key, Middleware, Next, Reply, Request
+from turnlog import (
+    Context,
+    InvalidInput,
+    InvalidSetup,
+    Key,
+    LimitReached,
+    Middleware,
+    Model,
+    Next,
+    Reply,
+    Request,
+)
 from turnlog.harness.bounds import InputSize
-from turnlog.harness.capping import own_limit
+from turnlog.harness.capping import LONG_REPLY, send_capped, with_reasoning_limit
 from turnlog.harness.claim import Claim
 from turnlog.harness.ledger import Ledger
+from turnlog.harness.quote import Quote
 
 SETTLE_WAIT_SECONDS = 1.5  # after this the reply goes on, and settling is left to finish alone
 
@@ -32,10 +46,13 @@ class Budget(Middleware):
         per: `"session"`, `"user"`, or the name of a label, each of whose values has the budget.
         window: Only what was spent in the last so many seconds counts. By default, all does.
         name: The `stop_reason` of a turn that it ends.
+        tool_fees: The most, in dollars, that a provider's own tools, such as web search, add to one
+            request. Each request that offers them is charged it.
         lease_seconds: How long the reservation of a worker that has died stays.
 
     Raises:
-        InvalidSetup: From `run`, if the model has no known price or the session lacks the label.
+        InvalidSetup: From `run`, if the model has no known price, the session lacks the label, or
+            a request offers a provider's own tools and there are no `tool_fees`.
     """
 
     dollars: float
@@ -43,6 +60,7 @@ class Budget(Middleware):
     window: float | None = None
     _: KW_ONLY
     name: str = "dollar budget"
+    tool_fees: float | None = None
     lease_seconds: float = 15.0
     _tasks: set[asyncio.Task[None]] = field(
         default_factory=set, init=False, repr=False, compare=False
@@ -53,8 +71,9 @@ class Budget(Middleware):
     innermost = ("on_model_call",)
 
     def __post_init__(self) -> None:
-        if not (_is_number(self.dollars) and self.dollars >= 0):
-            raise InvalidInput(f"dollars must be a number such as 2.5, not {self.dollars!r:.80}.")
+        for option in ("dollars",) if self.tool_fees is None else ("dollars", "tool_fees"):
+            if not (_is_number(value := getattr(self, option)) and value >= 0):
+                raise InvalidInput(f"{option} must be a number such as 2.5, not {value!r:.80}.")
         for option in ("lease_seconds",) if self.window is None else ("lease_seconds", "window"):
             if not (_is_number(value := getattr(self, option)) and value > 0):
                 raise InvalidInput(
@@ -71,41 +90,49 @@ class Budget(Middleware):
     async def on_model_call(
         self, ctx: Context, request: Request, next: Next[Request, Reply]
     ) -> Reply | None:
-        key, enclosing = await self._key(ctx), _enclosing.get()
-        if ctx.replaying:  # an old turn is not to pay for what has been spent since
-            key = key._replace(part=f"replayed_{key.part}")
+        unsent = [each for each in _enclosing.get() if not each.meter.is_running]
         # Outer budgets may have claimed this very request, and have capped it.
-        twins = [each for each in enclosing if each.request.messages is request.messages]
-        limit = own_limit(twins[0].request if twins else request)
-        ledger, refuse = Ledger.at(ctx.store, key, self.window), partial(ctx.limit, self.name)
-        size = InputSize(ctx, request)
-        if twins and twins[-1].size.is_like(size):  # so that it is counted only once
-            size = twins[-1].size
-        claim = Claim(ledger, self.dollars, self.lease_seconds, request, size, limit, refuse)
-        same = [each for each in twins if each.is_held and each.ledger is ledger]
-        if claim.is_free or (same and same[0].dollars <= self.dollars):
+        twins = [each for each in unsent if each.request.messages is request.messages]
+        claim = await self._claim(ctx, request, twins)
+        same = [each for each in twins if each.is_held and each.ledger is claim.ledger]
+        if not claim.quote.most(None) or (same and same[0].dollars <= self.dollars):
             return await next(request)
         if same:  # one account counts it once, within the lower limit
             await same[0].release()
         self._tasks.add(task := asyncio.create_task(claim.keep()))
         task.add_done_callback(self._tasks.discard)
-        token = _enclosing.set((*enclosing, claim))
+        token, patience = _enclosing.set((*unsent, claim)), SETTLE_WAIT_SECONDS
         try:
             # A middleware that asks a model before it calls `next` must not wait for itself.
-            may_wait = all(each.is_sent or each in twins for each in enclosing)
-            if not await claim.try_to_reserve(may_wait=may_wait):
+            if not await claim.try_to_reserve(may_wait=unsent == twins):
                 await _wait_in_order(claim, twins)
             caps = (each.cap for each in (*twins, claim) if each.cap)
-            return await claim.send(min(caps, default=None), next)
+            metered = request.replace(model=cast(Model, _Metered(self, ctx, claim)))
+            return await _send(claim, metered, min(caps, default=None), next)
+        except asyncio.CancelledError:
+            patience = 0  # Stop does not wait for the provider's count
+            raise
         finally:
             _enclosing.reset(token)
             claim.over.set()
-            await asyncio.wait([task], timeout=SETTLE_WAIT_SECONDS)
+            await asyncio.wait([task], timeout=patience)
 
     async def aclose(self) -> None:
         loop = asyncio.get_running_loop()
         if tasks := [task for task in self._tasks.copy() if task.get_loop() is loop]:
             await asyncio.wait(tasks, timeout=SETTLE_WAIT_SECONDS)
+
+    async def _claim(self, ctx: Context, request: Request, twins: list[Claim]) -> Claim:
+        key = await self._key(ctx)
+        if ctx.replaying:  # an old turn is not to pay for what has been spent since
+            key = key._replace(part=f"replayed_{key.part}")
+        request = request.replace(settings=twins[0].request.settings) if twins else request
+        size = InputSize(ctx, request)
+        if twins and twins[-1].quote.size.is_like(size):  # so that it is counted only once
+            size = twins[-1].quote.size
+        ledger, refuse = Ledger.at(ctx.store, key, self.window), partial(ctx.limit, self.name)
+        quote = Quote(request, size, self.tool_fees)
+        return Claim(ledger, self.dollars, self.lease_seconds, request, quote, refuse)
 
     async def _key(self, ctx: Context) -> Key:
         part = "budget_" + _digest(self.name, self.per, float(self.window or 0))
@@ -122,6 +149,47 @@ class Budget(Middleware):
                 f"Pass labels={{{self.per!r}: ...}} to `run`, or `label` the session."
             )
         return value
+
+
+class _Metered:
+    """A claim's model. It ends the claim before the guards, which may need money, see the reply."""
+
+    def __init__(self, budget: Budget, ctx: Context, claim: Claim) -> None:
+        self._budget, self._ctx, self._claim = budget, ctx, claim
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._claim.request.model, name)
+
+    async def generate(self, request: Request, deltas: Any) -> Any:
+        claim = self._claim
+        request = request.replace(model=claim.request.model)
+        if claim.is_held and claim.meter.is_running:  # a middleware within the budget asks again
+            return await self._budget.on_model_call(
+                self._ctx, request, lambda again: again.model.generate(again, deltas)
+            )
+        try:
+            return await claim.meter.generate(request, deltas)
+        finally:
+            if claim.meter.is_running:
+                claim.over.set()
+
+
+async def _send(
+    claim: Claim, request: Request, cap: int | None, next: Next[Request, Reply]
+) -> Reply:
+    """Make the request, with this limit on its reply."""
+
+    async def send(request: Request) -> Reply:
+        return await next(with_reasoning_limit(request, claim.quote.billing.reasoning_field))
+
+    reply = await (send_capped(request, cap, send) if cap else send(request))
+    if reply and not claim.meter.is_running and (reply.model or reply.usage.total_tokens):
+        claim.meter.count(reply)  # a middleware has chosen another model
+    is_binding = cap and cap == claim.cap and cap < (request.settings.max_tokens or LONG_REPLY)
+    if reply and reply.finish == "length" and is_binding:
+        with suppress(LimitReached):  # the turn ends, with as much as was paid for
+            claim.refuse()
+    return reply
 
 
 async def _wait_in_order(claim: Claim, twins: list[Claim]) -> None:

@@ -39,6 +39,14 @@ def _limits_in(fields: dict[str, Any]) -> Iterator[int]:
             yield value or LONGEST_REPLY  # `None` takes any limit out of the request
 
 
+def with_reasoning_limit(request: Request, field: str) -> Request:
+    """The request, with no more reasoning than reply, if this field of `extra` can say so."""
+    if not (field and (limit := own_limit(request))):
+        return request
+    extra = request.settings.extra | {field: min(limit, LONG_REPLY)}
+    return request.replace(settings=request.settings.replace(extra=extra))
+
+
 async def send_capped(request: Request, cap: int, next: Next[Request, Reply]) -> Reply:
     """Send it with `cap` or less as its `max_tokens`, lowered while the provider refuses that."""
     cap = min(cap, request.settings.max_tokens or cap, _highest.get(request.model.id, cap))

@@ -21,7 +21,7 @@ MAX_RACES = 1000
 class Reservation(NamedTuple):
     """Dollars set aside for a request: what it costs if its worker dies, and at most."""
 
-    input: float
+    if_lost: float
     ceiling: float
     until: float
 
@@ -65,7 +65,7 @@ class Balance(msgspec.Struct):
         for each in self.reservations.values():
             if each.until <= lapsed_by:
                 end = self.counts_until(each.until)
-                spent[end] = spent.get(end, 0.0) + each.input
+                spent[end] = spent.get(end, 0.0) + each.if_lost
         return {end: dollars for end, dollars in spent.items() if not 0 < end <= now}
 
 

@@ -4,12 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from turnlog.errors import InvalidInput
-from turnlog.models.protocol import Deltas, Model, Reply, Request, Settings, ToolSpec
+from turnlog.models.protocol import Billing, Deltas, Model, Reply, Request, Settings, ToolSpec
 from turnlog.models.retry import Retry
 
 __all__ = [
     "Anthropic",
     "Bedrock",
+    "Billing",
     "Deltas",
     "Fallback",
     "Gemini",

@@ -14,6 +14,7 @@ def _always(**efforts: str) -> dict[str, Any]:
 _ANY = ".*"
 _NO_LEVELS: dict[str, Any] = {"thinks_when": ()}
 _MISTRAL = r"(open-)?(mi[sx]|minis|magis|devs|codes|pix|vox)tral"
+_OPEN_WEIGHTS = rf"q[wv]|deepseek|kimi|moonshot|glm|minimax|llama|gemma|{_MISTRAL}"
 _CLAUDE_MEDIA = ("image", "pdf", "in_results")
 
 # A pattern for the host, one for the start of the model's name, and the quirks. A name is read in
@@ -38,6 +39,10 @@ _TABLE: tuple[tuple[str, str, dict[str, Any]], ...] = (
     (_ANY, _MISTRAL, {"alternates": True, "call_id": r"[A-Za-z0-9]{9}"}),
     (_ANY, r"gemma", {"alternates": True}),
     (_ANY, r"deepseek-r1|qwq|(qwen|kimi).*-thinking|minimax-m2", {"opens_thought_when": LEVELS}),
+    (_ANY, rf"(chat)?gpt-[34]|{_OPEN_WEIGHTS}", {"hides_reasoning": False}),
+    (_ANY, r"grok-(?!.*non-reasoning|2|3(?!-mini))", {"overruns_when": LEVELS}),
+    (_ANY, r"grok-4\.3", {"overruns_when": (None, *EFFORTS)}),
+    (_ANY, r".*(-search|-deep-research|:online)|sonar|compound", {"searches": True}),
     # A server at an unknown address has OpenAI's row.
     (
         "vllm|openai",
@@ -59,8 +64,14 @@ _TABLE: tuple[tuple[str, str, dict[str, Any]], ...] = (
     ("dashscope.*", r"qwen3\.[5-9]|qwen3-\d|qwen[4-9]|glm|deepseek-v4", {"forces_when": ("off",)}),
     (
         "dashscope.*",
+        r"qwen(-|[12]|3-(max|coder|omni|vl-(plus|flash)))|.*-instruct|deepseek-v3",
+        {"overruns_when": EFFORTS},
+    ),
+    ("dashscope.*", r"qwq|qvq|deepseek|minimax", {"reasoning_field": ""}),
+    (
+        "dashscope.*",
         r"qwq|qvq|.*-thinking|deepseek-r1|qwen3\.8-max",
-        {"thinks_when": EFFORTS, "forces_when": ()},
+        {"thinks_when": EFFORTS, "forces_when": (), "overruns_when": LEVELS},
     ),
     # DashScope caches from 1,024 tokens on, and its other models refuse content in parts.
     (

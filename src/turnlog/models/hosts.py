@@ -7,13 +7,14 @@ from urllib.parse import urlsplit
 from msgspec import field
 
 from turnlog.errors import InvalidInput
-from turnlog.models.protocol import Settings
+from turnlog.models.protocol import Billing, Settings
 from turnlog.session.messages import Record
 
 EFFORTS = ("low", "medium", "high")
 LEVELS = (None, "off", *EFFORTS)
 THINKING_BUDGETS = {"low": 2048, "medium": 8192, "high": 24576}
 SAME_EFFORTS = {effort: effort for effort in EFFORTS}
+TOKENS_PER_SECOND = 500  # taken as the fastest that a hosted model writes
 
 Levels = tuple[str | None, ...]
 
@@ -47,6 +48,10 @@ class Host(Record, frozen=True, kw_only=True):
         choices: The forms of `tool_choice` that it understands.
         caches_from: The size of prompt, in bytes, from which cache markers are sent, if ever.
         truncates: It drops the start of a prompt that is too long, and does not say so.
+        hides_reasoning: It may bill for reasoning that it does not stream.
+        overruns_when: The levels at which it reasons, and the output limit does not cover that.
+        longest_reasoning: How many tokens that can be, unless `reasoning_field` has fewer.
+        searches: It searches the web unasked, for a fee.
     """
 
     name: str
@@ -78,6 +83,11 @@ class Host(Record, frozen=True, kw_only=True):
     choices: tuple[str, ...] = ("auto", "none", "required", "named")
     caches_from: int | None = None
     truncates: bool = False
+    hides_reasoning: bool = True
+    overruns_when: Levels = ()
+    longest_reasoning: int = 128_000
+    reasoning_field: str = ""
+    searches: bool = False
 
     def owns(self, url: str) -> bool:
         """Whether `url` is at one of this provider's own public addresses."""
@@ -100,6 +110,25 @@ class Host(Record, frozen=True, kw_only=True):
         """The choice of tool, unless it forces a call where none can be forced."""
         free = settings.tool_choice in ("auto", "none")
         return settings.tool_choice if free or settings.thinking in self.forces_when else None
+
+    def billing(self, settings: Settings) -> Billing:
+        """What it may bill for a request with these settings, besides input and `max_tokens`."""
+        billing = Billing(
+            tokens_per_second=TOKENS_PER_SECOND,
+            hides_reasoning=self.hides_reasoning,
+            searches=self.searches,
+        )
+        level = self.allowed(settings).thinking
+        fields = (self.thinking_fields(level) if level else {}) | settings.extra
+        if type(is_on := settings.extra.get("enable_thinking")) is bool:
+            level = "high" if is_on else "off"
+        if level not in self.overruns_when:
+            return billing
+        if type(own := fields.get(self.reasoning_field)) is int and own > 0:
+            return billing.replace(reasoning_tokens=own)
+        return billing.replace(
+            reasoning_tokens=self.longest_reasoning, reasoning_field=self.reasoning_field
+        )
 
     def thinking_fields(self, level: str) -> dict[str, Any]:
         """The fields that ask for a level of thinking."""
@@ -179,6 +208,9 @@ _DASHSCOPE = _chat(
     effort_field="",
     choices=("auto", "none", "named"),
     forces_when=(None, "off"),
+    overruns_when=(None, *EFFORTS),
+    longest_reasoning=262_144,
+    reasoning_field="thinking_budget",
     media=(*_IMAGES, "audio", "audio_url", *_VIDEO),
 )
 _MOONSHOT = _chat(

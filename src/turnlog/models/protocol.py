@@ -177,6 +177,26 @@ class Deltas:
         """
 
 
+class Billing(Record, frozen=True, kw_only=True):
+    """What a provider may bill that a reply's stream and its `max_tokens` do not show.
+
+    Attributes:
+        tokens_per_second: The fastest that the model writes, or 0 if that is unknown.
+        hides_reasoning: It may reason without streaming all of that.
+        reasoning_tokens: The most reasoning that it may add to `max_tokens`.
+        reasoning_field: The field of `Settings.extra` that a budget may set to limit those.
+        searches: It uses its provider's own tools, which have fees, without being given them.
+        is_scripted: No provider bills it, so text that is cut off is charged an estimate.
+    """
+
+    tokens_per_second: float = 0.0
+    hides_reasoning: bool = False
+    reasoning_tokens: int = 0
+    reasoning_field: str = ""
+    searches: bool = False
+    is_scripted: bool = False
+
+
 Send = Callable[[Request], Awaitable[Reply]]
 
 
@@ -261,6 +281,17 @@ class Model(ABC):
             The `input_tokens` that its reply would have, or `None` if the model cannot say.
         """
         return None
+
+    def billing(self, settings: Settings) -> Billing:
+        """Say what a `Budget` must allow for, besides a request's input and `max_tokens`.
+
+        Args:
+            settings: Those of the request.
+
+        Returns:
+            By default, that there is nothing.
+        """
+        return Billing()
 
     def cost(self, usage: Usage) -> float | None:
         """Price one request at today's rates.

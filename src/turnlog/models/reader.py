@@ -91,6 +91,7 @@ class Reader(ABC, Generic[E]):
     Attributes:
         finish: Why the model stopped, once it has said so.
         done: The protocol's last event has arrived.
+        is_cut_off: The provider had taken the request when its response broke off or stalled.
         advanced: The last events added to the reply, and were not only a sign of life.
         first_chunk: Seconds from the request to the first event.
         headers: Those of the response.
@@ -98,6 +99,7 @@ class Reader(ABC, Generic[E]):
     """
 
     decoder: msgspec.json.Decoder[E]
+    is_cut_off = False
 
     def __init__(self, model_id: str, tools: Sequence[ToolSpec], deltas: Deltas) -> None:
         self.parts: list[Part] = []

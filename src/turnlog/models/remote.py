@@ -15,7 +15,7 @@ from turnlog.models.counting import Counting
 from turnlog.models.endpoint import Access, Endpoint, Key, check_base_url
 from turnlog.models.families import for_model
 from turnlog.models.hosts import Host, find_host, host_at
-from turnlog.models.protocol import Deltas, Model, Reply, Request, Settings, ToolSpec
+from turnlog.models.protocol import Billing, Deltas, Model, Reply, Request, Settings, ToolSpec
 from turnlog.models.reader import Reader
 from turnlog.models.refusals import Refusal, refusal_in
 from turnlog.models.retry import Retry
@@ -159,8 +159,8 @@ class RemoteModel(Model, Generic[T]):
             await self._transport.stream(body, reader)
             return reader.reply()
         except (ModelError, asyncio.CancelledError) as error:
-            if (usage := reader.usage()).total_tokens or reader.parts:  # the provider bills these
-                vars(error)["usage"] = usage
+            if (usage := reader.usage()).total_tokens or reader.parts or reader.is_cut_off:
+                vars(error)["usage"] = usage  # the provider bills for it
             raise
 
     async def count_tokens(self, request: Request) -> int | None:
@@ -179,6 +179,17 @@ class RemoteModel(Model, Generic[T]):
         if self._counter is None:
             self._counter = self._transport_to(counting.path, Accept="application/json")
         return await counting.ask(self._counter, body)
+
+    def billing(self, settings: Settings) -> Billing:
+        """Say what a `Budget` must allow for, by the tables of hosts and of families.
+
+        Args:
+            settings: Those of the request.
+
+        Returns:
+            What the provider may bill besides the input and `max_tokens`.
+        """
+        return self._host.billing(self.settings | settings)
 
     def check(self, messages: Sequence[Message]) -> None:
         """Refuse media that this protocol or host has no way to take.

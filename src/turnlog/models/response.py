@@ -72,6 +72,8 @@ class Response:
             self._read_head()
         if self._status not in (0, 200):  # that says what kind of error it is, even if cut off
             raise self._http_failure()
+        is_taken = self._has_events or (self._status == 200 and broken is not None)
+        self._reader.is_cut_off = is_taken or isinstance(broken, TimeoutError)
         if isinstance(broken, TransferError):
             raise ModelError(str(broken), retryable=broken.retryable)
         if broken:

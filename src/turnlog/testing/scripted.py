@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from turnlog.models.protocol import Deltas, Model, Reply, Request
+from turnlog.models.protocol import Billing, Deltas, Model, Reply, Request, Settings
 from turnlog.models.retry import Retry
 from turnlog.session.messages import Block, Message, Text, Thinking, ToolCall, Usage
 from turnlog.session.prompts import result_text
@@ -101,6 +101,9 @@ class ScriptedModel(Model):
         if callable(line) or type(self).generate is not ScriptedModel.generate:
             return None  # that code may report any usage
         return _usage(request, line if isinstance(line, Reply) else Reply(())).input_tokens
+
+    def billing(self, settings: Settings) -> Billing:
+        return Billing(is_scripted=True)
 
 
 def _usage(request: Request, reply: Reply) -> Usage:
