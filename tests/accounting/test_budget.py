@@ -371,6 +371,10 @@ async def test_a_small_budget_pays_for_many_short_replies_and_a_large_one_sets_n
     assert agent.model.requests[0].settings.max_tokens is None
 
 
+async def test_a_reply_as_long_as_qwens_longest_cannot_pass_it():
+    assert (await agent_with(talker(131_072), Budget(1.3)).run("Hi")).usage.cost <= 1.3
+
+
 async def test_a_limit_above_the_models_own_is_lowered_once():
     agent = agent_with(talker(50, longest=8192, id="own:brief"), Budget(1))
     assert await completed(agent, 2, **S) == 2

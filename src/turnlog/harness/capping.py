@@ -6,7 +6,7 @@ from typing import Any
 
 from turnlog import ModelError, Next, Reply, Request, Settings
 
-LONGEST_REPLY = 128_000  # tokens that a request with no limit is taken to be able to get
+LONGEST_REPLY = 131_072  # tokens that a request with no limit is taken to be able to get
 LONG_REPLY = 32_000  # the highest cap, since providers count it against their rate limits
 SAFE_REPLY = 4096  # a refusal of a lower cap is not about its size
 SHORTEST_REPLY = 16  # OpenAI takes no lower limit
