@@ -28,6 +28,7 @@ from turnlog.harness.ledger import Ledger
 from turnlog.harness.quote import Quote
 
 SETTLE_WAIT_SECONDS = 1.5  # after this the reply goes on, and settling is left to finish alone
+STOP_WAIT_SECONDS = 0.1  # the same after a cancel, which is not to wait for the provider's count
 
 # The claims of the requests that the running code is within, the outermost first.
 _enclosing: ContextVar[tuple[Claim, ...]] = ContextVar("enclosing", default=())
@@ -110,7 +111,7 @@ class Budget(Middleware):
             metered = request.replace(model=cast(Model, _Metered(self, ctx, claim)))
             return await _send(claim, metered, min(caps, default=None), next)
         except asyncio.CancelledError:
-            patience = 0  # Stop does not wait for the provider's count
+            patience = STOP_WAIT_SECONDS
             raise
         finally:
             _enclosing.reset(token)
