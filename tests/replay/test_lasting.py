@@ -4,9 +4,9 @@ import asyncio
 
 import pytest
 
-from tests.kit import Gate, S, Shop, agent_of
+from tests.kit import Gate, S, Shop, agent_of, statuses
 from tests.replay.test_replay import LOOKUP, REFUND, assert_repeats, differences, prompts
-from turnlog import Approve, Context, Key, OutcomeUnknown, Provide, tool
+from turnlog import Approve, Context, Key, NotDone, OutcomeUnknown, Provide, tool
 from turnlog.harness import Permissions
 from turnlog.testing import call, replay
 
@@ -134,3 +134,66 @@ async def test_no_reconcile_runs_and_holds_last_as_long_as_they_did():
     await old.run("Once more", **S)
     await assert_repeats(old, *script, tools=[pay])
     assert set(asked) == {False} and "it was paid" in str(prompts(old)[-1])
+
+
+@pytest.mark.parametrize(
+    ("options", "is_approved_first"),
+    [
+        ({}, False),
+        ({"background": True}, False),
+        ({"approval": True}, False),
+        ({"approval": True}, True),
+    ],
+)
+async def test_a_call_that_a_background_sub_agent_held_back_is_held_again(
+    options, is_approved_first
+):
+    async def pay() -> str:
+        raise OutcomeUnknown("no reply")
+
+    def desk(**options):
+        script = starting.line(call("pay")), working.line("Done")
+        clerk = agent_of(*script, name="clerk", description="Pays.", tools=[pay])
+        tools = [tool(pay, **options), clerk.as_tool(background=True)]
+        return agent_of(call("clerk", task="Pay"), "Sent", call("pay"), then="Done", tools=tools)
+
+    starting, working = Gate(), Gate()
+    async with desk(**options) as old:
+        await old.run("Have it paid", **S)
+        waits = (await old.run("Pay", **S)).pending if is_approved_first else ()
+        starting.opened.set()
+        await working.reached.wait()
+        await old.run(Approve(waits[0].id) if waits else "Pay", **S)
+        working.opened.set()
+    assert ("pay", "skipped") in await statuses(old)
+    assert (await replay(new := desk(**options), old)).counts["same"] == 3
+    assert prompts(new) == prompts(old)
+    assert (await replay(desk(**options, idempotent=True), old)).counts["same"] == 2
+
+
+async def test_a_call_runs_again_that_a_background_sub_agent_found_not_to_have_happened(shop):
+    def look(ctx, args):
+        raise NotDone if shop.ran and not working.reached.is_set() else ConnectionError
+
+    @tool(reconcile=look)
+    async def pay() -> str:
+        if not shop.ran:
+            raise OutcomeUnknown("no reply")
+        return "paid"
+
+    def desk():
+        script = call("pay"), REFUND, working.line("Done")
+        clerk = agent_of(*script, name="clerk", description="Pays.", tools=[pay, shop.refund])
+        script = call("clerk", task="Pay"), "Sent", call("pay")
+        return agent_of(*script, then="Done", tools=[pay, clerk.as_tool(background=True)])
+
+    working = Gate()
+    async with desk() as old:
+        await old.run("Have it paid", **S)
+    async with old:
+        await old.run(Approve((await old.pending("s"))[0].id), **S)
+        await working.reached.wait()
+        await old.run("Pay", **S)
+        working.opened.set()
+    assert ("pay", "ok") in await statuses(old)
+    assert (await replay(desk(), old)).counts["same"] == 3

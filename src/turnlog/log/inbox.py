@@ -13,7 +13,7 @@ from turnlog.session.entries import Fetched
 from turnlog.session.messages import new_id
 from turnlog.session.text import to_json
 from turnlog.stores.pages import read_range
-from turnlog.stores.protocol import INBOX, Batch, Key, Store
+from turnlog.stores.protocol import INBOX, Batch, Key, Page, Store
 
 MAX_RACES = 1000
 
@@ -79,10 +79,18 @@ async def read(journal: Journal) -> list[Posted]:
     start = fetched(journal.log)
     page = await read_range(journal.store, journal.key.sibling(INBOX), start, PAGE)
     journal.inbox_version = page.version
+    return _commands(page, journal.key.session)
+
+
+async def posted(store: Store, key: Key, after: int) -> list[Posted]:
+    """All commands past this place in a session's inbox, for one who is not its writer."""
+    return _commands(await read_range(store, key.sibling(INBOX), after, 2**31), key.session)
+
+
+def _commands(page: Page, session: str) -> list[Posted]:
     try:
         return list(map(_decode, page.entries))
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        session = journal.key.session
         raise UnreadableLog(f"The inbox of session {session!r} cannot be read: {error}") from error
 
 

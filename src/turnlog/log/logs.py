@@ -36,6 +36,7 @@ class Logs:
     Attributes:
         logged_result: Set for the scratch logs of a replay, where it gives each call its result.
             No run on them reaches a tool's body or its `reconcile`, or begins a background job.
+        logged_hold: Set with it. Says why the log has the call of this id held back, if it has.
     """
 
     store: Store
@@ -45,6 +46,7 @@ class Logs:
     listeners: Sequence[Callable[[Event], object]] = ()
     before_write: "Callable[[Logs], Awaitable[None]] | None" = None
     logged_result: Callable[[Context[Any]], ToolResult] | None = None
+    logged_hold: Callable[[str], str | None] | None = None
     cache: Cache = field(default_factory=Cache, init=False)
     memo: dict[Any, Any] = field(default_factory=dict, init=False)
     scope: LabelScope | None = field(default=None, init=False)

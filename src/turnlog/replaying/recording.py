@@ -225,8 +225,11 @@ def _copy(state: State) -> State:
     """The state with nothing owed: the log says when each timer, result and queued message came.
 
     Messages never change, so they are shared. What only tells repeats from news is left out.
+    An open sub-agent may know better of its unknown calls, so the log says what those held back.
     """
     idle = replace(state, timers={}, background={}, backlog=[], woken=False, next_setup=None)
     copy = deepcopy(replace(idle, messages=[], keys={}, answers={}, ends={}, prompts={}))
     copy.messages = state.messages.copy()
+    for id in filter(state.holder_of, state.unresolved):
+        copy.unresolved[id] = state.unresolved[id].replace(held=False)
     return copy

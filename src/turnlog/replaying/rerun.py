@@ -13,6 +13,7 @@ from turnlog.replaying.recording import RecordedCall, Recording
 from turnlog.replaying.scratch import LOG_ID, Scratch, ScratchLogs, StoredSession
 from turnlog.runtime import setup
 from turnlog.runtime.config import AgentConfig, RunRequest
+from turnlog.runtime.holds import was_held_back
 from turnlog.runtime.middleware import Inputs
 from turnlog.runtime.turn import TurnRunner
 from turnlog.runtime.writer import writing
@@ -63,9 +64,8 @@ class Rerun:
         self._labels = recording.labels.copy()
         self._written_at: dict[str, int] = {}  # for each name in `ctx.state`, a place in the turn
         self._store = Scratch(source, recording.position, self._committed)
-        self._logs = ScratchLogs(
-            self._store, LEASE_SECONDS, 0, 0, logged_result=self._logged_result
-        )
+        self._logs = logs = ScratchLogs(self._store, LEASE_SECONDS, 0, 0)
+        logs.logged_result, logs.logged_hold = self._logged_result, self._logged_hold
         if recording.position:
             last = digest(source.entries[recording.position - 1])
             self._logs.cache.put(self._key, Folded(LOG_ID, recording.past(), last=last))
@@ -205,6 +205,13 @@ class Rerun:
             raise Suspend
         self._served.add(ctx.call_id or "")
         return logged.result
+
+    def _logged_hold(self, id: str) -> str | None:
+        """Background work does not run here, so only the log knows which calls it held back."""
+        logged = self._open.get(id)
+        if logged and logged.result and was_held_back(logged.result) and not self._answers[logged]:
+            return logged.result.reason
+        return None
 
     def _repeat_effects(self, ctx: Context[Any], logged: RecordedCall) -> None:
         for place, effect in logged.effects:

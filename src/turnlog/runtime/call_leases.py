@@ -1,11 +1,12 @@
 """The lease of a call whose body runs outside any turn. It shows that the body still runs."""
 
 from turnlog.errors import SessionBusy
-from turnlog.log.lease import Lease, is_held_here
+from turnlog.log.lease import RETRY_SECONDS, Lease, is_held_here
 from turnlog.log.logs import Logs
 from turnlog.stores.protocol import Key
 
 _USER = "\0call"  # calls' ids are unique across users
+_ASKER = "asker"  # one owner for all who only ask, so that none takes another for a worker
 
 # The calls whose bodies run on in this process, with the leases that are kept for them so far.
 lingering: dict[str, list[Lease]] = {}
@@ -39,7 +40,8 @@ def runs_here(logs: Logs, call_id: str) -> bool:
 
 async def is_running(logs: Logs, call_id: str) -> bool:
     """Whether a live worker, in any process, still runs the call's body."""
-    if runs_here(logs, call_id) or not (lease := await acquire(logs, call_id, 0)):
+    store, key = logs.unscoped.store, Key(_USER, call_id)
+    if runs_here(logs, call_id) or not await store.lease(key, _ASKER, RETRY_SECONDS):
         return True
-    await lease.release()
+    await store.renew(key, _ASKER, 0)
     return False

@@ -1,68 +1,115 @@
 """A call that may have happened is not made again, by any agent in the session."""
 
-from collections.abc import Collection, Iterator, Sequence
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from turnlog.errors import SessionBusy, UnknownSession
+from turnlog.log import inbox
+from turnlog.log.cache import Folded
+from turnlog.log.journal import Journal
+from turnlog.log.lease import RETRY_SECONDS
 from turnlog.runtime.call_leases import is_running
 from turnlog.runtime.scope import Scope
 from turnlog.runtime.subagent import Subagent
 from turnlog.runtime.writer import writing
 from turnlog.session.calls import twins_of
+from turnlog.session.commands import Report
+from turnlog.session.entries import Settled
+from turnlog.session.messages import ToolResult
 from turnlog.session.state import Call, State
+from turnlog.session.steps import CRASH, cut_off
 from turnlog.tools.signals import ToolError
 from turnlog.tools.tool import Tool
 
-_IN_THIS_TURN = "the same call was cut off, and may have happened"
+_HELD = "the same call was cut off"
+_IN_THIS_TURN = f"{_HELD}, and may have happened"
 _UNTIL_RESOLVED = (
-    "the same call was cut off earlier and may have happened, so it is held until an operator "
+    f"{_HELD} earlier and may have happened, so it is held until an operator "
     "resolves it. (If this tool only looks things up, its developer can mark it idempotent=True.)"
 )
 
 
-class Doubt(NamedTuple):
-    """A call that may have happened, and what the model is told if it makes the same one."""
+class Attempt(NamedTuple):
+    """A call that is about to begin, with its validated arguments."""
 
-    name: str
-    args: Any
-    why: str
-
-
-def may_be_held(tool: Tool | None) -> bool:
-    """Whether to repeat a call of this tool could do harm."""
-    return tool is not None and (not tool.idempotent or isinstance(tool, Subagent))
+    id: str
+    tool: Tool
+    args: dict[str, Any]
 
 
-def held_back(doubts: Sequence[Doubt], tool: Tool, args: dict[str, Any]) -> str | None:
-    """Why a call with these validated arguments may not run, if it may not."""
-    for name, twin, why in doubts if may_be_held(tool) else ():
-        with suppress(ToolError):
-            if name == tool.name and twin is not None and tool.validate(twin) == args:
-                return why
-    return None
+LastCheck = Callable[[Attempt], Awaitable[str | None]]
 
 
-async def doubts_about(scope: Scope, names: Collection[str]) -> list[Doubt]:
-    """The calls of these tools that were cut off anywhere in the scope's session.
+def was_held_back(result: ToolResult) -> bool:
+    """Whether this is the result of a call that a hold kept from running."""
+    return result.status == "skipped" and (result.reason or "").startswith(_HELD)
 
-    A sub-agent's are in its own log until it waits or ends, so those at work are looked into.
+
+async def held_back(scope: Scope, journal: Journal, attempts: Sequence[Attempt]) -> dict[str, str]:
+    """By their ids, the attempts that would repeat a call that was cut off, and what to say."""
+    risky = [a for a in attempts if not a.tool.idempotent or isinstance(a.tool, Subagent)]
+    held = await journal.insist(partial(_search, scope, risky)) if risky else {}
+    if logged_hold := scope.logs.logged_hold:
+        held |= {each.id: why for each in risky if (why := logged_hold(each.id))}
+    return held
+
+
+async def last_check(scope: Scope, journal: Journal, attempt: Attempt) -> str | None:
+    """Why a call may not begin after all: its middleware and gates may have taken their time."""
+    state, turn = scope.state, scope.state.turn
+    has_news = scope.parent or state.background or state.unresolved or turn.cut_off
+    if scope.logs.logged_hold or not (has_news or any(call.child for call in turn.calls.values())):
+        return None  # a replay's calls end at once, so it would hold more than the log did
+    return (await held_back(scope, journal, [attempt])).get(attempt.id)
+
+
+async def report_lost(journal: Journal) -> None:
+    """Tell background sub-agents of the calls that a new writer finds cut off, before it recovers.
+
+    They cannot tell its lease from that of the dead worker. No writer takes such a report.
     """
-    if not names:
-        return []
-    search = _Search(scope, names)
-    await search.through(await _session_of(scope.root), None, set())
-    return [doubt for doubt in search.found if doubt.name in names]
+    state, log_id = journal.state, journal.log.log_id
+    lost = [call for call in state.turn.open_calls if call.phase == "started"]
+    if lost and any(call.child for call in state.background.values()):
+        reports = (Report(log_id, c.id, c.epoch, c.moves, [cut_off(c, CRASH)]) for c in lost)
+        await inbox.post(journal.store, journal.key, *reports)
+
+
+async def _search(scope: Scope, attempts: Sequence[Attempt]) -> dict[str, str]:
+    """While it asks about a twin that seems to run, that one may be settled. So it looks again."""
+    held = await (first := _Search(scope, attempts)).run()
+    if first.has_asked and len(held) < len(attempts):
+        held |= await _Search(scope, attempts).run()
+    return held
 
 
 class _Search:
-    def __init__(self, scope: Scope, names: Collection[str]) -> None:
-        self.found: list[Doubt] = []
-        self._root, self._names = scope.root, names
+    """Looks for the attempts' twins wherever the session may have a call that was cut off.
+
+    That is its log; its inbox, until the writer takes a report; and the logs of the sub-agents that
+    are at work, until they wait or end.
+    """
+
+    has_asked = False
+    _session: Folded
+
+    def __init__(self, scope: Scope, attempts: Sequence[Attempt]) -> None:
+        self._root, self._attempts = scope.root, attempts
+        self._tools = {each.tool.name: each.tool for each in attempts}
         self._live = scope.root.control.subagents
         self._lineage = {each.key.part for each in scope.lineage()}
+        self._held: dict[str, str] = {}
+        self._reported: dict[int, set[tuple[str, int]]] = {}
 
-    async def through(
+    async def run(self) -> dict[str, str]:
+        self._session = await self._read_session()
+        await self._through(self._session.state, None, set())
+        return self._held
+
+    async def _through(
         self, state: State, top: Call | None, resolved: set[str], part: str = ""
     ) -> None:
         """Search a log that lies under the session's call `top`, and those under it.
@@ -74,23 +121,52 @@ class _Search:
         ]
         at_work = [c for c in calls if c.child and (c.phase != "child" or c.unresolved is None)]
         known = {id for call in at_work for id in call.unresolved or ()}  # their logs know better
-        self.found += _settled(state, known if part in self._lineage else known | resolved)
+        for name, args, why in _settled(
+            state, known if part in self._lineage else known | resolved
+        ):
+            self._held = dict.fromkeys(self._repeats(name, args), why) | self._held
         for call in calls:
-            name = call.request.name
-            is_risky = name in self._names and call.start and call.start.hold
-            if is_risky and not call.may_restart and await self._is_lost(call, top or call, part):
-                twins = (call.request.args, call.ran_with)
-                self.found += [Doubt(name, args, _IN_THIS_TURN) for args in twins]
+            repeats = self._repeats(call.request.name, call.request.args, call.ran_with)
+            if repeats and await self._is_cut_off(call, top or call, part):
+                self._held = dict.fromkeys(repeats, _IN_THIS_TURN) | self._held
         for call in at_work:
             await self._below(call.id, top or call, resolved | call.resolutions.keys())
 
     async def _below(self, id: str, top: Call, resolved: set[str]) -> None:
         if id in self._live:
-            await self.through(self._live[id], top, resolved, id)
+            await self._through(self._live[id], top, resolved, id)
             return
         with suppress(UnknownSession):
             async with self._root.logs.reading(self._root.key.sibling(id)) as log:
-                await self.through(self._live.get(id, log.state), top, resolved, id)
+                await self._through(self._live.get(id, log.state), top, resolved, id)
+
+    def _repeats(self, name: str, *twins: Any) -> list[str]:
+        """The ids of the attempts that call this tool with any of these arguments."""
+        valid = []
+        for args in twins if name in self._tools else ():
+            with suppress(ToolError):
+                valid += [] if args is None else [self._tools[name].validate(args)]
+        return [a.id for a in self._attempts if a.tool.name == name and a.args in valid]
+
+    async def _is_cut_off(self, call: Call, top: Call, part: str) -> bool:
+        """Whether a call that the log shows as open has been cut off."""
+        if not (call.start and call.start.hold):
+            return False
+        if call.origin and await self._is_reported(call, inbox.fetched(self._session)):
+            return True
+        return not call.may_restart and await self._is_lost(call, top, part)
+
+    async def _is_reported(self, call: Call, after: int) -> bool:
+        """Whether the inbox says, past this place, that the call's outcome is unknown."""
+        self.has_asked, move = True, (call.id, call.moves)
+        if after not in self._reported:
+            self._reported[after] = {
+                (each.id, each.moves)
+                for each in await inbox.posted(self._root.logs.store, self._root.key, after)
+                if isinstance(each, Report) and isinstance(last := each.entries[-1], Settled)
+                if last.result.status == "unknown"
+            }
+        return move in self._reported[after]
 
     async def _is_lost(self, call: Call, top: Call, part: str) -> bool:
         """Whether a crash has cut the call off, and no recovery has settled it yet."""
@@ -99,37 +175,37 @@ class _Search:
         is_ours = top.id in self._live if self._root.control.link else not top.origin
         if is_ours:
             return bool(part) and part not in self._live
-        if call.start and top.start and call.start.at < top.start.at:  # its recovery has begun
-            return True
-        return await self._has_no_worker(top)
+        has_restarted = call.start and top.start and call.start.at < top.start.at
+        return bool(has_restarted) or top.phase == "orphaned" or await self._has_no_worker(top)
 
     async def _has_no_worker(self, call: Call) -> bool:
         """A worker also lets go of its lease when it is done, so the log is asked afterwards."""
         logs, key, moves = self._root.logs, self._root.key, call.moves
-        if not call.origin:
-            with suppress(SessionBusy):
-                async with writing(logs, key, wait=False) as writer:
-                    return _is_still_at(writer.state.call(call.id), moves)
-            return False
-        if await is_running(logs, call.id):
-            return False
-        return _is_still_at((await _session_of(self._root)).call(call.id), moves)
+        self.has_asked = True
+        if call.origin:
+            is_free = not await is_running(logs, call.id)
+            return is_free and _is_still_at((await self._read_session()).state.call(call.id), moves)
+        with suppress(SessionBusy):
+            async with writing(logs, key, wait=False) as writer:
+                return _is_still_at(writer.state.call(call.id), moves)
+        await asyncio.sleep(RETRY_SECONDS)  # for any other writer to let go, or to `report_lost`
+        return await self._is_reported(call, 0)
+
+    async def _read_session(self) -> Folded:
+        root = self._root
+        return await link.read() if (link := root.control.link) else Folded(root.log_id, root.state)
 
 
 def _is_still_at(call: Call | None, moves: int) -> bool:
     return call is not None and call.phase in ("started", "orphaned") and call.moves == moves
 
 
-async def _session_of(root: Scope) -> State:
-    return (await root.control.link.read()).state if root.control.link else root.state
-
-
-def _settled(state: State, but: set[str]) -> Iterator[Doubt]:
-    """The calls that ended `unknown` in a log, but for those with these ids."""
+def _settled(state: State, but: set[str]) -> Iterator[tuple[str, Any, str]]:
+    """The calls that ended `unknown` in a log, but for these ids: name, arguments, what to say."""
     cleared = []
     for call in state.unresolved.values():
         if call.id in but:
             cleared += twins_of(call)
         elif call.held:
-            yield from (Doubt(*twin, _UNTIL_RESOLVED) for twin in twins_of(call))
-    yield from (Doubt(*twin, _IN_THIS_TURN) for twin in state.turn.cut_off if twin not in cleared)
+            yield from ((*twin, _UNTIL_RESOLVED) for twin in twins_of(call))
+    yield from ((*twin, _IN_THIS_TURN) for twin in state.turn.cut_off if twin not in cleared)

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from turnlog.errors import Conflict, InvalidInput, StoreError
 from turnlog.log.cache import Folded
@@ -11,7 +11,7 @@ from turnlog.log.lease import Lease
 from turnlog.loops import finish_before_exit
 from turnlog.runtime import call_leases
 from turnlog.runtime.booking import Booking
-from turnlog.runtime.holds import Doubt
+from turnlog.runtime.holds import LastCheck
 from turnlog.runtime.lingering import outlast, report_late, state_around
 from turnlog.runtime.link import Link
 from turnlog.runtime.reconciling import Finder
@@ -49,12 +49,12 @@ class Job(Control):
         lease: Lease,
         now: Callable[[], float],
         wake: Callable[[], object],
-        doubts: Sequence[Doubt],
+        last_check: LastCheck,
     ) -> None:
         super().__init__(state := state_around(scope.state, call))
         self._scope, self._call = scope.detached(state, self), state.turn.calls[call.id]
         self._lease, self._now, self._wake = lease, now, wake
-        self.link, self._doubts = Link.to(scope.logs, scope.key), doubts
+        self.link, self._last_check = Link.to(scope.logs, scope.key), last_check
         self._added: list[e.Entry] = []
         self._is_telling = False
         self._bookings: set[asyncio.Task[None]] = set()
@@ -132,8 +132,8 @@ class Job(Control):
         if call.phase == "orphaned" and (found := await self._after_a_crash()):
             return [found]
         runner = ToolCallRunner(scope, call)
-        runner.prepare(self._doubts)
-        if (outcome := await runner.run()) is None:
+        runner.prepare()
+        if (outcome := await runner.run(self._last_check)) is None:
             return []
         if call.child and self.first.done() and type(outcome) is e.Settled and not runner.has_child:
             outcome = with_account(outcome, await self._end_child())

@@ -1,6 +1,6 @@
 """A run's dealings with background calls: sending one off, and taking over others."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from copy import copy
 from functools import partial
 
@@ -11,7 +11,7 @@ from turnlog.runtime import call_leases, setup
 from turnlog.runtime.config import AgentConfig, RunRequest
 from turnlog.runtime.context import RunContext
 from turnlog.runtime.equipment import open_tools, put_in_charge
-from turnlog.runtime.holds import Doubt, doubts_about
+from turnlog.runtime.holds import last_check
 from turnlog.runtime.job import Job
 from turnlog.runtime.scope import Scope
 from turnlog.runtime.supervisor import Supervisor
@@ -76,44 +76,42 @@ class Jobs:
         """Begin the calls whose waits are over, and take over those whose workers have died."""
         writer, logs = self._writer, self._scope.logs
         calls = [] if logs.logged_result else writer.state.running_in_background
-        doubts = await doubts_about(self._scope, {c.request.name for c in calls if not c.start})
         for call in calls:
-            if call.phase == "started" and call_leases.runs_here(logs, call.id):
+            if call.phase == "started":
+                await self._orphan_if_lost(call)
+            if call.phase not in ("ready", "orphaned") or call.id in call_leases.lingering:
                 continue
-            patience = HANDOVER_SECONDS if call.phase == "ready" else 0
-            if call.id in call_leases.lingering or not (
-                lease := await call_leases.acquire(logs, call.id, patience)
-            ):
+            if not (lease := await call_leases.acquire(logs, call.id, HANDOVER_SECONDS)):
                 continue
             try:
-                is_begun = await self._take_over(call, lease, doubts)
+                is_begun = await self._take_over(call, lease)
             except BaseException:
                 await lease.release()
                 raise
             if not is_begun:
                 await lease.release()
 
-    async def _take_over(self, call: Call, lease: Lease, doubts: Sequence[Doubt]) -> bool:
-        writer = self._writer
-        if call.phase == "started":
-            await writer.apply_inbox()  # its worker may have reported just before it let go
-        if call.id not in writer.state.background or not call.is_busy:
-            return False
-        if call.phase == "started":
-            writer.journal.stage(Orphaned(call.id))
+    async def _orphan_if_lost(self, call: Call) -> None:
+        """This is stored before the call's lease is taken, which a hold reads as a live worker."""
+        if not await call_leases.is_running(self._scope.logs, call.id):
+            await self._writer.apply_inbox()  # its worker may have reported just before it let go
+            if call.phase == "started":
+                self._writer.journal.stage(Orphaned(call.id))
+                await self._writer.commit()
+
+    async def _take_over(self, call: Call, lease: Lease) -> bool:
         scope, lacking = await self.scope_of(call)
         if lacking:
-            await writer.write([closed(call, setup.stop_for(lacking))])
+            await self._writer.write([closed(call, setup.stop_for(lacking))])
             return False
-        await self._stage(*await self._begin(scope, call, lease, doubts))
+        await self._stage(*await self._begin(scope, call, lease))
         return True
 
-    async def _begin(
-        self, scope: Scope, call: Call, lease: Lease, doubts: Sequence[Doubt] = ()
-    ) -> tuple[Job, list[Entry]]:
+    async def _begin(self, scope: Scope, call: Call, lease: Lease) -> tuple[Job, list[Entry]]:
         wake = partial(self._follow_up, scope.lead, scope.logs, scope.key, scope.request)
         self._supervisor.stage_values()
-        job = Job(scope, call, lease, self._writer.journal.log.now, wake, doubts)
+        journal = self._writer.journal
+        job = Job(scope, call, lease, journal.log.now, wake, partial(last_check, scope, journal))
         try:
             return job, await job.first
         except BaseException:

@@ -1,15 +1,14 @@
 """The loop: do what `next_step` says, until it says to finish."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from copy import deepcopy
-from functools import partial
 from typing import Any, assert_never
 
 from turnlog.errors import InvalidInput
 from turnlog.runtime.context import RunContext
 from turnlog.runtime.equipment import equip
-from turnlog.runtime.holds import Doubt, doubts_about, may_be_held
+from turnlog.runtime.holds import Attempt, held_back, last_check
 from turnlog.runtime.jobs import Jobs
 from turnlog.runtime.lingering import outlast, report_late
 from turnlog.runtime.model_step import ModelStep
@@ -25,8 +24,6 @@ from turnlog.session.messages import ToolResult
 from turnlog.session.state import Call
 from turnlog.session.steps import TAKEN_OVER
 from turnlog.tools.tool import resolved
-
-_NO_DOUBTS: Sequence[Doubt] = ()
 
 
 class Loop:
@@ -108,17 +105,17 @@ class Loop:
     async def _run_calls(self, calls: list[Call]) -> None:
         """With no middleware in between, a reply and the starts of its calls share one append."""
         supervisor, journal, scope = self._supervisor, self._writer.journal, self._scope
-        state, doubts = scope.state, _NO_DOUBTS
-        may_have_news = state.background and state.running_in_background  # of one that is cut off
-        if (scope.hooks.acting or may_have_news) and not await supervisor.commit():
+        state, turn, is_replay = scope.state, scope.state.turn, scope.logs.logged_hold
+        if (scope.hooks.acting or is_replay) and not await supervisor.commit():
             return
-        turn = state.turn
-        if scope.parent or state.background or state.unresolved or turn.cut_off or turn.crashes:
-            doubts = await self._doubts_about(calls)
+        runners = [ToolCallRunner(scope, call) for call in calls]
+        begin_at_once = False not in [runner.prepare() for runner in runners]
+        has_doubts = state.background or state.unresolved or turn.cut_off or turn.crashes
+        if has_doubts or scope.parent or is_replay:
+            begin_at_once &= not await self._hold_back(runners)
             if supervisor.halted:
                 return
-        runners = [ToolCallRunner(scope, call) for call in calls]
-        if False not in [runner.prepare(doubts) for runner in runners]:
+        if begin_at_once:
             journal.stage_all([runner.started() for runner in runners])
             await supervisor.commit(busy=True)
         if not supervisor.halted:
@@ -127,16 +124,23 @@ class Loop:
             if runner.task:
                 outlast(self._scope, runner.call, runner.task)
 
-    async def _doubts_about(self, calls: list[Call]) -> list[Doubt]:
-        tools, new = self._scope.toolbox.tools, (c.request.name for c in calls if not c.start)
-        names = {name for name in new if may_be_held(tools.get(name))}
-        return await self._writer.journal.insist(partial(doubts_about, self._scope, names))
+    async def _hold_back(self, runners: list[ToolCallRunner]) -> bool:
+        """Skip the calls that would repeat one that was cut off. Returns whether there are any."""
+        attempts = [attempt for runner in runners if (attempt := runner.attempt)]
+        held = await held_back(self._scope, self._writer.journal, attempts)
+        for runner in runners:
+            if why := held.get(runner.call.id):
+                runner.skip(why)
+        return bool(held)
+
+    async def _last_check(self, attempt: Attempt) -> str | None:
+        return await last_check(self._scope, self._writer.journal, attempt)
 
     async def _run_call(self, runner: ToolCallRunner) -> None:
         call, journal, runner.task = runner.call, self._writer.journal, asyncio.current_task()
         if runner.goes_to_background:
             await self._jobs().defer(call)
-        elif (outcome := await runner.run()) is None:
+        elif (outcome := await runner.run(self._last_check)) is None:
             pass
         elif call.result or journal.closed:  # it outlived a cancel, and was settled without it
             report_late(self._scope, outcome, runner.sequels(outcome))

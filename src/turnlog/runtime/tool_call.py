@@ -12,7 +12,7 @@ from turnlog.errors import LimitReached, TurnlogError
 from turnlog.runtime.context import RunContext
 from turnlog.runtime.gates import Closed, Gates
 from turnlog.runtime.handoffs import Handoff
-from turnlog.runtime.holds import Doubt, held_back
+from turnlog.runtime.holds import Attempt, LastCheck
 from turnlog.runtime.hooks import Layer
 from turnlog.runtime.middleware import Ask, ToolUse
 from turnlog.runtime.output_guard import OutputGuard
@@ -54,6 +54,7 @@ class ToolCallRunner:
     _began = False  # `started` is staged
     _tool: Tool
     _gates: Gates
+    _last_check: LastCheck
     _json: dict[str, Any]  # the arguments, as the log shows them
     _validated: dict[str, Any]
 
@@ -61,10 +62,10 @@ class ToolCallRunner:
         self.call, self._scope = call, scope
         self._ctx = RunContext(scope, call.request.id)
 
-    def prepare(self, doubts: Sequence[Doubt] = ()) -> bool:
+    def prepare(self) -> bool:
         """Check the call. Returns whether nothing has to be asked before its body runs."""
         try:
-            self._validate(doubts)
+            self._validate()
         except _FAILURES as error:
             self._fail(error)
         if self._outcome:
@@ -72,6 +73,16 @@ class ToolCallRunner:
         tool = self._tool
         is_asked = self._scope.hooks.acting or tool.gates or self.call.approvals
         return not (is_asked or tool.external or tool.background)
+
+    @property
+    def attempt(self) -> Attempt | None:
+        """The call, once prepared, as a hold sees it, unless it is refused or has begun before."""
+        is_new = not (self._outcome or self.call.start)
+        return Attempt(self.call.id, self._tool, self._validated) if is_new else None
+
+    def skip(self, why: str) -> None:
+        """Keep the call from running."""
+        self._settle("skipped", reason=why)
 
     @property
     def goes_to_background(self) -> bool:
@@ -90,14 +101,14 @@ class ToolCallRunner:
         hold: HeldWhen = None if idempotent else "always" if is_weighty else "unless_cancelled"
         return Started(id, idempotent, is_child, changed_args, hold, bool(tool.resumable))
 
-    async def run(self) -> Settled | Waited | None:
+    async def run(self, last_check: LastCheck) -> Settled | Waited | None:
         """The call's outcome. If the turn is halted meanwhile, as much as is known, or nothing."""
         try:
             if self._began:
                 await self._layer(self._body)
             elif not self._outcome:
                 hooks, call = self._scope.hooks.acting, self.call
-                self._gates = Gates(call, self._tool)
+                self._gates, self._last_check = Gates(call, self._tool), last_check
                 args = deepcopy(self._validated) if hooks else self._validated
                 use = ToolUse(call.id, call.request.name, args, self._tool)
                 use = use.replace(tool_approval=self._gates.tool_approval())
@@ -157,7 +168,7 @@ class ToolCallRunner:
 
     # Before the body
 
-    def _validate(self, doubts: Sequence[Doubt]) -> None:
+    def _validate(self) -> None:
         call, name = self.call, self.call.request.name
         tool = self._scope.toolbox.tools.get(name)
         args = call.request.args if call.edited_args is None else deepcopy(call.edited_args)
@@ -166,8 +177,6 @@ class ToolCallRunner:
         if args is None:
             raise ToolError(BROKEN)
         self._tool, self._json, self._validated = tool, args, tool.validate(args)
-        if doubts and not call.start and (why := held_back(doubts, tool, self._validated)):
-            self._settle("skipped", reason=why)
 
     async def _through(self, layers: Sequence[Layer], use: ToolUse) -> ToolResult:
         """`next`, as a middleware has it: gives the result so far, or raises `Suspend`."""
@@ -219,10 +228,13 @@ class ToolCallRunner:
         changed = use.args is not self._validated and self._take_changes(use.args)
         waived = use.tool_approval is not None
         gate = await self._gates.first_closed(self._ctx, self._validated, self._json, waived)
+        held = await self._last_check(attempt) if (attempt := self.attempt) else None
         if self._outcome or self._began:  # `next` was called twice at once
             return
         if control.stop:
             self._outcome = closed(self.call, control.stop)
+        elif held:
+            self.skip(held)
         elif gate:
             self._wait_at(gate)
         elif why := self._tool.external:

@@ -23,6 +23,7 @@ from turnlog.runtime.agent_middleware import AgentMiddlewareRunner
 from turnlog.runtime.config import AgentConfig, RunRequest
 from turnlog.runtime.context import RunContext
 from turnlog.runtime.equipment import put_back_in_charge, put_in_charge
+from turnlog.runtime.holds import report_lost
 from turnlog.runtime.hooks import Hook
 from turnlog.runtime.input_guards import Blocked, guard_inputs, screen
 from turnlog.runtime.intake import take_in
@@ -215,6 +216,8 @@ class TurnRunner:
             journal.listeners.append(partial(self._call, scope.hooks.event))
         if inbox.may_have_news(journal):
             await writer.apply_inbox()
+        if writer.state.background:
+            await report_lost(journal)
         if self._request.labels:
             journal.label(self._request.labels)
 
