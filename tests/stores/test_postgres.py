@@ -8,7 +8,8 @@ import pytest
 
 from tests.stores.logs import KEY, entries, until, write
 from turnlog.errors import InvalidInput, StoreError
-from turnlog.stores import Key, Query
+from turnlog.stores import Batch, Key, Query
+from turnlog.stores.changes import Acknowledgement, Reader
 from turnlog.stores.keys import session_id
 
 
@@ -167,3 +168,42 @@ async def test_only_one_renewal_waits_for_a_locked_lease(postgres_url, connect):
         assert await asyncio.gather(*rounds) == [[True], [True]]
     finally:
         await batch.close()
+
+
+async def test_two_batches_of_appends_and_a_reader_of_the_feed_do_not_deadlock(
+    postgres_server, postgres_url, schema, connect
+):
+    """A few appends are made one by one, and more as a set. The server is told to break no cycle."""
+    postgres_server.sql(f"ALTER ROLE {schema} SET deadlock_timeout = '1h'")
+    few, many, feed = connect(postgres_url), connect(postgres_url), connect(postgres_url).changes()
+    reader = await feed.register(Reader("reader", 0.0, False))
+    a, b, c, d, e = keys = sorted((Key("ada", name) for name in "abcde"), key=session_id)
+    for key in keys:
+        await write(few, key)
+    read = [Acknowledgement(session_id(key), 0, "", True, False) for key in (a, b)]
+
+    def append(store, *keys):
+        batches = (Batch("log", 0 if key.part else 1, [b"more"]) for key in keys)
+        return asyncio.gather(*map(store.append, keys, batches))
+
+    async def all_wait():
+        waiting = "SELECT count(*) FROM pg_stat_activity WHERE wait_event_type = 'Lock' AND usename"
+        return postgres_server.sql(f"{waiting} = '{schema}'") == str(len(work))
+
+    other, work = await asyncpg.connect(postgres_url), []
+    try:
+        async with other.transaction():
+            await other.execute(
+                "SELECT FROM turnlog_feed WHERE session = $1 FOR UPDATE", read[0].id
+            )
+            for begin in (
+                lambda: asyncio.create_task(feed.acknowledge(reader, read)),
+                lambda: append(many, a, c, d, e),
+                lambda: append(few, b, c.sibling("inbox")),
+            ):
+                work.append(begin())
+                await until(all_wait)
+        await asyncio.gather(*work)
+    finally:
+        await other.close()
+    assert [await entries(few, key) for key in keys] == [[b"entry", b"more"]] * 5

@@ -222,7 +222,7 @@ class PostgresStore(FeedStore):
     async def _run(self, operation: Callable[[Link], Awaitable[T]], sends: int = 0) -> T:
         pool = (await self._batchers.get()).pool
         with self._endpoint.explaining:
-            with suppress(DEADLOCK):  # among batches that lock in different orders; it is rare
+            with suppress(DEADLOCK):  # an older worker's batch locks in another order
                 return await pool.run(operation, sends)
             return await pool.run(operation, sends)
 

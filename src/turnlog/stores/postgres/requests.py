@@ -14,6 +14,7 @@ from turnlog.stores.postgres.connection import LOST, REFUSED, Link
 from turnlog.stores.protocol import Batch
 
 _SERVE = "SELECT * FROM turnlog_serve($1, $2, $3)"
+_SERVE_MANY = "SELECT * FROM turnlog_serve_many($1, $2, $3, $4)"
 _SERVE_SETS = "SELECT * FROM turnlog_serve_sets($1, $2, $3, $4, $5)"
 
 SMALLEST_SET = 4
@@ -70,11 +71,13 @@ async def serve(link: Link, requests: Sequence[Request], *, as_set: bool) -> lis
         _fields(place, each, data) if isinstance(each, Append) else {"place": place, **asdict(each)}
         for place, each in sorted(enumerate(requests), key=lambda each: each[1].session)
     ]
+    written = [f["session"] for f in fields if "log_id" in f or f["owner"] is not None]
     if as_set:
         appends = [each for each in fields if "log_id" in each]
         reads = [each for each in fields if "log_id" not in each]
-        written = [f["session"] for f in fields if "log_id" in f or f["owner"] is not None]
         rows = await link.call(_SERVE_SETS, written, _json(appends), _json(reads), data, PAGE_BYTES)
+    elif len(written) > 1:
+        rows = await link.call(_SERVE_MANY, written, _json(fields), data, PAGE_BYTES)
     else:
         rows = await link.call(_SERVE, _json(fields), data, PAGE_BYTES)
     replies: list[Rows] = [[] for _ in requests]
