@@ -13,7 +13,7 @@ from turnlog.feed.updates import Path, Update
 from turnlog.session import entries as e
 from turnlog.session.history import standing
 from turnlog.session.messages import ToolResult
-from turnlog.session.prompts import LEFT_BEHIND
+from turnlog.session.prompts import stays_with_original
 from turnlog.session.redaction import MARK
 from turnlog.stores import listing
 from turnlog.stores.database import Database, Dialect, Statement
@@ -127,7 +127,7 @@ def attributes_of(of: SessionInfo | Query) -> set[int]:
 
 def _has_failed(result: ToolResult) -> bool:
     """A call that a fork has left behind goes on in the original."""
-    return result.status in ("error", "unknown") and LEFT_BEHIND not in (result.reason or "")
+    return result.status in ("error", "unknown") and not stays_with_original(result.reason)
 
 
 def _standing(entries: list[tuple[e.Entry, Path]]) -> list[tuple[e.Entry, Path]]:

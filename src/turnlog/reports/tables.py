@@ -139,8 +139,9 @@ class _Batch:
         for id, copies in self._new.facts.items():
             if copies != (before := self._old.facts.get(id, {})):
                 gone += [(session, id) for session in before]
+                counting = _counting(copies) if copies else None
                 for session, (_, at, cell, amounts) in copies.items():
-                    head = (session, id, self._owners[session], int(session == _counting(copies)))
+                    head = (session, id, self._owners[session], int(session == counting))
                     rows.append((*head, at, int(at // DAY), *cell, *amounts))
         width = 6 + len(Cell._fields) + len(Amounts._fields)
         return [

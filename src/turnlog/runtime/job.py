@@ -24,9 +24,8 @@ from turnlog.session.commands import Report
 from turnlog.session.fold import apply
 from turnlog.session.labels import changes
 from turnlog.session.messages import Usage
-from turnlog.session.state import Call, State
-from turnlog.session.steps import CRASH, FROM_ABOVE, cut_off
-from turnlog.session.subagents import with_account
+from turnlog.session.state import Call
+from turnlog.session.steps import CRASH, cut_off
 
 logger = logging.getLogger("turnlog")
 
@@ -98,10 +97,7 @@ class Job(Control):
         return asyncio.ensure_future(self._record(entry))
 
     async def open_child(self, call_id: str) -> Writer:
-        logs = self._scope.logs
-        above = Journal(self._lease, self._scope.key, Folded(""), logs.cache, logs.retry_seconds)
-        above.on_outage, above.fence = lambda error: self._strand(), self._fence
-        return Writer(logs, await above.child(call_id))
+        return await self._parent_writer().child(call_id)
 
     def fail(self, error: StoreError) -> None:
         self._lease.fail(error)
@@ -136,7 +132,9 @@ class Job(Control):
         if (outcome := await runner.run(self._last_check)) is None:
             return []
         if call.child and self.first.done() and type(outcome) is e.Settled and not runner.has_child:
-            outcome = with_account(outcome, await self._end_child())
+            writer = self._parent_writer()  # an earlier run left its sub-agent open
+            outcome = await writer.end_child(call, outcome)
+            await writer.commit()
         if call.child and self._lease.failure:  # its sub-agent's log is another writer's now
             return []
         try:
@@ -148,12 +146,12 @@ class Job(Control):
             outcome = outcome.replace(pending=waits)
         return [*runner.sequels(outcome), outcome]
 
-    async def _end_child(self) -> State:
-        """End the turn of a sub-agent that an earlier run left open, and this one never ran."""
-        child = await self.open_child(self._call.id)
-        await child.end_turn(FROM_ABOVE)
-        await child.commit()
-        return child.state
+    def _parent_writer(self) -> Writer:
+        """A writer under the call's lease, which writes only its sub-agent's logs."""
+        logs = self._scope.logs
+        journal = Journal(self._lease, self._scope.key, Folded(""), logs.cache, logs.retry_seconds)
+        journal.on_outage, journal.fence = lambda error: self._strand(), self._fence
+        return Writer(logs, journal)
 
     async def _after_a_crash(self) -> e.Settled | None:
         call = self._call

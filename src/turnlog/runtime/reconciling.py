@@ -21,7 +21,7 @@ from turnlog.session.answers import Unresolved
 from turnlog.session.background import resolution
 from turnlog.session.entries import Resolved, Settled, Waited
 from turnlog.session.messages import ToolCall
-from turnlog.session.prompts import LEFT_BEHIND
+from turnlog.session.prompts import stays_with_original
 from turnlog.session.state import Call
 from turnlog.session.text import to_json
 from turnlog.session.timers import planned_by
@@ -150,7 +150,7 @@ async def reconcile_later(scope: Scope, unknown: Unresolved) -> Resolved | None:
     call = Call(ToolCall(unknown.id, unknown.name, to_json(unknown.args).decode()))
     finder = Finder(scope, call, tool)
     # A fork cannot tell whether the call still runs in its original.
-    may_still_run = LEFT_BEHIND in (unknown.reason or "") or await is_running(scope.logs, call.id)
+    may_still_run = stays_with_original(unknown.reason) or await is_running(scope.logs, call.id)
     found = await finder.by_reconcile(may_still_run=may_still_run)
     return resolution(found, "reconcile", happened=finder.happened) if found else None
 

@@ -20,7 +20,7 @@ from turnlog.session import entries as e
 from turnlog.session.background import cancelled_entries, handed_down, reported_entries
 from turnlog.session.history import rewind, standing, start_of
 from turnlog.session.sent import NO_PROMPT
-from turnlog.session.state import Call, State
+from turnlog.session.state import Call
 from turnlog.session.steps import closing, stop_below
 from turnlog.session.subagents import with_account
 from turnlog.session.timers import heard
@@ -100,12 +100,15 @@ class Writer:
         """
         for entry in entries:
             if type(entry) is e.Settled and (call := self.state.call(entry.id)) and call.child:
-                entry = with_account(entry, await self._end_child(call, stop_below(entry)))
+                entry = await self.end_child(call, entry)
             self.journal.stage(entry)
 
-    async def _end_child(self, call: Call, stop: e.Stopped) -> State:
-        """End a sub-agent's turn: in the next commit, or at once if a worker may be writing it."""
-        child = await self.child(call.id)
+    async def end_child(self, call: Call, outcome: e.Settled) -> e.Settled:
+        """End the turn of a call's sub-agent, and add its account to the call's outcome.
+
+        It ends in the next commit, or at once if a worker may be writing it.
+        """
+        child, stop = await self.child(call.id), stop_below(outcome)
         while call.origin and call.phase in ("started", "orphaned"):
             version = child.state.version
             child.journal.lease = lease = copy(self.journal.lease)
@@ -116,14 +119,14 @@ class Writer:
             await child.end_turn(stop)
             try:
                 await child.commit()
-                return child.state
+                return with_account(outcome, child.state)
             except Conflict:
                 if (child := await self.child(call.id)).state.version == version:
                     raise
         child.journal.stage_all(handed_down(call, child.state))
         await child.end_turn(stop)
         self._children.append(child)
-        return child.state
+        return with_account(outcome, child.state)
 
     async def end_turn(self, stop: e.Stopped, *, refused: bool = False) -> None:
         """Stage the end of the latest turn, if it is open, with a true result for each call."""

@@ -73,7 +73,7 @@ def listed_cost(model: str, tokens: Counted, at: float) -> float | None:
     """What one request to `"provider:name"` cost at that time, or `None` if it is not listed."""
     import genai_prices  # a tenth of a second, which only those who ask for a cost should pay
 
-    provider, _, name = model.partition(":")
+    provider, name = _as_listed(model)
     whole, read, written = _input_of(tokens)
     usage = genai_prices.Usage(
         input_tokens=whole,
@@ -85,7 +85,7 @@ def listed_cost(model: str, tokens: Counted, at: float) -> float | None:
         priced = genai_prices.calc_price(
             usage,
             name,
-            provider_id=_LISTED_AS.get(provider, provider),
+            provider_id=provider,
             genai_request_timestamp=datetime.fromtimestamp(at, UTC),
         )
     except (LookupError, ValueError):
@@ -98,8 +98,7 @@ def listed_window(model: str) -> int | None:
     """The most tokens that `"provider:name"` can be sent, or `None` if the list does not tell."""
     import genai_prices
 
-    provider, _, name = model.partition(":")
-    provider = _LISTED_AS.get(provider, provider)
+    provider, name = _as_listed(model)
     try:
         listed = genai_prices.calc_price(genai_prices.Usage(), name, provider_id=provider)
     except (LookupError, ValueError):
@@ -108,6 +107,12 @@ def listed_window(model: str) -> int | None:
     if not window or any(tier.start >= window for tier in tiers):  # a longer one can be bought
         return None
     return window * 21 // 20  # the list may round 1,048,576 down to a million
+
+
+def _as_listed(model: str) -> tuple[str, str]:
+    """The provider, by the list's name for it, and the model's own name."""
+    provider, _, name = model.partition(":")
+    return _LISTED_AS.get(provider, provider), name
 
 
 def _input_of(tokens: Counted) -> tuple[int, int, int]:

@@ -62,7 +62,12 @@ def result_text(result: ToolResult) -> str:
 
 def is_left_behind(result: ToolResult) -> bool:
     """Whether a call is cancelled only in a fork, which cannot know what became of it."""
-    return result.status == "cancelled" and (result.reason or "").startswith(LEFT_BEHIND)
+    return result.status == "cancelled" and stays_with_original(result.reason)
+
+
+def stays_with_original(reason: str | None) -> bool:
+    """Whether this is the reason of a call that was open when its session was forked."""
+    return LEFT_BEHIND in (reason or "")
 
 
 def interrupted(message: Message) -> Message:
