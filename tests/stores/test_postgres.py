@@ -173,7 +173,7 @@ async def test_only_one_renewal_waits_for_a_locked_lease(postgres_url, connect):
 async def test_two_batches_of_appends_and_a_reader_of_the_feed_do_not_deadlock(
     postgres_server, postgres_url, schema, connect
 ):
-    """A few appends are made one by one, and more as a set. The server is told to break no cycle."""
+    """A few appends are made one by one, and more as a set. The server breaks no cycle here."""
     postgres_server.sql(f"ALTER ROLE {schema} SET deadlock_timeout = '1h'")
     few, many, feed = connect(postgres_url), connect(postgres_url), connect(postgres_url).changes()
     reader = await feed.register(Reader("reader", 0.0, False))
