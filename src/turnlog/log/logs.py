@@ -14,9 +14,11 @@ from turnlog.log.journal import Journal
 from turnlog.log.lease import Lease
 from turnlog.session.entries import Entry, decode
 from turnlog.session.events import Event
+from turnlog.session.history import Past
 from turnlog.session.labels import LabelScope
 from turnlog.session.messages import ToolResult
 from turnlog.stores.encrypted import require_keys
+from turnlog.stores.pages import read_range
 from turnlog.stores.protocol import Key, Page, Query, SessionInfo, Store
 from turnlog.tools.context import Context
 
@@ -27,6 +29,7 @@ T = TypeVar("T")
 # A store may have to look at all that is due to give any page of it, so those pages are long.
 DUE_PAGE = 100_000
 LONGEST_PAGE = 2000
+FIRST_LOOK = 16  # entries, of a log that is read from its end
 
 
 @dataclass
@@ -179,6 +182,24 @@ async def read_known(store: Store, key: Key) -> list[Entry]:
     if entries := await read_all(store, key):
         return entries
     raise unknown(key)
+
+
+async def read_ends(store: Store, key: Key) -> AsyncGenerator[list[Entry], None]:
+    """Ever longer ends of a log that must exist. The last is the whole of it."""
+    size = FIRST_LOOK
+    while (after := known(key, await store.read(key, 0, 0)).version - size) > 0:
+        yield list(map(decode, (await read_range(store, key, after, size)).entries))
+        size *= 4
+    yield await read_known(store, key)
+
+
+async def read_back_to(
+    store: Store, key: Key, memo: dict[Any, Any], turn: int
+) -> tuple[Past, Sequence[Entry]]:
+    """For its writer: a log as it was before a turn, which `memo` keeps, and the entries since."""
+    past = memo[Past] = memo.get(Past, Past()).before(turn)
+    page = known(key, await read_range(store, key, past.state.version, 2**31))
+    return past, past.advance(list(map(decode, page.entries)), turn)
 
 
 def copy_id(log_id: str, entries: int) -> str:

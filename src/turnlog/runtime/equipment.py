@@ -1,13 +1,11 @@
 """Giving a scope what its agent works with: deps, a model, settings and tools."""
 
-from turnlog.log.logs import read_known
+from turnlog.log.logs import read_back_to
 from turnlog.runtime.context import RunContext
 from turnlog.runtime.handoffs import member_of, team_of
 from turnlog.runtime.models import ChosenModel
 from turnlog.runtime.scope import Scope
 from turnlog.runtime.tool_check import check_tools
-from turnlog.session.fold import fold
-from turnlog.session.history import start_of
 from turnlog.tools.tool import resolved
 
 
@@ -25,8 +23,8 @@ async def put_in_charge(scope: Scope, speaker: str | None) -> None:
 
 async def put_back_in_charge(scope: Scope, turn: int) -> None:
     """Give the scope to the agent that a rewind restores, whose guards must see the new message."""
-    entries = await read_known(scope.logs.store, scope.key)
-    await put_in_charge(scope, fold(entries[: start_of(entries, turn)]).turn.in_charge)
+    past, _ = await read_back_to(scope.logs.store, scope.key, scope.memo, turn)
+    await put_in_charge(scope, past.state.turn.in_charge)
 
 
 async def equip(ctx: RunContext) -> None:

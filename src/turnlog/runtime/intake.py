@@ -64,7 +64,8 @@ async def take_in(writer: Writer, ctx: RunContext, jobs: Callable[[], Jobs]) -> 
     admission = admit(state, submit, now, where, authorize)
     if admission.aside or (state.background and not messages):
         await _see_to_the_background(writer, jobs(), admission)
-        rest = [answer for answer in answers if answer not in admission.aside]
+        aside = AnswerIndex(admission.aside)
+        rest = [answer for answer in answers if answer not in aside]
         submit = submit.replace(answers=rest, due=submit.due or bool(admission.aside))
         took_answers, admission = admission.aside, admit(state, submit, now, where, lambda *_: None)
         if took_answers and admission.action == "recall":
@@ -91,7 +92,7 @@ async def _see_to_the_background(writer: Writer, jobs: Jobs, admission: Admissio
                 "itself. If its worker has died, try again once its lease has run out."
             )
     answers = AnswerIndex(admission.aside)
-    for call in writer.state.background.values():
+    for call in answers.named(writer.state.background.values()):
         pairs = [(wait, answer) for wait in call.pending for answer in answers.to(wait)]
         if any(not isinstance(answer, Deny) for _, answer in pairs):
             scope, lacking = await jobs.scope_of(call)
@@ -118,7 +119,7 @@ async def _prepare_turn(ctx: RunContext, admission: Admission) -> Intake:
     scope.model.check([said.message for said in admission.said])
     if admission.answers:
         answers = AnswerIndex(admission.answers)
-        for wait in state.turn.pending:
+        for wait in admission.waits:
             for answer in answers.to(wait):
                 check_answer(scope.toolbox, wait, answer)
     if state.turn.status == "running":

@@ -13,12 +13,11 @@ from turnlog.errors import Conflict, SessionBusy, StoreError, TakenOver
 from turnlog.log import inbox
 from turnlog.log.journal import Journal
 from turnlog.log.lease import RETRY_SECONDS, is_held_by_caller, next_change, watching
-from turnlog.log.logs import Logs, read_known, unknown
+from turnlog.log.logs import Logs, read_back_to, unknown
 from turnlog.runtime.values import Values
 from turnlog.session import commands as c
 from turnlog.session import entries as e
 from turnlog.session.background import cancelled_entries, handed_down, reported_entries
-from turnlog.session.history import rewind, standing, start_of
 from turnlog.session.sent import NO_PROMPT
 from turnlog.session.state import Call
 from turnlog.session.steps import closing, stop_below
@@ -214,13 +213,13 @@ class Writer:
             self.journal.stage(e.Spent(Usage.of(missing.elements()), outside=True))
 
     async def _rewind(self, turn: int) -> None:
-        entries = await read_known(self.journal.store, self.key)
-        start_of(standing(entries), turn)
+        journal = self.journal
+        past, undone = await read_back_to(journal.store, self.key, journal.log.memo, turn)
         await self._cancel_turn()
         waiting = (call for call in self.state.background.values() if call.phase != "started")
-        undone = [call.id for call in waiting if call.origin and call.origin.turn >= turn]
-        await self.write(cancelled_entries(self.state, undone))
-        self.journal.stage(rewind([*entries, *self.journal.staged], self.state, turn))
+        ids = [call.id for call in waiting if call.origin and call.origin.turn >= turn]
+        await self.write(cancelled_entries(self.state, ids))
+        journal.stage(past.rewind([*undone, *journal.staged], self.state, turn))
 
     def _assign(self, command: c.Assign) -> None:
         holder = self.state.operator

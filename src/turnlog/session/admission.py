@@ -10,7 +10,7 @@ from turnlog.session.answers import CANNOT_GO_ON, Answer, Pending, Resolve, is_i
 from turnlog.session.commands import UNNAMED, Submit
 from turnlog.session.messages import Message, Record
 from turnlog.session.result import located
-from turnlog.session.state import State, Turn
+from turnlog.session.state import Call, State, Turn
 from turnlog.session.steps import closed, closing, settled
 from turnlog.session.timers import heard
 
@@ -56,6 +56,7 @@ class Admission(Record, frozen=True):
     Attributes:
         said: The new messages, behind any that were queued.
         answers: The new answers to the turn's waits, and `aside` those that need no turn.
+        waits: Those of the turn's calls that were named.
         turn: For `recall`, the turn whose result the caller gets again, if there is one.
         setup: What the turn is to keep of the caller's set-up.
         found: Results for calls that a crash had cut off, which `reconcile` has found out.
@@ -67,6 +68,7 @@ class Admission(Record, frozen=True):
     said: list[e.Said] = []
     answers: list[Answer] = []
     aside: list[Answer] = []
+    waits: list[Pending] = []
     turn: int = 0
     setup: e.TurnSetup | None = None
     found: Mapping[str, e.Settled] = {}
@@ -89,7 +91,7 @@ class Admission(Record, frozen=True):
             yield from closing(turn, e.Stopped("cancelled", _SUPERSEDED))
         if self.action in ("begin", "supersede"):
             yield self._began(state)
-        is_held = self.action == "resume" and bool(turn.pending)
+        is_held = self.action == "resume" and self.said and turn.pending
         yield from heard(state, [s.replace(held=True) for s in self.said] if is_held else self.said)
 
     def _began(self, state: State) -> e.Began:
@@ -101,7 +103,7 @@ class Admission(Record, frozen=True):
 
     def _resumed(self, turn: Turn, cause: e.Cause) -> e.Resumed:
         submit = self.submit
-        if _live(turn, self.now) and not self.answers:  # the waits stay their own agent's
+        if not self.answers and any(_live(turn, self.now)):  # the waits stay their own agent's
             return e.Resumed(turn.number, cause, turn.agent)
         changed = submit.fingerprint if submit.fingerprint != turn.fingerprint else None
         setup = self.setup if self.setup != turn.setup else None
@@ -112,8 +114,8 @@ class Admission(Record, frozen=True):
         cause: e.Cause = "answer" if self.answers else "message" if self.said else "deadline"
         yield self._resumed(turn, "crash" if crashed else cause)
         yield from self.found.values()
-        answers = AnswerIndex(self.answers)
-        for call in turn.open_calls:
+        answers, calls = AnswerIndex(self.answers), turn.calls.values()
+        for call in turn.open_calls if self.said else answers.named(calls, or_expiring=True):
             if crashed and self.said and not call.pending:
                 yield closed(call, cancel)
                 continue
@@ -138,15 +140,19 @@ def admit(state: State, submit: Submit, now: float, where: tuple[str, str], vet:
         said[:0] = [e.Said(q.message, q.key, q.message.role == "system") for q in state.backlog]
     answers: list[Answer] = []
     aside: list[Answer] = []
+    waits: list[Pending] = []
     if submit.vouched:  # a parent that lost a write may have answers for waits that are gone
         submit = submit.replace(answers=AnswerIndex(submit.answers).to(*state.pending))
     if submit.answers:
-        news, repeated = new_answers(state, submit.answers, 0 if submit.vouched else now, vet)
+        news, named, repeated = new_answers(
+            state, submit.answers, 0 if submit.vouched else now, vet
+        )
         asked = asked if repeated is None else repeated
-        answers = AnswerIndex(news).to(*[w for call in turn.open_calls for w in call.pending])
+        waits = [wait for call in named if call.origin is None for wait in call.pending]
+        answers = AnswerIndex(news).to(*waits)
         in_turn = {answer.id for answer in answers}
         aside = [answer for answer in news if answer.id not in in_turn]
-        _check_answers(state, submit, news, bool(own), now, where)
+        _check_answers(state, submit, news, named, bool(own), now, where)
 
     given: Input
     if answers:
@@ -165,10 +171,10 @@ def admit(state: State, submit: Submit, now: float, where: tuple[str, str], vet:
         is_for_the_model = said or action in ("begin", "retry")
         action = "keep" if is_for_the_model or (action, given) == ("recall", "nothing") else action
     if action == "refuse":
-        raise _pending_calls(_live(turn, now), where)
+        raise _pending_calls([*_live(turn, now)], where)
     if action == "resume" and not (said or answers) and turn.crashes >= MAX_CRASHES:
         action = "give_up"
-    admission = Admission(action, submit, now, said, answers, aside)
+    admission = Admission(action, submit, now, said, answers, aside, waits)
     if action == "recall" and (given != "due" or (turn.result and not aside)):
         return _recall(state, admission, turn.number if asked == turn.number else None)
     return admission
@@ -197,9 +203,10 @@ def standing_of(state: State, now: float) -> Standing:
     """The row of the table that a session is in."""
     turn = state.turn
     if turn.status != "over":
-        if not _live(turn, now):
+        if not any(_live(turn, now)):
             return "stalled"
-        is_overdue = turn.status == "running" or any(wait.expired(now) for wait in turn.pending)
+        waits = (wait for call in turn.calls.values() for wait in call.pending if wait.expires_at)
+        is_overdue = turn.status == "running" or any(wait.expired(now) for wait in waits)
         return "overdue" if is_overdue else "waiting"
     if state.woken:
         return "woken"
@@ -208,14 +215,16 @@ def standing_of(state: State, now: float) -> Standing:
     return "unanswered" if state.unanswered else "idle"
 
 
-def _live(turn: Turn, now: float) -> list[Pending]:
-    return [] if turn.stop else [wait for wait in turn.pending if not wait.expired(now)]
+def _live(turn: Turn, now: float) -> Iterator[Pending]:
+    calls = () if turn.stop else turn.calls.values()
+    return (wait for call in calls for wait in call.pending if not wait.expired(now))
 
 
 def _check_answers(
     state: State,
     submit: Submit,
     news: list[Answer],
+    named: list[Call],
     with_message: bool,
     now: float,
     where: tuple[str, str],
@@ -225,7 +234,7 @@ def _check_answers(
         return
     index = AnswerIndex(answers)
     if state.operator is not None:
-        for wait in located(state.pending, *where):
+        for wait in located((wait for call in named for wait in call.pending), *where):
             if any(is_shut_out(answer.by, wait, state.operator) for answer in index.to(wait)):
                 raise TakenOver(state.operator)
     if submit.agent != turn.agent and UNNAMED not in (submit.agent, turn.agent):
@@ -234,8 +243,8 @@ def _check_answers(
             "the turn with other tools and rules. Give it to an agent of that name.",
             CANNOT_GO_ON,
         )
-    left = [wait for wait in _live(turn, now) if not index.to(wait)]
-    if with_message and left and submit.if_pending == "raise":
+    must_cover = with_message and submit.if_pending == "raise"
+    if must_cover and (left := [wait for wait in _live(turn, now) if not index.to(wait)]):
         raise _pending_calls(left, where)
     for call in turn.open_calls if with_message and submit.if_pending == "cancel" else ():
         if len({bool(index.to(wait)) for wait in call.pending}) > 1:

@@ -25,12 +25,14 @@ Vet = Callable[[Pending, Answer], None]
 
 def new_answers(
     state: State, answers: Sequence[Answer], now: float, vet: Vet
-) -> tuple[list[Answer], int | None]:
-    """The answers that the session has not had, and the turn that had the others, if any.
+) -> tuple[list[Answer], list[Call], int | None]:
+    """The answers that the session has not had, the calls named, and the turn of any repeats.
 
     Raises if a new one does not fit. `vet` is shown each with its wait, and may raise too.
     """
-    waits, unresolved = {wait.id: wait for wait in state.pending}, set(state.unresolved)
+    named = AnswerIndex(answers).named(state.calls)
+    waits = {wait.id: wait for call in named for wait in call.pending}
+    unresolved = set(state.unresolved)
     aliases = {wait.call_id: wait.id for wait in waits.values() if wait.kind == "external"}
     news: dict[str, Answer] = {}
     asked = None
@@ -46,7 +48,7 @@ def new_answers(
             id = aliases.get(answer.id, answer.id) if isinstance(answer, Provide) else answer.id
             vet(_fitted(waits.pop(id, None), answer, now), answer)
             news[mark] = answer
-    return list(news.values()), asked
+    return list(news.values()), named, asked
 
 
 class AnswerIndex:
@@ -56,6 +58,20 @@ class AnswerIndex:
         self._by_id: dict[str, list[Answer]] = {}
         for answer in answers:
             self._by_id.setdefault(answer.id, []).append(answer)
+
+    def __contains__(self, answer: Answer) -> bool:
+        return answer in self._by_id.get(answer.id, ())
+
+    def named(self, calls: Iterable[Call], *, or_expiring: bool = False) -> list[Call]:
+        """Those of the calls that have a wait which an answer names, or which has a deadline."""
+        ids = self._by_id
+        found = {
+            call.id: call
+            for call in calls
+            for wait in call.pending
+            if wait.id in ids or wait.call_id in ids or (or_expiring and wait.expires_at)
+        }
+        return list(found.values())
 
     def to(self, *waits: Pending) -> list[Answer]:
         """The answers to these waits, in the order of the waits."""

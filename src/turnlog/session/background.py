@@ -29,7 +29,7 @@ def aside_entries(state: State, answers: Sequence[Answer], now: float) -> Iterat
             yield resolving(state, e.Resolved(answer, state.unresolved[answer.id].name))
             yield from timers.planned_by(state, answer.id) if answer.happened else ()
     index = AnswerIndex(answers)
-    for call in list(state.background.values()):
+    for call in index.named(state.background.values(), or_expiring=True):
         yield from answer_entries(call, index, now)
 
 

@@ -51,7 +51,7 @@ def check_opinion(rating: object, comment: object) -> None:
         )
 
 
-def find_reply(entries: list[Entry], wanted: str | None) -> Message:
+def find_reply(entries: list[Entry], wanted: str | None) -> Message | None:
     """The reply that `wanted` names, by its own id or its terminal call's.
 
     With `None`, the latest reply that no rewind has taken back.
@@ -63,5 +63,4 @@ def find_reply(entries: list[Entry], wanted: str | None) -> Message:
                 return entry.message
             if wanted == entry.message.id or wanted in terminal:
                 return entry.message
-    named = "" if wanted is None else f" with the id {wanted!r:.80}"
-    raise InvalidInput(f"The session has no reply{named} to rate.")
+    return None

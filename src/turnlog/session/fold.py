@@ -156,7 +156,8 @@ def _said(state: State, entry: e.Said) -> None:
 
 
 def _queued(state: State, entry: e.Queued) -> None:
-    _drop_plans_answered_by(state, entry)
+    if state.planned:
+        _drop_plans_answered_by(state, entry)
     state.backlog.append(entry)
     state.next_setup = state.next_setup or entry.setup
 
@@ -319,8 +320,7 @@ def _planned(state: State, entry: e.Planned) -> None:
 
 
 def _overdue(state: State, entry: e.Overdue) -> None:
-    waiting = {wait.id for wait in state.pending}
-    state.reminded = [id for id in (*state.reminded, entry.wait.id) if id in waiting]
+    state.reminded.add(entry.wait.id)
 
 
 def _forked(state: State, entry: e.Forked) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Iterable, Sequence
 from itertools import takewhile
+from operator import eq
 from typing import Any
 
 from turnlog.errors import InvalidInput
@@ -10,7 +11,7 @@ from turnlog.session import prompts
 from turnlog.session.calls import found_result, results_id
 from turnlog.session.conversation import CallItem, Conversation, Item, MessageItem
 from turnlog.session.events import events_of
-from turnlog.session.fold import fold
+from turnlog.session.fold import apply, fold
 from turnlog.session.messages import Message, ToolCall, ToolResult
 from turnlog.session.state import State
 from turnlog.session.text import to_json
@@ -19,12 +20,12 @@ REPORT_LENGTH = 500
 
 
 def standing(entries: Iterable[e.Entry]) -> list[e.Entry]:
-    """The entries that no rewind has taken back."""
+    """The entries that no rewind has taken back, of a whole log or of its end."""
     kept: list[e.Entry] = []
     starts: dict[int, int] = {}
     for entry in entries:
         if isinstance(entry, e.Rewound):
-            del kept[starts[entry.turn] :]
+            del kept[starts.get(entry.turn, 0) :]
             continue
         if isinstance(entry, e.Began):
             starts[entry.turn] = len(kept)
@@ -71,7 +72,7 @@ def start_of(entries: Sequence[e.Entry], turn: int) -> int:
     for position, entry in enumerate(entries):
         if isinstance(entry, e.Began) and entry.turn == turn:
             return position
-    raise InvalidInput(f"The session has no turn {turn!r}.")
+    raise _no_such_turn(turn)
 
 
 def up_to(entries: Sequence[e.Entry], turn: int) -> list[e.Entry]:
@@ -82,19 +83,54 @@ def up_to(entries: Sequence[e.Entry], turn: int) -> list[e.Entry]:
     return [*entries[:start], *later]
 
 
-def rewind(entries: Sequence[e.Entry], state: State, turn: int) -> e.Rewound:
-    """The entry that takes the conversation, now at `state`, back to before a standing turn."""
-    start = start_of(entries, turn)
-    before = fold(entries[:start])
-    then = before.messages
-    then += (results := _background_results(entries[start:], before))
-    if effects := _effects(entries, start, state, told=before.background):
-        then.append(prompts.rewind_note(effects))
-    then += map(prompts.system_note, notices := _unread_notices(entries))
-    wakes = state.woken and bool(notices or ((results or effects) and not state.turn.held))
-    same = (old == new for old, new in zip(then, state.messages, strict=False))
-    keep = [*same, False].index(False)
-    return e.Rewound(turn, keep, tuple(then[keep:]), before.turn.in_charge, wakes)
+class Past:
+    """A second fold, which trails its log at the start of the turn that was last taken back.
+
+    So each further edit or regeneration folds only the entries since the one before.
+    """
+
+    def __init__(self) -> None:
+        self.state = State()
+        self._of_open_calls: list[e.Entry] = []  # which a later entry may yet have news of
+
+    def before(self, turn: int) -> "Past":
+        """Itself, unless it has gone past the start of this turn."""
+        return Past() if turn in range(self.state.turn.number + 1) else self
+
+    def advance(self, later: Sequence[e.Entry], turn: int) -> Sequence[e.Entry]:
+        """Go up to a turn that stands, given the entries past `state`. Returns those left."""
+        start, state = start_of(later, turn), self.state
+        if any(isinstance(entry, e.Rewound) and entry.turn <= turn for entry in later[start:]):
+            raise _no_such_turn(turn)
+        for entry in later[:start]:
+            apply(state, entry)
+        ids = state.background.keys() | state.unresolved.keys()
+        earlier = (*self._of_open_calls, *later[:start]) if ids else ()
+        self._of_open_calls = [entry for entry in earlier if _tells_of(entry, ids)]
+        return later[start:]
+
+    def rewind(self, undone: Sequence[e.Entry], state: State, turn: int) -> e.Rewound:
+        """The entry that takes the conversation, now at `state`, back to here."""
+        before = self.state
+        then = before.messages + (results := _background_results(undone, before))
+        calls = _call_texts([*self._of_open_calls, *undone], state)
+        if effects := _effects(undone, calls, told=before.background):
+            then.append(prompts.rewind_note(effects))
+        then += map(prompts.system_note, notices := _unread_notices(undone))
+        wakes = state.woken and bool(notices or ((results or effects) and not state.turn.held))
+        keep = [*map(eq, then, state.messages), False].index(False)
+        return e.Rewound(turn, keep, tuple(then[keep:]), before.turn.in_charge, wakes)
+
+
+def _no_such_turn(turn: int) -> InvalidInput:
+    return InvalidInput(f"The session has no turn {turn!r}.")
+
+
+def _tells_of(entry: e.Entry, ids: Container[str]) -> bool:
+    """Whether it holds the arguments of one of these calls."""
+    if isinstance(entry, e.Replied):
+        return any(call.id in ids for call in entry.message.calls)
+    return isinstance(entry, e.Settled) and entry.id in ids
 
 
 def _background_results(undone: Sequence[e.Entry], before: State) -> list[Message]:
@@ -112,14 +148,11 @@ def _unread_notices(entries: Sequence[e.Entry]) -> list[Message]:
     return [entry.message for entry in latest if isinstance(entry, e.Said) and entry.wakes][::-1]
 
 
-def _effects(
-    entries: Sequence[e.Entry], start: int, state: State, told: Container[str]
-) -> list[str]:
+def _effects(entries: Sequence[e.Entry], calls: dict[str, str], told: Container[str]) -> list[str]:
     """The calls that may have changed something, so that the model does not make them again."""
-    calls = _call_texts(entries, state)
     children = {entry.id for entry in entries if isinstance(entry, e.Started) and entry.child}
     effects: dict[str, str] = {}  # the latest word on each call
-    for entry in entries[start:]:
+    for entry in entries:
         match entry:
             case e.Deferred():
                 effects[entry.id] = f"{calls[entry.id]}: sent to the background"

@@ -5,14 +5,15 @@ from dataclasses import dataclass, field
 from itertools import chain, groupby, pairwise
 from typing import Any, TypeVar
 
-import msgspec
+from msgspec import Struct
+from msgspec.structs import astuple, replace
 
 from turnlog.errors import InvalidInput
 from turnlog.session import entries as e
 from turnlog.session.answers import Answer, Approve, Deny, Pending, Provide, Resolve, Unresolved
 from turnlog.session.calls import results_id
 from turnlog.session.fold import apply, fold
-from turnlog.session.history import rewind
+from turnlog.session.history import Past
 from turnlog.session.messages import Message, Source, Text, ToolCall, ToolResult
 from turnlog.session.prompts import LEFT_BEHIND, is_left_behind, result_text
 from turnlog.session.result import Result
@@ -24,6 +25,8 @@ T = TypeVar("T")
 
 MARK = "[redacted]"
 QUOTE = 12  # characters in a row, from which on a note is taken to quote a message
+
+_NESTING = (Struct, tuple, list)
 
 
 @dataclass
@@ -57,7 +60,7 @@ def target_of(logs: Mapping[str, Sequence[e.Entry]], id: str) -> Target:
     """
     target, state = Target(), fold(logs[""])
     for part, entries in logs.items():
-        _add_messages(target, entries, id, whole=part in target.arguments)
+        _add_messages(target, entries, {id}, whole=part in target.arguments)
         _add_origins(target, entries)
     if target == Target():
         raise InvalidInput(f"The session has no message {id!r:.80}.")
@@ -106,25 +109,26 @@ def unquoted(note: str, texts: Iterable[str]) -> str:
 
 def redacted_calls(entries: Sequence[e.Entry]) -> set[str]:
     """The ids of the calls whose arguments a redaction has taken out of this log."""
-    target = Target()
-    for entry in entries:
-        if isinstance(entry, e.Redacted):
-            _add_messages(target, entries, entry.message_id, whole=False)
+    target, ids = Target(), {each.message_id for each in entries if isinstance(each, e.Redacted)}
+    if ids:
+        _add_messages(target, entries, ids, whole=False)
     return target.arguments
 
 
-def _add_messages(target: Target, entries: Sequence[e.Entry], id: str, *, whole: bool) -> None:
+def _add_messages(
+    target: Target, entries: Sequence[e.Entry], ids: set[str], *, whole: bool
+) -> None:
     """A sub-agent's log goes `whole` with its call, since it is all made of its task and answer."""
     children = {entry.id for entry in entries if isinstance(entry, e.Started) and entry.child}
     for entry in entries:
         if not isinstance(entry, e.Said | e.Queued | e.Replied):
             continue
         message, terminal = entry.message, entry.terminal if isinstance(entry, e.Replied) else ()
-        if whole or message.id == id:
+        if whole or message.id in ids:
             target.messages.add(message.id)
         for call in message.calls:
-            said = whole or id in (message.id, call.id)
-            returned = whole or id in (results_id(message), call.id)
+            said = whole or message.id in ids or call.id in ids
+            returned = whole or results_id(message) in ids or call.id in ids
             echoes = call.id in children or call.id in terminal
             if said or (returned and echoes):
                 target.arguments.add(call.id)
@@ -150,7 +154,7 @@ def redacted(entries: Sequence[e.Entry], target: Target) -> list[e.Entry]:
     """The entries without the target. Each keeps its place, and gives as many events as before."""
     state, found, seen = State(), list[e.Entry](), False
     is_resolved = False  # the target is a resolved call, perhaps a sub-agent's
-    its_turn = None
+    its_turn, past = None, Past()
     for entry in entries:
         new = _without(entry, target, state)
         if _holds(entry, target):
@@ -161,7 +165,9 @@ def redacted(entries: Sequence[e.Entry], target: Target) -> list[e.Entry]:
             case e.Compacted() if seen:  # the model goes back to the messages themselves
                 new = new.replace(summary=MARK, redacted=True)
             case e.Rewound() if seen or is_resolved:  # it holds copies, and counts on the summaries
-                again = rewind(found, state, new.turn)
+                past = past.before(new.turn)
+                undone = past.advance(found[past.state.version :], new.turn)
+                again = past.rewind(undone, state, new.turn)
                 new = new.replace(keep=again.keep, messages=again.messages)
             case e.Replied(sent=sent) | e.Spent(sent=sent) if seen and sent and sent.system:
                 new = new.replace(sent=sent.replace(system=(0, MARK, 0), place=-1))  # it may quote
@@ -181,12 +187,13 @@ def redacted(entries: Sequence[e.Entry], target: Target) -> list[e.Entry]:
 def scrubbed(value: T, target: Target) -> T:
     """A record with every part of the target blanked, however deep in it that lies."""
     new: Any = value
-    if isinstance(value, msgspec.Struct):
-        fields = {name: getattr(value, name) for name in value.__struct_fields__}
-        new = msgspec.structs.replace(value, **{n: scrubbed(v, target) for n, v in fields.items()})
-    elif isinstance(value, tuple | list):
-        new = type(value)(scrubbed(item, target) for item in value)
-    result: T = _blanked(new, target)
+    if isinstance(value, tuple | list):
+        new = type(value)([scrubbed(item, target) for item in value])
+    elif isinstance(value, Struct):
+        fields = zip(value.__struct_fields__, astuple(value), strict=True)
+        parts = {n: scrubbed(v, target) for n, v in fields if v and isinstance(v, _NESTING)}
+        new = _blanked(replace(value, **parts), target)
+    result: T = new
     return result
 
 

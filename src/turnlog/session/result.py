@@ -1,10 +1,10 @@
 """How a run ended."""
 
 from collections.abc import Iterable
-from copy import deepcopy
 from typing import Any, Generic, Literal
 
 import msgspec
+from msgspec.structs import replace
 from typing_extensions import TypeVar
 
 from turnlog.errors import NoOutput
@@ -12,6 +12,8 @@ from turnlog.session.answers import Pending
 from turnlog.session.messages import Record, Source, Usage
 
 OutputT = TypeVar("OutputT", default=Any)
+
+_NESTED = (dict, list)
 
 Reason = Literal[
     "completed",
@@ -120,12 +122,18 @@ class TurnInfo(Record, frozen=True):
 
 def located(pending: Iterable[Pending], user: str, session: str) -> list[Pending]:
     """Waits as a caller sees them: with their session, and arguments that are safe to edit."""
-    return [wait.replace(user=user, session=session, args=deepcopy(wait.args)) for wait in pending]
+    return [replace(wait, user=user, session=session, args=copied(wait.args)) for wait in pending]
 
 
 def copied(value: Any) -> Any:
     """A JSON value that shares nothing with the fold."""
-    return deepcopy(value) if type(value) is dict or type(value) is list else value
+    if type(value) not in _NESTED:
+        return value
+    copy = value.copy()
+    for place, item in value.items() if type(value) is dict else enumerate(value):
+        if type(item) in _NESTED:
+            copy[place] = copied(item)
+    return copy
 
 
 class Timer(Record, frozen=True):

@@ -264,7 +264,7 @@ class State(Struct):
     backlog: list[Queued] = []
     woken: bool = False
     next_setup: TurnSetup | None = None
-    reminded: list[str] = []
+    reminded: set[str] = set()
     labels: dict[str, str] = {}
     fixed: tuple[str, ...] = ()
     prompts: dict[str, Prompt] = {}
@@ -274,6 +274,11 @@ class State(Struct):
     def call(self, id: str) -> Call | None:
         """The call of this id, if it is in the background or in the latest step."""
         return self.background.get(id) or self.turn.calls.get(id)
+
+    @property
+    def calls(self) -> list[Call]:
+        """Those in the background, then those of the latest step."""
+        return [*self.background.values(), *self.turn.calls.values()]
 
     def holder_of(self, id: str) -> Call | None:
         """The open call within whose sub-agent this unknown call was made, if there is one."""
@@ -314,7 +319,7 @@ class State(Struct):
     @property
     def deadline(self) -> float | None:
         """When the next timer, reminder or expiry is, in Unix seconds."""
-        waits = self.pending
+        waits = [w for call in self.calls for w in call.pending if w.remind_at or w.expires_at]
         times = [wait.remind_at for wait in waits if wait.id not in self.reminded]
         times += [wait.expires_at for wait in waits]
         times += [timer.due for timer in self.timers.values()]

@@ -137,17 +137,23 @@ def _is_silent(reply: Message) -> bool:
 
 
 def _act(turn: Turn, restraint: Restraint | None) -> Step:
-    calls = turn.open_calls
+    calls = [call for call in turn.calls.values() if call.phase in ("ready", "orphaned")]
     ordinary = [call for call in calls if not call.terminal]
     obstacle = _obstacle_to_ending(turn) if len(ordinary) < len(calls) else None
     if verdicts := [verdict for call in calls if (verdict := _verdict(call, obstacle))]:
         return Write([*verdicts])
-    ready = [call for call in ordinary or calls[:1] if call.phase in ("ready", "orphaned")]
+    ready = ordinary or [call for call in calls[:1] if _may_end(turn, call)]
     if not ready:
         return Finish("suspended")
     if restraint and not (ordinary and restraint.runs_tools):
         return Write([closed(call, restraint.stop) for call in ready])
     return RunCalls(list(takewhile(lambda call: not call.alone, ready)) or ready[:1])
+
+
+def _may_end(turn: Turn, terminal: Call) -> bool:
+    """Whether it is the first terminal call that is open, and no other kind is."""
+    calls = turn.open_calls
+    return calls[0] is terminal and all(call.terminal for call in calls)
 
 
 def _obstacle_to_ending(turn: Turn) -> str | None:

@@ -1,10 +1,15 @@
 """Giving feedback on a reply, and reading it."""
 
-from turnlog.log.logs import known, read_known
+from contextlib import aclosing
+
+from turnlog.errors import InvalidInput
+from turnlog.log.logs import known, read_ends, read_known
 from turnlog.runtime.inputs import key_of, name_of
 from turnlog.runtime.writer import annotate
 from turnlog.session.entries import Rated, Rating
 from turnlog.session.feedback import Feedback, check_opinion, feedback_in, find_reply
+from turnlog.session.messages import Message
+from turnlog.stores.protocol import Key
 from turnlog.verbs.connected import DEFAULT_USER, Connected
 
 
@@ -40,7 +45,7 @@ class Rater(Connected):
         check_opinion(rating, comment)
         key, by = key_of(user, session), None if by in (None, user) else name_of("by", by)
         log_id = known(key, await self.store.read(key, 0, 0)).log_id
-        reply = find_reply(await read_known(self.store, key), message_id)
+        reply = await self._reply(key, message_id)
         entry = Rated(reply.id, rating, comment or None, by, reply.model)
         await annotate(self._logs, key, entry, log_id)
 
@@ -58,3 +63,11 @@ class Rater(Connected):
             UnknownSession: There is no such session.
         """
         return feedback_in(await read_known(self.store, key_of(user, session)))
+
+    async def _reply(self, key: Key, wanted: str | None) -> Message:
+        async with aclosing(read_ends(self.store, key)) as ends:
+            async for entries in ends:
+                if reply := find_reply(entries, wanted):
+                    return reply
+        named = "" if wanted is None else f" with the id {wanted!r:.80}"
+        raise InvalidInput(f"The session has no reply{named} to rate.")
