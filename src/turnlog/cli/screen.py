@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from rich.cells import cell_len, chop_cells
 from rich.console import Console
 from rich.control import Control
-from rich.segment import ControlType
+from rich.segment import ControlType, Segment, Segments
+from rich.style import Style
 from rich.text import Text
 
 from turnlog.cli.text import one_line, plain
@@ -28,11 +29,9 @@ class Screen:
     def line(self, text: str = "", style: str = "", margin: str = "") -> None:
         """Print for good, with `margin` before each line. The draft so far stays too."""
         self.keep()
-        rows = (
-            Text.assemble((one_line(margin) + " " if margin else "", "dim"), (row, style))
-            for row in plain(text).split("\n")
-        )
-        self._console.print(Text("\n").join(rows))
+        before = [Segment(one_line(margin) + " ", Style.parse("dim"))] if margin else []
+        rows = (Segment(row.expandtabs(), Style.parse(style)) for row in plain(text).split("\n"))
+        self._console.print(Segments(x for row in rows for x in (*before, row, Segment.line())))
 
     def table(self, head: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
         """Print aligned columns. No cell is cut, so that an id can be copied."""
