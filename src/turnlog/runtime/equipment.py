@@ -23,7 +23,7 @@ async def put_in_charge(scope: Scope, speaker: str | None) -> None:
 
 async def put_back_in_charge(scope: Scope, turn: int) -> None:
     """Give the scope to the agent that a rewind restores, whose guards must see the new message."""
-    past, _ = await read_back_to(scope.logs.store, scope.key, scope.memo, turn)
+    past, _ = await read_back_to(scope.logs.unscoped.store, scope.key, scope.memo, turn)
     await put_in_charge(scope, past.state.turn.in_charge)
 
 

@@ -13,7 +13,7 @@ CANNOT_GO_ON = "Your answer was not taken, since this conversation cannot be con
 MOVED_ON = "The user sent a message instead."  # the reason of a denial that nobody wrote
 
 
-class Pending(Record, frozen=True):
+class Pending(Record, frozen=True, gc=False):
     """A call that waits. It has no result until it is answered.
 
     Attributes:

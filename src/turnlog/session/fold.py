@@ -209,7 +209,8 @@ def _ended(state: State, entry: e.Ended) -> None:
     suspended = entry.result.reason == "suspended"
     require(bool(turn.open) == suspended, "A turn is suspended if, and only if, calls are open.")
     if suspended:
-        require(all(c.phase != "started" for c in turn.open_calls), "A running call must settle.")
+        phases = [call.phase for call in turn.calls.values()]
+        require("started" not in phases, "A running call must settle.")
     turn.status, turn.result, turn.crashes = "suspended" if suspended else "over", entry.result, 0
     state.ends[turn.number] = state.version + 1
     if turn.held and entry.result.reason == "cancelled":  # the next turn answers those messages
