@@ -12,6 +12,7 @@ from benchmarks.processes import Worker, mock, scratch
 from benchmarks.wide import jobs
 from benchmarks.wide.features import FEATURES
 from benchmarks.wide.interfaces import INTERFACES
+from benchmarks.wide.repeats import REPEATS, repeated
 
 GROWTH = 10
 LONGEST_STALL = 0.02
@@ -91,6 +92,18 @@ class Survey:
         head = ["10,000 → 100,000 entries on SQLite (ms)", "Turn, warm", "Turn, cold", "`history`"]
         return page.table(head, rows)
 
+    def repeats(self) -> str:
+        """One thing, done to one session again and again."""
+        rows = []
+        for name, repeat in REPEATS.items():
+            counts = (repeat.count, repeat.count * GROWTH)
+            with self.worker(name) as run:
+                _, few, many = (run(repeated, name=name, count=n) for n in (5, *counts))
+            costs = (_pair(few[use], many[use]) for use in ("each", "cold"))
+            rows.append([repeat.title, "{:,} → {:,}".format(*counts), *costs])
+        head = ["Again and again, in memory (ms)", "Times", "Each time", "A cold load afterwards"]
+        return page.table(head, rows)
+
     def endurance(self) -> str:
         """One process that goes on and on."""
         with self.worker("endurance") as run, _sqlite() as empty:
@@ -144,6 +157,7 @@ def _stores() -> Iterator[tuple[str, Callable[[], str]]]:
 GROUPS = {
     "stores": Survey.stores,
     "sessions": Survey.sessions,
+    "repeats": Survey.repeats,
     "endurance": Survey.endurance,
     "stalls": Survey.stalls,
 }
