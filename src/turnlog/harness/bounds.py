@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -47,7 +47,7 @@ class _Counted(NamedTuple):
     messages: Sequence[Message] = ()
     tokens: int = 0
     usual: int = 0
-    has_media: bool = False
+    media: frozenset[str] = frozenset()
 
 
 class InputSize:
@@ -58,7 +58,9 @@ class InputSize:
         usual: An estimate for ordinary prose.
         counted: The provider's count of it or of its start, or 0.
         has_own_tools: Whether its provider may run tools, which add input and fees.
-        has_media: Whether it has any attachment, whose size says nothing of other requests.
+        media: The kinds of its attachments, such as `"audio"`. Their size says nothing of other
+            requests.
+        is_open_ended: Its provider may add input, of any kind.
         is_measured: Nothing more can be learnt of it.
         is_exact: The provider has counted all of it.
     """
@@ -74,8 +76,8 @@ class InputSize:
         self._preamble, self._messages = _preamble(request, self._extra), list(request.messages)
         searches = request.model.billing(settings).searches
         self.has_own_tools = searches or _has_any(self._extra, _OWN_TOOLS)
-        self._is_open_ended = self.has_own_tools or _has_any(self._extra, _STORED_INPUT)
-        self.is_measured = self._is_open_ended
+        self.is_open_ended = self.has_own_tools or _has_any(self._extra, _STORED_INPUT)
+        self.is_measured = self.is_open_ended
         self._go_on_from(request.memo.get(self._memo_key, _Counted()))
 
     def is_like(self, other: "InputSize") -> bool:
@@ -85,7 +87,7 @@ class InputSize:
 
     def remember(self, tokens: int) -> None:
         """Keep the count that its reply gave, for the next request."""
-        counted = _Counted(self._preamble, self._messages, tokens, self._usual, self.has_media)
+        counted = _Counted(self._preamble, self._messages, tokens, self._usual, self.media)
         self._request.memo[self._memo_key] = counted
 
     async def measure(self) -> None:
@@ -128,16 +130,15 @@ class InputSize:
             texts += filter(None, self._preamble)
             most += _hidden(messages) + (TOOL_TEMPLATE_TOKENS if request.tools else TEMPLATE_TOKENS)
         most += sum(MARKS_TOKENS + byte_length(text) for text in texts)
-        if media or self._is_open_ended:
+        if media or self.is_open_ended:
             # A listed window may be out of date, so it never overrules the length of the text.
             window = max(request.model.context_window or WINDOW_TOKENS, most)
-            are_images = all(each.mime_type.startswith("image/") for each in media)
-            is_bounded = are_images and not self._is_open_ended
+            is_bounded = _kinds(media) == {"image"} and not self.is_open_ended
             most = min(most + IMAGE_TOKENS * len(media), window) if is_bounded else window
         self.most, self.counted = most, earlier.tokens
         self._usual = earlier.usual + sum(map(message_tokens, new))
         self.usual = 1 + preamble_tokens(request) + self._usual
-        self.has_media = earlier.has_media or bool(media)
+        self.media = earlier.media | _kinds(media)
 
 
 async def _last_logged(ctx: Context, request: Request) -> _Counted | None:
@@ -150,7 +151,7 @@ async def _last_logged(ctx: Context, request: Request) -> _Counted | None:
         last.messages,
         last.usage.input_tokens,
         sum(map(message_tokens, last.messages)),
-        any(isinstance(part, Media) for part in _parts(last.messages)),
+        _kinds(_parts(last.messages)),
     )
 
 
@@ -177,6 +178,10 @@ def _parts(messages: Sequence[Message]) -> Iterator[str | Media]:
                 yield from (attached_text(media) or media for media in block.media)
             case Media():
                 yield attached_text(block) or block
+
+
+def _kinds(parts: Iterable[str | Media]) -> frozenset[str]:
+    return frozenset(part.mime_type.partition("/")[0] for part in parts if isinstance(part, Media))
 
 
 def _hidden(messages: Sequence[Message]) -> int:

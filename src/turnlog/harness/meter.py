@@ -56,7 +56,7 @@ class Meter:
         self._usage, self._is_final = reply.usage, bool(reply.usage.total_tokens)
         if not self._is_final:
             self._heard.tokens = most_written(Message("assistant", reply.content))
-        elif not quote.size.has_media:
+        elif not quote.size.media:
             self.excess = max(quote.price(reply.usage) - quote.usual_input, 0.0)
 
     async def cost(self) -> float:
@@ -76,8 +76,9 @@ class Meter:
         longest = quote.most_output(self._max_tokens or cap)
         output = max(min(self._output(seconds), longest), usage.output_tokens)
         if usage.input_tokens and not size.has_own_tools:  # which go on adding input
-            return quote.price(usage.replace(output_tokens=output))
-        if quote.billing.is_scripted and not size.has_media:
+            uncounted = output - usage.output_tokens
+            return quote.price(usage) + uncounted * quote.per_token_after(usage.input_tokens)
+        if quote.billing.is_scripted and not size.media:
             return quote.price(Usage(max(size.counted, size.usual), output))
         return quote.most_input + output * quote.per_token
 

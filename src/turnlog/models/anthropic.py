@@ -133,14 +133,26 @@ class _Delta(Wire):
 
 class _Details(Wire):
     thinking_tokens: int | None = None
+    ephemeral_1h_input_tokens: int | None = None
+    web_search_requests: int | None = None
 
 
 class _Usage(Wire):
+    """That of a request, or of one of its `iterations`, which have a `type`."""
+
+    type: str | None = None
     input_tokens: int | None = None
     output_tokens: int | None = None
     cache_read_input_tokens: int | None = None
     cache_creation_input_tokens: int | None = None
     output_tokens_details: _Details | None = None
+    cache_creation: _Details | None = None
+    server_tool_use: _Details | None = None
+    speed: str | None = None
+    iterations: "list[_Usage] | None" = None
+
+
+_NO_DETAILS = _Details()
 
 
 class _Start(Wire):
@@ -192,15 +204,28 @@ class _Reader(SignedReader[_Event]):
         ]
 
     def usage(self) -> Usage:
-        usage = self._usage
-        read, written = usage.cache_read_input_tokens or 0, usage.cache_creation_input_tokens or 0
+        usage, steps = self._usage, self._usage.iterations or ()
+        own = [step for step in steps if step.type in ("message", "compaction")]
+        is_compacted = any(step.type == "compaction" for step in own)
+        fresh = output = read = written = for_an_hour = 0
+        for each in own if is_compacted else (usage,):  # the totals leave out a compaction
+            fresh += each.input_tokens or 0
+            output += each.output_tokens or 0
+            read += each.cache_read_input_tokens or 0
+            written += each.cache_creation_input_tokens or 0
+            for_an_hour += (each.cache_creation or _NO_DETAILS).ephemeral_1h_input_tokens or 0
         return Usage(
-            input_tokens=(usage.input_tokens or 0) + read + written,
-            output_tokens=usage.output_tokens or 0,
+            input_tokens=fresh + read + written,
+            output_tokens=output,
             cached_tokens=read,
             cache_write_tokens=written,
-            reasoning_tokens=(usage.output_tokens_details or _Details()).thinking_tokens or 0,
+            reasoning_tokens=(usage.output_tokens_details or _NO_DETAILS).thinking_tokens or 0,
             requests=1,
+        ).detailed(
+            usage.speed,
+            cache_write_1h_tokens=for_an_hour,
+            web_searches=(usage.server_tool_use or _NO_DETAILS).web_search_requests,
+            other_models=len(steps) - len(own),  # an advisor or a fallback: the cost is unknown
         )
 
     def complete(self) -> None:

@@ -139,11 +139,17 @@ class _Delta(CamelWire):
     citation: Item | None = None
 
 
+class _Written(CamelWire):
+    ttl: str = ""
+    input_tokens: int = 0
+
+
 class _Usage(CamelWire):
     input_tokens: int = 0
     output_tokens: int = 0
     cache_read_input_tokens: int | None = None
     cache_write_input_tokens: int | None = None
+    cache_details: list[_Written] | None = None
 
 
 class _Event(CamelWire):
@@ -180,13 +186,14 @@ class _Reader(SignedReader[_Event]):
     def usage(self) -> Usage:
         usage = self._usage
         read, written = usage.cache_read_input_tokens or 0, usage.cache_write_input_tokens or 0
+        for_an_hour = [each.input_tokens for each in usage.cache_details or () if each.ttl == "1h"]
         return Usage(
             input_tokens=usage.input_tokens + read + written,
             output_tokens=usage.output_tokens,
             cached_tokens=read,
             cache_write_tokens=written,
             requests=1,
-        )
+        ).detailed(cache_write_1h_tokens=sum(for_an_hour))
 
     def complete(self) -> None:
         self.identify(request_id(self.headers), None)

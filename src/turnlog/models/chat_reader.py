@@ -64,6 +64,8 @@ class _Details(Wire):
     cache_write_tokens: int | None = None
     cache_creation_input_tokens: int | None = None
     reasoning_tokens: int | None = None
+    audio_tokens: int | None = None
+    image_tokens: int | None = None
 
 
 class _Usage(Wire):
@@ -76,6 +78,9 @@ class _Usage(Wire):
     cache_creation_input_tokens: int | None = None
     prompt_tokens_details: _Details | None = None
     completion_tokens_details: _Details | None = None
+    cost: Any = None
+    cost_details: Any = None
+    is_byok: Any = None
 
 
 class _Groq(Wire):
@@ -86,6 +91,7 @@ class _Groq(Wire):
 class _Chunk(Wire):
     id: Any = None
     model: Any = None
+    service_tier: Any = None
     choices: tuple[_Choice, ...] | None = None
     usage: _Usage | None = None
     x_groq: _Groq | None = None
@@ -102,6 +108,16 @@ _NO_DELTA = _Delta()
 _NO_DETAILS = _Details()
 
 
+def _billed(usage: _Usage) -> float | None:
+    """What OpenRouter says that it cost. With the user's own key, `cost` is only its fee."""
+    amounts = [usage.cost]
+    if usage.is_byok:
+        details = usage.cost_details if isinstance(usage.cost_details, dict) else {}
+        amounts.append(details.get("upstream_inference_cost"))
+    are_amounts = all(type(amount) in (int, float) and amount >= 0 for amount in amounts)
+    return float(sum(amounts)) if are_amounts else None
+
+
 class ChatReader(Reader[_Chunk]):
     """`check_prompt` is told how many tokens the model read, and raises if they are too few.
 
@@ -111,6 +127,7 @@ class ChatReader(Reader[_Chunk]):
     decoder = msgspec.json.Decoder(_Chunk)
     check_prompt: Callable[[int], None] | None = None
     unopened: UnopenedThought | None = None
+    _tier: str | None = None
 
     def __init__(self, model_id: str, request: Request, deltas: Deltas) -> None:
         super().__init__(model_id, request.tools, deltas)
@@ -178,6 +195,12 @@ class ChatReader(Reader[_Chunk]):
             cache_write_tokens=written or usage.cache_creation_input_tokens or 0,
             reasoning_tokens=reasoning or output - said,
             requests=1,
+        ).detailed(
+            self._tier,
+            _billed(usage) if self._model_id.startswith("openrouter:") else None,
+            input_audio_tokens=prompt.audio_tokens,
+            output_audio_tokens=inner.audio_tokens,
+            output_image_tokens=inner.image_tokens,
         )
 
     def complete(self) -> None:
@@ -208,6 +231,8 @@ class ChatReader(Reader[_Chunk]):
     def _last(self, chunk: _Chunk) -> None:
         """What is said of the whole reply. Some hosts repeat it in every chunk."""
         self.identify(chunk.id, chunk.model)
+        if isinstance(chunk.service_tier, str):
+            self._tier = chunk.service_tier
         if cited := chunk.search_results or chunk.web_search or chunk.citations:
             self.cite(cited)
 

@@ -27,6 +27,7 @@ _FILTERS = re.compile("SAFETY|RECITATION|BLOCKLIST|PROHIBITED|SPII|LANGUAGE|ESCA
 _INVOCATIONS = "includeServerSideToolInvocations"
 _OWN_TOOLS = re.compile("google_?(search|maps)|url_?context|file_?search|code_?execution", re.I)
 _MODES = {"auto": "AUTO", "none": "NONE", "required": "ANY"}
+_BILLED_AS = {"AUDIO": "audio", "IMAGE": "image", "DOCUMENT": "image", "VIDEO": "video"}
 
 
 class _Transcript(Transcript):
@@ -106,12 +107,37 @@ class _Candidate(CamelWire):
     citation_metadata: Item | None = None
 
 
+class _Count(CamelWire):
+    modality: str | None = None
+    token_count: int | None = None
+
+
 class _Usage(CamelWire):
     prompt_token_count: int | None = None
     tool_use_prompt_token_count: int | None = None
     cached_content_token_count: int | None = None
     candidates_token_count: int | None = None
     thoughts_token_count: int | None = None
+    prompt_tokens_details: list[_Count] | None = None
+    tool_use_prompt_tokens_details: list[_Count] | None = None
+    cache_tokens_details: list[_Count] | None = None
+    candidates_tokens_details: list[_Count] | None = None
+    service_tier: str | None = None
+    traffic_type: str | None = None  # Vertex AI's word for that
+
+    def media_tokens(self) -> dict[str, int]:
+        tokens: dict[str, int] = {}
+        for pattern, counts in (
+            ("input_{}_tokens", self.prompt_tokens_details),
+            ("input_{}_tokens", self.tool_use_prompt_tokens_details),
+            ("cache_{}_read_tokens", self.cache_tokens_details),
+            ("output_{}_tokens", self.candidates_tokens_details),
+        ):
+            for count in counts or ():
+                if medium := _BILLED_AS.get(count.modality or ""):
+                    name = pattern.format(medium)
+                    tokens[name] = tokens.get(name, 0) + (count.token_count or 0)
+        return tokens
 
 
 class _Feedback(CamelWire):
@@ -138,6 +164,7 @@ class _Reader(Reader[_Chunk]):
     def __init__(self, model_id: str, request: Request, deltas: Deltas) -> None:
         super().__init__(model_id, request.tools, deltas)
         self._usage = _Usage()
+        self._queries: set[str] = set()
 
     def read(self, events: list[_Chunk]) -> None:
         for chunk in events:
@@ -157,6 +184,8 @@ class _Reader(Reader[_Chunk]):
                         self._part(part)
                 if candidate.grounding_metadata or candidate.citation_metadata:
                     self.cite(candidate.grounding_metadata, candidate.citation_metadata)
+                    queries = (candidate.grounding_metadata or {}).get("webSearchQueries")
+                    self._queries.update(str(query) for query in queries or () if query)
                 if candidate.finish_reason:
                     self.identify(chunk.response_id, chunk.model_version)
                     self._stop(candidate.finish_reason, candidate.finish_message or "")
@@ -164,13 +193,16 @@ class _Reader(Reader[_Chunk]):
     def usage(self) -> Usage:
         usage = self._usage
         thoughts = usage.thoughts_token_count or 0
+        tier = usage.service_tier or (usage.traffic_type or "").removeprefix("ON_DEMAND_")
+        # Version 2 bills one search for a prompt, and later ones each distinct query.
+        searches = int(bool(self._queries)) if "gemini-2" in self._model_id else len(self._queries)
         return Usage(
             input_tokens=(usage.prompt_token_count or 0) + (usage.tool_use_prompt_token_count or 0),
             output_tokens=(usage.candidates_token_count or 0) + thoughts,
             cached_tokens=usage.cached_content_token_count or 0,
             reasoning_tokens=thoughts,
             requests=1,
-        )
+        ).detailed(tier.lower(), web_searches=searches, **usage.media_tokens())
 
     def _part(self, part: Item) -> None:
         signed = {_SIGNATURE: part[_SIGNATURE]} if part.get(_SIGNATURE) else None

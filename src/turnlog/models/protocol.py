@@ -13,7 +13,8 @@ from turnlog.errors import InvalidInput, ModelError
 from turnlog.models.rates import QUEUES, Place
 from turnlog.models.retry import Retry
 from turnlog.session.messages import Block, Message, Record, Source, Text, ToolCall, Usage, new_id
-from turnlog.session.prices import Price, listed_cost, listed_window
+from turnlog.session.prices import Price, listed_window
+from turnlog.session.usage import Charge, with_details
 
 Finish = Literal["stop", "length", "pause"]
 
@@ -304,7 +305,9 @@ class Model(ABC):
         """
         if not usage.total_tokens:  # its provider did not count them
             return 0.0 if self.price == Price(0, 0) else None
-        return self.price.cost(usage) if self.price else listed_cost(self.id, usage, time.time())
+        if self.price:
+            return self.price.cost(usage)
+        return with_details(Charge(*usage.counts, model=self.id, at=time.time()), usage).cost
 
     def check(self, messages: Sequence[Message]) -> None:  # noqa: B027
         """Check new messages before they are stored.

@@ -1,6 +1,7 @@
 """OpenAI's Responses protocol, used without state on the server."""
 
 from collections import Counter
+from collections.abc import Iterable
 from itertools import pairwise
 from typing import Any
 
@@ -25,6 +26,11 @@ from turnlog.session.prompts import result_text
 _COUNTED = ("model", "instructions", "input", "tools", "tool_choice", "reasoning", "text")
 _PLAIN_ITEMS = ("message", "function_call")
 _ITEM_KINDS: dict[str, Kind] = {"message": "text", "reasoning": "thinking", "function_call": "call"}
+_BILLED_AS = {
+    "web_search_call": "web_searches",
+    "file_search_call": "storage_searches",
+    "image_generation_call": "generated_images",  # by another model, so the cost is unknown
+}
 _DELTA_KINDS: dict[str, Kind] = {
     "response.output_text.delta": "text",
     "response.refusal.delta": "text",
@@ -119,6 +125,17 @@ def _untied(item: Item) -> Item:
     return {key: value for key, value in item.items() if key != "id"}
 
 
+def _tool_uses(items: Iterable[Item]) -> dict[str, int]:
+    """The uses of the provider's own tools that it bills. To open a page is not to search."""
+    uses: dict[str, int] = {}
+    for item in items:
+        if (name := _BILLED_AS.get(str(item.get("type")))) and item.get("status") != "failed":
+            action = item.get("action")
+            if not isinstance(action, dict) or action.get("type") == "search":
+                uses[name] = uses.get(name, 0) + 1
+    return uses
+
+
 class _Details(Wire):
     cached_tokens: int | None = None
     cache_write_tokens: int | None = None
@@ -140,6 +157,7 @@ class _Response(Wire):
     status: str | None = None
     output: list[Item] | None = None
     usage: _Usage | None = None
+    service_tier: str | None = None
     incomplete_details: _Details | None = None
     error: Any = None
 
@@ -162,6 +180,7 @@ class _Event(Wire):
 
 class _Reader(Reader[_Event]):
     decoder = msgspec.json.Decoder(_Event)
+    _tier: str | None = None
 
     def __init__(self, model_id: str, request: Request, deltas: Deltas) -> None:
         super().__init__(model_id, request.tools, deltas)
@@ -199,7 +218,7 @@ class _Reader(Reader[_Event]):
             cache_write_tokens=inputs.cache_write_tokens or 0,
             reasoning_tokens=reasoning,
             requests=1,
-        )
+        ).detailed(self._tier, **_tool_uses(self._finished.values()))
 
     def complete(self) -> None:
         for part, arguments in self._first_arguments.items():
@@ -297,7 +316,7 @@ class _Reader(Reader[_Event]):
             raise ModelError(f"the reply is incomplete, with the reason {reason!r}")
         self.identify(response.id, response.model)
         self._catch_up(response.output or [])
-        self._usage = response.usage or self._usage
+        self._usage, self._tier = response.usage or self._usage, response.service_tier
         if self._limit and self._usage.output_tokens == self._limit:
             cut = True  # llama.cpp calls such a reply complete
         self.finish, self.done = "length" if cut else "stop", True

@@ -13,7 +13,7 @@ from turnlog.reports.facts import NOTHING, PICO, Amounts, Cell
 from turnlog.reports.rows import Report, row_of
 from turnlog.reports.tables import CELL, DAY, FACTS, LABELS, TOTALS, digest
 from turnlog.runtime.inputs import time_of
-from turnlog.session.usage import Charge, Usage
+from turnlog.session.usage import Charge, Usage, unpriced
 from turnlog.stores.database import Database
 from turnlog.stores.keys import user_id
 
@@ -91,8 +91,10 @@ async def report_of(db: Database, selection: Selection, by: tuple[str, ...]) -> 
 
 
 def _charge(cell: Cell, amounts: Amounts, at: float) -> Charge:
-    dollars = None if cell.kind == "unpriced" else amounts.picodollars / PICO
+    dollars = amounts.picodollars / PICO
     charge = Charge(*amounts[:6], model=cell.model, purpose=cell.name, at=at, dollars=dollars)
+    if cell.kind == "unpriced":
+        return unpriced(charge)
     return charge.replace(requests=0, cut_off=amounts.number) if cell.kind == "cut_off" else charge
 
 

@@ -27,7 +27,7 @@ from turnlog.session.sent import (
     edits_of,
 )
 from turnlog.session.text import valid_text
-from turnlog.session.usage import Charge, Usage, cut_off_request
+from turnlog.session.usage import Charge, Usage, cut_off_request, with_details
 
 _NO_SETTINGS = Settings()
 
@@ -156,6 +156,8 @@ def metered(request: Request, reply: Reply, purpose: str, at: float) -> Usage:
         at=at,
         dollars=request.model.cost(reply.usage) if request.model.price else None,
     )
+    if reply.usage.charges:
+        charge = with_details(charge, reply.usage)
     return Usage(*counts, charges=(charge,))
 
 

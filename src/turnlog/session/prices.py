@@ -1,6 +1,7 @@
 """What tokens cost: by a price of your own, or by the list that ships with `genai-prices`."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from datetime import UTC, datetime
 from typing import Protocol
@@ -11,6 +12,10 @@ MILLION = 1_000_000
 
 # The providers that the list knows under another name.
 _LISTED_AS = {"azure-responses": "azure", "minimax-intl": "minimax", "zhipu": "zhipuai"}
+
+# Tokens that are dearer than text, so that their cost is unknown unless the list has their price.
+# Google is the exception: its entries name every price that differs.
+_DEARER = ("input_audio", "output_audio", "output_image", "output_video")
 
 
 class Counted(Protocol):
@@ -24,6 +29,8 @@ class Counted(Protocol):
     def cached_tokens(self) -> int: ...
     @property
     def cache_write_tokens(self) -> int: ...
+    @property
+    def reasoning_tokens(self) -> int: ...
 
 
 @dataclass(frozen=True)
@@ -69,26 +76,27 @@ class Price:
         ) / MILLION
 
 
-def listed_cost(model: str, tokens: Counted, at: float) -> float | None:
+def listed_cost(
+    model: str, tokens: Counted, at: float, details: Mapping[str, int], tier: str
+) -> float | None:
     """What one request to `"provider:name"` cost at that time, or `None` if it is not listed."""
     import genai_prices  # a tenth of a second, which only those who ask for a cost should pay
 
     provider, name = _as_listed(model)
-    whole, read, written = _input_of(tokens)
-    usage = genai_prices.Usage(
-        input_tokens=whole,
-        output_tokens=tokens.output_tokens,
-        cache_read_tokens=read,
-        cache_write_tokens=written,
-    )
+    if not all(hasattr(genai_prices.Usage(), unit) for unit in details):
+        return None
     try:
         priced = genai_prices.calc_price(
-            usage,
+            genai_prices.Usage(**_units(tokens, details)),
             name,
             provider_id=provider,
             genai_request_timestamp=datetime.fromtimestamp(at, UTC),
+            price_context={"service_tier": tier, "speed": tier} if tier else None,
         )
     except (LookupError, ValueError):
+        return None
+    dearer = (f"{kind}_mtok" for kind in _DEARER if f"{kind}_tokens" in details)
+    if priced.provider.id != "google" and not all(getattr(priced.model_price, k) for k in dearer):
         return None
     # The list also has models with no prices, and it reckons those as 0.
     return float(priced.total_price) if priced.total_price or name.endswith(":free") else None
@@ -113,6 +121,24 @@ def _as_listed(model: str) -> tuple[str, str]:
     """The provider, by the list's name for it, and the model's own name."""
     provider, _, name = model.partition(":")
     return _LISTED_AS.get(provider, provider), name
+
+
+def _units(tokens: Counted, details: Mapping[str, int]) -> dict[str, int]:
+    """A request's counts under the list's names."""
+    whole, read, written = _input_of(tokens)
+    units = {
+        "input_tokens": whole,
+        "output_tokens": tokens.output_tokens,
+        "cache_read_tokens": read,
+        "cache_write_tokens": written,
+        "output_reasoning_tokens": min(tokens.reasoning_tokens, tokens.output_tokens),
+        **details,
+    }
+    # The list must be told how much of a medium was cached, which not every provider says.
+    for medium in ("audio", "image", "video") if details else ():
+        sent, cached = details.get(f"input_{medium}_tokens", 0), f"cache_{medium}_read_tokens"
+        units[cached] = min(max(details.get(cached, 0), sent + read - whole), sent, read)
+    return units
 
 
 def _input_of(tokens: Counted) -> tuple[int, int, int]:

@@ -15,6 +15,8 @@ from turnlog.session.records import Record
 MAX_CHARGES = 1000  # a sum with more has them merged, so that adding stays cheap
 UNKNOWN = "unknown"
 
+_USUAL_TIERS = (None, "", "auto", "default", "standard", "on_demand")
+
 
 class Tokens(Record, frozen=True, gc=False):
     """Counts of tokens. Cached tokens are part of the input, and reasoning part of the output."""
@@ -44,8 +46,10 @@ class Charge(Tokens, frozen=True, kw_only=True):
         model: The `Model.id` of the model that answered, or `"unknown"`.
         purpose: `"step"`, `"subagent"` for a sub-agent's step, or that of a side request.
         at: When it was made, in Unix seconds.
-        dollars: Its cost, where that is fixed already: the model had a price of your own.
+        dollars: Its cost, where that is fixed already: by a price of your own, or by its provider.
         cut_off: 1 if it was cut off, so that some of its tokens or all may be missing.
+        details: Further counts that may have prices of their own, as in `Usage.detailed`.
+        tier: The service tier that answered, if that was not the usual one.
     """
 
     model: str = UNKNOWN
@@ -53,13 +57,18 @@ class Charge(Tokens, frozen=True, kw_only=True):
     at: float = 0.0
     dollars: float | None = None
     cut_off: int = 0
+    details: dict[str, int] | None = None
+    tier: str = ""
 
     @property
     def cost(self) -> float | None:
         """In dollars; `None` if the price is unknown, or the provider counted no tokens."""
         if self.dollars is None and self.total_tokens:
-            return listed_cost(self.model, self, self.at)
+            return listed_cost(self.model, self, self.at, self.details or {}, self.tier)
         return self.dollars
+
+    def __hash__(self) -> int:
+        return hash((self.counts, self.at))
 
 
 class Usage(Tokens, frozen=True, eq=False, kw_only=True):
@@ -109,6 +118,28 @@ class Usage(Tokens, frozen=True, eq=False, kw_only=True):
         Their provider may bill more for them than the tokens and `cost` have.
         """
         return sum(charge.cut_off for charge in self.charges)
+
+    def detailed(
+        self, tier: str | None = None, dollars: float | None = None, /, **details: int | None
+    ) -> "Usage":
+        """Add what else decides the cost of one request. A `Model` does so for its reply.
+
+        Args:
+            tier: The service tier that answered, such as `"priority"`.
+            dollars: Its cost, if the provider has said.
+            **details: Counts under the names of `genai-prices`, such as `input_audio_tokens`,
+                which are part of `input_tokens`, or `web_searches`. Any other name makes the
+                listed cost unknown.
+
+        Returns:
+            The same counts, with a charge that holds these if there are any.
+        """
+        tier = "" if tier in _USUAL_TIERS else tier
+        if not tier and dollars is None and not any(details.values()):
+            return self
+        given = {name: count for name, count in details.items() if count} or None
+        charge = Charge(*self.counts, dollars=dollars, details=given, tier=tier or "")
+        return self.replace(charges=(charge,))
 
     def by(self, field: Literal["model", "purpose"]) -> dict[str, "Usage"]:
         """Split the usage.
@@ -164,6 +195,20 @@ class Usage(Tokens, frozen=True, eq=False, kw_only=True):
 NO_USAGE = Usage()
 
 
+def with_details(charge: Charge, usage: Usage) -> Charge:
+    """A request's charge, with what its model has added to the usage by `Usage.detailed`."""
+    if len(usage.charges) != 1:
+        return charge
+    [said] = usage.charges
+    dollars = said.dollars if charge.dollars is None else charge.dollars
+    return charge.replace(dollars=dollars, details=said.details, tier=said.tier)
+
+
+def unpriced(charge: Charge) -> Charge:
+    """A sum of requests whose cost is unknown, which its tokens alone must not pass for."""
+    return charge.replace(dollars=None, details={UNKNOWN: 1})
+
+
 def cut_off_request(model: str, purpose: str, at: float) -> Usage:
     """The mark of a request whose tokens will never be known. It adds nothing to any count."""
     return Usage(charges=(Charge(model=model, purpose=purpose, at=at, dollars=0.0, cut_off=1),))
@@ -181,5 +226,5 @@ def _few(charges: tuple[Charge, ...]) -> tuple[Charge, ...]:
             counts, cut_off = map(add, same.counts, charge.counts), same.cut_off + charge.cut_off
             charge = Charge(*counts, model=kind[0], purpose=kind[1], at=same.at, cut_off=cut_off)
             cost = None if cost is None else cost + (same.dollars or 0)
-        merged[kind] = charge.replace(dollars=cost)
+        merged[kind] = unpriced(charge) if cost is None else charge.replace(dollars=cost)
     return tuple(merged.values())
