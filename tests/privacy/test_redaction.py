@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from tests.kit import Process, S, agent_of, results_of, texts
+from tests.kit import Process, S, agent_of, on_entry, results_of, texts
 from turnlog import (
     Agent,
     Approve,
@@ -189,6 +189,100 @@ async def test_sub_agents_are_covered(database, shop, whose, left):
             reply = (await agent.history("s", child=reply.calls[0].id))[1]
         await agent.redact("s", reply.id)
         assert database.secrets() == left
+
+
+def team(store, **options):
+    """An agent whose clerk asks an archivist, whose tool finds a card."""
+
+    def find() -> str:
+        return "SECRET_card_ zanzibar"
+
+    archivist = agent_of(call("find"), "SECRET_report_", name="archivist", tools=[find])
+    clerk = agent_of(
+        call("archivist", task="SECRET_task_"), "Done", name="clerk", tools=[archivist]
+    )
+    return agent_of(call("clerk", task="Go"), then="OK", store=store, tools=[clerk], **options)
+
+
+async def archivists_messages(agent):
+    messages = await agent.history("s")
+    for _ in range(2):
+        messages = await agent.history("s", child=messages[1].calls[0].id)
+    return messages
+
+
+async def news(agent):
+    return [event async for events in agent.feed("warehouse", follow=False) for event in events]
+
+
+async def test_search_and_the_feed_hear_of_a_redaction_in_a_sub_agent(database):
+    async with team(database.url) as agent:
+        await agent.run("Hi", **S)
+        await agent.fork("s", to="copy")
+        await news(agent)
+        assert len(await agent.search("zanzibar")) == 2
+
+        await agent.redact("s", (await archivists_messages(agent))[2].id)
+
+        assert (database.secrets(), await agent.search("zanzibar")) == ({"task", "report"}, [])
+        told = sorted((event.session, event.type) for event in await news(agent))
+        assert told == [("copy", "redacted"), ("s", "redacted")]
+
+
+async def test_a_second_try_tells_of_what_the_first_took_out_of_a_sub_agent():
+    fault = on_entry("redacted", "fail")
+
+    class Cut(MemoryStore):
+        overwrite = MemoryStore.overwrite
+
+        async def append(self, key, batch):
+            if not key.part and fault(batch):
+                raise StoreError("away")
+            return await super().append(key, batch)
+
+    agent = team(Cut(), store_retry_seconds=0)
+    await agent.run("Hi", **S)
+    assert await agent.search("zanzibar")
+    found = (await archivists_messages(agent))[2]
+    with pytest.raises(StoreError):
+        await agent.redact("s", found.id)
+    assert b"zanzibar" not in await agent.export("s")
+    for _ in range(2):
+        await agent.redact("s", found.id)
+        assert await agent.search("zanzibar") == []
+        assert [event.type for event in await agent.events("s")].count("redacted") == 1
+
+
+@pytest.mark.parametrize(("place", "left"), [(0, {"card", "report"}), (-1, {"card", "task"})])
+async def test_a_sub_agents_task_and_last_words_go_from_its_call_too(file, place, left):
+    async with team(file.url) as agent:
+        await agent.run("Hi", **S)
+        await agent.fork("s", to="copy")
+        await agent.redact("s", (await archivists_messages(agent))[place].id)
+        assert file.secrets() == left
+
+
+async def test_last_words_go_from_every_agent_that_passed_them_on(file):
+    agent = agent_of("SECRET_report_", name="archivist")
+    for name, store in ("clerk", "memory://"), ("desk", file.url):
+        tools = [agent.as_tool(terminal=True)]
+        agent = agent_of(call(agent.name, task="Go"), name=name, tools=tools, store=store)
+    async with agent:
+        assert (await agent.run("Hi", **S)).text == "SECRET_report_"
+        await agent.redact("s", (await archivists_messages(agent))[-1].id)
+        assert file.secrets() == set()
+
+
+async def test_why_a_sub_agents_call_is_unknown_goes_with_its_result(file):
+    def pay() -> str:
+        raise OutcomeUnknown("no answer about SECRET_card_")
+
+    clerk = agent_of(call("pay"), "Not sure", name="clerk", tools=[pay])
+    async with agent_of(call("clerk", task="Go"), "OK", tools=[clerk], store=file.url) as agent:
+        await agent.run("Hi", **S)
+        [result] = await results_of(agent)
+        await agent.redact("s", (await agent.history("s", child=result.id))[2].id)
+        assert file.secrets() == set()
 
 
 async def test_it_waits_for_the_turn_that_runs(shop):

@@ -62,6 +62,8 @@ def target_of(logs: Mapping[str, Sequence[e.Entry]], id: str) -> Target:
     for part, entries in logs.items():
         _add_messages(target, entries, {id}, whole=part in target.arguments)
         _add_origins(target, entries)
+    for part in filter(None, reversed([*logs])):
+        _add_call(target, part, logs[part])
     if target == Target():
         raise InvalidInput(f"The session has no message {id!r:.80}.")
     settled = {each.result.id for log in logs.values() for each in log if type(each) is e.Settled}
@@ -134,6 +136,15 @@ def _add_messages(
                 target.arguments.add(call.id)
             if returned or (said and echoes):
                 target.results.add(call.id)
+
+
+def _add_call(target: Target, id: str, entries: Sequence[e.Entry]) -> None:
+    """A sub-agent's task is its call's arguments, and its last words are that call's result."""
+    said = (entry.message for entry in entries if isinstance(entry, e.Said))
+    if (task := next(said, None)) and task.id in target.messages:
+        target.arguments.add(id)
+    if (state := fold(entries)).turn.status == "over" and _ends_with(state, target):
+        target.results.add(id)
 
 
 def _add_origins(target: Target, entries: Sequence[e.Entry]) -> None:
@@ -210,8 +221,10 @@ def _blanked(record: Any, target: Target) -> Any:
             return Source(MARK, id=record.id, tool=record.tool)
         case e.Rated(message_id=id) if id in target.messages or id in target.results:
             return record.replace(comment=_mark(record.comment))
-        case Unresolved(id=id) if id in target.arguments:
-            return record.replace(args={}, asked=None)
+        case Unresolved(id=id) if id in target.calls:
+            if id in target.results:
+                record = record.replace(reason=_mark(record.reason))
+            return record.replace(args={}, asked=None) if id in target.arguments else record
         case Resolve(id=id, output=output) if id in target.results and output is not None:
             return record.replace(output=MARK)
         case e.Said(resolved=e.Resolved(answer=answer)) if answer.id in target.calls:

@@ -92,18 +92,29 @@ class Redacting(Privacy):
         )
         await inbox.rewrite(writer.journal.store, key, partial(scrubbed, target=target))
         await self.store.delete(key.sibling("drafts"))  # text that a crash left half streamed
+        told = {part for part, entries in logs.items() if _tells_of(entries, message_id)}
+        is_owed = bool(told) and "" not in told  # an earlier try was cut off
         for part in filter(None, logs):
             child = await writer.child(part)
-            await self._stage_redaction(child.journal, logs[part], target, message_id)
-            await child.commit()
-        await self._stage_redaction(writer.journal, logs[""], target, message_id)
+            if await self._stage_overwrites(child.journal, logs[part], target):
+                child.journal.stage(Redacted(message_id))
+                await child.commit()
+                is_owed = True
+        # Readers follow the session's own log, so that tells of a change in any, and does so last.
+        if await self._stage_overwrites(writer.journal, logs[""], target) or is_owed:
+            writer.journal.stage(Redacted(message_id))
 
-    async def _stage_redaction(
-        self, journal: Journal, entries: Sequence[Entry], target: Target, message_id: str
-    ) -> None:
+    async def _stage_overwrites(
+        self, journal: Journal, entries: Sequence[Entry], target: Target
+    ) -> bool:
+        """Have a log's next commit take the target out. Returns whether the log has any of it."""
         new = redacted(entries, target)
         if changed := [n for n, entry in enumerate(entries, 1) if entry != new[n - 1]]:
             await self.store.delete(snapshot_key(journal.key))
             self._logs.cache.take(journal.key)
             journal.rewrite(new, changed)
-            journal.stage(Redacted(message_id))
+        return bool(changed)
+
+
+def _tells_of(entries: Sequence[Entry], message_id: str) -> bool:
+    return any(type(entry) is Redacted and entry.message_id == message_id for entry in entries)
