@@ -89,6 +89,36 @@ async def test_pruning_takes_a_tenants_notes_with_its_last_session_and_no_others
     assert await doors(agent) == [None, None, "GLOBEX"]
 
 
+@pytest.mark.parametrize("verb", ["erase_user", "prune"])
+async def test_a_new_session_gives_a_scope_nothing_from_before_scopes(tmp_path, verb):
+    workspace = Workspace(tmp_path / "files")
+    middleware = [Notes(), Files(workspace), Budget(5, per="user")]
+    agent = Agent(priced(*saving("OLD")), middleware=middleware, store="memory://")
+    await agent.run("Hi", labels=GLOBEX, **MEI)
+    (letter := workspace.folder("mei") / "letter.txt").write_text("Hers")
+    await agent.prune(0)
+    before = {key async for key in agent.store.logs() if key.user == "mei"}
+
+    acme = agent.scoped(ACME)
+    await acme.run("Hi", **MEI)
+    assert b"OLD" not in await acme.export_user("mei")
+    assert await (acme.prune(0, notes=True) if verb == "prune" else acme.erase_user("mei")) == 1
+
+    assert before <= {key async for key in agent.store.logs()}
+    assert (await doors(agent), letter.exists()) == (["OLD", None, None], True)
+
+
+@pytest.mark.parametrize(
+    "names", [{"user": "mei", "session": "\0notes"}, {"user": "\0budget", "session": "s"}]
+)
+async def test_no_session_takes_a_name_under_which_notes_or_budgets_are_kept(names):
+    acme = (await three_meis("memory://")).scoped(ACME)
+    with pytest.raises(InvalidInput, match="logs of its own"):
+        await acme.run("Hi", **names)
+    with pytest.raises(InvalidInput, match="logs of its own"):
+        await acme.delete(**names)
+
+
 async def test_each_tenants_user_has_a_folder(tmp_path):
     workspace = Workspace(tmp_path / "files")
     script = [call("write_file", path="a.txt", content="SECRET"), "OK"]

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sized
 import msgspec
 
 from turnlog.errors import IllegalEntry, InvalidInput, StoreError, TurnlogError, WrongKey
+from turnlog.log import unfinished
 from turnlog.log.logs import Logs, copy_id, read_all, read_stored, unknown
 from turnlog.log.static import Static
 from turnlog.runtime.inputs import is_call_id
@@ -93,12 +94,22 @@ async def create(
         raise InvalidInput(f"The entries do not make a valid log: {error}") from error
     if fork:
         parts = {part: [each.replace(forked=True) for each in parts[part]] for part in parts}
+    try:
+        await _write(logs, key, parts, fork, labels or {})
+    finally:
+        if len(parts) > 1:
+            await unfinished.tidy(logs, key.user)
+
+
+async def _write(logs: Logs, key: Key, parts: Parts, fork: bool, labels: Labels) -> None:
     async with writing(logs, key) as writer:
         journal = writer.journal
         if writer.state.version:
             raise InvalidInput(f"The user {key.user!r} already has a session {key.session!r}.")
         journal.listeners.clear()  # none of this happens now
-        for part in filter(None, parts):  # the session exists only once its own log does
+        if children := [*filter(None, parts)]:
+            await unfinished.note(logs, key, children)
+        for part in children:  # the session exists only once its own log does
             await logs.store.delete(key.sibling(part))
             child = await writer.child(part)
             child.journal.stage_all(parts[part])
@@ -113,7 +124,7 @@ async def create(
             await writer.write(fork_entries(writer.state))
             if GRANTS in writer.state.values:
                 journal.stage(Stored(removed=(GRANTS,)))
-        journal.label(labels or {})
+        journal.label(labels)
         journal.log.log_id = copy_id(journal.log.log_id, writer.state.version)
 
 

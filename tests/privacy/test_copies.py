@@ -6,9 +6,9 @@ import json
 import pytest
 from click.testing import CliRunner
 
-from tests.kit import Gate, S, agent_of, texts
+from tests.kit import Gate, Process, S, agent_of, texts
 from tests.server.live import by_header, served
-from turnlog import Message
+from turnlog import InvalidInput, Message, Sessions, StoreError
 from turnlog.cli import main
 from turnlog.harness import Files, Shell, Workspace
 from turnlog.server import create_app
@@ -103,6 +103,38 @@ async def test_a_fork_that_is_made_during_a_redaction_lacks_the_message():
         await agent.redact("s", "m")
         gate.opened.set()
     assert await texts(agent, "copy") == ["[redacted]", "OK"]
+
+
+async def delegated(store):
+    clerk = agent_of("Done", name="clerk")
+    agent = agent_of(call("clerk", task="Go"), "OK", tools=[clerk], store=store)
+    await agent.scoped(ACME).run("Hi", **S)
+    return agent
+
+
+async def with_logs(store):
+    return {key.session async for key in store.logs() if key.user == "default"}
+
+
+async def test_a_copy_that_is_refused_leaves_no_sub_agent_behind():
+    agent = await delegated(MemoryStore())
+    with pytest.raises(InvalidInput, match="outside this scope"):
+        await agent.scoped(GLOBEX).restore(await agent.export("s"), session="copy")
+    await agent.fork("s", to="fork")
+    assert await with_logs(agent.store) == {"s", "fork"}
+
+
+@pytest.mark.parametrize("verb", ["erase_user", "redact", "prune"])
+async def test_what_a_crash_leaves_of_a_fork_is_found(verb):
+    agent = await delegated(MemoryStore())
+    dying = Process(agent.store, lambda batch: "die_before" if batch.info else None)
+    with pytest.raises(StoreError):
+        await Sessions(dying).fork("s", to="copy")
+    assert "copy" in await with_logs(agent.store)
+    asked = (await agent.history("s"))[1]
+    arguments = {"erase_user": ["default"], "redact": ["s", asked.id], "prune": [0]}
+    await getattr(agent, verb)(*arguments[verb])
+    assert await with_logs(agent.store) <= {"s"}
 
 
 @pytest.fixture

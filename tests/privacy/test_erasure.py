@@ -9,9 +9,9 @@ from contextlib import closing, suppress
 import pytest
 
 from tests.kit import Gate, Process, S, agent_of
-from turnlog import Batch, Key, Sessions, StoreError, UnknownSession, tool
+from turnlog import Batch, Key, Middleware, Sessions, StoreError, UnknownSession, tool
 from turnlog.harness import Notes
-from turnlog.stores import SQLiteStore, open_store
+from turnlog.stores import MemoryStore, SQLiteStore, open_store
 from turnlog.testing import call
 
 
@@ -104,6 +104,74 @@ async def test_a_retention_period_can_cover_waiting_sessions_and_notes(database,
         await running
         assert await agent.prune(0) == 1
         assert await Notes.read(agent.store, "bo")
+
+
+async def test_pruning_outlasts_the_lease_of_a_dead_process_and_names_what_it_leaves(caplog):
+    class Dying(MemoryStore):
+        async def acquire(self, key, *arguments):
+            page = await super().acquire(key, *arguments)
+            if page is None and key.session == "dead":
+                await self.renew(key, "other", 0)  # it runs out just after the first try
+            return page
+
+    agent = agent_of(then="OK", store=Dying(), lease_seconds=0.2)
+    for name in "dead", "free", "live":
+        await agent.append("Hi", session=name)
+    for name in "dead", "live":
+        assert await agent.store.lease(Key("default", name), "other", 3600)
+    assert (await agent.prune(0), await names(agent)) == (2, ["live"])
+    warnings = [each for each in caplog.messages if "pruned" in each]
+    assert warnings == ["The session 'live' of 'default' is in use, and is not pruned."]
+
+
+async def test_pruning_again_purges_the_store_if_that_was_cut_off_and_only_then():
+    class Counting(MemoryStore):
+        purges = 0
+
+        async def purge(self, *, force=False):
+            self.purges += 1
+
+    agent = agent_of("OK", store=Counting())
+    await agent.run("Hi")
+    with pytest.raises(ZeroDivisionError):
+        await agent.prune(0, progress=lambda count: 1 / 0)
+    assert agent.store.purges == 0
+    for _ in range(2):
+        assert (await agent.prune(0), agent.store.purges) == (0, 1)
+
+
+async def test_an_export_has_a_session_that_is_written_while_they_are_listed():
+    class Busy(MemoryStore):
+        async def sessions(self, query):
+            if query.after and unwritten:
+                await agent.append("Again", session=unwritten.pop())
+            return await super().sessions(query.replace(limit=2))
+
+    agent, unwritten = agent_of(store=Busy()), ["0"]
+    for name in "012":
+        await agent.append("Hi", session=name)
+    header = json.loads((await agent.export_user("default")).splitlines()[0])
+    assert sorted(header["sessions"]) == ["0", "1", "2"]
+
+
+async def test_a_background_sub_agent_that_begins_after_an_erasure_stores_nothing(file):
+    gate = Gate()
+
+    class Guard(Middleware):
+        async def on_input(self, ctx, message):
+            await gate.hold()
+            return message
+
+    clerk = agent_of(then="OK", name="clerk", middleware=[Guard()]).as_tool(background=True)
+    task = call("clerk", task="SECRET_task_")
+    async with agent_of(task, then="OK", store=file.url, tools=[clerk]) as agent:
+        await agent.run("Go", user="ada")
+        await gate.reached.wait()
+        async with Sessions(file.url) as other:
+            await other.erase_user("ada")
+        gate.opened.set()
+    async with Sessions(file.url) as other:
+        assert [key async for key in other.store.logs() if key.part.startswith("call_")] == []
 
 
 async def test_sqlite_keeps_no_scrap_of_rows_that_once_moved_between_pages(file):

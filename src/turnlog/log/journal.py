@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Awaitable, Callable, Collection, Iterable
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 from turnlog import vitals
@@ -51,7 +52,7 @@ class Journal:
             log. This is then awaited after each append, and raises `Conflict` to stop the writer.
     """
 
-    fence: Callable[[], Awaitable[None]] | None = None
+    fence: Callable[[Key], Awaitable[None]] | None = None
 
     def __init__(
         self, lease: Lease, key: Key, log: Folded, cache: Cache, retry_seconds: float
@@ -177,7 +178,7 @@ class Journal:
             except Exception as error:
                 self.inbox_version = await self._retry(batch, error, self._holds_work(staged))
             if self.fence:
-                await self.insist(self.fence)
+                await self.insist(partial(self.fence, self.key))
         except BaseException as error:  # nothing may follow a write that may be missing
             self._staged[:0], cut_off = staged, StoreError("A write was cut off.")
             if mail is None or not isinstance(error, Conflict):

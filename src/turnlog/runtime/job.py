@@ -26,6 +26,7 @@ from turnlog.session.labels import changes
 from turnlog.session.messages import Usage
 from turnlog.session.state import Call
 from turnlog.session.steps import CRASH, cut_off
+from turnlog.stores.protocol import Key
 
 logger = logging.getLogger("turnlog")
 
@@ -207,9 +208,15 @@ class Job(Control):
             self._is_telling = False
         return False
 
-    async def _fence(self) -> None:
-        """Stop a sub-agent whose call a failover has lost: nobody would hear what it does."""
-        if not self._is_ours(await self.link.read()):
+    async def _fence(self, written: Key) -> None:
+        """Stop a sub-agent whose call a failover has lost: nobody would hear what it does.
+
+        If the session is deleted, so is the log that it has just begun, which nothing leads to.
+        """
+        if (log := await self.link.read()).log_id != self._scope.log_id:
+            await self._scope.logs.unscoped.store.delete(written)
+            raise Conflict(_WITHDRAWN)
+        if not self._is_ours(log):
             raise Conflict(_WITHDRAWN)
 
     def _is_ours(self, log: Folded) -> bool:

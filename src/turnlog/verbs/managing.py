@@ -6,7 +6,7 @@ from itertools import chain
 
 from turnlog import transfer
 from turnlog.errors import InvalidInput, StoreError
-from turnlog.log import static
+from turnlog.log import static, unfinished
 from turnlog.log.lease import Lease
 from turnlog.log.logs import known, read_all, read_known
 from turnlog.runtime.inputs import key_of, labels_of
@@ -172,6 +172,7 @@ class Managing(Feeding):
         await self.store.delete(key)
         self._logs.cache.take(key)
         await self._unindex(key)
+        await unfinished.tidy(self._logs, key.user)
 
     @asynccontextmanager
     async def _holding(self, key: Key, patience: float) -> AsyncIterator[Page]:

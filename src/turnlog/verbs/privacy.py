@@ -7,7 +7,8 @@ from typing import Any
 import msgspec
 
 from turnlog.errors import InvalidInput, UnknownSession, UnreadableLog
-from turnlog.log import operator_notes, user_logs
+from turnlog.log import operator_notes, unfinished, user_logs
+from turnlog.log.logs import Logs
 from turnlog.runtime.inputs import name_of
 from turnlog.runtime.writer import post
 from turnlog.session.commands import Cancel
@@ -23,8 +24,9 @@ Progress = Callable[[int], object]
 class Privacy(Controlling, Managing):
     """The verbs that export, erase and encrypt.
 
-    A scope reaches the notes that a user has within it. It reaches those that they have outside
-    any scope only if all of their sessions are within it.
+    A scope reaches the notes, budgets and folder that a user has within it. Nothing says whose are
+    those from outside any scope. It reaches them only by way of a session that uses them, and only
+    if all of the user's sessions are within it.
     """
 
     _erasers: Sequence[Callable[[Key], Awaitable[None]]] = ()  # of what others keep of a session
@@ -86,6 +88,7 @@ class Privacy(Controlling, Managing):
         await self._subscribe(self._logs.unscoped)
         count, whole = 0, await self._reaches_all_of(user)
         tenants = await self._tenants_of(user, whole)
+        await unfinished.clear(self._logs, user, self._logs.busy_seconds)
         await self._erase_elsewhere(user, tenants)  # first, since the sessions lead to all of this
         await self._forget(user, whole)
         while found := await self._sessions_of(user):  # again, for any that began meanwhile
@@ -123,7 +126,7 @@ class Privacy(Controlling, Managing):
         return await self.store.rotate(progress)
 
     async def _sessions_of(self, user: str) -> list[SessionInfo]:
-        return [info async for info in self._logs.scan(Query(user))]
+        return await _all_sessions(self._logs, user)
 
     async def _reaches_all_of(self, user: str) -> bool:
         """Whether what is kept of a user outside any session or scope is within this scope."""
@@ -131,19 +134,24 @@ class Privacy(Controlling, Managing):
         await whole.check_keys()
         if scope is None:
             return True
-        within = [scope.admits(info.labels, user) async for info in whole.scan(Query(user))]
-        return bool(within) and all(within)
+        sessions = await _all_sessions(whole, user)
+        if not all(scope.admits(info.labels, user) for info in sessions):
+            return False
+        return {} in [await self._tenant_of(info) for info in sessions]
+
+    async def _tenant_of(self, info: SessionInfo) -> dict[str, str] | None:
+        """The labels of the scope in which a session began, or `None` if that cannot be read."""
+        with suppress(UnknownSession, UnreadableLog):
+            async with self._logs.reading(Key(info.user, info.session)) as log:
+                return log.state.tenant
+        return None
 
     async def _tenants_of(self, user: str, whole: bool) -> list[Labels] | None:
         """The tenants in which this scope reaches the user, as `Middleware.on_erase` takes them."""
         if not (scope := self._logs.scope):
             return None
         tenants = [scope.labels, *(log.tenant for log in await user_logs.listed(self.store, user))]
-        for info in await self._sessions_of(user):
-            with suppress(UnknownSession, UnreadableLog):
-                tenants.append(
-                    (await self._logs.private_copy(Key(user, info.session))).state.tenant
-                )
+        tenants += [await self._tenant_of(info) or {} for info in await self._sessions_of(user)]
         distinct: dict[str, Labels] = {tenant_id(t): t for t in tenants if scope.admits(t)}
         return [*distinct.values(), *([{}] if whole else [])]
 
@@ -192,3 +200,11 @@ class Privacy(Controlling, Managing):
         """Remove what is left elsewhere of entries that were deleted or overwritten."""
         await self._refresh_projections()
         await self._logs.unscoped.store.purge()
+
+
+async def _all_sessions(logs: Logs, user: str) -> list[SessionInfo]:
+    """A session that is written meanwhile moves to a page that has been read, so look again."""
+    found: dict[str, SessionInfo] = {}
+    while new := [info async for info in logs.scan(Query(user)) if info.session not in found]:
+        found |= {info.session: info for info in new}
+    return list(found.values())

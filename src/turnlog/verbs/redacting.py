@@ -5,7 +5,7 @@ from functools import partial
 
 from turnlog import transfer
 from turnlog.errors import InvalidInput, UnknownSession
-from turnlog.log import inbox, operator_notes
+from turnlog.log import inbox, operator_notes, unfinished
 from turnlog.log.cache import snapshot_key
 from turnlog.log.journal import Journal
 from turnlog.log.logs import read_known
@@ -64,6 +64,7 @@ class Redacting(Privacy):
         async with writing(self._logs, key) as writer:
             logs = await self._logs_of(key)
             await self._redact_in(writer, logs, target := target_of(logs, message_id), message_id)
+        await unfinished.clear(self._logs, key.user, self._logs.busy_seconds)
         origin, timers = origin_of(logs, message_id), Target(timers=target.timers)
         for info in await self._sessions_of(key.user):
             if info.session == key.session or info.created_at != writer.state.created_at:
