@@ -73,6 +73,9 @@ async def main() -> None:
             assert_type(event.pending, list[Pending])
         elif event.type == "turn_finished":
             assert_type(event.result.output, Verdict)
+    async for events in agent.feed("warehouse"):
+        for each in events:
+            assert_type((each.user, each.session, each.seq, each.at), tuple[str, str, int, float])
 
     double("two")  # type: ignore[arg-type]
     await agent.run("Hi", deps="a shop")  # type: ignore[arg-type]

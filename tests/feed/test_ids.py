@@ -4,9 +4,10 @@ import json
 from asyncio import to_thread
 from contextlib import aclosing
 
+import pytest
 from click.testing import CliRunner
 
-from tests.kit import S, agent_of
+from tests.kit import S, agent_of, collect
 from tests.server.live import served
 from turnlog import Agent
 from turnlog.cli import main
@@ -84,3 +85,31 @@ async def test_http_and_the_command_line_give_the_same_ids_and_sub_agents_have_t
     assert len(set(ids)) == len(ids) > 3 * len(TURN)
     assert [event["feed_id"] for event in page["events"]] == ids
     assert [json.loads(line)["feed_id"] for line in printed.output.splitlines()] == ids
+
+
+@pytest.fixture
+async def nested(sqlite_url):
+    teller = agent_of("Paid", name="teller")
+    clerk = agent_of(call("teller", task="Pay"), "Done", name="clerk", tools=[teller])
+    async with agent_of(call("clerk", task="Go"), "OK", tools=[clerk], store=sqlite_url) as agent:
+        yield agent
+
+
+async def test_a_sub_agents_events_say_where_they_belong_as_all_others_do(nested, sqlite_url):
+    await nested.run("Hi", user="mei", **S)
+    events = (await nested.feed_batch("python")).events
+    own = [event.innermost if event.type == "subagent" else event for event in events]
+    places = [("mei", "s", event.seq, event.at) for event in own]
+    assert own != events
+    assert [(event.user, event.session, event.seq, event.at) for event in events] == places
+    async with served(create_app(nested)) as client:
+        page = await client.post("/api/feed", {"name": "http"})
+    printed = await to_thread(CliRunner().invoke, main, ["feed", "cli", "--store", sqlite_url])
+    for objects in page["events"], map(json.loads, printed.output.splitlines()):
+        assert [(o["user"], o["session"], o["seq"], o["at"]) for o in objects] == places
+
+
+async def test_in_a_stream_only_the_sessions_own_events_have_a_seq(nested):
+    events = await collect(nested.stream("Hi", **S))
+    assert [event for event in events if hasattr(event, "seq")] == await nested.events("s")
+    assert {e.session for e in events if e.type == "subagent" and hasattr(e, "at")} == {"s"}

@@ -301,7 +301,10 @@ class Retracted(_Event, frozen=True):
 
 
 class SubagentEvent(_Event, frozen=True):
-    """An event of the sub-agent that runs for the call `id`. Its own log has the durable ones."""
+    """An event of the sub-agent that runs for the call `id`. Its own log has the durable ones.
+
+    If the event is durable, this has its `user`, `session` and `at` too.
+    """
 
     id: str
     name: str
@@ -312,6 +315,37 @@ class SubagentEvent(_Event, frozen=True):
     def innermost(self) -> "Event":
         """The event itself, however deep the sub-agent is."""
         return self.event.innermost if isinstance(self.event, SubagentEvent) else self.event
+
+    @property
+    def user(self) -> str:
+        """Whose session it is."""
+        return self._durable.user
+
+    @property
+    def session(self) -> str:
+        """The session that the sub-agent works for."""
+        return self._durable.session
+
+    @property
+    def at(self) -> float:
+        """The event's time, in Unix seconds."""
+        return self._durable.at
+
+    @property
+    def seq(self) -> int:
+        """From the feed, the event's `seq` in the sub-agent's own log.
+
+        Elsewhere it has none, since a stream's latest `seq` is where `follow` goes on from.
+        """
+        if not hasattr(self, "_origin"):
+            raise AttributeError("Outside the feed, a sub-agent's seq is `event.innermost.seq`.")
+        return self._durable.seq
+
+    @property
+    def _durable(self) -> DurableEvent:
+        if not isinstance(event := self.innermost, DurableEvent):
+            raise AttributeError(f"A {event.type} event is not stored, and has no place in a log.")
+        return event
 
 
 _Progress = (
@@ -337,9 +371,20 @@ def identify(events: Iterable[FeedEvent], origin: str) -> None:
         force_setattr(event, "_origin", origin)
 
 
+def in_place_of(old: Event, new: Durable) -> FeedEvent:
+    """A later reading of an event, in the same `subagent` events and with the same `feed_id`."""
+    event: FeedEvent = new
+    if isinstance(old, SubagentEvent):
+        event = old.replace(event=in_place_of(old.event, new))
+    if origin := getattr(old, "_origin", ""):
+        identify([event], origin)
+    return event
+
+
 def feed_json(event: FeedEvent) -> dict[str, Any]:
     """An event of the feed as a JSON object, with its `feed_id`."""
-    return {"feed_id": event.feed_id, **to_builtins(event)}
+    place = {"seq": event.seq, "at": event.at, "user": event.user, "session": event.session}
+    return {"feed_id": event.feed_id, **place, **to_builtins(event)}
 
 
 def events_of(entry: e.Entry, position: int, user: str, session: str) -> list[Durable]:
