@@ -6,11 +6,12 @@ import os
 import time
 from contextlib import aclosing, suppress
 from contextvars import Context
-from typing import Any, cast
 
-from turnlog.backoff import pause, pauses
+from turnlog.backoff import pause
 from turnlog.errors import SessionBusy
+from turnlog.feed.offer import offer
 from turnlog.feed.reading import batches, reader_name, tracker_of
+from turnlog.feed.rereading import reread
 from turnlog.log.lease import next_change
 from turnlog.log.logs import Logs
 from turnlog.loops import is_shared, run_on
@@ -123,8 +124,7 @@ class _Pump:
         async with aclosing(batches(self._logs, self._name, reads_past=False, patience=0)) as feed:
             async for batch in feed:
                 events = batch.events
-                for start in range(0, len(events), MAX_BATCH):
-                    await self._deliver(events[start : start + MAX_BATCH])
+                await self._deliver(events)
                 if not events and self._closing.is_set():
                     return
                 if not events:
@@ -134,13 +134,12 @@ class _Pump:
                     await self._rest(GATHER_SECONDS)
 
     async def _deliver(self, events: list[FeedEvent]) -> None:
-        for seconds in pauses(0.1, 60):
-            try:
-                await self._observer.observe(cast(Any, events))
-                return
-            except Exception:
-                logger.exception("The observer %r failed, and gets its batch again", self._name)
-            await asyncio.sleep(seconds)
+        store = self._logs.store
+        for start in range(0, len(events), MAX_BATCH):
+            some = events[start : start + MAX_BATCH]
+            if start:  # they have waited for those before them
+                some = await reread(store, some)
+            await offer(self._observer, self._name, store, some)
 
     async def _rest(self, seconds: float) -> None:
         with suppress(TimeoutError):

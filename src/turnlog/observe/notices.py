@@ -1,6 +1,8 @@
 """The conversation as the flat JSON objects that a webhook's receiver gets."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from copy import deepcopy
 from hashlib import blake2b
 from typing import Any, assert_never
 
@@ -11,6 +13,7 @@ from turnlog import events as ev
 from turnlog.session import conversation as c
 
 Json = dict[str, Any]
+_Log = tuple[str, str, str | None]  # user, session, and for a sub-agent its call
 
 MAX_CHARACTERS = 65_536
 MAX_RUNS = 100_000  # that are remembered at once; one that loses its lease tells of no end
@@ -27,7 +30,20 @@ class Notices:
 
     def __init__(self, *, content: bool = True) -> None:
         self._content = content
-        self._runs: dict[tuple[str, str, str | None], c.Projection] = {}
+        self._runs: dict[_Log, c.Projection] = {}
+
+    @contextmanager
+    def telling(self, events: Sequence[Event | ev.Deleted]) -> Iterator[list[Json]]:
+        """The notices for a batch. If the block fails, it can be told again from the same state."""
+        logs = {log for event in events if (log := _log_of(event))}
+        before = {log: deepcopy(self._runs[log]) for log in logs if log in self._runs}
+        try:
+            yield [notice for event in events for notice in self.of(event)]
+        except BaseException:
+            for log in logs:
+                self._runs.pop(log, None)
+            self._runs |= before
+            raise
 
     def of(self, event: Event | ev.Deleted) -> Iterator[Json]:
         """What a receiver is told of an event. An `id` is the same whenever its fact is told."""
@@ -76,6 +92,12 @@ class Notices:
             if len(self._runs) > MAX_RUNS:
                 del self._runs[next(iter(self._runs))]
         return items
+
+
+def _log_of(event: Event | ev.Deleted, parent: str | None = None) -> _Log | None:
+    if isinstance(event, ev.SubagentEvent):
+        return _log_of(event.event, event.id)
+    return (event.user, event.session, parent) if isinstance(event, ev.DurableEvent) else None
 
 
 def _facts(event: ev.Durable, items: list[c.Item], *, is_child: bool) -> Iterator[tuple[str, Json]]:

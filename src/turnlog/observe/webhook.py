@@ -17,6 +17,7 @@ import msgspec
 
 from turnlog import Event, InvalidInput
 from turnlog.backoff import pause
+from turnlog.feed.offer import require_current
 from turnlog.loops import PerLoop
 from turnlog.observe.notices import Json, Notices
 from turnlog.session.events import Deleted
@@ -37,7 +38,8 @@ _HEADER_LINE = re.compile(r"[\w!#$%&'*+.^`|~-]+: [^\x00-\x08\x0a-\x1f\x7f]*", re
 class Webhook:
     """Posts `{"events": [...]}` to `url`. A batch may arrive twice; drop repeats by each `id`.
 
-    It reads the feed, so what the receiver has not taken keeps in the store.
+    It reads the feed, so what the receiver has not taken keeps in the store, and what is
+    redacted or deleted meanwhile is not sent.
 
     Args:
         url: The receiver's address.
@@ -74,7 +76,7 @@ class Webhook:
         )
         self._headers = {"Content-Type": "application/json", **(headers or {})}
         self._keys = [] if secret is None else _keys_of(secret)
-        self._content, self._notices = content, Notices(content=content)
+        self._notices = Notices(content=content)
         self._attempts, self._delay, self._timeout = attempts, delay, timeout
         self._http = PerLoop(self._connect)
 
@@ -84,12 +86,9 @@ class Webhook:
         Args:
             events: A batch of the feed.
         """
-        try:
-            for batch in _batches(n for event in events for n in self._notices.of(event)):
-                await self._deliver(batch)
-        except BaseException:  # these events will come again, and must be told as they were
-            self._notices = Notices(content=self._content)
-            raise
+        with self._notices.telling(events) as notices:
+            for number, batch in enumerate(_batches(notices)):
+                await self._deliver(batch, has_waited=number > 0)
 
     async def aclose(self) -> None:
         """Close connections."""
@@ -101,9 +100,11 @@ class Webhook:
         limit = aiohttp.ClientTimeout(total=self._timeout)
         return aiohttp.ClientSession(timeout=limit, trust_env=True)
 
-    async def _deliver(self, batch: list[bytes]) -> None:
+    async def _deliver(self, batch: list[bytes], *, has_waited: bool = True) -> None:
         body = b'{"events":[%b]}' % b",".join(batch)
         for attempt in count(1):
+            if has_waited or attempt > 1:
+                await require_current()
             problem, hint = await self._post(body)
             if problem is None:
                 return

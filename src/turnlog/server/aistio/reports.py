@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from turnlog import Key, Sessions, UnknownSession, Usage
 from turnlog import events as ev
+from turnlog.feed.rereading import reread
 from turnlog.server.aistio.identity import id_of
 from turnlog.server.aistio.rows import Numbering, Row
 from turnlog.server.wire import Json
@@ -16,6 +17,8 @@ MAX_SESSIONS = 10_000  # whose numbering is remembered, so that their logs are n
 
 _INT32 = 2**31 - 1
 
+_Sourced = tuple[ev.Durable, Json]  # an event of the log, and one that it gives the control plane
+
 
 class Reports:
     """The feed says what is new. The numbers come from the logs, whoever read the feed before."""
@@ -25,7 +28,20 @@ class Reports:
         self._numberings: dict[str, Numbering] = {}
 
     async def of(self, batch: Sequence[ev.FeedEvent]) -> AsyncIterator[list[Json]]:
-        """The events for a batch of the feed."""
+        """The reports for a batch of the feed, each as the store has it when it is asked for."""
+        sent: set[tuple[str, int]] = set()
+        unsent = await self._events_for(batch)
+        while report := unsent[:MAX_EVENTS]:
+            sources = [source for source, _ in report]
+            if sent and await reread(self._sessions.store, sources) != sources:
+                anew = await self._events_for(batch)
+                unsent = [each for each in anew if _place(each[1]) not in sent]
+                continue
+            yield [event for _, event in report]
+            sent.update(_place(event) for _, event in report)
+            del unsent[:MAX_EVENTS]
+
+    async def _events_for(self, batch: Sequence[ev.FeedEvent]) -> list[_Sourced]:
         spans: dict[tuple[str, str], tuple[int, int]] = {}
         for event in batch:
             if isinstance(event, ev.Deleted):
@@ -33,14 +49,13 @@ class Reports:
             elif isinstance(event, ev.DurableEvent):
                 first, _ = spans.get((event.user, event.session), (event.seq, 0))
                 spans[event.user, event.session] = first, event.seq
-        events: list[Json] = []
+        events: list[_Sourced] = []
         for (user, session), span in spans.items():
             with suppress(UnknownSession):  # it was deleted since
                 events += await self._events(user, session, *span)
-        for start in range(0, len(events), MAX_EVENTS):
-            yield events[start : start + MAX_EVENTS]
+        return events
 
-    async def _events(self, user: str, session: str, first: int, last: int) -> list[Json]:
+    async def _events(self, user: str, session: str, first: int, last: int) -> list[_Sourced]:
         id = await id_of(self._sessions, key := Key(user, session))
         numbering = self._numberings.pop(id, None)
         if numbering is None or numbering.seq >= first:
@@ -50,11 +65,15 @@ class Reports:
             return []
         for event in logged:
             if event.seq <= last and (rows := numbering.apply(event)) and event.seq >= first:
-                events += [_event(id, *row) for row in rows]
+                events += [(event, _event(id, *row)) for row in rows]
         self._numberings[id] = numbering
         if len(self._numberings) > MAX_SESSIONS:
             del self._numberings[next(iter(self._numberings))]
         return events
+
+
+def _place(event: Json) -> tuple[str, int]:
+    return event["session_id"], event["seq"]
 
 
 def _event(id: str, number: int, row: Row, usage: Usage) -> Json:
