@@ -29,6 +29,16 @@ def test_the_feed_prints_each_event_once(turnlog, stored):
     assert turnlog("feed").stdout == ""
 
 
+def test_the_feed_says_when_it_waits_for_another_reader(spawn, stored):
+    stored.append("Hello", session="a")
+    with stored.feed("audit") as feed:
+        next(feed)
+        process = spawn("feed", "audit")
+        assert "Another process is reading 'audit'" in process.stderr.readline()
+    printed, errors = process.communicate()
+    assert (json.loads(printed)["type"], errors, process.returncode) == ("message", "", 0)
+
+
 def test_since_and_until_take_a_time_ago(turnlog, stored):
     stored.append("Hello", session="a")
     for command in ["sessions"], ["search", "hello"]:

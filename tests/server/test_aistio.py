@@ -14,9 +14,9 @@ from aiohttp.test_utils import TestServer as HTTPServer
 from google.protobuf.empty_pb2 import Empty
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from tests.kit import Shop, agent_of
+from tests.kit import Gate, Shop, agent_of
 from tests.server.live import served
-from turnlog import Approve, InvalidInput, tool
+from turnlog import Approve, InvalidInput, Message, tool
 from turnlog.server import Aistio, create_app
 from turnlog.testing import call
 
@@ -97,6 +97,8 @@ class ControlPlane:
             await self._notify()
 
     async def _store(self, report, fault, context):
+        if isinstance(fault, Gate):
+            await fault.hold()
         events = [{n: values[0] for n, values in fields(each).items()} for each in report[1]]
         stored = events[: len(events) // 2] if fault == "half" else events
         for event in stored:
@@ -247,6 +249,31 @@ async def test_a_session_with_the_name_of_a_deleted_one_is_another_session(plane
         await client.get(f"/agentscope/sessions/{old}/messages", 404)
         await client.post(f"/agentscope/sessions/{old}/abort", status=404)
         assert (await client.post(f"/agentscope/sessions/{new}/abort"))["result"]["cancelled"]
+
+
+async def test_what_is_erased_while_a_report_waits_is_in_no_later_one(plane):
+    agent, before = agent_of(name="desk"), [f"message {n}" for n in range(12)]
+    await agent.append(*map(str, range(12)), Message.user("Card 4111", id="m"), **AT)
+    await agent.append("My address", session="s", user="gone")
+    plane.faults = [gate := Gate()]
+    async with plane.join(agent):
+        await gate.reached.wait()
+        await agent.redact(message_id="m", **AT)
+        await agent.erase_user("gone")
+        await agent.append("Last", **AT)
+        gate.opened.set()
+        await plane.until(lambda: any(e.get(CONTENT) == b"Last" for e in plane.events.values()))
+    assert plane.story == ["session_start", *before, "message [redacted]", "message Last"]
+
+
+async def test_reports_go_on_after_the_agent_is_closed_and_used_again(plane):
+    async with plane.join(agent := agent_of(name="desk")):
+        await agent.append("One", **AT)
+        await plane.until(lambda: len(plane.events) == 2)
+        await agent.aclose()
+        await agent.append("Two", **AT)
+        await plane.until(lambda: len(plane.events) == 3)
+    assert plane.story == ["session_start", "message One", "message Two"]
 
 
 async def test_an_abort_over_the_stream_cancels_the_turn(plane):

@@ -1,6 +1,7 @@
 """The commands that read the feed."""
 
 from contextlib import closing
+from functools import partial
 
 import click
 
@@ -25,6 +26,8 @@ def feed(name: str | None, follow: bool, drop: bool, store: str | None) -> None:
         elif drop:
             opened.sync.drop_feed(name)
         else:
-            with closing(opened.sync.feed(name, follow=follow)) as batches:
+            notice = f"Another process is reading {name!r}. Waiting for it to stop."
+            on_wait = partial(click.echo, notice, err=True)
+            with closing(opened.sync.feed(name, follow=follow, on_wait=on_wait)) as batches:
                 for events in batches:
                     click.echo("\n".join(json_text(feed_json(event)) for event in events))

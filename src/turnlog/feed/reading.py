@@ -4,7 +4,7 @@ import asyncio
 import base64
 import math
 import time
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager, suppress
 from functools import partial
 from typing import Annotated
@@ -144,6 +144,7 @@ async def batches(
     patience: float,
     receipt: str | None = None,
     marks: int = MARKS,
+    on_wait: Callable[[], object] | None = None,
 ) -> AsyncGenerator[FeedBatch, None]:
     """Batches of events, and an empty one whenever there are no more yet.
 
@@ -155,14 +156,15 @@ async def batches(
         patience: How long to wait while another process reads this name.
         receipt: That of a batch from an earlier reading, which is first acknowledged.
         marks: How many to take at a time.
+        on_wait: Called once, before it first waits for the name.
     """
     failures, deadline = 0, -math.inf
     earlier = [] if receipt is None else _acknowledgements(name, receipt)
     while True:
         try:
             await logs.check_keys()
-            tracker = tracker_of(logs)
-            async with holding(logs.store, name, logs.lease_seconds, patience) as lease:
+            tracker, seconds = tracker_of(logs), 0 if on_wait else patience
+            async with holding(logs.store, name, logs.lease_seconds, seconds) as lease:
                 reader = await tracker.register(Reader(name, time.time(), reads_past))
                 await tracker.prepare(reader)
                 if earlier:
@@ -174,6 +176,11 @@ async def batches(
                         if batch.events or not batch._read:
                             yield batch
                         failures, deadline = 0, time.monotonic() + logs.busy_seconds
+        except SessionBusy:
+            if not on_wait:
+                raise
+            on_wait()
+            on_wait = None
         except StoreError:
             if time.monotonic() >= deadline:
                 raise

@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from copy import copy
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from turnlog.errors import InvalidInput, StoreError
-from turnlog.feed.subscription import Subscription
+from turnlog.feed.opened import OpenFeed
 from turnlog.log.logs import Logs
 from turnlog.log.scoped import ScopedLogs
 from turnlog.runtime.booking import close_owed
@@ -19,6 +19,9 @@ from turnlog.stores import open_store
 from turnlog.stores.protocol import Key, Store
 from turnlog.streaming.observers import Delivery, Observer
 from turnlog.sync import Blocking
+
+if TYPE_CHECKING:
+    from turnlog.feed.subscription import Subscription
 
 DEFAULT_USER = "default"
 
@@ -44,9 +47,10 @@ class Connected:
                     "as OpenTelemetry is, pass it in middleware=."
                 )
         self._deliveries = [_delivery(observer) for observer in observers]
-        self._subscriptions = [d for d in self._deliveries if isinstance(d, Subscription)]
+        self._subscriptions = [d for d in self._deliveries if not isinstance(d, Delivery)]
         if len({each.name for each in self._subscriptions}) < len(self._subscriptions):
             raise InvalidInput("Two observers have the same name. Give each its own name=.")
+        self._open_feeds: set[OpenFeed] = set()
         listeners = [delivery.put for delivery in self._deliveries]
         terms = (lease_seconds, busy_seconds, store_retry_seconds)
         self._logs = Logs(open_store(store), *terms, listeners)
@@ -85,7 +89,9 @@ class Connected:
         return scoped
 
     async def aclose(self) -> None:
-        """Flush the observers and close connections. The object may be used again afterwards."""
+        """Flush the observers, and close feeds and connections. The object may be used again."""
+        for feed in self._open_feeds.copy():
+            await feed.aclose()
         await close_owed(self._logs)
         for delivery in self._deliveries:
             await delivery.aclose()
@@ -117,6 +123,9 @@ class Connected:
         return messages
 
 
-def _delivery(observer: Observer) -> Delivery | Subscription:
-    name = getattr(observer, "name", None)
-    return Subscription(observer, name) if isinstance(name, str) else Delivery(observer)
+def _delivery(observer: Observer) -> "Delivery | Subscription":
+    if not isinstance(name := getattr(observer, "name", None), str):
+        return Delivery(observer)
+    from turnlog.feed.subscription import Subscription
+
+    return Subscription(observer, name)

@@ -3,11 +3,12 @@
 import asyncio
 import logging
 import math
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from typing import Unpack
 
 from turnlog.errors import InvalidInput, SessionBusy, StoreError
+from turnlog.feed.opened import OpenFeed
 from turnlog.feed.projection import Progress, Projection, catch_up, forget, in_use
 from turnlog.feed.reading import SESSIONS, FeedBatch, batches, holding, reader_name, tracker_of
 from turnlog.feed.search import SEARCH, conditions_of, matches
@@ -32,16 +33,18 @@ class Feeding(Connected):
     """The verbs that stand on the feed."""
 
     async def feed(
-        self, name: str, *, follow: bool = True
+        self, name: str, *, follow: bool = True, on_wait: Callable[[], object] | None = None
     ) -> AsyncGenerator[list[FeedEvent], None]:
         """Read the durable events of all sessions, from where this name left off.
 
         Each event comes at least once, and in order within its session. Asking for the next batch
-        acknowledges the last. While another process reads the name, this waits.
+        acknowledges the last. While another process reads the name, this waits. Closing the feed
+        or the agent ends it, and frees the name.
 
         Args:
             name: The reader's name. A new name starts from the beginning.
             follow: Whether to wait for new events for ever. If not, it ends when it has caught up.
+            on_wait: Called once, if it has to wait for another reader of the name.
 
         Yields:
             Batches of events. A session that is deleted gives the event `deleted`. Drop repeats
@@ -51,12 +54,17 @@ class Feeding(Connected):
             StoreError: The store is away at the start, or later for `busy_seconds`.
         """
         self._require_no_scope()
-        patience = math.inf if follow else self._logs.busy_seconds
-        feed = batches(self._logs, reader_name(name), reads_past=True, patience=patience)
-        async with aclosing(feed):
+        logs, name = self._logs, reader_name(name)
+        patience = math.inf if follow else logs.busy_seconds
+        reading = batches(logs, name, reads_past=True, patience=patience, on_wait=on_wait)
+        async with aclosing(OpenFeed(reading, self._open_feeds)) as feed:
             async for batch in feed:
                 if batch.events:
-                    yield batch.events
+                    try:
+                        yield batch.events
+                    except asyncio.CancelledError:  # by `asyncio.run`, which lets it await no more
+                        feed.leave_to_loop()
+                        raise
                 elif follow:
                     await asyncio.sleep(POLL_SECONDS)
                 else:

@@ -75,6 +75,7 @@ class Stream:
                     async with asyncio.timeout(REPLY_SECONDS):
                         await self._deliver(events)
                 self.has_delivered = True
+        raise ConnectionAbortedError("The agent was closed, and its feed with it.")
 
     async def _deliver(self, events: list[Json]) -> None:
         lasts = {event["session_id"]: event["seq"] for event in events}
