@@ -69,7 +69,7 @@ def seen(log: Folded) -> int:
 def may_have_news(journal: Journal) -> bool:
     """Whether the inbox is worth reading."""
     version = journal.inbox_version
-    if version == 0 or journal.key.part or not journal.state.version:
+    if version == 0 or journal.key.part:
         return False
     return version is None or version > fetched(journal.log)
 
@@ -79,7 +79,7 @@ async def read(journal: Journal) -> list[Posted]:
     start = fetched(journal.log)
     page = await read_range(journal.store, journal.key.sibling(INBOX), start, PAGE)
     journal.inbox_version = page.version
-    return _commands(page, journal.key.session)
+    return [_addressed(command, journal) for command in _commands(page, journal.key.session)]
 
 
 async def posted(store: Store, key: Key, after: int) -> list[Posted]:
@@ -92,6 +92,15 @@ def _commands(page: Page, session: str) -> list[Posted]:
         return list(map(_decode, page.entries))
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise UnreadableLog(f"The inbox of session {session!r} cannot be read: {error}") from error
+
+
+def _addressed(command: Posted, journal: Journal) -> Posted:
+    """Fill in the log of a cancel that was sent before the log began."""
+    match command:
+        case Cancel("", 1, scope=scope):
+            if scope is None or scope.admits(journal.labels, journal.key.user):
+                return command.replace(log_id=journal.log.log_id)
+    return command
 
 
 def acknowledge(journal: Journal, taken: int, left: int = 0) -> bool:

@@ -29,7 +29,7 @@ class _Rounds:
     def __init__(self) -> None:
         self._lock, self._begun, self._done = asyncio.Lock(), 0, 0
 
-    async def join(self, work: Callable[[], Awaitable[None]]) -> None:
+    async def join(self, work: Callable[[], Awaitable[object]]) -> None:
         too_early = self._begun
         async with self._lock:
             if self._done <= too_early:

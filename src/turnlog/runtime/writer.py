@@ -154,7 +154,10 @@ class Writer:
 
     async def apply_inbox(self) -> None:
         """Carry out the commands in the inbox of a session in which nothing runs."""
-        if posted := await inbox.read(self.journal):
+        posted = await inbox.read(self.journal)
+        if posted and not self.state.version:  # they were for a run that stored nothing
+            await self.journal.store.delete(self.key.sibling(INBOX))
+        elif posted:
             log_id = self.journal.log.log_id
             commands = [command for command in posted if command.log_id == log_id]
             for command in sorted(commands, key=lambda each: isinstance(each, c.Cancel)):
@@ -301,8 +304,9 @@ async def send(logs: Logs, key: Key, command: c.Posted) -> None:
             await next_change(changed, RETRY_SECONDS)
 
 
-async def deliver(logs: Logs, key: Key) -> None:
-    """Carry out the commands in the inbox, unless the session has a writer: that one will."""
+async def deliver(logs: Logs, key: Key) -> bool:
+    """Carry out the commands in the inbox. Returns `False` if the session has a writer to do it."""
     with suppress(SessionBusy):
         async with writing(logs, key, wait=False):
-            pass
+            return True
+    return False

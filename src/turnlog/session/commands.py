@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from turnlog.session.answers import Answer
 from turnlog.session.entries import Entry, Rated, TimerChange, TurnSetup
+from turnlog.session.labels import LabelScope
 from turnlog.session.messages import Message, Record
 from turnlog.session.usage import Usage
 
@@ -42,12 +43,16 @@ class Cancel(Record, frozen=True, tag="cancel"):
 
     It ends the calls in `background` too. If it `silences`, the session is also taken from the
     agent, so that no queued message or notice begins another turn.
+
+    With no `log_id`, it is for the first turn of a log that its sender could not see yet. That
+    session must be within `scope`.
     """
 
     log_id: str
     turn: int
     background: tuple[str, ...] = ()
     silences: bool = False
+    scope: LabelScope | None = None
 
 
 class Steer(Record, frozen=True, tag="steer"):

@@ -7,7 +7,7 @@ from turnlog.errors import InvalidInput, UnknownSession
 from turnlog.log.lease import cancel_opening, is_held_here
 from turnlog.log.logs import known, unknown
 from turnlog.runtime.inputs import key_of, labels_of, message_of, name_of
-from turnlog.runtime.writer import hand_in, post, writing
+from turnlog.runtime.writer import deliver, hand_in, post, writing
 from turnlog.session.commands import Append, Assign, Cancel, Steer
 from turnlog.session.messages import Media, Message
 from turnlog.verbs.connected import DEFAULT_USER, Connected
@@ -22,8 +22,7 @@ class Controlling(Connected):
         """Cancel the turn that runs or waits, in whatever process.
 
         It returns once the cancel is stored; a running turn ends a moment later. A run
-        whose input is still with the guards stores it, and ends before its first step. If that is
-        a session's first run, only its own process can reach it.
+        whose input is still with the guards stores it, and ends before its first step.
 
         Args:
             session: The session's name.
@@ -49,7 +48,10 @@ class Controlling(Connected):
         except UnknownSession:
             if is_opening:
                 return True
-            raise
+            if is_some or is_held_here(logs.store, key) or await deliver(logs, key):
+                raise
+            await post(logs, key, Cancel("", 1, scope=logs.scope))  # another process begins it
+            return True
         if not (is_some or status == "running" or is_held_here(logs.store, key)):
             # A writer in another process may be about to begin the next turn.
             is_opening |= bool(await hand_in(logs, key, Cancel(log_id, number + 1)))
