@@ -280,6 +280,25 @@ async def test_a_first_message_whose_task_was_acted_on_may_be_used_again(serve, 
     assert state(await peer.send("Hi", messageId="m")) == "INPUT_REQUIRED"
 
 
+@pytest.mark.parametrize("since", ["supervisor", "notice", "message"])
+async def test_a_first_message_is_a_repeat_whatever_else_has_happened(serve, peer_of, shop, since):
+    first = call("refund", cents=5) if since == "supervisor" else "Hello."
+    agent, client = await serve(first, then="Noted.", app=ON)
+    peer = await peer_of(client)
+    task = await peer.send("Hi", messageId="m")
+    where = {"session": task["contextId"], "user": "mei"}
+    if since == "supervisor":
+        await agent.run(Approve((await agent.pending(**where))[0].id), **where, by="ann")
+    elif since == "notice":
+        head = await agent.head(**where)
+        await agent.notify("It is late.", **where)
+        await until(agent, "turn_finished", **where, after=head)
+    else:
+        for _ in range(8):
+            await peer.send("More", contextId=task["contextId"])
+    assert (await peer.send("Hi", messageId="m"))["id"] == task["id"]
+
+
 async def test_subscribers_follow_a_task_through_its_wait_to_its_end(serve, connect, shop):
     script = call("slow"), ["Asking.", call("refund", cents=5)], "Done."
     _, client = await serve(*script, policy=REFUNDS, app=ON)
@@ -328,6 +347,26 @@ async def test_a_background_calls_wait_outlives_its_task(serve, peer_of):
         if event.type == "turn_finished" and event.result.turn == 2:
             break
     assert reply((await peer.list(includeArtifacts=True))["tasks"][0]) == "Upgraded."
+
+
+@pytest.mark.parametrize("verdict", ["approve", "deny"])
+async def test_an_answer_for_the_background_gets_the_same_reply_each_time(serve, peer_of, verdict):
+    @tool(background=True, approval=Gate("user"))
+    def upgrade() -> str:
+        return "upgraded"
+
+    agent, client = await serve(call("upgrade"), then="Noted.", tools=[upgrade], app=ON)
+    peer = await peer_of(client)
+    answer = answering(await peer.send("Upgrade me", contextId="s"), verdict)
+    first = await peer.send(answer, contextId="s", messageId="m")
+    async for event in agent.follow(**AT):
+        if event.type == "turn_finished" and event.result.turn == 2:
+            break
+    assert await peer.send(answer, contextId="s", messageId="m") == first
+    for _ in range(8):
+        await peer.send("More", contextId="s")
+    assert await peer.send(answer, contextId="s", messageId="m") == first
+    assert first["metadata"] == {"reason": "accepted"} and len(await results_of(agent, **AT)) == 1
 
 
 async def test_text_that_is_taken_back_is_replaced_and_a_cancel_ends_the_stream(serve, connect):
@@ -497,12 +536,27 @@ async def test_other_words_under_a_used_id_are_not_dropped_as_a_repeat(serve, pe
     _, client = await serve(call("refund", cents=5), "Hello", app=ON)
     peer = await peer_of(client)
     waiting = await peer.send("Refund me", messageId="m")
-    with pytest.raises(errors.InvalidParamsError, match="another message with that messageId"):
-        await peer.send("Never mind", messageId="m", taskId=waiting["id"])
     done = await peer.send("Hi", messageId="m")
     assert reply(done) == "Hello" and done["contextId"] != waiting["contextId"]
     with pytest.raises(errors.UnsupportedOperationError):
         await peer.send("More", messageId="m", taskId=done["id"])
+
+
+@pytest.mark.parametrize("asks", ["refund", "ask"])
+@pytest.mark.parametrize("first_id", ["m", "other"])
+async def test_each_text_under_one_id_is_taken_once(serve, peer_of, asks, first_id):
+    @tool(external=True)
+    def ask(cents: int) -> str: ...
+
+    policy = Policy(answer=True)
+    agent, client = await serve(then=call(asks, cents=5), tools=[ask], policy=policy, app=ON)
+    peer = await peer_of(client)
+    task = await peer.send("Zero", messageId=first_id)
+    for text in "One", "Two", "One", "Two":
+        await peer.send(text, messageId="m", taskId=task["id"])
+    history = (await peer.get(task))["history"]
+    assert [message["parts"][0]["text"] for message in history] == ["Zero", "One", "Two"]
+    assert len(agent.model.requests) == 3
 
 
 async def test_a_contexts_id_tells_nothing_of_what_a_guard_took_out(serve, connect):
@@ -530,15 +584,16 @@ async def test_it_is_off_by_default_and_only_the_card_is_public(serve):
 
 
 async def test_an_old_message_that_comes_again_gets_its_task_and_denies_nothing(serve, peer_of):
-    agent, client = await serve(*["Hello."] * 6, call("refund", cents=5), app=ON, policy=REFUNDS)
+    script = *["Hello."] * 6, call("refund", cents=5), "Kept."
+    agent, client = await serve(*script, app=ON, policy=REFUNDS)
     peer = await peer_of(client)
     old = await peer.send("Hi", contextId="s", messageId="1")
     for _ in range(6):
         await peer.send("More", contextId="s")
     assert (await peer.send("Hi", contextId="s", messageId="1"))["id"] == old["id"]
     assert len(await agent.pending(**AT)) == 1
-    with pytest.raises(errors.InvalidParamsError):
-        await peer.send("Other words", contextId="s", messageId="1")
+    for _ in range(2):
+        assert reply(await peer.send("Other words", contextId="s", messageId="1")) == "Kept."
 
 
 async def test_a_message_for_an_operator_is_no_task_when_it_comes_again(serve, peer_of):

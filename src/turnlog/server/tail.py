@@ -30,6 +30,14 @@ async def tails(sessions: Sessions, key: Key, head: int) -> AsyncIterator[list[e
     yield await _between(sessions, key, 0, end) + events
 
 
+async def began_at(sessions: Sessions, key: Key, earliest: ev.DurableEvent | None = None) -> float:
+    """When a session began, which tells it from a deleted namesake. An event may save a read."""
+    if earliest and earliest.seq == ev.SEQ_STRIDE:
+        return earliest.at
+    async with sessions._logs.reading(key) as log:
+        return log.state.created_at
+
+
 async def _between(sessions: Sessions, key: Key, start: int, end: int) -> list[ev.Durable]:
     after = max(start // ev.SEQ_STRIDE - 1, 0)
     page = known(key, await read_range(sessions.store, key, after, end // ev.SEQ_STRIDE - after))

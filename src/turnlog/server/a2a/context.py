@@ -1,17 +1,19 @@
 """One caller's view of one context, from the end of its log and on as it grows."""
 
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from contextlib import aclosing, suppress
 
-from turnlog import InvalidInput, Key, Message
+from turnlog import Answer, InvalidInput, Key, Message, Pending
 from turnlog import events as ev
 from turnlog.server.a2a.tasks import Task, Tasks, not_found, place_of
 from turnlog.server.a2a.updates import Updates
 from turnlog.server.connection import Connection
 from turnlog.server.edits import key_of
 from turnlog.server.service import Service
+from turnlog.server.tail import began_at
 from turnlog.server.thread import NO_SESSION, Thread, read_until
 from turnlog.server.wire import Json
+from turnlog.session.answering import AnswerIndex
 
 Results = AsyncGenerator[list[Json], None]
 """Batches of a stream's results."""
@@ -36,15 +38,17 @@ class Context:
         async with self.connection.reading():
             self.log, self.head, self.turn = await read_until(self.service.agent, self.key, enough)
         self.view = self.view.during(self.turn.operator)
-        began_at = await self.beginning(self.log.events[0]) if self.log.events else None
-        self.tasks = Tasks(self.key.session, self.view, self.log.events, began_at)
+        self.tasks = Tasks(self.key.session, self.view)
+        await self.note_beginning(self.log.events)
+        for event in self.log.events:
+            self.tasks.apply(event)
 
-    async def beginning(self, earliest: ev.DurableEvent) -> float:
-        """The time of the session's first event, given the earliest one that is known."""
-        if earliest.seq == ev.SEQ_STRIDE:
-            return earliest.at
-        first, *_ = await self.service.agent.events(self.key.session, user=self.key.user, limit=1)
-        return first.at
+    async def note_beginning(self, events: Iterable[ev.Event]) -> None:
+        """Call it before events are applied: another request may have begun an empty context."""
+        if self.tasks.began_at is None:
+            stored = (event for event in events if isinstance(event, ev.DurableEvent) and event.seq)
+            if earliest := next(stored, None):
+                self.tasks.began_at = await began_at(self.service.agent, self.key, earliest)
 
     async def task(self, turn: int) -> Task | None:
         """Read the log back to this turn."""
@@ -66,6 +70,21 @@ class Context:
                 has_had_it = key_of(message, {}) in folded.state.keys
             if has_had_it:
                 await self.read(reaches)
+
+    async def are_for_the_background(self, answers: Sequence[Answer]) -> bool:
+        """Whether each is to a background call's wait, open or not."""
+
+        def waits_in(log: Thread) -> list[Pending]:
+            return [item.wait for item in log.waits if index.to(item.wait)]
+
+        def reaches(log: Thread) -> bool:
+            return len(index.to(*waits_in(log))) >= len(answers)
+
+        index, log = AnswerIndex(answers), self.log
+        if not reaches(log):
+            async with self.connection.reading():
+                log, *_ = await read_until(self.service.agent, self.key, reaches)
+        return reaches(log) and all(wait.background for wait in waits_in(log))
 
     def apply(self, event: ev.Durable) -> bool:
         """Take in an event. Returns whether it is new."""
@@ -91,7 +110,8 @@ class Context:
         log = self.service.agent.follow(self.key.session, user=self.key.user, after=self.head)
         async with aclosing(log):
             while not until():
-                self.apply(event := await anext(log))
+                await self.note_beginning([event := await anext(log)])
+                self.apply(event)
                 yield event
 
 

@@ -3,13 +3,13 @@
 import math
 import re
 from collections.abc import AsyncIterator
-from contextlib import suppress
 
-from turnlog import InvalidInput, SessionInfo, Sessions, UnknownSession
+from turnlog import InvalidInput, Key, SessionInfo, Sessions, UnknownSession
 from turnlog.server.a2a.request import ListParams
 from turnlog.server.a2a.tasks import Task, Tasks
 from turnlog.server.connection import Connection
 from turnlog.server.service import Service
+from turnlog.server.tail import began_at
 from turnlog.server.wire import Json
 from turnlog.session.labels import COPIED_BY
 
@@ -28,13 +28,15 @@ async def list_tasks(params: ListParams, connection: Connection, service: Servic
     total = 0
 
     async def take(session: str) -> int:
-        events, operator = [], None
-        with suppress(UnknownSession):
+        try:
             events = await agent.events(session, user=user)
             operator = (await agent.latest_turn(session, user=user)).operator
+            beginning = await began_at(agent, Key(user, session), *events[:1])
+        except UnknownSession:
+            return 0
         tasks = [
             task
-            for task in Tasks(session, view.during(operator), events).values()
+            for task in Tasks(session, view.during(operator), events, beginning).values()
             if (any_state or task.state == params.status) and task.at >= (since or 0)
         ]
         page.extend(task for task in tasks if _rank(task) < before)

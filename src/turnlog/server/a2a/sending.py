@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable, Sequence
 from contextlib import aclosing, suppress
 from hashlib import sha256
+from itertools import count
 from typing import Any
 
 from turnlog import Answer, InvalidAnswer, InvalidInput, Media, Message, Pending, Provide, Result
@@ -18,11 +19,14 @@ from turnlog.server.connection import Connection
 from turnlog.server.edits import key_of
 from turnlog.server.errors import HTTPError
 from turnlog.server.service import Service
+from turnlog.server.thread import Thread
 from turnlog.server.waits import own_waits, passed_over, ran_last
 from turnlog.server.wire import Json, blocked_text
 from turnlog.session.messages import new_id
-from turnlog.session.originals import is_edit
+from turnlog.session.originals import is_edit, repeats
 from turnlog.session.text import to_json
+
+_STORED: Result[Any] = Result("accepted", 0)
 
 
 class Sending:
@@ -55,20 +59,20 @@ class Sending:
     async def results(self, *, updates: bool) -> Results:
         """A message; or a task and, if they are wanted, its updates until it ends or waits."""
         context, named = await self._open()
-        if self._said:
-            await context.reach(self._said)
+        await self._settle_id(context)
         self._named = named = named and context.tasks.named(named.id)
-        is_reused = self._reuses_an_id(context)
-        if not is_reused and self._was_for_an_operator(context):
-            yield [_no_task(context, None)]
+        task = self._had_it(context, named)
+        if self._was_for_an_operator(context):
+            yield [self._no_task(context, None)]
             return
-        if not is_reused and (task := self._had_it(context, named)):
-            results = self._watch(context, task)
-        elif named and named.is_over:
+        if named and named.is_over and not task:
             why = f"The task {named.id} is over. Send the message with its contextId alone."
             raise refusal(Code.UNSUPPORTED_OPERATION, why)
-        elif is_reused:
-            raise InvalidInput("This context has another message with that messageId.")
+        if not self._said and await context.are_for_the_background(self._answers):
+            yield [self._no_task(context, await self._store_answers(context))]
+            return
+        if task:
+            results = self._watch(context, task)
         else:
             results = self._run(context, await self._inputs(context, named), updates)
         async with aclosing(results):
@@ -88,16 +92,20 @@ class Sending:
         session = message.context_id or _context_for(message.message_id, self._connection.caller)
         context = Context(session, self._connection, self._service)
         await context.read()
-        if not message.context_id and (_has_moved_on(context) or self._reuses_an_id(context)):
-            context = Context(new_id("a2a"), self._connection, self._service)
+        if not message.context_id and (said := self._said):
+            await context.reach(said)
+            if _was_acted_on(context, said) or _reuses_an_id(context.log, said):
+                context = Context(new_id("a2a"), self._connection, self._service)
         return context, None
 
-    def _reuses_an_id(self, context: Context) -> bool:
-        """Whether the log has other words under this message's id, so that it is no repeat."""
-        log, said = context.log, self._said
-        if said is None or said.id not in log.places:
-            return False
-        return is_edit(said, log.lines[log.places[said.id]].message)
+    async def _settle_id(self, context: Context) -> None:
+        """Read back to the message. Other words under a used id are a new one, and get a suffix."""
+        suffixes = count(2)
+        while said := self._said:
+            await context.reach(said)
+            if not _reuses_an_id(context.log, said):
+                return
+            self._said = said.replace(id=f"{self._params.message.message_id}~{next(suffixes)}")
 
     def _was_for_an_operator(self, context: Context) -> bool:
         """Whether the log has this message from between turns, and no task was made for it."""
@@ -131,6 +139,19 @@ class Sending:
         denials = [] if context.turn.operator else passed_over(waits, answers)
         return [*answers, *denials, said]
 
+    async def _store_answers(self, context: Context) -> Result[Any]:
+        """Answers for the background belong to no task, even if a turn follows them at once."""
+        self._connection.store_inputs(self._answers)
+        run = self._service.run(context.view, *self._answers, session=context.key.session)
+        async with aclosing(run) as batches:
+            async for batch in batches:
+                for event in batch:
+                    if isinstance(event, ev.TurnStarted):
+                        return _STORED
+                    if isinstance(event, ev.TurnFinished) and not event.result.turn:
+                        return context.view.result(event.result)  # a guard may have blocked them
+        return _STORED
+
     async def _run(
         self, context: Context, inputs: Sequence[Message | Answer], live: bool
     ) -> Results:
@@ -148,7 +169,7 @@ class Sending:
                 async for batch in batches:
                     if is_queued := isinstance(batch[0], ev.QueuedEvent) and not batch[0].seq:
                         break
-                    await _note_beginning(context, batch)
+                    await context.note_beginning(batch)
                     yield [each for event in batch for each in self._take(event, context, live)]
         except HTTPError:
             if not (self.task and self.task.is_over):  # if it is, its status has told of this
@@ -194,7 +215,7 @@ class Sending:
                 async for batch in results:
                     yield batch
         else:
-            yield [_no_task(context, result)]
+            yield [self._no_task(context, result)]
 
     async def _watch(self, context: Context, task: Task) -> Results:
         yield [self.snapshot(task)]
@@ -202,26 +223,16 @@ class Sending:
             async for batch in results:
                 yield batch
 
-
-def _no_task(context: Context, result: Result[Any] | None) -> Json:
-    """The answer to inputs that began no turn. With no result, they are for an operator."""
-    if result is None:
-        text, reason = "An operator has this conversation, and will reply.", "taken_over"
-    elif (reason := result.reason) == "accepted":
-        text = "The answers are stored."
-    else:
-        text = blocked_text(result)
-    parts, about = [{"text": text}], {"reason": reason}
-    return {"message": message_json(new_id("msg"), parts, context.key.session, metadata=about)}
-
-
-async def _note_beginning(context: Context, batch: Sequence[ev.Event]) -> None:
-    """A context that was read as empty may have been begun by another request meanwhile."""
-    for event in batch:
-        if context.tasks.began_at is not None:
-            return
-        if isinstance(event, ev.DurableEvent) and event.seq:
-            context.tasks.began_at = await context.beginning(event)
+    def _no_task(self, context: Context, result: Result[Any] | None) -> Json:
+        """The answer to inputs that began no turn. With no result, they are for an operator."""
+        if result is None:
+            text, reason = "An operator has this conversation, and will reply.", "taken_over"
+        elif (reason := result.reason) == "accepted":
+            text = "The answers are stored."
+        else:
+            text = blocked_text(result)
+        id, about = f"{self._params.message.message_id}:reply", {"reason": reason}
+        return {"message": message_json(id, [{"text": text}], context.key.session, metadata=about)}
 
 
 def _context_for(message_id: str, caller: Caller) -> str:
@@ -233,12 +244,23 @@ def _context_for(message_id: str, caller: Caller) -> str:
     return f"a2a_{sha256(to_json([message_id, scope])).hexdigest()[:32]}"
 
 
-def _has_moved_on(context: Context) -> bool:
-    """Whether the client has acted on the first task, and so cannot be trying its message again."""
-    turn = context.turn
-    acts = (e for e in context.log.events if isinstance(e, ev.TurnResumed))
-    is_cancelled = turn.result is not None and turn.result.reason == "cancelled"
-    return turn.number > 1 or is_cancelled or any(e.cause in ("answer", "message") for e in acts)
+def _was_acted_on(context: Context, said: Message) -> bool:
+    """Whether the message's task has waited, and was then cancelled or answered by its sender."""
+    if (task := context.tasks.of_message(said.id)) is None or not task.waits:
+        return False
+    answers = (item.answer for item in context.log.waits if item.wait.id in task.waits)
+    is_answered = any(answer and answer.by == context.key.user for answer in answers)
+    return is_answered or task.state == "TASK_STATE_CANCELED"
+
+
+def _reuses_an_id(log: Thread, said: Message) -> bool:
+    """Whether the log has other words under this message's id, so that it is no repeat."""
+    for item in log.waits:
+        if isinstance(item.answer, Provide) and item.answer.message_id == said.id:
+            return not repeats(Provide(item.wait.id, _value_in(said.text, item.wait)), item.answer)
+    lines = (*log.lines, *log.rewound.get(said.id, ()))
+    had = [each for each in (*(line.message for line in lines), *log.queued) if each.id == said.id]
+    return bool(had) and all(is_edit(said, each) for each in had)
 
 
 def _value_in(text: str, wait: Pending) -> object:

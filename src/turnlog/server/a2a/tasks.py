@@ -156,7 +156,7 @@ class Tasks(dict[int, Task]):
     """A session's tasks by turn, folded from its events as they are in the log.
 
     Attributes:
-        began_at: The time of the session's first event. Unless given, that is the first to come.
+        began_at: When the session began. It must be set before the first event is applied.
         joined: The tasks that were queued, and whose messages went to a turn that waited or to an
             operator. They have no turn of their own, and each shows the one that it joined.
     """
@@ -193,8 +193,6 @@ class Tasks(dict[int, Task]):
 
     def apply(self, event: ev.Durable) -> None:
         """Take in the next event."""
-        if self.began_at is None:
-            self.began_at = event.at
         if isinstance(event, ev.QueuedEvent) and event.message.role == "user":
             # The next turn may yet go to another message, so its id alone would not do.
             queued = self._task(self._latest + 1, event.at, f"-{event.seq}")

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from urllib.parse import quote, unquote
 
 from turnlog import Key, Sessions, UnknownSession
+from turnlog.server.tail import began_at
 from turnlog.server.wire import time_mark
 
 TOKEN_HEADER = "x-builder-internal-token"
@@ -29,8 +30,7 @@ def session_id(user: str, session: str, created_at: float) -> str:
 
 async def id_of(sessions: Sessions, key: Key) -> str:
     """The id of the session that has this key now."""
-    async with sessions._logs.reading(key) as log:
-        return session_id(key.user, key.session, log.state.created_at)
+    return session_id(key.user, key.session, await began_at(sessions, key))
 
 
 async def key_of(sessions: Sessions, id: str) -> Key:
