@@ -9,6 +9,8 @@ from msgspec.structs import replace
 from starlette.responses import Response
 
 from turnlog import InvalidInput, UnknownSession, __version__
+from turnlog.runtime.inputs import key_of
+from turnlog.runtime.writer import deliver
 from turnlog.server import agui
 from turnlog.server.connection import Connection
 from turnlog.server.errors import Json
@@ -85,11 +87,11 @@ def _only_looking(request: agui.RunInput) -> agui.RunInput:
 
 
 async def _stop(thread: str, body: _Stop, connection: Connection, service: Service) -> Response:
-    """Cancel, unless the Stop is for a run that has ended, as any has whose turn now waits."""
+    """Cancel, unless the Stop's run has ended. Any has whose turn waits and has no writer."""
     agent, caller = service.agent, connection.caller
     with suppress(UnknownSession):
         is_late = service.run_ids.is_over(caller, thread, body.run_id) if body.run_id else False
-        if is_late is None:
+        if is_late is None and await deliver(agent._logs, key_of(caller.user, thread)):
             is_late = (await agent.latest_turn(thread, user=caller.user)).status == "suspended"
         return Json({"stopped": not is_late and await agent.cancel(thread, user=caller.user)})
     return Json({"stopped": False})

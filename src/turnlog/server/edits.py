@@ -8,6 +8,8 @@ from turnlog.server.errors import HTTPError
 from turnlog.server.thread import Line, Thread
 from turnlog.session.originals import differs, is_edit
 
+Refusal = Literal["operator", "mid_turn", "unasked", "taken_back", "late"]
+
 _REFUSALS = {
     "operator": "This message cannot be sent anew. "
     "It was sent to an operator, or one has replied since.",
@@ -17,6 +19,7 @@ _REFUSALS = {
     "It would take back a reply whose turn did not begin with a message of yours.",
     "taken_back": "This message had that text before, and it was taken back. "
     "Load the chat again, or use other words.",
+    "late": "This edit cannot be made, since the chat has gone on or an operator has stepped in.",
 }
 
 
@@ -50,7 +53,7 @@ def edit_of(log: Thread, place: int, messages: list[Message]) -> Edit | None:
     return Edit(line.turn, [*kept, *messages], key, len(kept) < len(earlier))
 
 
-def not_editable(why: Literal["operator", "mid_turn", "unasked", "taken_back"]) -> HTTPError:
+def not_editable(why: Refusal) -> HTTPError:
     """The error for an edit or a regeneration that would take back more than was asked for."""
     return HTTPError(409, "not_editable", _REFUSALS[why])
 
@@ -67,8 +70,10 @@ def has_every_version(log: Thread, id: str) -> bool:
 
 
 def was_taken_back(log: Thread, message: Message) -> bool:
-    """Whether this text was rewound under this id and then replaced, so may be a late copy."""
-    gone = [line for line in log.rewound.get(message.id, ()) if not is_edit(message, line.message)]
+    """Whether it was rewound and then replaced: this text of it, or the message altogether."""
+    gone = log.rewound.get(message.id, [])
+    if message.id in log.places:
+        gone = [line for line in gone if not is_edit(message, line.message)]
     asked = (line.seq for line in log.lines if line.message.role == "user")
     return bool(gone) and max(asked, default=0) > gone[-1].seq
 

@@ -489,6 +489,17 @@ async def test_a_request_that_comes_again_after_an_edit_changes_nothing(
     assert await agent.events(**AT) == before
 
 
+async def test_a_refused_edit_of_what_has_gone_since_is_no_new_message(serve, page):
+    agent, client = await serve(["Asking.", call("refund", cents=5)], "Noted.")
+    tab = await (await (await page(client)).do(SAY, "Refund me")).do(SAY, "Helo")
+    late = (await tab.do(EDIT, ["Hello", 2])).requests[-1]
+    assert "middle of a turn" in tab.error
+    await tab.do(EDIT, ["Hi", 0])
+    before = await agent.events(**AT)
+    await tab.repeat(late)
+    assert await agent.events(**AT) == before
+
+
 async def test_a_message_can_be_edited_back_to_its_first_text_and_to_no_other(serve, page):
     _, client = await serve(then="Noted.")
     tab = await (await page(client)).do(SAY, "a")

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from tests.kit import Gate as Door
-from tests.kit import results_of, statuses, until
+from tests.kit import Process, results_of, statuses, until
 from tests.server.live import agui_input, overtake
 from tests.server.web.node import Remote
 from turnlog import Approve, Deny, Gate, Middleware, Price, Provide, tool
@@ -51,6 +51,16 @@ def page(request, driver):
 class Guard(Middleware):
     async def on_input(self, ctx, message):
         return ctx.stop("Off topic.") if message.text == "bad" else message
+
+
+class Judge(Middleware):
+    def __init__(self, door):
+        self.door = door
+
+    async def on_input(self, ctx, message):
+        if message.text == "Look":
+            await self.door.hold()
+        return message
 
 
 def spoken(page):
@@ -254,13 +264,7 @@ async def test_writing_during_a_reply_that_calls_the_page_gets_an_answer(serve, 
 
 
 async def test_stop_reaches_a_message_that_a_guard_still_has(serve, page, shop):
-    class Judge(Middleware):
-        async def on_input(self, ctx, message):
-            await door.hold()
-            return message
-
-    door = Door()
-    agent, client = await serve(call("lookup"), middleware=[Judge()])
+    agent, client = await serve(call("lookup"), middleware=[Judge(door := Door())])
     tab = await (await page(client)).do("globalThis.running = say('Look')")
     await door.reached.wait()
     cancelled = await client.of("mei").post("/api/sessions/s%2F1/cancel")
@@ -315,3 +319,72 @@ async def test_a_result_that_came_with_a_message_before_its_call_waited_is_taken
     _, shown = await asyncio.gather(first, second)
     assert "Hello." in shown and "RUN_ERROR" not in shown
     assert (await results_of(agent, **where))[0].output == ("1B" if is_overtaken else "12A")
+
+
+@pytest.mark.parametrize("waits", [False, True])
+async def test_stop_on_another_replica_reaches_a_message_that_a_guard_has(serve, page, waits):
+    store, door = Process(), Door()
+    agent, client = await serve(call("refund", cents=5), middleware=[Judge(door)], store=store)
+    _, replica = await serve(store=Process(store.shared))
+    tab = await page(client)
+    if waits:
+        await tab.do("await say('Refund me')")
+    await tab.do("globalThis.running = say('Look')")
+    await door.reached.wait()
+    stopped = await replica.of("mei").post("/copilotkit/agent/default/stop/s%2F1", {"runId": "r"})
+    door.opened.set()
+    await tab.do("await running")
+    assert stopped == {"stopped": True} and len(agent.model.requests) == waits
+    assert (await agent.latest_turn(**AT)).result.reason == "cancelled"
+
+
+@pytest.mark.parametrize("asks", [False, True])
+async def test_a_call_whose_result_was_lost_in_a_reload_ends_with_the_next_run(serve, page, asks):
+    calls = [call("refund", cents=5)] * asks + [call("pick_seat")]
+    agent, client = await serve(calls, "Done.", policy=Policy(answer=["refund"]))
+    await (await page(client, outputs={"pick_seat": "12A"})).do(BEGIN_TOOL)
+    tab = await page(client, outputs={"pick_seat": "12A"})
+    await tab.do("await core.connectAgent({ agent })")
+    assert await results_of(agent, **AT) == []
+    await tab.do(APPROVE if asks else "await say('Well?')")
+    assert spoken(tab)[-1] == ("assistant", "Done.") and tab.called == []
+    *others, lost = await results_of(agent, **AT)
+    assert lost.status == "error" and "may have run" in lost.output
+    assert [result.status for result in others] == ["ok"] * asks
+
+
+async def test_a_result_beside_an_approval_goes_with_the_answer(serve, page):
+    script = [call("refund", cents=5), call("pick_seat")], "Done."
+    agent, client = await serve(*script, policy=Policy(answer=["refund"]))
+    tab = await (await page(client, outputs={"pick_seat": "12A"})).do("await say('Both')")
+    assert spoken(await tab.do(APPROVE))[-1] == ("assistant", "Done.")
+    assert await statuses(agent, **AT) == [("refund", "ok"), ("pick_seat", "ok")]
+
+
+@pytest.mark.parametrize("same_id", [False, True])
+@pytest.mark.parametrize("since", ["message", "edit", "takeover"])
+async def test_a_refused_edit_that_comes_again_is_no_new_message(serve, page, since, same_id):
+    edit = """
+        const at = agent.messages.findIndex(({ content }) => content === value.old);
+        const id = value.sameId ? agent.messages[at].id : crypto.randomUUID();
+        agent.setMessages([...agent.messages.slice(0, at), { id, role: "user", content: "New" }]);
+        core.refused ??= structuredClone({ messages: agent.messages, state: agent.state });
+        await core.runAgent({ agent });
+    """
+    agent, client = await serve(call("refund", cents=5), then="Noted.")
+    tab = await (await page(client)).do("await say('Refund')")
+    await (await tab.do("await say('Helo')")).do(edit, {"old": "Helo", "sameId": same_id})
+    assert "middle of a turn" in tab.errors[-1]
+    if since == "takeover":
+        await agent.takeover(**AT, by="ann")
+    else:
+        await tab.do(
+            "await say('More')" if since == "message" else edit, {"old": "Refund", "sameId": True}
+        )
+    before = await agent.events(**AT)
+    await tab.do("""
+        agent.setMessages(core.refused.messages);
+        agent.setState(core.refused.state);
+        await core.runAgent({ agent });
+    """)
+    assert await agent.events(**AT) == before

@@ -198,12 +198,13 @@ class Exchange:
                     yield client.flush()
 
     async def _move_on(self) -> Frames:
-        """End the calls that a stock chat may never answer, as the user spoke over their reply."""
+        """End the calls that a stock chat has left behind. Its next resume might answer them."""
         finished, last = self._client.finished, self._request.conversation[-1:]
         result = finished.result if finished else self._turn.result
-        if not (self._is_stock_chat and result and last and last[0].role == "user"):
+        if not (self._is_stock_chat and result and last) or self._turn.operator:
             return
-        if self._turn.operator or not (waits := await self._waits(result.pending)).frontend:
+        waits = await self._waits(result.pending)
+        if not waits.frontend or (waits.interrupts and last[0].role != "user"):
             return
         log, *_ = await read_until(self._agent, Key(self._user, self._session), self._is_covered)
         if not (results := left_behind(self._request, log, waits)):

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass, field, replace
-from itertools import takewhile
+from itertools import chain, takewhile
 
 from turnlog import Answer, InvalidAnswer, InvalidInput, Message, Pending, Provide
 from turnlog.server.agui.request import ClientMessage, Resume, RunInput
@@ -25,7 +25,7 @@ from turnlog.session.originals import is_edit, repeats
 
 _LATER_PART = re.compile(r"#\d+\Z")
 _TAKEN_OVER = "An operator has this conversation, so your answer was not taken."
-_CUT_OFF = "The user sent a message before the page gave a result. The call may have run."
+_CUT_OFF = "The user went on before the page gave a result. The call may have run."
 _DELETED = "That conversation has been deleted, so your answer was not taken."
 
 
@@ -51,7 +51,7 @@ class Intent:
 
 def is_covered(request: RunInput, log: Thread) -> bool:
     """Whether this much of the log is enough to tell what the request means."""
-    if _resumes_unknown(request, log):
+    if _resumes_unknown(request, log) or (request.seen and request.seen not in log.places):
         return False
     said = _resent(request, log)
     if said and is_edit(said, log.lines[log.places[said.id]].message):
@@ -101,6 +101,8 @@ def intent_of(
             return redo
     if new and was_taken_back(log, new[0]):  # a late copy, or a stale tab's
         new = [message for message in new if not was_taken_back(log, message)]
+    if new and _drops_a_question(request, log):
+        raise not_editable("late")
     if not (new or answers):
         _refuse_stray_result(theirs, log)
         return Intent(stale=True)
@@ -112,7 +114,7 @@ def intent_of(
         unheard = _begun_after(request.resume, unheard, log)
     has_history = stock_chat or anchor is not None or len(theirs) > len(new) + len(answers)
     held = _calls_in(theirs, log)
-    handed = [w for w in waits.frontend if w.call_id in held or (is_told and not stock_chat)]
+    handed = [w for w in waits.frontend if not stock_chat and (w.call_id in held or is_told)]
     if new and taken_over:
         answers = []
     else:
@@ -125,9 +127,9 @@ def intent_of(
 
 
 def left_behind(request: RunInput, log: Thread, waits: Waits) -> list[Answer]:
-    """Results for a stock chat's calls in a reply that it had begun to show when the user spoke.
+    """Results for the calls in replies that a stock chat had already when it made this request.
 
-    It runs those that it had got whole by then, but may never send what came of them.
+    It runs only a run's new calls, and after another request or a reload sends nothing by itself.
     """
     held = _calls_in(request.conversation, log)
     given = {answer.id: answer for answer in _results(request, waits)}
@@ -225,6 +227,20 @@ def _redo(
     question = log.lines[again].message
     held = any(message.id == question.id for message in request.messages)
     return _from(log, again, anchor, [question]) if held else None
+
+
+def _drops_a_question(request: RunInput, log: Thread) -> bool:
+    """Whether the client has cut off a message of the user's that it was shown, as an edit does.
+
+    Not if a rewind has cut the log off there too, and nothing has been asked since.
+    """
+    every = [*chain.from_iterable(log.rewound.values()), *log.lines]
+    seqs = {line.message.id: line.seq for line in every}
+    held = [seqs[id] for id in map(_id_in_log, request.conversation) if id in seqs]
+    if not held or not any(x.message.role == "user" and x.seq > held[-1] for x in log.lines):
+        return False
+    seen = seqs.get(request.seen or "", 0)
+    return any(line.message.role == "user" and held[-1] < line.seq <= seen for line in every)
 
 
 def _goes_back(request: RunInput, log: Thread, again: int, asked: list[int]) -> bool:
