@@ -179,6 +179,18 @@ async def test_a_stale_tab_loses_nothing_and_is_brought_up_to_date(two_turns):
     assert asked(agent) == everything[:-1]
 
 
+@pytest.mark.parametrize("same_id", [True, False])
+async def test_a_stale_tabs_edit_takes_back_nothing_that_it_has_not_seen(two_turns, same_id):
+    _, tab = await two_turns("A3", "New")
+    editor = tab.duplicate()
+    await tab.say("U3")
+    editor.messages[2:] = [edit := user("Edited", same_id and editor.messages[2]["id"])]
+    assert (await editor.run()).error == "not_editable" and editor.chat == tab.chat
+    editor.messages[2:] = [edit]
+    await editor.run()
+    assert editor.chat == ["U1", "A1", "Edited", "New"]
+
+
 async def test_a_stale_tab_does_not_bring_back_what_an_edit_replaced(two_turns):
     agent, tab = await two_turns("New", "A3")
     sender, reconnector = tab.duplicate(), tab.duplicate()

@@ -388,3 +388,18 @@ async def test_a_refused_edit_that_comes_again_is_no_new_message(serve, page, si
         await core.runAgent({ agent });
     """)
     assert await agent.events(**AT) == before
+
+
+async def test_a_blocked_message_does_not_hide_the_rest_of_the_reply_before_it(serve, page, shop):
+    script = ["One moment.", call("slow")], call("refund", cents=5), "Paid."
+    _, client = await serve(*script, middleware=[Guard()], policy=Policy(answer=["refund"]))
+    tab = await page(client)
+    await tab.do("say('Refund me'); await shown('One moment.')")
+    await shop.gate.reached.wait()
+    await tab.do("""
+        globalThis.running = say('bad');
+        await until(() => agent.messages.every(({ content }) => content !== 'bad'));
+    """)
+    shop.gate.opened.set()
+    assert spoken(await tab.do("await running"))[-1] == ("assistant", "Off topic.")
+    assert spoken(await tab.do(APPROVE))[-1] == ("assistant", "Paid.")

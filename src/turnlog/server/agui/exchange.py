@@ -103,6 +103,7 @@ class Exchange:
         if is_bad or (refusal.code == "internal" and not client.began):
             with suppress(TurnlogError):  # left in the client, the message would fail each time
                 await self._snapshot()
+                client.mark()
                 if not client.began:
                     client.show_statuses(await self._waits(self._pending))
         client.fail(refusal)
@@ -131,9 +132,10 @@ class Exchange:
                     raise
                 continue
             if client.began or not (client.finished and client.finished.seq):
-                async with aclosing(self._move_on()) as chunks:
-                    async for chunk in chunks:
-                        yield chunk
+                for step in self._see_out, self._move_on:
+                    async with aclosing(step()) as chunks:
+                        async for chunk in chunks:
+                            yield chunk
                 await self._conclude()
                 return
             # The session has had this message before, further back than was read.
@@ -196,6 +198,20 @@ class Exchange:
                     client.mark()
                 if not ends_a_run(batch):
                     yield client.flush()
+
+    async def _see_out(self) -> Frames:
+        """Show the rest of the turn that a stock chat stopped reading to send a blocked message."""
+        client, key = self._client, Key(self._user, self._session)
+        if not (self._is_stock_chat and (blocked := client.finished)) or client.began:
+            return
+        _, client.seq, self._turn = await read_until(self._agent, key, lambda log: True)
+        if self._turn.status == "running" and blocked.result.reason == "stopped":
+            client.finished = None
+            async with aclosing(self._follow()) as chunks:
+                async for chunk in chunks:
+                    yield chunk
+            client.finished, client.began = blocked, False
+            self._turn = await self._agent.latest_turn(self._session, user=self._user)
 
     async def _move_on(self) -> Frames:
         """End the calls that a stock chat has left behind. Its next resume might answer them."""
@@ -269,8 +285,6 @@ class Exchange:
         if not (is_running := self._turn.status == "running"):
             await self._look_again()  # the turn may have ended since `seq` was read
         else:
-            await self._snapshot()
-            yield client.flush()
             async with aclosing(self._follow()) as chunks:
                 async for chunk in chunks:
                     yield chunk
@@ -287,8 +301,10 @@ class Exchange:
         client.finish(result and self._view.result(result), waits, None)
 
     async def _follow(self) -> Frames:
-        """The rest of the running turn, and the reply to what is queued behind it."""
+        """The log so far, the rest of its turn, and the reply to what is queued behind that."""
         client, key = self._client, Key(self._user, self._session)
+        await self._snapshot()
+        yield client.flush()
 
         def encode(event: ev.Event) -> bytes:
             client.show([event], self._view)

@@ -193,7 +193,12 @@ def _edited(request: RunInput, log: Thread, anchor: int) -> list[Message] | None
     said = _resent(request, log)
     if said is None or not is_edit(said, log.lines[anchor].message):
         return None
-    return None if was_taken_back(log, said) and request.seen != log.last else [said]
+    if was_taken_back(log, said) and request.seen != log.last:
+        return None
+    seen = max(anchor, log.places.get(request.seen, -1)) if request.seen else len(log.lines)
+    if any(line.message.role == "user" for line in log.lines[seen + 1 :]):
+        raise not_editable("late")
+    return [said]
 
 
 def _redo(
