@@ -113,6 +113,25 @@ async def test_an_erasure_takes_nothing_from_a_turn_that_began_in_an_earlier_req
     assert [source["id"] for source in receiver.of("message")[-1]["sources"]] == ["returns"]
 
 
+async def test_a_terminal_tool_cites_no_passage_that_was_redacted_since_its_call(monkeypatch):
+    def search() -> list[Source]:
+        return [Source("Card 4111", id="card")]
+
+    monkeypatch.setattr("turnlog.feed.subscription.MAX_BATCH", 7)  # up to the call that answers
+    script, gate = (call("search"), call("respond", content="Yes [^card]")), Gate()
+    other = agent_of(*script, tools=[search, *Shop().tools], store=MemoryStore())
+    async with receiving(204, gate.line(503)) as receiver:
+        await register(other.store, hook := Webhook(receiver.url, delay=0))
+        await other.run("Well?", **S)
+        async with Sessions(other.store, observers=[hook]):
+            await gate.reached.wait()
+            found = next(each for each in await other.history(**S) if each.role == "tool")
+            await other.redact("s", found.id)
+            gate.opened.set()
+    assert texts(receiver.events) == ["Well?", "Yes [^card]"]
+    assert [b"4111" in body for _, body in receiver.requests[:3]] == [True, True, False]
+
+
 async def test_a_webhook_sends_nothing_again_while_the_store_cannot_be_asked():
     shared, gate, failed = MemoryStore(), Gate(), asyncio.Event()
 

@@ -127,9 +127,8 @@ async def test_the_webhook_tells_of_sources_unless_it_sends_no_content():
         events = [event async for event in agent.stream("Returns?")]
 
     def told(**options):
-        encoder = Notices(**options)
-        notices = [notice for event in events for notice in encoder.of(event)]
-        return [(n["type"], n["sources"][0]["url"]) for n in notices if "sources" in n]
+        with Notices(**options).telling(events) as notices:
+            return [(n["type"], n["sources"][0]["url"]) for n in notices if "sources" in n]
 
     assert told() == [("message", CITED.url), ("turn_end", CITED.url)]
     assert told(content=False) == []

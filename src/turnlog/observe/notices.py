@@ -37,15 +37,16 @@ class Notices:
         """The notices for a batch. If the block fails, it can be told again from the same state."""
         logs = {log for event in events if (log := _log_of(event))}
         before = {log: deepcopy(self._runs[log]) for log in logs if log in self._runs}
+        cited = {source for event in events for source in _sources_in(event)}
         try:
-            yield [notice for event in events for notice in self.of(event)]
+            yield [notice for event in events for notice in self._of(event, cited)]
         except BaseException:
             for log in logs:
                 self._runs.pop(log, None)
             self._runs |= before
             raise
 
-    def of(self, event: Event | ev.Deleted) -> Iterator[Json]:
+    def _of(self, event: Event | ev.Deleted, cited: set[Source]) -> Iterator[Json]:
         """What a receiver is told of an event. An `id` is the same whenever its fact is told."""
         path, parent = [], None
         while isinstance(event, ev.SubagentEvent):
@@ -53,7 +54,7 @@ class Notices:
             parent, event = event.id, event.event
         if not isinstance(event, ev.DurableEvent):
             return
-        for type, fields in self._facts_of(event, parent):
+        for type, fields in self._facts_of(event, parent, cited):
             # A wait is listed again whenever its turn suspends again.
             fact = (fields["wait_id"], fields["at"]) if type == "wait" else (event.seq, event.at)
             if isinstance(event, ev.Deleted):  # whose time is that of each telling
@@ -73,12 +74,13 @@ class Notices:
             yield _cut(notice) if self._content else _bare(notice)
 
     def _facts_of(
-        self, event: ev.Durable | ev.Deleted, parent: str | None
+        self, event: ev.Durable | ev.Deleted, parent: str | None, cited: set[Source]
     ) -> Iterable[tuple[str, Json]]:
         if isinstance(event, ev.Deleted):
             self._runs.pop((event.user, event.session, None), None)
             return [("deleted", {})]
-        return _facts(event, self._project(event, parent), is_child=parent is not None)
+        items = [_citing_only(cited, item) for item in self._project(event, parent)]
+        return _facts(event, items, is_child=parent is not None)
 
     def _project(self, event: ev.Durable, parent: str | None) -> list[c.Item]:
         """Each run begins anew, since another process may have had the session meanwhile."""
@@ -98,6 +100,21 @@ def _log_of(event: Event | ev.Deleted, parent: str | None = None) -> _Log | None
     if isinstance(event, ev.SubagentEvent):
         return _log_of(event.event, event.id)
     return (event.user, event.session, parent) if isinstance(event, ev.DurableEvent) else None
+
+
+def _sources_in(event: Event | ev.Deleted) -> tuple[Source, ...]:
+    event = event.innermost if isinstance(event, ev.SubagentEvent) else event
+    if isinstance(event, ev.TurnFinished):
+        return event.result.sources
+    return event.message.sources if isinstance(event, ev.MessageEvent) else ()
+
+
+def _citing_only(cited: set[Source], item: c.Item) -> c.Item:
+    """A source that is only remembered from an earlier batch may have been redacted since."""
+    if not (isinstance(item, c.MessageItem) and item.message.sources):
+        return item
+    sources = tuple(filter(cited.__contains__, item.message.sources))
+    return item.replace(message=item.message.replace(sources=sources))
 
 
 def _facts(event: ev.Durable, items: list[c.Item], *, is_child: bool) -> Iterator[tuple[str, Json]]:
