@@ -1,8 +1,10 @@
 """A hold sees a call that was cut off, wherever the news of it has got to."""
 
 import asyncio
+from typing import Annotated
 
 import pytest
+from pydantic import AfterValidator
 
 from tests.kit import Gate, Process, S, agent_of, on_entry, statuses
 from turnlog import Approve, Key, Middleware, OutcomeUnknown, StoreError, tool
@@ -227,3 +229,27 @@ async def test_one_who_asks_about_a_lost_call_is_not_taken_for_its_worker(bank):
         await agent_of(PAY, "Held", tools=[bank.pay], store=Process(store)).run("Again", **S)
         asking.gate.opened.set()
     assert (await trying, bank.paid) == ("skipped", [500])
+
+
+@pytest.mark.parametrize("where", ["background", "sub-agents"])
+async def test_no_call_is_compared_with_those_that_this_process_still_runs(where):
+    async def pay(cents: Annotated[int, AfterValidator(lambda n: validated.append(n) or n)]):
+        await all_run.wait()
+
+    def clerk_says(request):
+        last = request.messages[-1]
+        return "Paid" if last.results else call("pay", cents=int(last.text))
+
+    validated, many = [], range(20)
+    all_run = asyncio.Barrier(len(many))
+    clerk = agent_of(then=clerk_says, name="clerk", description="Pays.", tools=[pay])
+    calls = {
+        "background": [call("pay", cents=n) for n in many],
+        "sub-agents": [call("clerk", task=str(n)) for n in many],
+    }
+    tools = [tool(pay, background=True, approval=True), clerk]
+    async with agent_of(calls[where], then="Done", tools=tools) as agent:
+        await agent.run("Pay", **S)
+        await agent.run(*(Approve(wait.id) for wait in await agent.pending("s")), **S)
+    assert {status for _, status in await statuses(agent)} == {"ok"}
+    assert validated.count(many[0]) == validated.count(many[-1])

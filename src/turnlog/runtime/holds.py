@@ -12,6 +12,7 @@ from turnlog.log.cache import Folded
 from turnlog.log.journal import Journal
 from turnlog.log.lease import RETRY_SECONDS
 from turnlog.runtime.call_leases import is_running
+from turnlog.runtime.link import Link
 from turnlog.runtime.scope import Scope
 from turnlog.runtime.subagent import Subagent
 from turnlog.runtime.writer import writing
@@ -57,13 +58,20 @@ async def held_back(scope: Scope, journal: Journal, attempts: Sequence[Attempt])
     return held
 
 
-async def last_check(scope: Scope, journal: Journal, attempt: Attempt) -> str | None:
-    """Why a call may not begin after all: its middleware and gates may have taken their time."""
-    state, turn = scope.state, scope.state.turn
-    has_news = scope.parent or state.background or state.unresolved or turn.cut_off
-    if scope.logs.logged_hold or not (has_news or any(call.child for call in turn.calls.values())):
-        return None  # a replay's calls end at once, so it would hold more than the log did
-    return (await held_back(scope, journal, [attempt])).get(attempt.id)
+def last_check(scope: Scope, journal: Journal) -> LastCheck:
+    """For this step's calls: why one may not begin after all, once its middleware and gates end."""
+    state, tools = scope.state, scope.toolbox.tools
+    calls = state.turn.calls.values()
+    delegating = (c.child or isinstance(tools.get(c.request.name), Subagent) for c in calls)
+    has_company = bool(scope.parent or state.background) or any(delegating)
+
+    async def check(attempt: Attempt) -> str | None:
+        has_news = has_company or state.background or state.unresolved or state.turn.cut_off
+        if scope.logs.logged_hold or not has_news:
+            return None  # a replay's calls end at once, so it would hold more than the log did
+        return (await held_back(scope, journal, [attempt])).get(attempt.id)
+
+    return check
 
 
 async def report_lost(journal: Journal) -> None:
@@ -100,6 +108,7 @@ class _Search:
         self._root, self._attempts = scope.root, attempts
         self._tools = {each.tool.name: each.tool for each in attempts}
         self._live = scope.root.control.subagents
+        self._jobs = Link.to(scope.root.logs, scope.root.key).at_work
         self._lineage = {each.key.part for each in scope.lineage()}
         self._held: dict[str, str] = {}
         self._reported: dict[int, set[tuple[str, int]]] = {}
@@ -116,16 +125,15 @@ class _Search:
 
         The calls in `resolved` hold back only the sub-agent that has yet to be told of that.
         """
-        calls = [
-            call for call in (*state.turn.open_calls, *state.background.values()) if call.start
-        ]
+        calls = [call for call in state.calls if call.start and call.phase != "settled"]
         at_work = [c for c in calls if c.child and (c.phase != "child" or c.unresolved is None)]
         known = {id for call in at_work for id in call.unresolved or ()}  # their logs know better
         for name, args, why in _settled(
             state, known if part in self._lineage else known | resolved
         ):
             self._held = dict.fromkeys(self._repeats(name, args), why) | self._held
-        for call in calls:
+        namesakes = [call for call in calls if call.request.name in self._tools]
+        for call in [each for each in namesakes if not self._runs_here(each, top or each, part)]:
             repeats = self._repeats(call.request.name, call.request.args, call.ran_with)
             if repeats and await self._is_cut_off(call, top or call, part):
                 self._held = dict.fromkeys(repeats, _IN_THIS_TURN) | self._held
@@ -139,6 +147,16 @@ class _Search:
         with suppress(UnknownSession):
             async with self._root.logs.reading(self._root.key.sibling(id)) as log:
                 await self._through(self._live.get(id, log.state), top, resolved, id)
+
+    def _runs_here(self, call: Call, top: Call, part: str) -> bool:
+        """Whether this process is still at work on a call, so that its arguments do not matter."""
+        if call.origin:
+            return self._jobs.get(call.id) == call.epoch
+        return call.phase == "started" and self._is_ours(top) and (not part or part in self._live)
+
+    def _is_ours(self, top: Call) -> bool:
+        """Whether the session's call belongs to the run or the job that searches."""
+        return top.id in self._live if self._root.control.link else not top.origin
 
     def _repeats(self, name: str, *twins: Any) -> list[str]:
         """The ids of the attempts that call this tool with any of these arguments."""
@@ -172,8 +190,7 @@ class _Search:
         """Whether a crash has cut the call off, and no recovery has settled it yet."""
         if call.phase != "started":
             return call.phase == "orphaned"
-        is_ours = top.id in self._live if self._root.control.link else not top.origin
-        if is_ours:
+        if self._is_ours(top):
             return bool(part) and part not in self._live
         has_restarted = call.start and top.start and call.start.at < top.start.at
         return bool(has_restarted) or top.phase == "orphaned" or await self._has_no_worker(top)

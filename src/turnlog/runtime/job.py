@@ -130,8 +130,12 @@ class Job(Control):
             return [found]
         runner = ToolCallRunner(scope, call)
         runner.prepare()
-        if (outcome := await runner.run(self._last_check)) is None:
-            return []
+        runner.last_check, self.link.at_work[call.id] = self._last_check, call.epoch
+        try:
+            if (outcome := await runner.run()) is None:
+                return []
+        finally:
+            self.link.at_work.pop(call.id, None)
         if call.child and self.first.done() and type(outcome) is e.Settled and not runner.has_child:
             writer = self._parent_writer()  # an earlier run left its sub-agent open
             outcome = await writer.end_child(call, outcome)

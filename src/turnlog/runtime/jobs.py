@@ -111,7 +111,7 @@ class Jobs:
         wake = partial(self._follow_up, scope.lead, scope.logs, scope.key, scope.request)
         self._supervisor.stage_values()
         journal = self._writer.journal
-        job = Job(scope, call, lease, journal.log.now, wake, partial(last_check, scope, journal))
+        job = Job(scope, call, lease, journal.log.now, wake, last_check(scope, journal))
         try:
             return job, await job.first
         except BaseException:

@@ -39,10 +39,15 @@ class _Rounds:
 
 
 class Link:
-    """A session's log, with a state of its own: a writer keeps the cache's for a whole turn."""
+    """A session's log, with a state of its own: a writer keeps the cache's for a whole turn.
+
+    Attributes:
+        at_work: The epoch of each background call that runs on this loop and has no outcome yet.
+    """
 
     def __init__(self, logs: Logs, key: Key) -> None:
         self._logs, self._key = logs, key
+        self.at_work: dict[str, int] = {}
         self._log: Folded | None = None
         self._reads, self._deliveries, self._sendings = _Rounds(), _Rounds(), _Rounds()
         self._unsent: dict[asyncio.Future[int], Report] = {}

@@ -8,7 +8,7 @@ from typing import Any, assert_never
 from turnlog.errors import InvalidInput
 from turnlog.runtime.context import RunContext
 from turnlog.runtime.equipment import equip
-from turnlog.runtime.holds import Attempt, held_back, last_check
+from turnlog.runtime.holds import held_back, last_check
 from turnlog.runtime.jobs import Jobs
 from turnlog.runtime.lingering import outlast, report_late
 from turnlog.runtime.model_step import ModelStep
@@ -118,6 +118,10 @@ class Loop:
         if begin_at_once:
             journal.stage_all([runner.started() for runner in runners])
             await supervisor.commit(busy=True)
+        else:
+            check = last_check(scope, journal)
+            for runner in runners:
+                runner.last_check = check
         if not supervisor.halted:
             await supervisor.supervise(self._run_call, runners)
         for runner in runners if supervisor.halted else ():
@@ -133,14 +137,11 @@ class Loop:
                 runner.skip(why)
         return bool(held)
 
-    async def _last_check(self, attempt: Attempt) -> str | None:
-        return await last_check(self._scope, self._writer.journal, attempt)
-
     async def _run_call(self, runner: ToolCallRunner) -> None:
         call, journal, runner.task = runner.call, self._writer.journal, asyncio.current_task()
         if runner.goes_to_background:
             await self._jobs().defer(call)
-        elif (outcome := await runner.run(self._last_check)) is None:
+        elif (outcome := await runner.run()) is None:
             pass
         elif call.result or journal.closed:  # it outlived a cancel, and was settled without it
             report_late(self._scope, outcome, runner.sequels(outcome))

@@ -46,15 +46,16 @@ class ToolCallRunner:
     Attributes:
         returned: The very object that a terminal tool returned, in a tuple, if that is its output.
         task: The task that runs it in a turn.
+        last_check: Asked after the middleware and gates. Set it unless the call has `started`.
     """
 
     returned: tuple[Any] | None = None
     task: asyncio.Task[Any] | None = None
     _outcome: Settled | Waited | None = None
+    last_check: LastCheck
     _began = False  # `started` is staged
     _tool: Tool
     _gates: Gates
-    _last_check: LastCheck
     _json: dict[str, Any]  # the arguments, as the log shows them
     _validated: dict[str, Any]
 
@@ -101,14 +102,14 @@ class ToolCallRunner:
         hold: HeldWhen = None if idempotent else "always" if is_weighty else "unless_cancelled"
         return Started(id, idempotent, is_child, changed_args, hold, bool(tool.resumable))
 
-    async def run(self, last_check: LastCheck) -> Settled | Waited | None:
+    async def run(self) -> Settled | Waited | None:
         """The call's outcome. If the turn is halted meanwhile, as much as is known, or nothing."""
         try:
             if self._began:
                 await self._layer(self._body)
             elif not self._outcome:
                 hooks, call = self._scope.hooks.acting, self.call
-                self._gates, self._last_check = Gates(call, self._tool), last_check
+                self._gates = Gates(call, self._tool)
                 args = deepcopy(self._validated) if hooks else self._validated
                 use = ToolUse(call.id, call.request.name, args, self._tool)
                 use = use.replace(tool_approval=self._gates.tool_approval())
@@ -228,7 +229,7 @@ class ToolCallRunner:
         changed = use.args is not self._validated and self._take_changes(use.args)
         waived = use.tool_approval is not None
         gate = await self._gates.first_closed(self._ctx, self._validated, self._json, waived)
-        held = await self._last_check(attempt) if (attempt := self.attempt) else None
+        held = await self.last_check(attempt) if (attempt := self.attempt) else None
         if self._outcome or self._began:  # `next` was called twice at once
             return
         if control.stop:
