@@ -117,6 +117,19 @@ async def test_no_session_takes_a_name_under_which_notes_or_budgets_are_kept(nam
         await acme.run("Hi", **names)
     with pytest.raises(InvalidInput, match="logs of its own"):
         await acme.delete(**names)
+    with pytest.raises(InvalidInput, match="logs of its own"):
+        await acme.fork("a", to="\0notes", **MEI)
+
+
+async def test_a_session_that_was_stored_under_such_a_name_still_opens(shop, monkeypatch):
+    agent = agent_of(call("refund", cents=5), "Done", tools=shop.tools)
+    with monkeypatch.context() as earlier_version:
+        earlier_version.setattr("turnlog.log.logs._OWN_NAMES", set())
+        await agent.run("Refund", session="\0store", **MEI)
+    [wait] = await agent.waiting()
+    assert (await agent.run(Approve(wait.id), session="\0store", **MEI)).text == "Done"
+    assert b"refunded 5" in await agent.export_user("mei")
+    assert await agent.erase_user("mei") == 1
 
 
 async def test_each_tenants_user_has_a_folder(tmp_path):

@@ -7,7 +7,7 @@ from copy import copy
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from turnlog.errors import SessionBusy, StoreError, UnknownSession, UnreadableLog
+from turnlog.errors import InvalidInput, SessionBusy, StoreError, UnknownSession, UnreadableLog
 from turnlog.log.cache import PAGE, Cache, Folded, catch_up, tail_of
 from turnlog.log.clock import clock_of
 from turnlog.log.journal import Journal
@@ -30,6 +30,10 @@ T = TypeVar("T")
 DUE_PAGE = 100_000
 LONGEST_PAGE = 2000
 FIRST_LOOK = 16  # entries, of a log that is read from its end
+
+# To delete a session of such a name, or of such a user, would delete notes, budgets or the like.
+# So none is begun or deleted. One that an earlier version has stored still opens.
+_OWN_NAMES = {"\0budget", "\0call", "\0feed", "\0notes", "\0static", "\0store"}
 
 
 @dataclass
@@ -77,6 +81,8 @@ class Logs:
     async def open(self, key: Key, *, wait: bool = True) -> Journal:
         """Take the lease, and only then read the log."""
         await self.check_keys()
+        if not (_OWN_NAMES.isdisjoint(key) or (await self.store.read(key, 0, 0)).version):
+            refuse_own_names(key)
         if self.before_write:
             await self.before_write(self)
         lease = Lease(self.store, key, self.lease_seconds)
@@ -211,6 +217,12 @@ def copied_entries(log_id: str) -> int:
     """How many of a log's entries were copied into it."""
     count = log_id.partition("_copy")[2]
     return int(count) if count.isdecimal() else 0
+
+
+def refuse_own_names(key: Key) -> None:
+    """Raise if the session or its user has a name under which other logs are kept."""
+    if not _OWN_NAMES.isdisjoint(key):
+        raise InvalidInput(f"turnlog keeps logs of its own under the names {sorted(_OWN_NAMES)}.")
 
 
 def known(key: Key, page: Page) -> Page:

@@ -21,9 +21,6 @@ R = TypeVar("R")
 
 MAX_NAME = 4096
 
-# To delete a session of such a name, or of such a user, would delete notes, budgets or the like.
-_OWN_NAMES = {"\0budget", "\0call", "\0feed", "\0notes", "\0static", "\0store"}
-
 Time = float | date | str
 
 
@@ -40,10 +37,7 @@ def key_of(user: object, session: object, child: str | None = None) -> Key:
     """The key of a session's log, or of the log of the sub-agent that ran for the call `child`."""
     if child is not None and not is_call_id(child):
         raise InvalidInput(f"{child!r:.80} is not the id of a call.")
-    key = Key(name_of("user", user), name_of("session", session), child or "")
-    if key.user in _OWN_NAMES or key.session in _OWN_NAMES:
-        raise InvalidInput(f"turnlog keeps logs of its own under the names {sorted(_OWN_NAMES)}.")
-    return key
+    return Key(name_of("user", user), name_of("session", session), child or "")
 
 
 def labels_of(labels: object) -> dict[str, str]:

@@ -8,7 +8,7 @@ from turnlog import transfer
 from turnlog.errors import InvalidInput, StoreError
 from turnlog.log import static, unfinished
 from turnlog.log.lease import Lease
-from turnlog.log.logs import known, read_all, read_known
+from turnlog.log.logs import known, read_all, read_known, refuse_own_names
 from turnlog.runtime.inputs import key_of, labels_of
 from turnlog.runtime.writer import writing
 from turnlog.session import history as past
@@ -96,7 +96,7 @@ class Managing(Feeding):
             UnknownSession: There is no such session.
             SessionBusy: Another caller held the session for `busy_seconds`.
         """
-        key = key_of(user, session)
+        refuse_own_names(key := key_of(user, session))
         async with self._holding(key, self._logs.busy_seconds) as page:
             known(key, page)
             for subscription in self._subscriptions:
