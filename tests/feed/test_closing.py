@@ -41,6 +41,16 @@ async def test_a_program_that_breaks_out_and_ends_leaves_the_name_free(shared_st
         assert said(await drained(sessions)) == ["One"]
 
 
+async def test_a_feed_outlasts_a_scoped_copy_of_its_agent():
+    sessions = Sessions("memory://")
+    await sessions.append("One", **S)
+    async with aclosing(sessions.feed("audit")) as feed:
+        await anext(feed)
+        async with sessions.scoped({"tenant": "acme"}) as acme:
+            await acme.append("Two", session="other")
+        assert said(await anext(feed, [])) == ["Two"]
+
+
 async def test_a_feed_that_is_left_open_ends_with_the_agent_and_its_batch_comes_again(store):
     async with Sessions(store, lease_seconds=600) as sessions:
         await sessions.append("One", **S)

@@ -86,6 +86,7 @@ class Connected:
             )
         scoped = copy(self)
         scoped._logs = ScopedLogs(self._logs, LabelScope(checked, owner))
+        scoped._open_feeds = set()  # or to close it would end this object's
         return scoped
 
     async def aclose(self) -> None:
