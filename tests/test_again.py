@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.kit import S, agent_of
+from tests.kit import Process, S, agent_of
 from turnlog import Approve, Deny, InvalidInput, Key, OutcomeUnknown, Resolve, Sessions, tool
 from turnlog.server.tail import tails
 from turnlog.session.conversation import Conversation
@@ -62,6 +62,19 @@ async def test_a_rewind_names_the_arguments_of_a_call_from_before_earlier_rewind
     await agent.run(Resolve(unknown.id, "paid"), **S)
     await agent.run("d", rewind=4, **S)
     assert 'pay({"cents":5}): ran. paid' in seen(agent)[-2]
+
+
+@pytest.mark.parametrize(("rewind", "stays_cached"), [(None, True), (2, False)])
+async def test_the_second_fold_counts_towards_the_caches_size(monkeypatch, rewind, stays_cached):
+    monkeypatch.setattr("turnlog.log.cache.MAX_BYTES", 150_000)
+    agent = agent_of(then="ok", store=(store := Process()))
+    await agent.run("x" * 100_000, **S)
+    await agent.run("a", **S)
+    await agent.run("b", rewind=rewind, **S)
+    await agent.run("hi", session="other")
+    store.entries_read = 0
+    await agent.run("c", **S)
+    assert (store.entries_read == 1) == stays_cached
 
 
 async def test_a_rating_finds_its_reply_however_far_back():

@@ -10,6 +10,7 @@ from turnlog import (
     Context,
     Deny,
     InvalidInput,
+    Key,
     Message,
     Middleware,
     ModelError,
@@ -205,6 +206,19 @@ async def test_a_reminder_is_given_once_and_wakes_no_model(shop):
     assert (await agent.recover(), await agent.recover()) == ([], [])
     assert [event.wait for event in await agent.events("s") if event.type == "reminder"] == [wait]
     assert (await agent.sessions())[0].due is None
+
+
+@pytest.mark.parametrize("background", [False, True])
+async def test_a_reminder_is_remembered_only_while_anything_waits(shop, background):
+    refund = tool(shop.refund, remind_after=0, background=background)
+    agent = agent_of(call("refund", cents=5), then="OK", tools=[refund])
+    await agent.run("Go", **S)
+    await agent.recover()
+    await agent.run("And now?", if_pending="cancel", **S)
+    await agent.recover()
+    assert [event.type for event in await agent.events("s")].count("reminder") == 1
+    async with agent._logs.reading(Key("default", "s")) as log:
+        assert len(log.state.reminded) == background
 
 
 async def test_a_notice_is_the_applications_and_is_answered_once():

@@ -15,6 +15,7 @@ from turnlog.log.clock import Clock, clock_of, local
 from turnlog.loops import after_fork
 from turnlog.session.entries import MAX_ENTRY_BYTES, Redacted, decode
 from turnlog.session.fold import apply
+from turnlog.session.history import Past
 from turnlog.session.messages import new_id
 from turnlog.session.state import State
 from turnlog.stores.protocol import Batch, Key, Page, Store
@@ -27,7 +28,7 @@ SNAPSHOT_FROM = 64  # a shorter log is quicker to fold than to look up
 SNAPSHOT_AFTER = 500  # a load that had to fold this many entries spares the next one the work
 
 # Raise it whenever `State` or the fold changes: a snapshot of another shape is then passed over.
-SNAPSHOT_SHAPE = 14
+SNAPSHOT_SHAPE = 15
 
 _lock = threading.Lock()
 after_fork(lambda: _lock.release() if _lock.locked() else None)
@@ -75,7 +76,7 @@ class Cache:
     def take(self, key: Key) -> Folded | None:
         with _lock:
             log = self._logs.pop(key, None)
-            self._size -= log.size if log else 0
+            self._size -= _weight(log) if log else 0
             return log
 
     def put(self, key: Key, log: Folded) -> None:
@@ -84,11 +85,15 @@ class Cache:
                 return
             old = self._logs.pop(key, None)
             self._logs[key] = log
-            self._size += log.size - (old.size if old else 0)
+            self._size += _weight(log) - (_weight(old) if old else 0)
             while len(self._logs) > MAX_SESSIONS or (
                 self._size > MAX_BYTES and len(self._logs) > 1
             ):
-                self._size -= self._logs.popitem(last=False)[1].size
+                self._size -= _weight(self._logs.popitem(last=False)[1])
+
+
+def _weight(log: Folded) -> int:
+    return log.size * 2 if Past in log.memo else log.size  # a rewind keeps a second fold
 
 
 def tail_of(log: Folded | None) -> tuple[int, int]:

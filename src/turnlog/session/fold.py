@@ -113,6 +113,7 @@ def _began(state: State, entry: e.Began) -> None:
     state.unanswered, state.woken, state.next_setup = False, False, None
     if not state.background:
         state.handed_up = ()
+        state.reminded.clear()
         if state.planned:
             _keep_plans(state, lambda plan: plan.call in state.unresolved)
 

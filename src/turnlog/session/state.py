@@ -232,7 +232,7 @@ class State(Struct):
         next_setup: The set-up that came with the backlog or a background result.
         planned: By timer, the changes that calls have made and that are not in effect yet.
         handed_up: The call and the key of each timer from a sub-agent that may still be running.
-        reminded: The waits whose reminder has been given.
+        reminded: The waits whose reminder has been given, since a turn last began with none open.
         fixed: The names of the labels that cannot be changed.
         tenant: The labels of the scope in which the session began.
         guarded: The agent that began the latest turn had input guards.
