@@ -13,7 +13,7 @@ import msgspec
 
 from turnlog.errors import ModelError, needs_extra
 from turnlog.models.endpoint import Access, Signer, first_set, misconfigured, obtain
-from turnlog.models.sse import MAX_EVENT_BYTES, decode_leniently
+from turnlog.models.sse import MAX_EVENT_BYTES, decode_events
 from turnlog.session.text import to_json
 
 E = TypeVar("E")
@@ -127,11 +127,7 @@ class EventFrames(Generic[E]):
             else:
                 payloads.append(frame[end:-4])
         del held[:at]
-        values = b"\n".join(payloads)
-        try:
-            return self._decoder.decode_lines(values)
-        except (ValueError, RecursionError):
-            return decode_leniently(values, self._decoder)
+        return decode_events(payloads, self._decoder)
 
     def close(self) -> list[E]:
         """Nothing: a frame that is cut short is no event."""

@@ -88,16 +88,16 @@ class EventStream(Generic[E]):
             if marker in data:
                 self.done = True
                 del data[data.index(marker) :]
-        values = b"\n".join(data)
-        try:
-            return self._decoder.decode_lines(values)
-        except (ValueError, RecursionError):
-            return decode_leniently(values, self._decoder)
+        return decode_events(data, self._decoder)
 
 
-def decode_leniently(data: bytes, decoder: msgspec.json.Decoder[E]) -> list[E]:
-    """msgspec refuses half of a surrogate pair, which is how a split emoji arrives."""
-    text = data.decode(errors="replace")
+def decode_events(payloads: list[bytes], decoder: msgspec.json.Decoder[E]) -> list[E]:
+    """The events in these JSON texts."""
+    data = b"\n".join(payloads)
+    try:
+        return decoder.decode_lines(data)
+    except (ValueError, RecursionError):  # as for half of a surrogate pair, of a split emoji
+        text = data.decode(errors="replace")
     try:
         values = [value for value in json_values(text) if value is not None]
         return [msgspec.convert(value, decoder.type, strict=False) for value in values]
