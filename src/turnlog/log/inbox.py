@@ -95,8 +95,10 @@ def _commands(page: Page, session: str) -> list[Posted]:
 
 
 def _addressed(command: Posted, journal: Journal) -> Posted:
-    """Fill in the log of a cancel that was sent before the log began."""
+    """Fill in the log and the turn of a cancel whose sender could not know them."""
     match command:
+        case Cancel(run=str(run)) if run == journal.lease.run:
+            return command.replace(log_id=journal.log.log_id, turn=journal.state.turn.number)
         case Cancel("", 1, scope=scope):
             if scope is None or scope.admits(journal.labels, journal.key.user):
                 return command.replace(log_id=journal.log.log_id)

@@ -46,9 +46,11 @@ class Lease:
         failure: Why its holder may write no more, once that is so.
         on_cancel: Tells its holder of a cancel from within this scope, for a turn that the log
             does not show yet. Returns whether the holder has such a turn.
+        run: The name of the run that holds it, if that has one.
     """
 
     on_cancel: Callable[[LabelScope | None], bool] | None = None
+    run: str | None = None
 
     def __init__(self, store: Store, key: Key, seconds: float) -> None:
         self.store, self.key, self.seconds = store, key, seconds

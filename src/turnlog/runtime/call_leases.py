@@ -1,4 +1,7 @@
-"""The lease of a call whose body runs outside any turn. It shows that the body still runs."""
+"""The lease of a call, or of a named run, that is outside any turn. It shows that it still runs."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 from turnlog.errors import SessionBusy
 from turnlog.log.lease import RETRY_SECONDS, Lease, is_held_here
@@ -31,6 +34,17 @@ async def release(call_id: str, lease: Lease) -> None:
         lingering[call_id].append(lease)
     else:
         await lease.release()
+
+
+@asynccontextmanager
+async def holding(logs: Logs, name: str | None) -> AsyncIterator[None]:
+    """For the block, `is_running` is true of this name, if there is one."""
+    lease = await acquire(logs, name, 0) if name else None
+    try:
+        yield
+    finally:
+        if lease:
+            await lease.release()
 
 
 def runs_here(logs: Logs, call_id: str) -> bool:

@@ -127,6 +127,7 @@ class RunRequest:
         due: It has no inputs, and does only what has come due, as a sweep does.
         earlier: By id, the keys of leading messages that another request may have brought. Each
             is dropped on its own if the session has had it, or if `on_input` blocks it.
+        name: By which a cancel can reach this run and no other.
     """
 
     inputs: Inputs = ()
@@ -145,3 +146,4 @@ class RunRequest:
     queues: bool = False
     due: bool = False
     earlier: Mapping[str, str] | None = None
+    name: str | None = None

@@ -1,13 +1,14 @@
 """Messages that come while a turn runs: guarded and stored at once, and answered after it."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from itertools import groupby
 
 from turnlog.errors import SessionBusy, UnknownSession
 from turnlog.log.lease import RETRY_SECONDS, next_change, watching
 from turnlog.log.logs import Logs
 from turnlog.runtime.booking import Booking
+from turnlog.runtime.call_leases import holding
 from turnlog.runtime.config import AgentConfig, RunRequest
 from turnlog.runtime.equipment import put_in_charge
 from turnlog.runtime.handoffs import has_input_guards, team_of
@@ -52,6 +53,21 @@ async def open_or_queue(
     """
     with suppress(SessionBusy):
         return await Writer.open(logs, key, wait=False)
+    async with AsyncExitStack() as on_failure:
+        async with holding(logs, request.name):
+            writer = await _queue_and_open(config, logs, key, request, queued)
+            on_failure.push_async_callback(writer.close)
+        on_failure.pop_all()
+    return writer
+
+
+async def _queue_and_open(
+    config: AgentConfig,
+    logs: Logs,
+    key: Key,
+    request: RunRequest,
+    queued: Callable[[list[Message], int], object],
+) -> Writer:
     messages, answers = split_inputs(request.inputs, request.by)
     needs_a_run = any(member.hooks.input_guards for member in team_of(config).values())
     if answers or not messages or request.rewind is not None or needs_a_run:

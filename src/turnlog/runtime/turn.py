@@ -154,6 +154,7 @@ class TurnRunner:
                 writer = await (writer() if writer else Writer.open(self._logs, self.key))
             self._writer, self._supervisor = writer, Supervisor(writer)
             calling_owner.set(writer.journal.lease.owner)
+            writer.journal.lease.run = self._request.name
             if self._request.inputs and not self._caller:
                 writer.journal.lease.on_cancel = self._cancel_opening
             known_end = writer.state.turn.result

@@ -9,11 +9,10 @@ from msgspec.structs import replace
 from starlette.responses import Response
 
 from turnlog import InvalidInput, UnknownSession, __version__
-from turnlog.runtime.inputs import key_of
-from turnlog.runtime.writer import deliver
 from turnlog.server import agui
 from turnlog.server.connection import Connection
 from turnlog.server.errors import Json
+from turnlog.server.run_ids import cancel_run
 from turnlog.server.service import Service
 
 T = TypeVar("T")
@@ -54,7 +53,7 @@ async def connect(connection: Connection, service: Service) -> Response:
 
 
 async def stop(connection: Connection, service: Service) -> Response:
-    """Cancel the thread's turn."""
+    """Cancel the run that is named, or else the thread's turn."""
     body = await connection.body(_Stop, empty=b"{}")
     return await _stop(connection.path_param("thread"), body, connection, service)
 
@@ -87,13 +86,11 @@ def _only_looking(request: agui.RunInput) -> agui.RunInput:
 
 
 async def _stop(thread: str, body: _Stop, connection: Connection, service: Service) -> Response:
-    """Cancel, unless the Stop's run has ended. Any has whose turn waits and has no writer."""
     agent, caller = service.agent, connection.caller
     with suppress(UnknownSession):
-        is_late = service.run_ids.is_over(caller, thread, body.run_id) if body.run_id else False
-        if is_late is None and await deliver(agent._logs, key_of(caller.user, thread)):
-            is_late = (await agent.latest_turn(thread, user=caller.user)).status == "suspended"
-        return Json({"stopped": not is_late and await agent.cancel(thread, user=caller.user)})
+        if body.run_id:
+            return Json({"stopped": await cancel_run(agent, caller, thread, body.run_id)})
+        return Json({"stopped": await agent.cancel(thread, user=caller.user)})
     return Json({"stopped": False})
 
 

@@ -29,7 +29,6 @@ from turnlog.server.indexes import Indexes
 from turnlog.server.limits import Accounts, Limits
 from turnlog.server.policy import Policy, View
 from turnlog.server.relay import Relay
-from turnlog.server.run_ids import RunIds
 from turnlog.server.worklist import SharedWorklist
 from turnlog.streaming.deltas import Emit
 
@@ -50,7 +49,7 @@ class Service:
         self.agent, self.policy, self.limits, self.sign_out = agent, policy, limits, sign_out
         self.accounts, self.drafts = Accounts(limits), Drafts()
         self.closing, self.closed = asyncio.Event(), asyncio.Event()
-        self.indexes, self.run_ids = Indexes(), RunIds()
+        self.indexes = Indexes()
         self.worklist = SharedWorklist(self.indexes)
         self._unscoped = agent
         self._runs: dict[Key, int] = {}  # how many each session has, running or queued
@@ -80,13 +79,14 @@ class Service:
         *inputs: Message | Answer,
         prompt: bool = True,
         earlier: Mapping[str, str] | None = None,
+        name: str | None = None,
         **options: Unpack[RunOptions[Any]],
     ) -> AsyncGenerator[list[Event], None]:
         """`agent.stream` for a caller, in batches of raw events. Leaving it never ends the turn.
 
         While an operator has the session, messages are stored, and no event ends the run.
         A reader that goes on to the end need not be `prompt` with the first batch. `earlier`
-        is as in `RunRequest`.
+        and `name` are as in `RunRequest`.
         """
         caller, session = view.caller, options["session"]
         assert session is not None
@@ -109,7 +109,7 @@ class Service:
 
         try:
             where, request = self.agent._request(given, options)
-            request.earlier = earlier
+            request.earlier, request.name = earlier, name
             outcome = self.agent._begin(where, request, relay.put).outcome
         except Exception as error:
             raise http_error_of(error) from error

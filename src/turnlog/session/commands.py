@@ -45,7 +45,7 @@ class Cancel(Record, frozen=True, tag="cancel"):
     agent, so that no queued message or notice begins another turn.
 
     With no `log_id`, it is for the first turn of a log that its sender could not see yet. That
-    session must be within `scope`.
+    session must be within `scope`. With `run`, it is for whatever turn the run of that name has.
     """
 
     log_id: str
@@ -53,6 +53,7 @@ class Cancel(Record, frozen=True, tag="cancel"):
     background: tuple[str, ...] = ()
     silences: bool = False
     scope: LabelScope | None = None
+    run: str | None = None
 
 
 class Steer(Record, frozen=True, tag="steer"):

@@ -1,6 +1,7 @@
 """`@copilotkit/core` itself, with the server as its runtime."""
 
 import asyncio
+from contextlib import AsyncExitStack
 
 import pytest
 
@@ -12,6 +13,7 @@ from turnlog import Approve, Deny, Gate, Middleware, Price, Provide, tool
 from turnlog.harness import Budget
 from turnlog.server import Policy
 from turnlog.server.agui import PageContext
+from turnlog.stores import open_store
 from turnlog.testing import call
 
 AT = {"session": "s/1", "user": "mei"}
@@ -273,24 +275,68 @@ async def test_stop_reaches_a_message_that_a_guard_still_has(serve, page, shop):
     assert (cancelled, agent.model.requests) == ({"cancelled": True}, [])
 
 
-async def test_a_stop_for_a_run_that_has_ended_leaves_a_later_turn_alone(serve, shop):
-    agent, client = await serve("Hello.", call("slow"), call("refund", cents=5))
-    mei, where = client.of("mei"), {"session": "s", "user": "mei"}
+async def stop(client, run):
+    """Whether it stops anything, by either transport."""
+    envelope = {"method": "agent/stop", "params": {"threadId": "s"}, "body": {"runId": run}}
+    routes = ("/copilotkit/agent/default/stop/s", {"runId": run}), ("/copilotkit", envelope)
+    return any([(await client.of("mei").post(*route))["stopped"] for route in routes])
 
-    async def stop(run):
-        envelope = {"method": "agent/stop", "params": {"threadId": "s"}, "body": {"runId": run}}
-        rest = mei.post("/copilotkit/agent/default/stop/s", {"runId": run})
-        return [r["stopped"] for r in await asyncio.gather(rest, mei.post("/copilotkit", envelope))]
 
-    async with mei.request("POST", "/copilotkit/agent/default/run", json=agui_input("Hi")) as run:
-        await run.read()
-    later = await agent.start("Refund me", **where)
-    await shop.gate.reached.wait()
-    assert await stop("r") == [False, False]
-    shop.gate.opened.set()
-    await later.result()
-    assert await stop("r") == await stop("another replica's") == [False, False]
-    assert len(await agent.pending(**where)) == 1
+def begin(client, run, text, id="m"):
+    body = agui_input(text, id) | {"runId": run}
+    return client.of("mei").request("POST", "/copilotkit/agent/default/run", json=body)
+
+
+@pytest.fixture(params=["memory", "sqlite", "redis", "postgres"])
+async def store(request):
+    yield (opened := open_store(request.getfixturevalue(f"{request.param}_url")))
+    await opened.aclose()
+
+
+@pytest.fixture
+def replicas(store, serve):
+    async def replicas(*script, **options):
+        _, other = await serve(store=Process(store))
+        return *await serve(*script, store=Process(store), **options), other
+
+    return replicas
+
+
+@pytest.mark.parametrize("text", ["Hi", "bad"])
+async def test_a_stop_for_a_run_that_has_ended_leaves_a_later_turn_alone(replicas, shop, text):
+    script = ["Hello."] * (text == "Hi") + [call("slow"), call("refund", cents=5)]
+    agent, client, other = await replicas(*script, middleware=[Guard(), Judge(door := Door())])
+    async with begin(client, "old", text) as old:
+        await old.read()
+    async with begin(client, "new", "Look", "m2") as new:
+        await door.reached.wait()
+        await stop(other, "old")
+        door.opened.set()
+        await shop.gate.reached.wait()
+        assert not (await stop(client, "old") or await stop(other, "old"))
+        shop.gate.opened.set()
+        await new.read()
+    assert not (await stop(client, "new") or await stop(other, "new"))
+    assert len(await agent.pending("s", user="mei")) == 1
+
+
+@pytest.mark.parametrize("how", ["runs", "has left", "is queued", "follows"])
+async def test_a_stop_reaches_the_turn_of_a_run_that_has_not_ended(replicas, shop, how):
+    agent, client, other = await replicas(call("slow"), then="Hello.")
+    async with AsyncExitStack() as stack:
+        first = await stack.enter_async_context(begin(client, "first", "Mail it"))
+        await shop.gate.reached.wait()
+        if how == "has left":
+            first.close()
+        elif how == "is queued":
+            await stack.enter_async_context(begin(client, "second", "And?", "m2"))
+            await until(agent, "queued", session="s", user="mei")
+        elif how == "follows":
+            second = await stack.enter_async_context(begin(client, "second", "Mail it"))
+            await second.content.readuntil(b"MESSAGES_SNAPSHOT")
+        assert await stop(other, "first" if how in ("runs", "has left") else "second")
+        ended = await until(agent, "turn_finished", session="s", user="mei")
+    assert ended.result.reason == "cancelled"
 
 
 @pytest.mark.parametrize("is_overtaken", [False, True])
@@ -329,7 +375,10 @@ async def test_stop_on_another_replica_reaches_a_message_that_a_guard_has(serve,
     tab = await page(client)
     if waits:
         await tab.do("await say('Refund me')")
-    await tab.do("globalThis.running = say('Look')")
+    await tab.do("""
+        agent.addMessage({ id: "m", role: "user", content: "Look" });
+        globalThis.running = core.runAgent({ agent, runId: "r" });
+    """)
     await door.reached.wait()
     stopped = await replica.of("mei").post("/copilotkit/agent/default/stop/s%2F1", {"runId": "r"})
     door.opened.set()

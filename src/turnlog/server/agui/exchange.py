@@ -9,6 +9,7 @@ from starlette.responses import Response
 
 from turnlog import Key, Message, Pending, Provide, Result, TurnlogError, UnknownSession
 from turnlog import events as ev
+from turnlog.runtime.call_leases import holding
 from turnlog.server.agui.client_state import ClientState
 from turnlog.server.agui.frames import error_frame
 from turnlog.server.agui.intent import Intent, intent_of, is_covered, left_behind
@@ -19,6 +20,7 @@ from turnlog.server.connection import Connection
 from turnlog.server.errors import HTTPError, http_error_of, turn_failed
 from turnlog.server.following import Follower
 from turnlog.server.relay import ends_a_run
+from turnlog.server.run_ids import run_name
 from turnlog.server.service import Service
 from turnlog.server.sse import EventStream, Frames
 from turnlog.server.tail import tails
@@ -79,6 +81,7 @@ class Exchange:
         self._request, self._service, self._connection = request, service, connection
         self._is_stock_chat, caller = stock_chat, connection.caller
         self._agent, self._session, self._user = service.agent, request.thread_id, caller.user
+        self._name = run_name(caller, self._session, request.run_id) if stock_chat else None
         self._declared = {tool.name for tool in request.tools or ()}
         self._view = service.view(caller)
         self._client = ClientState(request)
@@ -87,14 +90,12 @@ class Exchange:
     async def chunks(self) -> Frames:
         """The response's body."""
         _input.set(self._request)
-        run = self._connection.caller, self._session, self._request.run_id
-        with self._service.run_ids.serving(*run):
-            try:
-                async with aclosing(self._answer()) as chunks:
-                    async for chunk in chunks:
-                        yield chunk
-            except Exception as error:
-                await self._fail(http_error_of(error))
+        try:
+            async with aclosing(self._answer()) as chunks:
+                async for chunk in chunks:
+                    yield chunk
+        except Exception as error:
+            await self._fail(http_error_of(error))
         yield self._client.flush()
 
     async def _fail(self, refusal: HTTPError) -> None:
@@ -184,6 +185,7 @@ class Exchange:
             self._view, *intent.answers, *intent.messages,
             session=self._session, key=intent.key, rewind=intent.rewind, tools=tools,
             if_pending="queue", if_running="queue", prompt=False, earlier=intent.earlier,
+            name=self._name,
         )  # fmt: skip
         yield client.flush()
         async with aclosing(run) as batches:
@@ -303,8 +305,6 @@ class Exchange:
     async def _follow(self) -> Frames:
         """The log so far, the rest of its turn, and the reply to what is queued behind that."""
         client, key = self._client, Key(self._user, self._session)
-        await self._snapshot()
-        yield client.flush()
 
         def encode(event: ev.Event) -> bytes:
             client.show([event], self._view)
@@ -314,11 +314,14 @@ class Exchange:
             ended = client.finished and client.finished.result.turn >= self._turn.number
             return ended and not client.queued
 
-        past = await anext(tails(self._agent, key, client.seq))
-        follower = Follower(self._service, key, client.seq, past, encode, deltas=True)
-        async with aclosing(follower.frames(is_over)) as chunks:
-            async for chunk in chunks:
-                yield chunk
+        async with holding(self._agent._logs, self._name):
+            await self._snapshot()
+            yield client.flush()
+            past = await anext(tails(self._agent, key, client.seq))
+            follower = Follower(self._service, key, client.seq, past, encode, deltas=True)
+            async with aclosing(follower.frames(is_over)) as chunks:
+                async for chunk in chunks:
+                    yield chunk
 
     async def _look_again(self) -> None:
         with suppress(UnknownSession):
