@@ -77,8 +77,16 @@ async def test_it_does_not_reach_another_scopes_run():
 async def test_from_elsewhere_it_ends_a_first_run_of_its_own_scope_only(org, reason):
     agent = agent_of("Hello", middleware=[judge := Judge()], store=(store := Process()))
     other = agent_of(store=Process(store.shared)).scoped({"org": org})
-    result = await cancelled_in_the_guard(agent.scoped({"org": "a"}), other, judge)
-    assert result.reason == reason
+    with pytest.raises(UnknownSession) as before:
+        await other.cancel("s")
+    running = asyncio.create_task(agent.scoped({"org": "a"}).run("Go", session="s"))
+    await judge.gate.reached.wait()
+    try:
+        with pytest.raises(UnknownSession) as meanwhile:
+            await other.cancel("s")
+    finally:
+        judge.gate.opened.set()
+    assert (await running).reason == reason and str(meanwhile.value) == str(before.value)
 
 
 @pytest.mark.parametrize("dies", [False, True])

@@ -34,7 +34,9 @@ class Controlling(Connected):
             Whether there was anything to cancel.
 
         Raises:
-            UnknownSession: There is no such session.
+            UnknownSession: There is no such session. Within a scope, that includes one whose
+                first input is still with another process's guards. Its run is cancelled all the
+                same, if it is of this scope.
         """
         key = key_of(user, session)
         logs, is_some = self._logs, not isinstance(background, bool)
@@ -51,6 +53,8 @@ class Controlling(Connected):
             if is_some or is_held_here(logs.store, key) or await deliver(logs, key):
                 raise
             await post(logs, key, Cancel("", 1, scope=logs.scope))  # another process begins it
+            if logs.scope:  # it may be another tenant's, and the answer must not tell of that
+                raise
             return True
         if not (is_some or status == "running" or is_held_here(logs.store, key)):
             # A writer in another process may be about to begin the next turn.
