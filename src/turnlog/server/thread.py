@@ -78,9 +78,9 @@ class Thread:
         self.is_idle = conversation.open_turn is None
 
     @property
-    def last(self) -> str | None:
-        """The id of the latest message."""
-        return self.lines[-1].message.id if self.lines else None
+    def last(self) -> Line | None:
+        """The latest message."""
+        return self.lines[-1] if self.lines else None
 
     @property
     def messages(self) -> list[Message]:

@@ -8,7 +8,8 @@ import pytest
 
 from tests.kit import Gate, Process, held_elsewhere, statuses
 from tests.server.agui.tabs import CONFIRM, Tab, post, result, user
-from turnlog import Approve, Middleware, ModelError, Redact
+from turnlog import Approve, Middleware, ModelError, Price, Redact
+from turnlog.harness import Budget
 from turnlog.testing import call
 
 LOST = ModelError("lost")
@@ -390,6 +391,21 @@ async def test_an_edit_that_comes_again_after_later_ones_changes_nothing(two_tur
     late, before = copies[0], await agent.events("s", user="boss")
     await late.run()
     assert late.chat == tab.chat and await agent.events("s", user="boss") == before
+
+
+async def test_a_late_edit_is_told_from_an_edit_back_where_no_version_has_a_reply(chat):
+    agent, tab = await chat(middleware=[Budget(0.01)])
+    agent.model.price, copies = Price(input=1e6, output=1e6), []
+    for text in "abc":
+        tab.messages[:] = [user(text, "m")]
+        copies.append(tab.duplicate())
+        await tab.run()
+    before = await agent.events("s", user="boss")
+    await copies[1].run()
+    assert await agent.events("s", user="boss") == before
+    tab.messages[:] = [user("b", "m")]
+    await tab.run()
+    assert [message.text for message in await agent.history("s", user="boss")] == ["b"]
 
 
 async def test_the_same_edit_many_times_at_once_is_one_turn(two_turns):

@@ -11,7 +11,7 @@ from tests.server.live import agui_input, overtake
 from tests.server.web.node import Remote
 from turnlog import Approve, Deny, Gate, Middleware, Price, Provide, tool
 from turnlog.harness import Budget
-from turnlog.server import Policy
+from turnlog.server import Caller, Policy
 from turnlog.server.agui import PageContext
 from turnlog.stores import open_store
 from turnlog.testing import call
@@ -452,3 +452,35 @@ async def test_a_blocked_message_does_not_hide_the_rest_of_the_reply_before_it(s
     shop.gate.opened.set()
     assert spoken(await tab.do("await running"))[-1] == ("assistant", "Off topic.")
     assert spoken(await tab.do(APPROVE))[-1] == ("assistant", "Paid.")
+
+
+async def test_another_tenants_stop_neither_reaches_a_first_run_nor_tells_of_it(serve):
+    def by_org(request):
+        return Caller("mei", scope={"org": request.headers["x-user"]})
+
+    store, door, app = Process(), Door(), {"authenticate": by_org}
+    _, client = await serve("Hello.", middleware=[Judge(door)], store=store, app=app)
+    _, replica = await serve(store=Process(store.shared), app=app)
+    async with begin(client, "r", "Look") as run:
+        await door.reached.wait()
+        path = "/copilotkit/agent/default/stop/s"
+        answers = [await replica.of("bo").post(path, body) for body in ({"runId": "r"}, {})]
+        door.opened.set()
+        assert "Hello." in await run.text() and answers == [{"stopped": False}] * 2
+
+
+@pytest.mark.parametrize("is_denied", [False, True])
+async def test_a_call_that_two_tabs_have_run_keeps_the_first_result(serve, page, is_denied):
+    script = [call("refund", cents=5), call("pick_seat")], "Done.", "Bye."
+    agent, client = await serve(*script, policy=Policy(answer=["refund"]))
+    one = await (await page(client, outputs={"pick_seat": "12A"})).do("await say('Both')")
+    two = await (await page(client, outputs={"pick_seat": "1B"})).do("await say('Well?')")
+    assert one.called == two.called == ["pick_seat"]
+    if is_denied:
+        await agent.run(Deny((await agent.pending(**AT))[0].id), **AT)
+    await two.do(APPROVE)
+    await one.do(APPROVE)
+    assert [r.output for r in await results_of(agent, **AT) if r.name == "pick_seat"] == ["1B"]
+    for tab in one, two:
+        assert ("assistant", "Done.") in spoken(tab) and ("tool", "12A") not in spoken(tab)
+        assert ("was not taken" in spoken(tab)[-1][1]) == is_denied

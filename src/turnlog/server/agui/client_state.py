@@ -12,7 +12,7 @@ from turnlog.server.agui.request import RunInput
 from turnlog.server.agui.waits import STATUS, Waits, interrupt_id
 from turnlog.server.errors import HTTPError
 from turnlog.server.policy import View
-from turnlog.server.thread import Thread, line_of
+from turnlog.server.thread import Line, Thread, line_of
 from turnlog.server.wire import Json, frame, present
 from turnlog.session.conversation import Item, is_news
 from turnlog.session.originals import differs
@@ -26,7 +26,7 @@ class ClientState:
 
     Attributes:
         seq: How far in the log the client has been taken.
-        last: The id of the latest message of the log that it has been shown.
+        last: The latest message of the log that it has been shown.
         sent: The messages that its request adds, by id, until the run has told of them.
         watched: The calls whose waits it shows as statuses.
         queued: The ids of the queued messages that it shows, and that have yet to be said.
@@ -41,13 +41,13 @@ class ClientState:
         self.buffer = FrameBuffer({message.id for message in request.messages})
         self.encoder = EventEncoder(self.buffer)
         self.seq = 0
-        self.last: str | None = None
+        self.last: Line | None = None
         self.sent: dict[str, Message] = {}
         self.watched: set[str] = set()
         self.queued: set[str] = set()
         self.began = self.has_background = self.is_turned_away = False
         self.finished: ev.TurnFinished[Any] | None = None
-        self._marked = request.seen, request.was_turned_away
+        self._marked = request.state.get("turnlog") if isinstance(request.state, dict) else None
         self._output = None
         self._misplaced: set[str] = set()  # shown while queued, so before what was said meanwhile
         self._ids = {"threadId": request.thread_id, "runId": request.run_id}
@@ -103,10 +103,13 @@ class ClientState:
 
     def mark(self) -> None:
         """Note in the client's state how far it has been shown, which it will send back."""
-        if self.last is None or (self.last, self.is_turned_away) == self._marked:
+        if (last := self.last) is None:
             return
-        self._marked = self.last, self.is_turned_away
-        mark = present(seen=self.last, turnedAway=self.is_turned_away or None)
+        seq = last.seq if last.message.role == "user" else None
+        mark = present(seen=last.message.id, seq=seq, turnedAway=self.is_turned_away or None)
+        if mark == self._marked:
+            return
+        self._marked = mark
         if isinstance(self._request.state, dict):
             patch = [{"op": "add", "path": "/turnlog", "value": mark}]
             self.buffer.out.append(frame("STATE_DELTA", delta=patch))
@@ -140,9 +143,9 @@ class ClientState:
     def _note(self, event: ev.Durable, items: list[Item]) -> None:
         for item in items:
             if is_news(item, event) and (line := line_of(item)):
-                self.last = line.message.id
+                self.last = line
                 if line.message.role == "user":  # someone else's, or one that a middleware changed
-                    sent = self.sent.pop(self.last, None)
+                    sent = self.sent.pop(line.message.id, None)
                     self.buffer.stale |= sent is None or differs(sent, line.message)
         match event:
             case ev.TurnStarted() | ev.TurnResumed():

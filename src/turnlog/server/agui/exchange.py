@@ -112,10 +112,10 @@ class Exchange:
     async def _answer(self) -> Frames:
         client = self._client
         intent = await self._intent(self._is_covered)
-        if intent.refusal:
-            await self._turn_away(intent.refusal, None)
-            return
         for is_last_try in (False, True):
+            if intent.refusal and not intent.answers:
+                await self._turn_away(intent.refusal, None)
+                return
             if not (intent.messages or intent.answers or await self._is_stuck()):
                 break
             try:
@@ -126,9 +126,6 @@ class Exchange:
                 if client.began or is_last_try or not (self._is_stock_chat and intent.answers):
                     raise
                 tried, intent = intent, await self._intent(self._is_covered)
-                if intent.refusal:
-                    await self._turn_away(intent.refusal, None)
-                    return
                 if intent.answers == tried.answers:
                     raise
                 continue
@@ -137,7 +134,7 @@ class Exchange:
                     async with aclosing(step()) as chunks:
                         async for chunk in chunks:
                             yield chunk
-                await self._conclude()
+                await self._conclude(intent.refusal)
                 return
             # The session has had this message before, further back than was read.
             client.finished, intent = None, await self._intent(lambda log: False)
@@ -247,9 +244,13 @@ class Exchange:
                 return batch[place + 1 :]
         return batch
 
-    async def _conclude(self) -> None:
+    async def _conclude(self, refusal: str | None) -> None:
         """End a run that was taken in, blocked by a guard, or kept for an operator."""
         client, finished = self._client, self._client.finished
+        if refusal:  # only the results of the client's tools were taken
+            self._turn = await self._agent.latest_turn(self._session, user=self._user)
+            await self._turn_away(refusal, None)
+            return
         if finished is None:
             if client.buffer.stale:
                 await self._look_again()

@@ -37,7 +37,7 @@ class Intent:
         earlier: The keys of the messages before the last, which an earlier request may have had.
         rewind: The turn to take back first.
         stale: Whether the client lacks messages, so that it needs a snapshot.
-        refusal: What to tell a client that has only answers, if those cannot be taken.
+        refusal: What to tell a client that has only answers, if its resumes cannot be taken.
     """
 
     messages: list[Message] = field(default_factory=list)
@@ -84,7 +84,8 @@ def intent_of(
     queued = {message.id for message in log.queued}
     new = [each for each in _new_messages(theirs[shared + 1 :]) if each.id not in queued]
     if refusal := _refusal_of_answers(request, log, waits, stock_chat):
-        return replace(_adding(new, log), stale=True, refusal=None if new else refusal)
+        refused = Intent(answers=_results(request, waits), refusal=refusal)
+        return replace(_adding(new, log) if new else refused, stale=True)
     answers = _answers(request, log, waits)
     # A client cannot send an edit past an open interrupt without cancelling that.
     resolves = any(resume.status == "resolved" for resume in request.resume or ())
@@ -193,7 +194,7 @@ def _edited(request: RunInput, log: Thread, anchor: int) -> list[Message] | None
     said = _resent(request, log)
     if said is None or not is_edit(said, log.lines[anchor].message):
         return None
-    if was_taken_back(log, said) and request.seen != log.last:
+    if was_taken_back(log, said) and not request.has_seen(log.last):
         return None
     seen = max(anchor, log.places.get(request.seen, -1)) if request.seen else len(log.lines)
     if any(line.message.role == "user" for line in log.lines[seen + 1 :]):

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from turnlog import InvalidInput, Media, Message, Provide
 from turnlog.server.client_tools import ClientTool
+from turnlog.server.thread import Line
 from turnlog.server.wire import Id
 
 
@@ -109,6 +110,12 @@ class RunInput(_Wire, frozen=True):
             case {"turnlog": {"seen": str(id)}}:
                 return id
         return None
+
+    def has_seen(self, line: Line | None) -> bool:
+        """Whether the mark is of this line. An edit keeps a message's id, but not its `seq`."""
+        if line is None or self.seen != line.message.id:
+            return False
+        return line.message.role != "user" or self.state["turnlog"].get("seq", line.seq) == line.seq
 
     @property
     def was_turned_away(self) -> bool:
