@@ -10,6 +10,7 @@ from turnlog import (
     ModelError,
     OutcomeUnknown,
     Resolve,
+    Suspend,
     ToolError,
     result_text,
     tool,
@@ -157,3 +158,54 @@ async def test_a_parent_is_told_of_an_edit_and_a_denial_that_its_sub_agent_never
     [result] = await results_of(agent)
     assert "It had run pay with arguments that an approver changed" in result.output
     assert "did not succeed: pay (denied)" in result.output
+
+
+def handed_over(cents: int):
+    raise Suspend("The bank has it")
+
+
+async def given_up(agent, how):
+    """All that the model reads after the session's one wait has ended in this way."""
+    [wait] = await agent.pending("s")
+    if how == "cancel":
+        await agent.cancel("s")
+    elif how == "deny":
+        await agent.run(Deny(wait.id), **S)
+    return await told(agent, **({"rewind": 1} if how == "rewind" else {"if_pending": "cancel"}))
+
+
+@pytest.mark.parametrize("how", ["cancel", "deny", "message", "rewind"])
+@pytest.mark.parametrize("depth", [0, 1, 2])
+@pytest.mark.parametrize(
+    ("waiting", "is_out"),
+    [
+        (tool(pay, external=True), True),
+        (tool(handed_over, name="pay"), True),
+        (tool(pay, external=True, approval=True), False),
+    ],
+)
+async def test_only_a_call_that_was_handed_out_may_have_run(waiting, is_out, depth, how):
+    asked, tools = PAY, [waiting]
+    for _ in range(depth):
+        asked, tools = DELEGATE, [clerk_of(asked, then=echo, tools=tools)]
+    agent = agent_of(asked, then="OK", tools=tools)
+    await agent.run("Pay", **S)
+    said = await given_up(agent, how)
+    assert ("may have run" in said) == is_out
+    assert not (is_out and "did not run" in said)
+
+
+def echo(request):
+    return result_text(request.messages[-1].results[0])
+
+
+@pytest.mark.parametrize("background", [False, True])
+async def test_an_external_call_that_expires_may_have_run(background):
+    tools = [tool(pay, external=True, background=background, expires_in=1e-6)]
+    async with agent_of(PAY, then="OK", tools=tools) as first:
+        await first.run("Pay", **S)
+    async with agent_of(then="OK", tools=tools, store=first.store) as agent:
+        await agent.recover()
+        assert "may have run" in await told(agent)
+    [event] = [event for event in await first.events("s") if event.type == "tool_result"]
+    assert (event.status, event.may_have_run) == ("expired", True)

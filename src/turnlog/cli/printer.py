@@ -195,6 +195,7 @@ class Printer:
             "" if result.output is None else output,
             "(output withheld)" if result.withheld else "",
             "(it had begun, and what it did stands)" if result.partial else "",
+            "(it was handed out, and may have run)" if result.may_have_run else "",
             *(f"[{media.name or media.mime_type}]" for media in result.media),
             result.reason,
         ]

@@ -180,6 +180,7 @@ def settled(state: State, entry: e.Settled) -> None:
         _note_unknown(state, call, entry)
     if call.child:
         turn.cut_off += entry.cut_off
+        turn.handed_out += entry.handed_out
         turn.done |= dict.fromkeys(entry.done)
         _take_over_unknown(state, call, entry.unresolved)
     if call.origin is None:
@@ -201,7 +202,9 @@ def _note_mishap(turn: Turn, call: Call, result: ToolResult) -> None:
         return
     turn.done |= dict.fromkeys(f"the step {step} of {name}" for step in call.finished_steps)
     failure = f"{result.name} ({result.status})"
-    if result.status not in ("unknown", "cancelled") and failure not in turn.failed:
+    if result.may_have_run:
+        turn.handed_out += (name,)
+    elif result.status not in ("unknown", "cancelled") and failure not in turn.failed:
         turn.failed += (failure,)
 
 

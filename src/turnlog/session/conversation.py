@@ -438,4 +438,5 @@ def _result_of(event: ev.ToolResultEvent) -> ToolResult:
     return ToolResult(
         event.id, event.name, event.status, event.output, event.reason, event.media,
         event.withheld, event.edited_args, event.answer, event.partial, event.client,
+        event.may_have_run,
     )  # fmt: skip

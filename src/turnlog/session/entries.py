@@ -223,6 +223,7 @@ class Settled(_Entry, frozen=True):
         held: If it is `unknown`, whether an identical call is held back until it is resolved.
         late: It was cut off, but its body or its `reconcile` has since told what happened.
         quiet: It ends a background call on a caller's order, and so does not wake the agent.
+        handed_out: The tools within its sub-agent whose calls got no external result.
     """
 
     result: ToolResult
@@ -233,6 +234,7 @@ class Settled(_Entry, frozen=True):
     held: bool = False
     late: bool = False
     quiet: bool = False
+    handed_out: tuple[str, ...] = ()
 
     @property
     def id(self) -> str:

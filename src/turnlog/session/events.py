@@ -108,6 +108,7 @@ class ToolResultEvent(DurableEvent, frozen=True):
     partial: bool = False
     edited_args: dict[str, Any] | None = None
     client: bool = False
+    may_have_run: bool = False
     type: Literal["tool_result"] = "tool_result"
 
 
@@ -398,6 +399,7 @@ def events_of(entry: e.Entry, position: int, user: str, session: str) -> list[Du
             ToolResultEvent(
                 seq, at, user, session, r.id, r.name, r.status, r.output, r.reason, r.media,
                 r.withheld, r.answer, entry.started_at, r.partial, r.edited_args, r.client,
+                r.may_have_run,
             )
         ]  # fmt: skip
     if type(entry) is e.Replied:

@@ -164,7 +164,7 @@ def _effects(entries: Sequence[e.Entry], calls: dict[str, str], told: Container[
                 pass
             case e.Settled(result=r) if r.answer is not None and r.answer != r.output:
                 pass  # it only streamed a reply
-            case e.Settled(result=r) if entry.started_at is not None or r.status == "ok":
+            case e.Settled(result=r) if entry.started_at or r.status == "ok" or r.may_have_run:
                 effects[r.id] = f"{calls[r.id]}: {_ending(r, is_child=r.id in children)}"
             case e.Settled(result=r):  # it never ran, even if it was sent to the background
                 effects.pop(r.id, None)
@@ -192,6 +192,8 @@ def _as_run(call: ToolCall, edited_args: dict[str, Any] | None) -> str:
 def _ending(result: ToolResult, *, is_child: bool) -> str:
     """A call's status, and what happened within it: its steps, or its sub-agent's report."""
     parts: list[str] = ["unfinished" if result.partial else result.status]
+    if result.may_have_run:
+        parts.append("it was handed out, and may have run")
     if is_child and not result.answer and (output := result.output):  # an answer is taken back
         report = output if isinstance(output, str) else to_json(output).decode()
         is_long = result.status == "ok" and len(report) > REPORT_LENGTH

@@ -159,6 +159,8 @@ class ToolResult(Record, frozen=True, gc=False, tag="tool_result"):
         partial: It did some work, and then waited: by `Suspend`, or as a sub-agent. That wait was
             denied, skipped, cancelled or expired.
         client: As for its `ToolCall`.
+        may_have_run: It was denied, skipped, cancelled or expired while it waited for an external
+            result. Whoever it was handed to may have run it.
     """
 
     id: str
@@ -172,6 +174,7 @@ class ToolResult(Record, frozen=True, gc=False, tag="tool_result"):
     answer: str | None = None
     partial: bool = False
     client: bool = False
+    may_have_run: bool = False
 
     @property
     def failed(self) -> bool:

@@ -21,6 +21,11 @@ _STATUS = {
     ),
 }
 _PARTIAL = "This call began, then waited, and was left unfinished ({}). What it had done stands."
+_HANDED_OUT = (
+    "This call was handed out to be run elsewhere, and ended as {} with no result. It may have run "
+    "there. Unless a reason tells, do not claim that it did or that it did not."
+)
+_BEGUN_HERE = " What it had done before it was handed out stands."
 _NOT_HERE = "This call does not go on here. Do not claim that it ran, or that it did not."
 
 LEFT_BEHIND = (  # the reason of a call that was open when its session was forked
@@ -44,9 +49,7 @@ def result_text(result: ToolResult) -> str:
         The text that a model reads.
     """
     if result.status in _STATUS:
-        text = _PARTIAL.format(result.status) if result.partial else _STATUS[result.status]
-        text = _NOT_HERE if is_left_behind(result) else text
-        text += f" Reason: {result.reason}" if result.reason else ""
+        text = _fate(result) + (f" Reason: {result.reason}" if result.reason else "")
     elif result.withheld:
         text = f"This call ran and ended with the status {result.status}. Its output is withheld."
     else:
@@ -58,6 +61,15 @@ def result_text(result: ToolResult) -> str:
     if result.edited_args is not None:
         return f"[The approver set the arguments to {to_json(result.edited_args).decode()}]\n{text}"
     return text
+
+
+def _fate(result: ToolResult) -> str:
+    """What is known of a call that has no output."""
+    if is_left_behind(result):
+        return _NOT_HERE
+    if result.may_have_run:
+        return _HANDED_OUT.format(result.status) + (_BEGUN_HERE if result.partial else "")
+    return _PARTIAL.format(result.status) if result.partial else _STATUS[result.status]
 
 
 def is_left_behind(result: ToolResult) -> bool:

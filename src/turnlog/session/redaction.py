@@ -292,6 +292,7 @@ def _result(result: ToolResult, target: Target) -> ToolResult:
         result.id, result.name, result.status, MARK if result.status in ("ok", "error") else None,
         reason, withheld=result.withheld, edited_args=result.edited_args,
         answer=_mark(result.answer), partial=result.partial, client=result.client,
+        may_have_run=result.may_have_run,
     )  # fmt: skip
 
 

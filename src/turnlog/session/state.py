@@ -154,6 +154,7 @@ class Turn(Struct, gc=False):
         speaker: The one that was in charge when `reply` was written.
         done: The tools that succeeded and the finished steps of others, here or in a sub-agent.
         failed: Its own calls that failed or were refused, each as a name and a status.
+        handed_out: The tools whose calls got no external result, here or in a sub-agent.
         crashes: How often it was taken over since it last made progress.
         result: How its latest run ended.
         unattended: It answers only notices or background results, and was never resumed.
@@ -180,6 +181,7 @@ class Turn(Struct, gc=False):
     cut_off: list[tuple[str, Any]] = []
     done: dict[str, None] = {}
     failed: tuple[str, ...] = ()
+    handed_out: tuple[str, ...] = ()
     crashes: int = 0
     stop: Stopped | None = None
     result: Result[Any] | None = None

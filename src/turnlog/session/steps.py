@@ -181,7 +181,9 @@ def _verdict(call: Call, obstacle: str | None) -> Settled | None:
 
 def settled(call: Call, status: Status, **fields: Any) -> Settled:
     """The entry that gives a call its result."""
-    fields["partial"] = call.started_at is not None and status not in ("ok", "error", "unknown")
+    if status not in ("ok", "error", "unknown"):
+        fields["partial"] = call.started_at is not None
+        fields["may_have_run"] = call.phase == "external"
     if call.steps and status != "ok":
         fields["reason"] = _with_steps(call, fields.get("reason"))
     fields["edited_args"], request = copied(call.edited_args), call.request

@@ -14,6 +14,9 @@ def with_account(entry: Settled, state: State) -> Settled:
         notes.append(f"It had run {', '.join(child.done)}, and that stands.")
     if child.failed and not has_reported:
         notes.append(f"These of its calls did not succeed: {', '.join(child.failed)}.")
+    if child.handed_out and not has_reported:
+        names = ", ".join(dict.fromkeys(child.handed_out))
+        notes.append(f"Handed out within this call with no result, and may have run: {names}.")
     if unknown:
         names = ", ".join(dict.fromkeys(unknown))
         notes.append(f"Cut off within this call, and may or may not have happened: {names}.")
@@ -25,4 +28,10 @@ def with_account(entry: Settled, state: State) -> Settled:
     elif notes:
         why = f"{result.reason.removesuffix('.')}. " if result.reason else ""
         result = result.replace(reason=why + " ".join(notes))
-    return entry.replace(result=result, cut_off=cut_off, done=(*child.done,), unresolved=unresolved)
+    return entry.replace(
+        result=result,
+        cut_off=cut_off,
+        done=(*child.done,),
+        unresolved=unresolved,
+        handed_out=child.handed_out,
+    )

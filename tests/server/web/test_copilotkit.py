@@ -9,7 +9,7 @@ from tests.kit import Gate as Door
 from tests.kit import Process, results_of, statuses, until
 from tests.server.live import agui_input, overtake
 from tests.server.web.node import Remote
-from turnlog import Approve, Deny, Gate, Middleware, Price, Provide, tool
+from turnlog import Approve, Deny, Gate, Middleware, Price, Provide, result_text, tool
 from turnlog.harness import Budget
 from turnlog.server import Caller, Policy
 from turnlog.server.agui import PageContext
@@ -262,7 +262,7 @@ async def test_writing_during_a_reply_that_calls_the_page_gets_an_answer(serve, 
     await until(agent, "queued", **AT)
     shop.gate.opened.set()
     assert spoken(await tab.do("await running"))[-1] == ("assistant", "Hello.")
-    assert "may have run" in (await results_of(agent, **AT))[0].output
+    assert "may have run" in result_text((await results_of(agent, **AT))[0])
 
 
 async def test_stop_reaches_a_message_that_a_guard_still_has(serve, page, shop):
@@ -398,7 +398,7 @@ async def test_a_call_whose_result_was_lost_in_a_reload_ends_with_the_next_run(s
     await tab.do(APPROVE if asks else "await say('Well?')")
     assert spoken(tab)[-1] == ("assistant", "Done.") and tab.called == []
     *others, lost = await results_of(agent, **AT)
-    assert lost.status == "error" and "may have run" in lost.output
+    assert lost.status == "denied" and "may have run" in result_text(lost)
     assert [result.status for result in others] == ["ok"] * asks
 
 

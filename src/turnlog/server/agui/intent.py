@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field, replace
 from itertools import chain, takewhile
 
-from turnlog import Answer, InvalidAnswer, InvalidInput, Message, Pending, Provide
+from turnlog import Answer, Deny, InvalidAnswer, InvalidInput, Message, Pending, Provide
 from turnlog.server.agui.request import ClientMessage, Resume, RunInput
 from turnlog.server.agui.waits import Waits, answer_of, interrupt_id
 from turnlog.server.edits import (
@@ -25,7 +25,6 @@ from turnlog.session.originals import is_edit, repeats
 
 _LATER_PART = re.compile(r"#\d+\Z")
 _TAKEN_OVER = "An operator has this conversation, so your answer was not taken."
-_CUT_OFF = "The user went on before the page gave a result. The call may have run."
 _DELETED = "That conversation has been deleted, so your answer was not taken."
 
 
@@ -128,14 +127,14 @@ def intent_of(
 
 
 def left_behind(request: RunInput, log: Thread, waits: Waits) -> list[Answer]:
-    """Results for the calls in replies that a stock chat had already when it made this request.
+    """Answers for the calls in replies that a stock chat had already when it made this request.
 
     It runs only a run's new calls, and after another request or a reload sends nothing by itself.
     """
     held = _calls_in(request.conversation, log)
     given = {answer.id: answer for answer in _results(request, waits)}
     left = (wait for wait in waits.frontend if wait.call_id in held)
-    return [given.get(wait.id) or Provide(wait.id, _CUT_OFF, error=True) for wait in left]
+    return [given.get(wait.id) or Deny(wait.id) for wait in left]
 
 
 def _adding(new: list[Message], log: Thread) -> Intent:
