@@ -112,7 +112,14 @@ class RunInput(_Wire, frozen=True):
         return None
 
     def has_seen(self, line: Line | None) -> bool:
-        """Whether the mark is of this line. An edit keeps a message's id, but not its `seq`."""
+        """Whether the mark is of this line. An edit keeps a message's id, but not its `seq`.
+
+        Args:
+            line: A message of the log, if it has any.
+
+        Returns:
+            Whether that is the last message which the client was shown.
+        """
         if line is None or self.seen != line.message.id:
             return False
         return line.message.role != "user" or self.state["turnlog"].get("seq", line.seq) == line.seq
