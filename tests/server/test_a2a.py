@@ -589,11 +589,11 @@ async def test_an_old_message_that_comes_again_gets_its_task_and_denies_nothing(
     peer = await peer_of(client)
     old = await peer.send("Hi", contextId="s", messageId="1")
     for _ in range(6):
-        await peer.send("More", contextId="s")
+        last = await peer.send("More", contextId="s")
     assert (await peer.send("Hi", contextId="s", messageId="1"))["id"] == old["id"]
     assert len(await agent.pending(**AT)) == 1
     for _ in range(2):
-        assert reply(await peer.send("Other words", contextId="s", messageId="1")) == "Kept."
+        assert reply(await peer.send("Other words", taskId=last["id"], messageId="1")) == "Kept."
 
 
 async def test_a_message_for_an_operator_is_no_task_when_it_comes_again(serve, peer_of):

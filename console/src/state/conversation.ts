@@ -65,7 +65,9 @@ export class Conversation {
     const query = { ...this.where, ...place, items: true, deltas: true };
     this.drafts.value = []; // each connection sends them from their start
     for await (const frame of frames("/api/sessions/{session}/stream", query, signal)) {
-      if (frame.type === "session.rewound" || frame.type === "session.redacted") {
+      if (
+        ["session.rewound", "session.redacted", "session.messages_withdrawn"].includes(frame.type)
+      ) {
         this.#place = null;
         return;
       }

@@ -28,7 +28,7 @@ SNAPSHOT_FROM = 64  # a shorter log is quicker to fold than to look up
 SNAPSHOT_AFTER = 500  # a load that had to fold this many entries spares the next one the work
 
 # Raise it whenever `State` or the fold changes: a snapshot of another shape is then passed over.
-SNAPSHOT_SHAPE = 16
+SNAPSHOT_SHAPE = 17
 
 _lock = threading.Lock()
 after_fork(lambda: _lock.release() if _lock.locked() else None)

@@ -135,6 +135,13 @@ class Recording:
                 self.inputs.append(message)
             case e.Said() | e.Resolved():
                 self._interject(entry)
+            case e.Withheld(ids=ids, withdrawn=True):
+                self._latest = latest
+                self.interjections = [
+                    each
+                    for each in self.interjections
+                    if not (isinstance(each.entry, e.Said) and each.entry.message.id in ids)
+                ]
             case e.Compacted() if place == 1:  # an imported summary, which no middleware made
                 self._past.turn.status = "running"
                 apply(self._past, entry)

@@ -46,7 +46,7 @@ from turnlog.session.labels import LabelScope
 from turnlog.session.messages import Message, Usage, new_id
 from turnlog.session.result import Reason, Result
 from turnlog.session.sources import still_cited
-from turnlog.session.state import State
+from turnlog.session.state import WITHDRAWN, State
 from turnlog.session.text import valid_text
 from turnlog.session.usage import cut_off_request
 from turnlog.stores.protocol import Key
@@ -62,6 +62,7 @@ logger = logging.getLogger("turnlog")
 Phase = Literal["opening", "running", "answered", "closing"]
 
 _DELETED: Result[Any] = Result("cancelled", 0, "the session is deleted")
+_WITHDRAWN: Result[Any] = Result("cancelled", 0, "the message was withdrawn")
 
 
 class TurnRunner:
@@ -273,6 +274,9 @@ class TurnRunner:
         writer, supervisor = self._writer, self._supervisor
         if self.turn and not writer.state.version:  # its message was queued, and is gone
             self.phase, self._ending = "answered", self._unstored(_DELETED)
+            return
+        if (key := self._request.key) and writer.state.keys.get(key) == WITHDRAWN:
+            self.phase, self._ending = "answered", self._unstored(_WITHDRAWN)
             return
         admission, self._loop.restraint = await take_in(writer, self._ctx, self._jobs)
         if writer.state.turn.awaits_model and admission.action in ("resume", "supersede"):

@@ -77,6 +77,8 @@ class Writer:
                     self.journal.stage(e.Assigned(e.ERASURE))
             case c.Queue():
                 self._queue(command)
+            case c.Withdraw():
+                self._withdraw(command)
             case c.SetTimer(entry=entry):
                 if isinstance(entry, e.Scheduled) or entry.key in state.timers | state.planned:
                     self.journal.stage(entry)
@@ -192,6 +194,12 @@ class Writer:
             else:
                 self._hear(e.Queued(message, key, command.setup))
             key = None
+
+    def _withdraw(self, command: c.Withdraw) -> None:
+        turn, unread = self.state.turn, self.state.unread
+        being_read = dict(turn.held) if turn.awaits_model and not command.with_cancel else {}
+        if ids := tuple(id for id in command.ids if id in unread and id not in being_read):
+            self.journal.stage(e.Withheld(ids, withdrawn=True))
 
     def _append(self, command: c.Append) -> None:
         self._hear(*(e.Said(message, command.key) for message in command.messages))

@@ -208,6 +208,8 @@ class View:
                 return event.replace(answer=_bare(event.answer))
             case ev.TakeoverEvent() | ev.HandbackEvent() | ev.RewindEvent() | ev.RedactionEvent():
                 return event
+            case ev.WithdrawnEvent():
+                return event
             case ev.RatingEvent():  # an operator's opinion is not for the user
                 return event if event.by is None else None
             case ev.ReminderEvent():

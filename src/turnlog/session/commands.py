@@ -87,6 +87,17 @@ class Queue(Record, frozen=True, tag="queue"):
     setup: TurnSetup | None = None
 
 
+class Withdraw(Record, frozen=True, tag="withdraw"):
+    """Take back those of these messages that are queued, or held behind a wait.
+
+    A held one that the model is being asked about stays, unless this comes `with_cancel`.
+    """
+
+    log_id: str
+    ids: tuple[str, ...]
+    with_cancel: bool = False
+
+
 class SetTimer(Record, frozen=True, tag="timer"):
     """Set a timer, or drop one."""
 
@@ -131,7 +142,7 @@ class Assign(Record, frozen=True):
     force: bool = False
 
 
-Posted = Cancel | Steer | Annotate | Book | Queue | SetTimer | Report
+Posted = Cancel | Steer | Annotate | Book | Queue | Withdraw | SetTimer | Report
 """The commands that reach a writer in another process, through the session's inbox."""
 
 Command = Posted | Append | Rewind | Assign

@@ -246,6 +246,9 @@ class Projection:
             case ev.RewindEvent():
                 self.reply = None
                 return []
+            case ev.WithdrawnEvent(message_ids=ids):
+                self._held = {id: x for id, x in self._held.items() if x.message.id not in ids}
+                return []
             case ev.RedactionEvent():
                 return []
             case _:
@@ -384,6 +387,8 @@ class Conversation:
                 items[item.id] = item
             if isinstance(event, ev.RewindEvent):
                 self.rewound += _take_back(items, event.turn)
+            elif isinstance(event, ev.WithdrawnEvent):
+                _withdraw(items, event.message_ids)
         self.items, self.open_turn = list(items.values()), projection.turn
 
 
@@ -418,6 +423,13 @@ def _ended(wait: WaitItem, event: ev.Durable) -> WaitItem:
 
 def _is_queued(item: Item | None) -> bool:
     return isinstance(item, MessageItem) and item.held == "turn"
+
+
+def _withdraw(items: dict[str, Item], message_ids: Iterable[str]) -> None:
+    for id in message_ids:
+        said = (item for item in reversed(items.values()) if isinstance(item, MessageItem))
+        if item := next((item for item in said if item.message.id == id), None):
+            del items[item.id]
 
 
 def _take_back(items: dict[str, Item], turn: int) -> list[Item]:

@@ -313,9 +313,13 @@ class Compacted(_Entry, frozen=True):
 
 
 class Withheld(_Entry, frozen=True):
-    """The model no longer sees these messages: with them it is refused, without them it is not."""
+    """The model no longer sees these messages: with them it is refused, without them it is not.
+
+    Or their sender has `withdrawn` them, while they were queued or held behind a wait.
+    """
 
     ids: tuple[str, ...]
+    withdrawn: bool = False
 
 
 class Rewound(_Entry, frozen=True):
@@ -456,6 +460,7 @@ _NEEDS_FORMAT_2: dict[type, Callable[[Any], object]] = {
     Settled: attrgetter("late"),
     Spent: attrgetter("outside"),
     Compacted: attrgetter("redacted"),
+    Withheld: attrgetter("withdrawn"),
     **dict.fromkeys((Assigned, Labeled, Rated, Redacted, Queued, Stepped, Deferred), _always),
     **dict.fromkeys((Orphaned, Resolved, HandedOff, Scheduled, Unscheduled, Overdue), _always),
     **dict.fromkeys((Planned, Forked), _always),

@@ -212,6 +212,13 @@ class QueuedEvent(DurableEvent, frozen=True):
     type: Literal["queued"] = "queued"
 
 
+class WithdrawnEvent(DurableEvent, frozen=True):
+    """Messages that were queued, or held behind a wait, are taken back before they had a reply."""
+
+    message_ids: tuple[str, ...]
+    type: Literal["withdrawn"] = "withdrawn"
+
+
 class HandoffEvent(DurableEvent, frozen=True):
     """This agent is in charge of the session from now on."""
 
@@ -354,7 +361,7 @@ _Progress = (
     | AnswerEvent | CompactionEvent | RewindEvent | TakeoverEvent | HandbackEvent
     | RatingEvent | RedactionEvent
     | DeferredEvent | BackgroundWait | ReminderEvent | ResolvedEvent | QueuedEvent | HandoffEvent
-    | ScheduledEvent | UnscheduledEvent
+    | ScheduledEvent | UnscheduledEvent | WithdrawnEvent
 )  # fmt: skip
 Delta = TextDelta | ThinkingDelta | ArgsDelta
 Provisional = Delta | ToolProgress | Retracted | SubagentEvent
@@ -459,6 +466,8 @@ def _rarer_events_of(entry: e.Entry, head: tuple[int, float, str, str]) -> list[
             ]
         case e.Queued():
             return [QueuedEvent(*head, entry.message)]
+        case e.Withheld(withdrawn=True):
+            return [WithdrawnEvent(*head, entry.ids)]
         case e.HandedOff():
             return [HandoffEvent(*head, entry.name)]
         case e.Scheduled():

@@ -11,7 +11,7 @@ from turnlog.session.calls import require, results_id, show
 from turnlog.session.messages import Message, ToolCall, ToolResult, with_text
 from turnlog.session.sent import advance
 from turnlog.session.sources import still_cited
-from turnlog.session.state import Call, State, Turn
+from turnlog.session.state import WITHDRAWN, Call, State, Turn
 from turnlog.session.steps import TAKEN_OVER
 from turnlog.session.timers import is_a_reply
 
@@ -142,7 +142,7 @@ def _said(state: State, entry: e.Said) -> None:
     state.woken |= entry.wakes
     turn.unattended &= message.role == "system"
     if entry.held:
-        turn.held += (entry.key,)
+        turn.held += ((message.id, entry.key),)
     if state.planned:
         _drop_plans_answered_by(state, entry)
     if state.backlog and state.backlog[0].message.id == message.id:
@@ -216,7 +216,7 @@ def _ended(state: State, entry: e.Ended) -> None:
     state.ends[turn.number] = state.version + 1
     if turn.held and entry.result.reason == "cancelled":  # the next turn answers those messages
         state.woken, state.next_setup = True, state.next_setup or turn.setup
-        state.keys |= {key: turn.number + 1 for key in turn.held if key is not None}
+        state.keys |= {key: turn.number + 1 for _, key in turn.held if key is not None}
         state.asked = turn.number + 1
     if entry.refused:
         new = takewhile(lambda message: message.role != "assistant", reversed(state.messages))
@@ -282,7 +282,28 @@ def _compacted(state: State, entry: e.Compacted) -> None:
 
 
 def _withheld(state: State, entry: e.Withheld) -> None:
-    state.messages = without(state.messages, entry.ids)
+    if entry.withdrawn:
+        _withdrawn(state, entry.ids)
+    else:
+        require(state.turn.status == "running", "Only a running turn has a request refused.")
+        state.messages = without(state.messages, entry.ids)
+
+
+def _withdrawn(state: State, ids: tuple[str, ...]) -> None:
+    turn, unread = state.turn, state.unread
+    require(unread.keys() >= set(ids), "Only a message that is unread can be withdrawn.")
+    state.keys |= {key: WITHDRAWN for id in ids if (key := unread[id]) is not None}
+    state.backlog = [queued for queued in state.backlog if queued.message.id not in ids]
+    if held := {id for id, _ in turn.held if id in ids}:
+        turn.held = tuple(each for each in turn.held if each[0] not in held)
+        state.queued = [message for message in state.queued if message.id not in held]
+        if turn.open:
+            turn.unseen &= bool(state.queued)
+        else:
+            state.messages = [message for message in state.messages if message.id not in held]
+            state.woken &= state.messages[-1].role != "tool"
+    if not state.woken:
+        state.next_setup = next((queued.setup for queued in state.backlog if queued.setup), None)
 
 
 def _rewound(state: State, entry: e.Rewound) -> None:
@@ -351,7 +372,7 @@ _RULES: dict[type, tuple[Callable[[State, Any], None], set[str]]] = {
     e.Spent: (_spent, _ANY),
     e.Rated: (_rated, _ANY),
     e.Compacted: (_compacted, _RUNNING),
-    e.Withheld: (_withheld, _RUNNING),
+    e.Withheld: (_withheld, _ANY),
     e.Rewound: (_rewound, _OVER),
     e.Fetched: (_fetched, _ANY),
     e.Queued: (_queued, _ANY),

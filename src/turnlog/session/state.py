@@ -25,6 +25,7 @@ Phase = Literal["ready", "approval", "external", "input", "child", "started", "o
 
 
 MAX_STARTS = 3
+WITHDRAWN = 0  # in place of a turn, for the key of a message that is to have none
 
 
 class Origin(Record, frozen=True):
@@ -148,7 +149,7 @@ class Turn(Struct, gc=False):
         reply: The model's latest reply, which `finish` and `calls` belong to.
         open: How many of those calls have no result.
         unseen: Whether the model has yet to see something that was said to it.
-        held: For each of those things that is a message held behind a wait, its idempotency key.
+        held: For each of those things that is a message held behind a wait, its id and its key.
         cut_off: Calls that ended `unknown`, here or in a sub-agent, and may not be repeated.
         in_charge: The agent that the session has been handed to, unless that is the first.
         speaker: The one that was in charge when `reply` was written.
@@ -172,7 +173,7 @@ class Turn(Struct, gc=False):
     calls: dict[str, Call] = {}
     open: int = 0
     unseen: bool = False
-    held: tuple[str | None, ...] = ()
+    held: tuple[tuple[str, str | None], ...] = ()
     reminders: int = 0
     silences: int = 0
     speaker: str | None = None
@@ -290,6 +291,12 @@ class State(Struct):
     def is_queued(self, key: str | None) -> bool:
         """Whether a message with this idempotency key is in the backlog."""
         return key is not None and any(queued.key == key for queued in self.backlog)
+
+    @property
+    def unread(self) -> dict[str, str | None]:
+        """The key of each message that is queued or held, and is still owed a reply, by its id."""
+        held = self.turn.held if self.turn.status != "over" or self.woken else ()
+        return dict(held) | {queued.message.id: queued.key for queued in self.backlog}
 
     @property
     def speaker(self) -> str | None:

@@ -52,24 +52,17 @@ class Context:
 
     async def task(self, turn: int) -> Task | None:
         """Read the log back to this turn."""
-
-        def reaches(log: Thread) -> bool:
-            return any(item.turn is not None and item.turn <= turn for item in log.items)
-
-        await self.read(reaches)
+        await self.read(lambda log: _reaches(log, turn))
         return self.tasks.get(turn)
 
     async def reach(self, message: Message) -> None:
-        """Read the log back to a message, if the session has had it before what was read."""
-
-        def reaches(log: Thread) -> bool:
-            return message.id in log.places or message.id in log.rewound
-
-        if self.head and not reaches(self.log):
-            async with self.service.agent._logs.reading(self.key) as folded:
-                has_had_it = key_of(message, {}) in folded.state.keys
-            if has_had_it:
-                await self.read(reaches)
+        """Read the log back to before a message first came, whatever has replaced it since."""
+        if not self.head:
+            return
+        async with self.service.agent._logs.reading(self.key) as folded:
+            turn = folded.state.keys.get(key_for(message))
+        if turn is not None and not _reaches(self.log, turn - 1):
+            await self.task(turn - 1)
 
     async def are_for_the_background(self, answers: Sequence[Answer]) -> bool:
         """Whether each is to a background call's wait, open or not."""
@@ -98,7 +91,7 @@ class Context:
         updates = Updates(task)
         async with aclosing(self._events(until)) as events:
             async for event in events:
-                if task.state != "TASK_STATE_SUBMITTED" and (shown := self.view.durable(event)):
+                if shown := self.view.durable(event):
                     yield list(updates.of(shown))
 
     async def wait(self, until: Callable[[], object]) -> None:
@@ -113,6 +106,15 @@ class Context:
                 await self.note_beginning([event := await anext(log)])
                 self.apply(event)
                 yield event
+
+
+def key_for(message: Message) -> str:
+    """A message's idempotency key. A task is not undone by a rewind, so no rewind changes it."""
+    return key_of(message, {})
+
+
+def _reaches(log: Thread, turn: int) -> bool:
+    return any(item.turn is not None and item.turn <= turn for item in log.items)
 
 
 async def find(id: str, connection: Connection, service: Service) -> tuple[Context, Task]:

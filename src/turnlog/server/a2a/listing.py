@@ -36,7 +36,7 @@ async def list_tasks(params: ListParams, connection: Connection, service: Servic
             return 0
         tasks = [
             task
-            for task in Tasks(session, view.during(operator), events, beginning).values()
+            for task in Tasks(session, view.during(operator), events, beginning).listed
             if (any_state or task.state == params.status) and task.at >= (since or 0)
         ]
         page.extend(task for task in tasks if _rank(task) < before)

@@ -3,7 +3,7 @@
 import asyncio
 import re
 from collections.abc import AsyncGenerator
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from msgspec.json import encode
 from starlette.responses import Response
 
 from turnlog.server import errors
+from turnlog.server.a2a.cancelling import cancel_task
 from turnlog.server.a2a.context import Results, find
 from turnlog.server.a2a.errors import Code, error_json, no_push, refusal
 from turnlog.server.a2a.listing import list_tasks
@@ -21,8 +22,6 @@ from turnlog.server.errors import HTTPError, http_error_of
 from turnlog.server.service import Service
 from turnlog.server.sse import EventStream
 from turnlog.server.wire import Json
-
-CANCEL_SECONDS = 10.0  # how long CancelTask waits for a running turn to end
 
 _JSON_TYPES = ("application/json", "application/a2a+json")
 _OF_HTTP = (403, 413, 429, 503)  # statuses that proxies and retrying clients act on
@@ -80,7 +79,8 @@ class _Call:
                 query = params_of(params, ListParams)
                 result = await list_tasks(query, self.connection, self.service)
             case "CancelTask":
-                result = await self._cancel(params_of(params, TaskParams))
+                id = params_of(params, TaskParams).id
+                result = (await cancel_task(id, self.connection, self.service)).json()
             case "SendStreamingMessage":
                 sending = Sending(params_of(params, SendParams), self.connection, self.service)
                 return await self._stream(sending.results(updates=True), self.service.closed)
@@ -106,16 +106,6 @@ class _Call:
                 async for _ in results:
                     pass
         return sending.snapshot(sending.task) if sending.task else first[0]
-
-    async def _cancel(self, params: TaskParams) -> Json:
-        context, task = await find(params.id, self.connection, self.service)
-        if task.turn == context.turn.number and not task.is_over:
-            await self.service.agent.cancel(task.session, user=context.key.user)
-            with suppress(TimeoutError):
-                await asyncio.wait_for(context.wait(lambda: task.is_over), CANCEL_SECONDS)
-            if task.state == "TASK_STATE_CANCELED" or not task.is_over:
-                return task.json()
-        raise refusal(Code.TASK_NOT_CANCELABLE, f"The task {task.id} is in {task.state}.")
 
     async def _subscribe(self, params: TaskParams) -> Results:
         context, task = await find(params.id, self.connection, self.service)

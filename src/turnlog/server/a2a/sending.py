@@ -1,30 +1,23 @@
 """A client's message: which task it is for, what it does there, and what comes of it."""
 
-import json
 from collections.abc import Iterable, Sequence
-from contextlib import aclosing, suppress
-from hashlib import sha256
+from contextlib import aclosing
 from itertools import count
 from typing import Any
 
-from turnlog import Answer, InvalidAnswer, InvalidInput, Media, Message, Pending, Provide, Result
+from turnlog import Answer, InvalidAnswer, InvalidInput, Media, Message, Provide, Result
 from turnlog import events as ev
-from turnlog.server.a2a.context import Context, Results, find
+from turnlog.server.a2a.context import Context, Results, find, key_for
 from turnlog.server.a2a.errors import Code, no_push, refusal
+from turnlog.server.a2a.repeats import context_for, reuses_an_id, value_in
 from turnlog.server.a2a.request import SendParams
 from turnlog.server.a2a.tasks import Task, message_json
 from turnlog.server.a2a.updates import Updates
-from turnlog.server.access import Caller
 from turnlog.server.connection import Connection
-from turnlog.server.edits import key_of
 from turnlog.server.errors import HTTPError
 from turnlog.server.service import Service
-from turnlog.server.thread import Thread
 from turnlog.server.waits import own_waits, passed_over, ran_last
 from turnlog.server.wire import Json, blocked_text
-from turnlog.session.messages import new_id
-from turnlog.session.originals import is_edit, repeats
-from turnlog.session.text import to_json
 
 _STORED: Result[Any] = Result("accepted", 0)
 
@@ -88,14 +81,10 @@ class Sending:
             return context, task
         if not message.context_id and self._answers:
             raise InvalidInput("Answers need a taskId or a contextId.")
-        # A first message names its own context, so that sending it again finds the same task.
-        session = message.context_id or _context_for(message.message_id, self._connection.caller)
-        context = Context(session, self._connection, self._service)
+        if self._said and not message.context_id:
+            return await context_for(self._said, self._connection, self._service), None
+        context = Context(message.context_id, self._connection, self._service)
         await context.read()
-        if not message.context_id and (said := self._said):
-            await context.reach(said)
-            if _was_acted_on(context, said) or _reuses_an_id(context.log, said):
-                context = Context(new_id("a2a"), self._connection, self._service)
         return context, None
 
     async def _settle_id(self, context: Context) -> None:
@@ -103,7 +92,7 @@ class Sending:
         suffixes = count(2)
         while said := self._said:
             await context.reach(said)
-            if not _reuses_an_id(context.log, said):
+            if not reuses_an_id(context.log, said):
                 return
             self._said = said.replace(id=f"{self._params.message.message_id}~{next(suffixes)}")
 
@@ -112,12 +101,12 @@ class Sending:
         log, said = context.log, self._said
         if said is None or said.id not in log.places or log.lines[log.places[said.id]].turn:
             return False
-        return not any(said.id in task.queued for task in context.tasks.joined)
+        return said.id not in context.tasks.queued
 
     def _had_it(self, context: Context, named: Task | None) -> Task | None:
         """The task that has had this message, as far as the log was read."""
         if self._said:
-            return context.tasks.of_message(self._said.id)
+            return context.tasks.of_message(self._said)
         if named is None:
             return None
         if strange := [answer.id for answer in self._answers if answer.id not in named.waits]:
@@ -129,13 +118,13 @@ class Sending:
         said, answers = self._said, self._answers
         if said is None:
             return [*answers]
-        if not ran_last(context.log, context.key.user):
+        if not named or not ran_last(context.log, context.key.user):
             return [*answers, said]
         waits = await own_waits(self._service.agent, context.view, context.turn.pending)
         is_text = not any(isinstance(block, Media) for block in said.content)
-        is_asked = named and len(waits) == 1 and waits[0].kind != "approval"
+        is_asked = len(waits) == 1 and waits[0].kind != "approval"
         if is_asked and is_text and not answers:
-            return [Provide(waits[0].id, _value_in(said.text, waits[0]), message_id=said.id)]
+            return [Provide(waits[0].id, value_in(said.text, waits[0]), message_id=said.id)]
         denials = [] if context.turn.operator else passed_over(waits, answers)
         return [*answers, *denials, said]
 
@@ -159,7 +148,7 @@ class Sending:
         said = next((each for each in inputs if isinstance(each, Message)), None)
         run = self._service.run(
             context.view, *inputs, session=context.key.session,
-            key=key_of(said, context.log.rewound) if said else None,
+            key=key_for(said) if said else None,
             if_pending="queue", if_running="queue",
             prompt=self._params.configuration.return_immediately,
         )  # fmt: skip
@@ -210,6 +199,9 @@ class Sending:
         elif result and result.turn:
             task = await context.task(result.turn)
             task = (self._said and self._had_it(context, None)) or task
+        elif result and result.reason == "cancelled" and self._said:  # it has just been withdrawn
+            await context.task(0)
+            task = self._had_it(context, None)
         if task:
             async with aclosing(self._watch(context, task)) as results:
                 async for batch in results:
@@ -233,39 +225,3 @@ class Sending:
             text = blocked_text(result)
         id, about = f"{self._params.message.message_id}:reply", {"reason": reason}
         return {"message": message_json(id, [{"text": text}], context.key.session, metadata=about)}
-
-
-def _context_for(message_id: str, caller: Caller) -> str:
-    """Users of one name share their sessions' names, so the name depends on the scope too.
-
-    It leaves out the text, or it would confirm a guess at what a guard has taken out of that.
-    """
-    scope = sorted((caller.scope or {}).items())
-    return f"a2a_{sha256(to_json([message_id, scope])).hexdigest()[:32]}"
-
-
-def _was_acted_on(context: Context, said: Message) -> bool:
-    """Whether the message's task has waited, and was then cancelled or answered by its sender."""
-    if (task := context.tasks.of_message(said.id)) is None or not task.waits:
-        return False
-    answers = (item.answer for item in context.log.waits if item.wait.id in task.waits)
-    is_answered = any(answer and answer.by == context.key.user for answer in answers)
-    return is_answered or task.state == "TASK_STATE_CANCELED"
-
-
-def _reuses_an_id(log: Thread, said: Message) -> bool:
-    """Whether the log has other words under this message's id, so that it is no repeat."""
-    for item in log.waits:
-        if isinstance(item.answer, Provide) and item.answer.message_id == said.id:
-            return not repeats(Provide(item.wait.id, _value_in(said.text, item.wait)), item.answer)
-    lines = (*log.lines, *log.rewound.get(said.id, ()))
-    had = [each for each in (*(line.message for line in lines), *log.queued) if each.id == said.id]
-    return bool(had) and all(is_edit(said, each) for each in had)
-
-
-def _value_in(text: str, wait: Pending) -> object:
-    """A question that does not ask for text is answered in JSON."""
-    if wait.schema and wait.schema.get("type") != "string":
-        with suppress(ValueError, RecursionError):
-            return json.loads(text)
-    return text

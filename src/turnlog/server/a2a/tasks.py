@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from itertools import chain, takewhile
 from typing import Any
 
 from turnlog import Answer, Media, Message, Pending, Provide, Result
@@ -16,11 +15,19 @@ from turnlog.server.a2a.request import State
 from turnlog.server.errors import HTTPError
 from turnlog.server.policy import View
 from turnlog.server.wire import Json, present, time_mark
+from turnlog.session.answers import is_implied
 from turnlog.session.conversation import CallItem, Item, MessageItem, Projection, WaitItem, is_news
+from turnlog.session.originals import is_edit
 from turnlog.session.steps import TAKEN_OVER
 from turnlog.session.text import to_json
 
 REPLY = "reply"  # the id of the artifact that holds the agent's latest words
+
+_HELD = (
+    "Your message has answered nothing. It is kept, and the agent reads it once this wait is over. "
+    "Send an answer with this task's taskId, or cancel the task."
+)
+_WITHDRAWN: Result[Any] = Result("cancelled", 0, "the agent has not acted on the message")
 
 _STATES: dict[str, State] = {
     "completed": "TASK_STATE_COMPLETED",
@@ -55,9 +62,12 @@ class Task:
     """One turn, as one caller sees it.
 
     Attributes:
+        turn: It is 0 for a task that was queued, and is in no turn.
         at: When its state last changed.
         waits: Its waits by their ids, each in its latest state.
-        queued: The ids of the messages that it was made for while another task ran.
+        unread: The messages that are held behind its waits, by their ids.
+        notes: What has become of messages and waits in its latest run, for its status to tell.
+        queued: The message that it was made for while another task ran or waited.
     """
 
     id: str
@@ -70,7 +80,9 @@ class Task:
     messages: dict[str, Message] = field(default_factory=dict)
     artifacts: dict[str, Json] = field(default_factory=dict)
     waits: dict[str, WaitItem] = field(default_factory=dict)
-    queued: set[str] = field(default_factory=set)
+    unread: dict[str, MessageItem] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    queued: Message | None = None
 
     @property
     def is_over(self) -> bool:
@@ -98,6 +110,19 @@ class Task:
         if isinstance(result.value, dict | list):
             self._keep("output", [{"data": result.value}], name=result.tool)
 
+    def show(self, host: "Task") -> None:
+        """Be in the turn of another task, and as that is now."""
+        self.turn, self.state, self.result, self.at = host.turn, host.state, host.result, host.at
+        self.messages, self.artifacts, self.waits = host.messages, host.artifacts, host.waits
+        self.unread, self.notes = host.unread, host.notes
+
+    def stand_alone(self, at: float) -> None:
+        """Be in no turn, and hold only the message that it was made for."""
+        assert self.queued
+        alone = Task(self.id, self.session, 0, self.view, at)
+        alone.messages[self.queued.id] = self.queued
+        self.show(alone)
+
     def json(self, history: int | None = None, *, artifacts: bool = True) -> Json:
         """The task, with the last `history` of its messages."""
         messages = list(self.messages.values())
@@ -114,7 +139,7 @@ class Task:
         """Its state, with what it waits for or how it ended."""
         moment = datetime.fromtimestamp(self.at, UTC).isoformat(timespec="milliseconds")
         message = None
-        if self.result and (parts := self._explained(self.result)):
+        if self.result and (parts := self._explained(self.result) + self._noted()):
             id = f"{self.id}:status:{self.at}"
             message = message_json(id, parts, self.session, taskId=self.id)
         return present(state=self.state, message=message, timestamp=moment.replace("+00:00", "Z"))
@@ -134,6 +159,11 @@ class Task:
             return []
         why = f": {result.stop_reason}" if result.stop_reason else "."
         return [{"text": f"The turn ended as {result.reason}{why}"}]
+
+    def _noted(self) -> list[Json]:
+        is_held = self.unread and self.state == "TASK_STATE_INPUT_REQUIRED"
+        notes = [*self.notes, _HELD] if is_held else self.notes
+        return [{"text": "\n".join(notes)}] if notes else []
 
     def _wait(self, wait: Pending) -> Json:
         return present(
@@ -157,8 +187,8 @@ class Tasks(dict[int, Task]):
 
     Attributes:
         began_at: When the session began. It must be set before the first event is applied.
-        joined: The tasks that were queued, and whose messages went to a turn that waited or to an
-            operator. They have no turn of their own, and each shows the one that it joined.
+        queued: The tasks that were made for messages while another ran or waited, by the
+            message's id. Once its message is in a turn, each shows that turn.
     """
 
     def __init__(
@@ -170,7 +200,9 @@ class Tasks(dict[int, Task]):
     ) -> None:
         self._session, self._view, self._projection = session, view, Projection()
         self._latest, self.began_at = 0, began_at
-        self.joined: list[Task] = []
+        self.queued: dict[str, Task] = {}
+        self._joined: dict[str, Task] = {}  # those of them that are in the latest turn
+        self._left: dict[str, Task] = {}  # and those that its cancel has left for the next
         for event in events:
             self.apply(event)
 
@@ -179,68 +211,111 @@ class Tasks(dict[int, Task]):
         """The task of the latest turn that has begun."""
         return self.get(self._latest)
 
+    @property
+    def listed(self) -> list[Task]:
+        """Each turn once, and the tasks that are in none."""
+        return [*self.values(), *(task for task in self.queued.values() if not task.turn)]
+
     def named(self, id: str) -> Task | None:
         """The task with this id. One that was queued and has begun also goes by its turn's."""
         for task in self.values():
-            if task.state != "TASK_STATE_SUBMITTED" and id == self._id(task.turn):
+            if id == self._id(task.turn):
                 task.id = id
-        return next((task for task in (*self.joined, *self.values()) if task.id == id), None)
+        tasks = (*self.queued.values(), *self.values())
+        return next((task for task in tasks if task.id == id), None)
 
-    def of_message(self, id: str) -> Task | None:
-        """The task that a message of the caller's went to."""
-        own = (task for task in self.joined if id in task.queued)
-        return next(chain(own, (task for task in self.values() if id in task.messages)), None)
+    def of_message(self, said: Message) -> Task | None:
+        """The task that a message of the caller's went to. An edit of it has another."""
+        own = [self.queued[said.id]] if said.id in self.queued else []
+        had = [task for task in (*own, *self.values()) if said.id in task.messages]
+        return min(had, key=lambda task: is_edit(said, task.messages[said.id]), default=None)
 
     def apply(self, event: ev.Durable) -> None:
         """Take in the next event."""
-        if isinstance(event, ev.QueuedEvent) and event.message.role == "user":
-            # The next turn may yet go to another message, so its id alone would not do.
-            queued = self._task(self._latest + 1, event.at, f"-{event.seq}")
-            queued.messages[event.message.id] = event.message
-            queued.queued.add(event.message.id)
-        if isinstance(event, ev.AnswerEvent) and (said := _said_in(event.answer)) and self.current:
-            self.current.messages[said.id] = said
+        match event:
+            case ev.QueuedEvent() if event.message.role == "user":
+                self._queue(event.message, event.seq).stand_alone(event.at)
+            case ev.AnswerEvent() if self.current:
+                _note_answer(self.current, event.answer)
+            case ev.WithdrawnEvent():
+                self._withdraw(event.message_ids, event.at)
+            case ev.RewindEvent():
+                self._withdraw([*self._left], event.at)
+            case ev.TurnStarted() | ev.TurnResumed():
+                self._begin_run(event)
         if (shown := self._view.durable(event)) is None:
             return
-        if isinstance(shown, ev.TurnStarted) and not shown.overlaps:
-            self.pop(shown.turn, None)  # what was queued has left in events that were not read
-        if isinstance(shown, ev.TurnStarted | ev.TurnResumed):
-            task, self._latest = self._task(shown.turn, shown.at), shown.turn
-            task.state, task.result, task.at = "TASK_STATE_WORKING", None, shown.at
         for item in self._projection.apply(shown):
             if is_news(item, shown):
                 self._take(item)
         if isinstance(shown, ev.TurnFinished) and (ended := self.get(shown.result.turn)):
             ended.end_run(shown.result, shown.at)
-        if host := self.current:
-            for task in takewhile(lambda task: task.turn == host.turn, reversed(self.joined)):
-                task.state, task.result, task.at = host.state, host.result, host.at
+            if shown.result.reason == "cancelled":
+                self._leave_unread(ended)
+        for task in self._joined.values():
+            task.show(self[self._latest])
+
+    def _queue(self, message: Message, seq: int) -> Task:
+        """The next turn may go to another message, so that turn's id alone would not do."""
+        id = f"{self._id(self._latest + 1)}-{seq}"
+        self.queued[message.id] = Task(id, self._session, 0, self._view, 0, queued=message)
+        return self.queued[message.id]
+
+    def _begin_run(self, event: ev.TurnStarted | ev.TurnResumed) -> None:
+        turn = event.turn
+        if turn not in self:
+            self[turn] = Task(self._id(turn), self._session, turn, self._view, event.at)
+            # A request's own run may come after events that were not read.
+            self._joined, self._left = self._left if turn == self._latest + 1 else {}, {}
+            for left in self._joined.values():
+                self[turn].messages |= left.messages
+        task, self._latest = self[turn], turn
+        task.state, task.result, task.at, task.notes = "TASK_STATE_WORKING", None, event.at, []
 
     def _take(self, item: Item) -> None:
-        queued = self.get(self._latest + 1)
-        if isinstance(item, MessageItem) and queued and item.message.id in queued.queued:
-            self._join(self.pop(queued.turn), item)
+        if isinstance(item, MessageItem):
+            self._note_message(item)
         if owner := self._owner(item):
             owner.add(item)
 
-    def _join(self, task: Task, said: MessageItem) -> None:
-        self.joined.append(task)
-        if host := self.get(said.turn or 0):
-            task.turn, task.waits = host.turn, host.waits
-            task.messages, task.artifacts = host.messages, host.artifacts
-        else:
-            task.turn = 0
-            task.end_run(Result("stopped", 0, TAKEN_OVER), said.at)
+    def _note_message(self, item: MessageItem) -> None:
+        host, id = self.get(item.turn or 0), item.message.id
+        if (task := self.queued.get(id)) and task.state == "TASK_STATE_SUBMITTED":
+            if host is None:
+                task.end_run(Result("stopped", 0, TAKEN_OVER), item.at)
+            else:
+                self._joined[id] = task
+                host.id = host.id if host.messages or host.waits else task.id
+        if host and item.usage is not None:  # the model has replied
+            host.unread.clear()
+        elif host and item.held and item.message.role == "user" and not host.result:
+            host.unread[id] = item
+
+    def _leave_unread(self, cancelled: Task) -> None:
+        """The next turn answers those messages, so they are no part of a task that is cancelled."""
+        for id, item in cancelled.unread.items():
+            cancelled.messages.pop(id, None)
+            task = self._left[id] = self._joined.get(id) or self._queue(item.message, item.seq)
+            self._joined.pop(id, None)
+            task.stand_alone(cancelled.at)
+            cancelled.notes.append(f"The message {id} is still to be answered, as task {task.id}.")
+        cancelled.unread.clear()
+
+    def _withdraw(self, ids: Iterable[str], at: float) -> None:
+        for id in ids:
+            task, host = self.queued.get(id), self.current
+            if host and host.unread.pop(id, None) and task:
+                host.messages.pop(id, None)
+            if task:
+                self._joined.pop(id, None)
+                self._left.pop(id, None)
+                task.stand_alone(at)
+                task.end_run(_WITHDRAWN, at)
 
     def _owner(self, item: Item) -> Task | None:
         if isinstance(item, WaitItem) and item.status != "open":
             return next((t for t in reversed(self.values()) if item.wait.id in t.waits), None)
         return self.get(item.turn or self._latest)
-
-    def _task(self, turn: int, at: float, suffix: str = "") -> Task:
-        if turn not in self:
-            self[turn] = Task(self._id(turn) + suffix, self._session, turn, self._view, at)
-        return self[turn]
 
     def _id(self, turn: int) -> str:
         return task_id(self._session, self.began_at or 0.0, turn)
@@ -251,13 +326,14 @@ def message_json(id: str, parts: list[Json], context: str, **fields: Any) -> Jso
     return {"messageId": id, "contextId": context, "role": "ROLE_AGENT", "parts": parts} | fields
 
 
-def _said_in(answer: Answer) -> Message | None:
-    """The caller's own message, if one was taken for this answer."""
-    if not (isinstance(answer, Provide) and answer.message_id):
-        return None
-    value = answer.output
-    text = value if isinstance(value, str) else to_json(value).decode()
-    return Message.user(text, id=answer.message_id)
+def _note_answer(task: Task, answer: Answer) -> None:
+    """Keep the caller's own message, if one was taken for this answer; or tell of its denial."""
+    if isinstance(answer, Provide) and (id := answer.message_id):
+        value = answer.output
+        text = value if isinstance(value, str) else to_json(value).decode()
+        task.messages[id] = Message.user(text, id=id)
+    elif is_implied(answer) and (item := task.waits.get(answer.id)):
+        task.notes.append(f"Your message was no answer to {item.wait.name}, and has denied it.")
 
 
 def _parts(message: Message) -> list[Json]:

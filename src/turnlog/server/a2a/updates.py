@@ -29,6 +29,8 @@ class Updates:
 
     def _changes(self, event: ev.DurableEvent) -> Iterator[Json]:
         task = self._task
+        if task.state == self._status["state"] == "TASK_STATE_SUBMITTED":
+            return  # the event is another task's
         for id, artifact in task.artifacts.items():
             if self._artifacts.get(id) is not artifact:
                 self._artifacts[id] = artifact

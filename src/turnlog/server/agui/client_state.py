@@ -157,6 +157,9 @@ class ClientState:
                 self._misplaced.add(message.id)
             case ev.TakeoverEvent():
                 self.queued.clear()
+            case ev.WithdrawnEvent():
+                self.queued.difference_update(event.message_ids)
+                self.buffer.stale = True
             case ev.DeferredEvent() | ev.BackgroundWait():
                 self.has_background = True
             case ev.ToolResultEvent():

@@ -115,6 +115,12 @@ class MessageQueued(_Said, tag="session.message_queued"):
     role: Role
 
 
+class MessagesWithdrawn(_Event, tag="session.messages_withdrawn"):
+    """Messages that were queued or held are taken back. Read the conversation again."""
+
+    message_ids: tuple[str, ...]
+
+
 class AgentThinking(_Event, tag="agent.thinking"):
     """The model's reasoning."""
 
@@ -292,7 +298,7 @@ SessionEvent = (
     UserMessage | AgentMessage | SystemMessage | AgentThinking | ToolUse | ToolOutcome
     | ToolConfirmation | CustomToolResult | RequiresAction | Running | Idle | Compacted | Rewound
     | OperatorChanged | Rated | Redacted | RequestStart | RequestEnd | MessageQueued
-    | ToolDeferred | ToolResolved | HandedOff | TimerChanged | Reminder
+    | ToolDeferred | ToolResolved | HandedOff | TimerChanged | Reminder | MessagesWithdrawn
 )  # fmt: skip
 Provisional = Delta | Retraction
 
@@ -376,6 +382,8 @@ def _mapped(event: ev.Durable, items: list[Item], view: View) -> Iterator[Sessio
             yield OperatorChanged(None)
         case ev.QueuedEvent(message=m):
             yield MessageQueued(m.id, m.text, media_of(m), m.by, m.role)
+        case ev.WithdrawnEvent():
+            yield MessagesWithdrawn(event.message_ids)
         case ev.DeferredEvent():
             yield ToolDeferred(event.id, event.name)
         case ev.ResolvedEvent():
