@@ -78,6 +78,45 @@ async def test_only_operators_export_erase_and_redact_and_only_in_their_scope(si
     assert [info.session for info in await agent.sessions()] == ["g"]
 
 
+async def test_an_operator_with_no_scope_can_name_one_and_no_filter_is_passed_over(site):
+    agent, _ = site
+    async with served(create_app(agent)) as root:
+        for wrong in "label=tenant:acme", "tenant=acme", "scope=":
+            await root.get(f"/api/user/export?user=mei&{wrong}", 400)
+            await root.call("DELETE", f"/api/user?user=mei&{wrong}", 400)
+        query = "?user=mei&scope=tenant:acme"
+        export = json.dumps(await root.get(f"/api/user/export{query}"))
+        assert ("Card" in export, "Other" in export) == (True, False)
+        assert await root.call("DELETE", f"/api/user{query}&scope=plan:gold") == {"sessions": 0}
+        assert await root.call("DELETE", f"/api/user{query}") == {"sessions": 1}
+        assert [info.session for info in await agent.sessions()] == ["g"]
+
+
+async def test_an_operator_cannot_leave_their_scope_by_naming_another(site):
+    agent, client = site
+    boss, query = client.of("boss@acme"), "?user=mei&scope=tenant:globex"
+    await boss.get(f"/api/user/export{query}", 400)
+    await boss.call("DELETE", f"/api/user{query}", 400)
+    assert len(await agent.sessions()) == 2
+
+
+@pytest.mark.parametrize("command", [("erase-user", "mei"), ("prune", "--older-than", "0s")])
+def test_the_commands_keep_to_a_scope(file, command):
+    def in_acme(*args):
+        args = (*args, "--scope", "tenant:acme", "--store", file.url)
+        return CliRunner().invoke(main, args, catch_exceptions=False).output
+
+    agent = agent_of(then="OK", store=file.url)
+    for tenant in "acme", "globex":
+        agent.scoped({"tenant": tenant}).run_sync(f"SECRET_{tenant}_", user="mei")
+    agent.sync.aclose()
+    export = in_acme("export-user", "mei")
+    assert ("SECRET_acme_" in export, "SECRET_globex_" in export) == (True, False)
+    assert "Deleted 1 session" in in_acme(*command)
+    assert [info.labels for info in agent.sync.sessions()] == [{"tenant": "globex"}]
+    agent.sync.aclose()
+
+
 async def test_a_client_that_still_has_a_redacted_message_does_not_put_it_back():
     agent = agent_of(then="Hello")
     async with served(create_app(agent)) as client:

@@ -10,8 +10,10 @@ from turnlog.cli.options import (
     any_user_option,
     opened_for_text,
     opened_store,
+    scope_option,
     store_option,
     user_option,
+    within,
 )
 from turnlog.cli.progress import counting
 from turnlog.cli.text import one_line
@@ -136,13 +138,19 @@ def delete(session: str, user: str, store: str | None) -> None:
 @click.option("--waiting", is_flag=True, help="Also those that wait, or whose worker has died.")
 @click.option("--notes", is_flag=True, help="Also a user's notes, with their last session.")
 @any_user_option
+@scope_option
 @store_option
 def prune(
-    older_than: float, waiting: bool, notes: bool, user: str | None, store: str | None
+    older_than: float,
+    waiting: bool,
+    notes: bool,
+    user: str | None,
+    scope: dict[str, str],
+    store: str | None,
 ) -> None:
     """Delete the idle sessions not written for so long. One in which a turn runs is kept."""
     with opened_store(store) as opened, counting("Sessions deleted") as progress:
-        count = opened.sync.prune(
+        count = within(scope, opened).sync.prune(
             older_than, user=user, waiting=waiting, notes=notes, progress=progress
         )
     click.echo(f"Deleted {count} session{'' if count == 1 else 's'}.")

@@ -35,6 +35,13 @@ label_option = click.option(
     callback=lambda ctx, param, pairs: parse_labels(pairs),
     help="Only sessions with this label. It may be repeated.",
 )
+scope_option = click.option(
+    "--scope",
+    metavar="NAME:VALUE",
+    multiple=True,
+    callback=lambda ctx, param, pairs: parse_labels(pairs),
+    help="Only within the tenant that has this label. By default in all. It may be repeated.",
+)
 model_option = click.option("--model", metavar="PROVIDER:NAME", help="In place of the agent's.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 agent_option = click.option(
@@ -68,6 +75,11 @@ def moment(given: str | None, sessions: Sessions) -> str | float | None:
         now: float = sessions.sync.now()
         return now - Duration().convert(given, None, None)
     return given
+
+
+def within(scope: dict[str, str], sessions: Sessions) -> Sessions:
+    """The sessions that `--scope` reaches."""
+    return sessions.scoped(scope) if scope else sessions
 
 
 def is_in_memory(store: Store) -> bool:

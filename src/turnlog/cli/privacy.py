@@ -3,7 +3,14 @@
 import click
 
 from turnlog.cli.import_export import write_export
-from turnlog.cli.options import opened_agent_or_store, opened_store, store_option, user_option
+from turnlog.cli.options import (
+    opened_agent_or_store,
+    opened_store,
+    scope_option,
+    store_option,
+    user_option,
+    within,
+)
 from turnlog.cli.progress import counting
 from turnlog.sync import block_on
 
@@ -11,22 +18,24 @@ from turnlog.sync import block_on
 @click.command("export-user")
 @click.argument("user")
 @click.option("-o", "--output", metavar="FILE", help="A new file, in place of standard output.")
+@scope_option
 @store_option
-def export_user(user: str, output: str | None, store: str | None) -> None:
+def export_user(user: str, output: str | None, scope: dict[str, str], store: str | None) -> None:
     """Write all of USER's sessions and notes as JSON Lines."""
     with opened_store(store) as opened, counting("Sessions read") as progress:
-        data = opened.sync.export_user(user, progress=progress)
+        data = within(scope, opened).sync.export_user(user, progress=progress)
     write_export(data, output)
 
 
 @click.command("erase-user")
 @click.argument("user")
 @click.option("--agent", metavar="MODULE:AGENT", help="Also erase what it keeps, such as files.")
+@scope_option
 @store_option
-def erase_user(user: str, agent: str | None, store: str | None) -> None:
+def erase_user(user: str, agent: str | None, scope: dict[str, str], store: str | None) -> None:
     """Delete all of USER's sessions and notes. A running turn is cancelled."""
     with opened_agent_or_store(agent, store) as opened, counting("Sessions deleted") as progress:
-        count = opened.sync.erase_user(user, progress=progress)
+        count = within(scope, opened).sync.erase_user(user, progress=progress)
     click.echo(f"Deleted {count} session{'' if count == 1 else 's'}, and any notes.")
 
 

@@ -86,6 +86,7 @@ def _parameters(op: Operation) -> list[dict[str, Any]]:
         found += [
             {"name": name, "in": "query", "schema": each, "required": name in shape["required"]}
             for name, each in shape["properties"].items()
+            if name != _USER["name"]
         ]
     return [*found, _parameter("header", *op.header)] if op.header else found
 

@@ -1,14 +1,27 @@
 """The operations that export, erase and redact users' data. All are for operators only."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
-from turnlog import InvalidInput
+from turnlog import InvalidInput, Sessions
+from turnlog.runtime.inputs import parse_labels
 from turnlog.server.api.operation import Call, Operations
 
 operations = Operations()
+
+
+Scope = Annotated[
+    str, Meta(description="`name:value`, to keep to one tenant's user. It may be repeated.")
+]
+
+
+class Person(Struct, forbid_unknown_fields=True):
+    """Whose data. A filter that was passed over here would reach other tenants' users."""
+
+    user: str | None = None
+    scope: Scope | None = None
 
 
 class UserExport(Struct):
@@ -18,9 +31,10 @@ class UserExport(Struct):
 
 
 @operations.at("GET", "/user/export")
-async def export_user(call: Call) -> UserExport:
+async def export_user(call: Call, query: Person) -> UserExport:
     """Export all sessions and notes of the user whom `user` names. Operators only."""
-    export = await call.agent.export_user(_named_user(call, "export a user"))
+    call.require_operator("export a user")
+    export = await _within_scope(call).export_user(_named_user(query))
     return UserExport([_parsed(line) for line in export.splitlines()])
 
 
@@ -31,12 +45,13 @@ class Erased(Struct):
 
 
 @operations.at("DELETE", "/user")
-async def erase_user(call: Call) -> Erased:
+async def erase_user(call: Call, query: Person) -> Erased:
     """Delete all sessions and notes of the user whom `user` names. Operators only.
 
     A running turn is cancelled. After an interruption, send the request again.
     """
-    return Erased(await call.agent.erase_user(_named_user(call, "erase a user")))
+    call.require_operator("erase a user")
+    return Erased(await _within_scope(call).erase_user(_named_user(query)))
 
 
 class Redaction(Struct, forbid_unknown_fields=True):
@@ -52,11 +67,15 @@ async def redact(call: Call, body: Redaction) -> None:
     await call.agent.redact(**call.where, message_id=body.message_id)
 
 
-def _named_user(call: Call, action: str) -> str:
-    call.require_operator(action)
-    if (user := call.request.query_params.get("user")) is None:
+def _within_scope(call: Call) -> Sessions:
+    labels = parse_labels(call.request.query_params.getlist("scope"))
+    return call.agent.scoped(labels) if labels else call.agent
+
+
+def _named_user(query: Person) -> str:
+    if query.user is None:
         raise InvalidInput("Name the user in the query, as ?user=ada.")
-    return user
+    return query.user
 
 
 def _parsed(line: bytes) -> Any:
