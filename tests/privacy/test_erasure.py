@@ -65,6 +65,20 @@ async def test_erasure_leaves_nothing_of_the_user(database, shop):
         assert "SECRET" not in repr(other.model.requests[-1])
 
 
+async def test_erasure_in_a_scope_leaves_no_word_that_the_tenant_had_the_user(database):
+    script = [call("save_note", name="door", text="4417"), "OK"] * 3
+    async with agent_of(*script, store=database.url, middleware=[Notes()]) as agent:
+        acme, globex = (agent.scoped({"tenant": f"SECRET_{name}_"}) for name in ("acme", "globex"))
+        for tenant in acme, globex:
+            await tenant.run("Hi", user="mei")
+        await acme.erase_user("mei")
+        assert database.secrets() == {"globex"}
+
+        await acme.run("I am back", user="mei")
+        header = json.loads((await agent.export_user("mei")).splitlines()[0])
+        assert [each["notes"] for each in header["tenants"]] == [{"door": "4417"}] * 2
+
+
 async def test_an_interrupted_erasure_can_be_finished(shop):
     agent = noting("memory://", shop)
     for name in "abc":

@@ -101,6 +101,7 @@ class Privacy(Controlling, Managing):
         await self._forget(user, whole)
         if whole:
             await self.store.delete(Key(user, "\0budget"))
+        await self._strike_logs(user)
         await self._clear_traces()
         return count
 
@@ -195,6 +196,15 @@ class Privacy(Controlling, Managing):
             await self.store.delete(Key.of_user(user, "notes" if is_shared else ""))
         elif not (is_shared or await self._logs.unscoped.find(Query(user, limit=1))):
             await user_logs.drop_list(self.store, user)
+
+    async def _strike_logs(self, user: str) -> None:
+        """Leave no word of this scope in the list of logs, where another tenant keeps it alive."""
+        store = self._logs.unscoped.store
+        if logs := [log for log in await user_logs.listed(store, user) if self._reaches(log)]:
+            await user_logs.strike(store, user, logs)
+            if await self._sessions_of(user):  # one has just begun, and may have found them listed
+                for log in logs:
+                    await user_logs.enlist(store, user, log)
 
     async def _clear_traces(self) -> None:
         """Remove what is left elsewhere of entries that were deleted or overwritten."""
