@@ -148,6 +148,7 @@ async def test_tools_and_ratings_are_counted_by_model_and_in_subagents(shop):
     gpt, own = models.rows[:2]
     assert (gpt.turns, gpt.requests, gpt.ratings_up, gpt.ratings_down) == (1, 2, 0, 1)
     assert (own.group, own.cost) == ({"model": "own:dime"}, approx(0.2))
+    assert column(models, "tool_calls") == {(gpt.group["model"],): 3, ("own:dime",): 1}
 
 
 @pytest.mark.parametrize("is_cancelled", [False, True])
@@ -263,6 +264,8 @@ async def test_a_scope_holds_and_users_see_no_spending():
         for by in "tenant", "plan":
             rows = (await lead.get(f"/api/report?by=label:{by}"))["rows"]
             assert [row["group"] for row in rows] == [{f"label:{by}": "acme"}]
+        for by in "by=day,model&by=purpose", "by=day&by=model&by=purpose":
+            assert (await boss.get(f"/api/report?{by}"))["by"] == ["day", "model", "purpose"]
         await lead.get("/api/sessions/s/usage?user=other", 404)
         await boss.get("/api/report?since=yesterday", 400)
         for path in "usage", "sessions/s/usage", "report", "report.csv":

@@ -118,7 +118,10 @@ class FactReader(Struct, omit_defaults=True):
         elif isinstance(entry, e.Waited):
             self.calls.setdefault(entry.id, _OpenCall()).stop(entry.at)
         elif key.part:  # its parent's log has a sub-agent's requests too
-            return
+            if isinstance(entry, e.Replied):
+                charges = e.charges_of(entry)
+                model = _short(charges[-1].model if charges else entry.message.model)
+                self.calls |= {call.id: _OpenCall(model=model) for call in entry.message.calls}
         elif isinstance(entry, e.Began | e.Resumed | e.Ended):
             yield from self._turn(_id(*place), entry)
         elif isinstance(entry, e.Rated):

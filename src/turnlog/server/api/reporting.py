@@ -67,8 +67,9 @@ async def get_report(call: Call, query: Grouping) -> Report:
     """Report on turns, spending, tools and ratings; by default for 30 days. Only for operators."""
     call.require_operator("see reports")
     since = query.since or recent_days(query.until, await call.agent.now())
+    by = ",".join(call.request.query_params.getlist("by") or [query.by])
     return await call.agent.report(
-        query.by, user=call.scope, labels=call.labels, since=since, until=query.until
+        by, user=call.scope, labels=call.labels, since=since, until=query.until
     )
 
 
