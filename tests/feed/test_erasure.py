@@ -129,7 +129,7 @@ async def test_a_terminal_tool_cites_no_passage_that_was_redacted_since_its_call
             await other.redact("s", found.id)
             gate.opened.set()
     assert texts(receiver.events) == ["Well?", "Yes [^card]"]
-    assert [b"4111" in body for _, body in receiver.requests[:3]] == [True, True, False]
+    assert [b"Card 4111" in body for _, body in receiver.requests[:3]] == [True, True, False]
 
 
 async def test_a_webhook_sends_nothing_again_while_the_store_cannot_be_asked():
@@ -165,8 +165,8 @@ async def test_a_batch_that_failed_comes_again_as_it_is_stored_with_the_same_ids
         await other.redact("s", asked.id)
         held.gate.opened.set()
     first, second = held.batches[:2]
-    assert "4111" in repr(first)
-    assert "4111" not in repr(held.events)
+    assert "Card 4111" in repr(first)
+    assert "Card 4111" not in repr(held.events)
     assert [event.feed_id for event in second] == [event.feed_id for event in first]
     stored = {event.feed_id: event for event in await drained(other)}
     assert second == [stored[event.feed_id] for event in first]
