@@ -37,6 +37,7 @@ class Result(Record, Generic[OutputT], frozen=True):
         turn: The turn's number in its session, from 1.
         stop_reason: The reason given to `ctx.stop`, the limit that was hit, or the error.
         text: The model's final text, or what a terminal tool said. Empty if there is neither.
+            What the turn said before that is in its events.
         pending: The calls that wait, if the reason is `suspended`.
         usage: All that the turn has spent, over all of its runs, sub-agents included.
         tool: The terminal tool that succeeded.
