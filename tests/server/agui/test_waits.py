@@ -274,6 +274,32 @@ async def test_an_open_wait_does_not_keep_a_message_from_the_operator(chat, line
     assert said == ["Go", "", "Help", "Anyone?"]
 
 
+@pytest.mark.parametrize("writes", [False, True])
+async def test_a_takeover_refuses_only_the_answers_that_are_the_operators(chat, writes):
+    @tool(approval=Gate("user"))
+    def wire() -> str:
+        return "wired"
+
+    line = [call("refund", cents=5), call("wire"), call("confirm_order")]
+    policy = Policy(answer=["refund"])
+    agent, tab = await chat(line, "Done", name="mei", tools=[wire], policy=policy)
+    await tab.say("Go", tools=[CONFIRM])
+    await agent.takeover("s", user="mei", by="ann")
+    *_, own = await agent.pending("s", user="mei")
+    tab.messages += [result(own.call_id, "yes"), *[user("Help")] * writes]
+    run = await tab.run(tools=[CONFIRM], resume=[resolved(each, YES) for each in tab.interrupts])
+    assert sorted(await statuses(agent, user="mei")) == [("confirm_order", "ok"), ("wire", "ok")]
+    assert [wait.name for wait in await agent.pending("s", user="mei")] == ["refund"]
+    if writes:
+        assert [each["metadata"]["toolName"] for each in run.outcome["interrupts"]] == ["refund"]
+        assert "Help" in [message.text for message in await agent.history("s", user="mei")]
+    else:
+        assert run.error == "taken_over"
+    await agent.handback("s", user="mei")
+    await tab.run(tools=[CONFIRM], resume=[resolved(each, YES) for each in tab.interrupts])
+    assert await agent.pending("s", user="mei") == []
+
+
 def gated(*roles):
     @tool(approval=[Gate(role, f"Gate {n}") for n, role in enumerate(roles)])
     def wire(cents: int) -> str:

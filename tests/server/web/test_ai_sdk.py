@@ -337,6 +337,68 @@ async def test_a_takeover_loses_no_result_of_the_pages_and_runs_no_tool_again(se
     assert (tab.called, tab.words[-1]) == ([name], "Noted.")
 
 
+# Answers all that the page was asked, and leaves the sending to the test.
+ANSWER_ALL = """
+    const sends = chat.sendAutomaticallyWhen;
+    chat.sendAutomaticallyWhen = undefined;
+    for (const { state, approval, toolCallId, providerExecuted } of chat.lastMessage.parts) {
+        if (state === "approval-requested")
+            await chat.addToolApprovalResponse({ id: approval.id, approved: true });
+        else if (state === "input-available" && !providerExecuted)
+            await chat.addToolOutput({ toolCallId, output: "Oslo" });
+    }
+    chat.sendAutomaticallyWhen = sends;
+"""
+
+
+@pytest.mark.parametrize("writes", [False, True])
+@pytest.mark.parametrize("theirs", [call("refund", cents=5), call("pick_date")])
+@pytest.mark.parametrize("own", ["locate", "wire"])
+async def test_a_takeover_refuses_only_the_answers_that_are_the_operators(
+    serve, page, shop, own, theirs, writes
+):
+    @tool(approval=Gate("user"))
+    def wire() -> str:
+        return "wired"
+
+    policy = Policy(answer=["refund", "pick_date"])
+    agent, client = await serve([theirs, call(own)], "Done.", tools=[wire], policy=policy)
+    tab = await (await page(client, body={"tools": {"locate": {}}})).do(SAY, "Hi")
+    await agent.takeover(**AT, by="ann")
+    await tab.do(ANSWER_ALL)
+    await tab.do(SAY if writes else "await chat.sendMessage()", "Hello?")
+    assert await statuses(agent, **AT) == [(own, "ok")] and shop.ran == []
+    assert [wait.name for wait in await agent.pending(**AT)] == [theirs.name]
+    assert len(tab.requests) == 2 and len(tab.called) == len(set(tab.called))
+    if writes:
+        assert (tab.error, (await tab.load()).words) == (None, ["Hi", "Hello?"])
+    else:
+        assert "operator" in tab.error and (own, "output-available") in tab.calls
+        assert ("refund", "approval-responded") not in tab.calls
+
+
+@pytest.mark.parametrize("writes", [False, True])
+@pytest.mark.parametrize("role", ["user", None])
+async def test_a_takeover_leaves_the_user_their_consent_in_the_background(
+    serve, page, role, writes
+):
+    @tool(background=True, approval=Gate(role))
+    async def upgrade() -> str:
+        return "upgraded"
+
+    policy = Policy(answer=["upgrade"])
+    agent, client = await serve(call("upgrade"), tools=[upgrade], then="Sure.", policy=policy)
+    tab = await (await (await page(client)).do(SAY, "Upgrade me")).load()
+    await agent.takeover(**AT, by="ann")
+    await tab.do(ANSWER_ALL)
+    await tab.do(SAY if writes else "await chat.sendMessage()", "Hello?")
+    assert bool((await agent.latest_turn(**AT)).background_pending) == (role is None)
+    assert bool(tab.error) == (role is None and not writes)
+    assert ("Hello?" in (await tab.load()).words) == writes
+    if role:
+        assert (await until(agent, "tool_result", **AT)).output == "upgraded"
+
+
 async def test_an_answer_above_the_users_last_message_is_taken(serve, page):
     agent, client = await serve(call("pick_date"), "Noted.", policy=Policy(answer=["pick_date"]))
     tab = await (await page(client)).do(SAY, "Hi")

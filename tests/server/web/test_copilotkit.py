@@ -151,6 +151,28 @@ async def test_a_front_end_tools_result_is_stored_during_a_takeover(serve, page)
     assert await statuses(agent, **AT) == [("pick_seat", "ok")]
 
 
+@pytest.mark.parametrize("writes", [False, True])
+async def test_a_takeover_refuses_only_the_answers_that_are_the_operators(serve, page, writes):
+    @tool(approval=Gate("user"))
+    def wire() -> str:
+        return "wired"
+
+    calls = [call("refund", cents=5), call("wire"), call("pick_seat")]
+    agent, client = await serve(calls, tools=[wire], policy=Policy(answer=["refund"]))
+    tab = await (await page(client, outputs={"pick_seat": "12A"})).do("await say('Go')")
+    await agent.takeover(**AT, by="ann")
+    script = """
+        if (value) agent.addMessage({ id: "help", role: "user", content: "Help" });
+        const resume = agent.pendingInterrupts.map(({ id }) => (
+            { interruptId: id, status: "resolved", payload: { approved: true } }));
+        await core.runAgent({ agent, resume });
+    """
+    assert ("Help" if writes else "was not taken") in spoken(await tab.do(script, writes))[-1][1]
+    assert sorted(await statuses(agent, **AT)) == [("pick_seat", "ok"), ("wire", "ok")]
+    assert [wait.name for wait in await agent.pending(**AT)] == ["refund"]
+    assert tab.called == ["pick_seat"]
+
+
 @pytest.mark.parametrize("is_new_tab", [False, True])
 async def test_a_message_denies_no_front_end_call_that_the_page_never_got(serve, page, is_new_tab):
     agent, client = await serve(call("refund", cents=5), call("pick_seat"), "Booked.")

@@ -154,7 +154,7 @@ class Exchange:
         waits = await self._waits(offered)
         return intent_of(
             self._request, log, waits,
-            taken_over=self._turn.operator is not None, stock_chat=self._is_stock_chat,
+            operator=self._turn.operator, stock_chat=self._is_stock_chat,
         )  # fmt: skip
 
     async def _is_stuck(self) -> bool:
@@ -247,7 +247,9 @@ class Exchange:
     async def _conclude(self, refusal: str | None) -> None:
         """End a run that was taken in, blocked by a guard, or kept for an operator."""
         client, finished = self._client, self._client.finished
-        if refusal:  # only the results of the client's tools were taken
+        if refusal and not self._is_stock_chat:  # only a takeover refuses a part of its answers
+            raise HTTPError(409, "taken_over", refusal)
+        if refusal:  # the rest of its answers were taken
             self._turn = await self._agent.latest_turn(self._session, user=self._user)
             await self._turn_away(refusal, None)
             return

@@ -36,7 +36,7 @@ class Intent:
         earlier: The keys of the messages before the last, which an earlier request may have had.
         rewind: The turn to take back first.
         stale: Whether the client lacks messages, so that it needs a snapshot.
-        refusal: What to tell a client that has only answers, if its resumes cannot be taken.
+        refusal: What to tell a client that has only answers, if some of them cannot be taken.
     """
 
     messages: list[Message] = field(default_factory=list)
@@ -72,25 +72,26 @@ def _resent(request: RunInput, log: Thread) -> Message | None:
 
 
 def intent_of(
-    request: RunInput, log: Thread, waits: Waits, *, taken_over: bool, stock_chat: bool
+    request: RunInput, log: Thread, waits: Waits, *, operator: str | None, stock_chat: bool
 ) -> Intent:
     """Take from the request what is new and is the client's to say, and nothing else.
 
-    While the session is `taken_over`, nothing is rewound, and a message leaves the waits open.
+    While an `operator` has the session, nothing is rewound, and a message leaves the waits open.
     """
     theirs = request.conversation
     shared, anchor = _last_shared(theirs, log)
     queued = {message.id for message in log.queued}
     new = [each for each in _new_messages(theirs[shared + 1 :]) if each.id not in queued]
     if refusal := _refusal_of_answers(request, log, waits, stock_chat):
-        refused = Intent(answers=_results(request, waits), refusal=refusal)
-        return replace(_adding(new, log) if new else refused, stale=True)
+        kept = _own(request, waits, operator, bool(new)) if operator else _results(request, waits)
+        told = None if new else refusal
+        return replace(_adding(new, log), answers=kept, stale=True, refusal=told)
     answers = _answers(request, log, waits)
     # A client cannot send an edit past an open interrupt without cancelling that.
     resolves = any(resume.status == "resolved" for resume in request.resume or ())
     goes_on = resolves or any(isinstance(answer, Provide) for answer in answers)
     is_queued = any(message.id in queued for message in theirs)
-    if anchor is not None and not (taken_over or goes_on or is_queued):
+    if anchor is not None and not (operator or goes_on or is_queued):
         edited = _edited(request, log, anchor)
         redo = (
             _redo(request, theirs[shared:], log, anchor, new)
@@ -115,10 +116,13 @@ def intent_of(
     has_history = stock_chat or anchor is not None or len(theirs) > len(new) + len(answers)
     held = _calls_in(theirs, log)
     handed = [w for w in waits.frontend if not stock_chat and (w.call_id in held or is_told)]
-    if new and taken_over:
-        answers = []
+    own = _own(request, waits, operator, bool(new)) if operator else answers
+    if new and operator:
+        answers = own
     else:
         _require_cover([wait for wait in waits.interrupts if wait not in unheard], answers)
+        if 0 < len(own) < len(answers):  # the rest would have all of them refused
+            return Intent(answers=own, stale=True, refusal=_TAKEN_OVER)
         answers += passed_over(handed, answers) if new else []
     stale = has_history and bool(log.lines) and anchor != len(log.lines) - 1
     stale |= any(message.role == "assistant" for message in theirs[shared + 1 :])
@@ -298,6 +302,19 @@ def _answers(request: RunInput, log: Thread, waits: Waits) -> list[Answer]:
         else:
             _check_closed(resume, log, waits)
     return answers + _results(request, waits)
+
+
+def _own(request: RunInput, waits: Waits, operator: str, writes: bool) -> list[Answer]:
+    """The answers that a takeover leaves to the user.
+
+    A client that `writes` has to cancel its interrupts, so such a cancel is no answer.
+    """
+    view = waits.view.during(operator)
+    every = (*waits.interrupts, *waits.optional, *waits.frontend)
+    ids = {interrupt_id(wait): wait.id for wait in every if view.is_answerable(wait)}
+    meant = (r for r in request.resume or () if r.status == "resolved" or not writes)
+    resumed = [answer_of(resume) for resume in meant if resume.interrupt_id in ids]
+    return resumed + [answer for answer in _results(request, waits) if answer.id in ids.values()]
 
 
 def _results(request: RunInput, waits: Waits) -> list[Answer]:

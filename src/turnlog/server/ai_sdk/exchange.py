@@ -34,7 +34,7 @@ from turnlog.server.edits import (
     undoes_an_operator,
     was_taken_back,
 )
-from turnlog.server.errors import HTTPError, Json, turn_failed
+from turnlog.server.errors import HTTPError, Json, http_error_of, turn_failed
 from turnlog.server.following import Follower
 from turnlog.server.relay import ends_a_run
 from turnlog.server.service import Service
@@ -145,17 +145,20 @@ class Exchange:
         """A new message ends what its sender was shown, and has left unanswered."""
         self._unfinished = request.unfinished
         waits, key = self._turn.pending, key_of(message, self._log.rewound)
-        own = [] if self._turn.operator else await own_waits(self._agent, self._view, waits)
+        view = self._view.during(self._turn.operator)
+        own = await own_waits(self._agent, view, waits)
         answers = list(request.answers(own)) if own else []
-        aside = await own_waits(self._agent, self._view, self._turn.background_pending)
-        given = list(request.answers(aside)) if aside and not self._turn.operator else []
+        aside = await own_waits(self._agent, view, self._turn.background_pending)
+        given = list(request.answers(aside)) if aside else []
+        if self._turn.operator:  # the message is for them, and ends no wait
+            return self._send(message, [*given, *answers, message], key=key)
         if len(request.messages) > 1:
             shown = [wait for wait in own if request.shows(wait)]
         else:  # a transport may send only the last message
             shown = own if ran_last(self._log, self._key.user) else []
         if shown and len(shown) == len(waits) and not answers:  # a turn of its own can be edited
             return self._send(message, [*given, message], key=key, if_pending="cancel")
-        if waits and not self._turn.operator:  # nothing of their reply can be reached
+        if waits:  # nothing of their reply can be reached
             self._prime().reply_id = reply_after(self._head, self._log.events[-1].at)
         answers += passed_over(shown, answers)
         return self._send(message, [*given, *answers, message], key=key)
@@ -228,7 +231,11 @@ class Exchange:
         self._encoder.adopt(held)
         waits = [*self._turn.pending, *self._turn.background_pending]
         live = await live_waits(self._agent, waits)
-        if (answers := list(request.answers(live))) or len(live) < len(waits):
+        answers = list(request.answers(live))
+        own = list(request.answers(filter(self._view.is_answerable, live)))
+        if self._turn.operator and 0 < len(own) < len(answers):
+            return self._answer(own, then=http_error_of(TakenOver(self._turn.operator)))
+        if answers or len(live) < len(waits):
             return self._answer(answers)
         if self._turn.status != "running" and not self._has_failed:
             await self._refuse_late_results(request.results_elsewhere)
@@ -297,7 +304,8 @@ class Exchange:
         self._encoder.reply(result.text)
         return self._encoder.finish(result)
 
-    async def _answer(self, answers: list[Answer]) -> Frames:
+    async def _answer(self, answers: list[Answer], then: HTTPError | None = None) -> Frames:
+        """Give answers, and `then` refuse the client's others, which would have had all refused."""
         try:
             async with aclosing(self._run(answers)) as chunks:
                 async for chunk in chunks:
@@ -316,6 +324,9 @@ class Exchange:
             self._encoder.refuse(for_good=True)
             yield self._encoder.flush()
             yield self._blocked(result)
+        elif then:
+            self._encoder.refuse(for_good=False)
+            yield self._encoder.fail(then)
         else:
             self._encoder.refresh()
             yield self._encoder.finish(self._result if self._began else None)
