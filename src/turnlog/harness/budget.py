@@ -45,6 +45,7 @@ class Budget(Middleware):
     Args:
         dollars: The limit. Changing it keeps what has been spent.
         per: `"session"`, `"user"`, or the name of a label, each of whose values has the budget.
+            Each scope has its own for a user, and for a label that is not one of the scope's.
         window: Only what was spent in the last so many seconds counts. By default, all does.
         name: The `stop_reason` of a turn that it ends.
         tool_fees: The most, in dollars, that a provider's own tools, such as web search, add to one
@@ -131,7 +132,8 @@ class Budget(Middleware):
         size = InputSize(ctx, request)
         if twins and twins[-1].quote.size.is_like(size):  # so that it is counted only once
             size = twins[-1].quote.size
-        ledger, refuse = Ledger.at(ctx.store, key, self.window), partial(ctx.limit, self.name)
+        ledger = Ledger.at(ctx.store, key, self.window)
+        refuse = partial(ctx.limit, self.name, owner=self)
         quote = Quote(request, size, self.tool_fees)
         return Claim(ledger, self.dollars, self.lease_seconds, request, quote, refuse)
 
@@ -141,7 +143,8 @@ class Budget(Middleware):
             return Key(ctx.user, ctx.session, part)
         if self.per == "user":
             return await ctx.user_key(part)
-        return Key("\0budget", _digest(self._label(ctx)), part)
+        tenant = () if self.per in ctx.tenant else sorted(ctx.tenant.items())
+        return Key("\0budget", _digest(self._label(ctx), *tenant), part)
 
     def _label(self, ctx: Context) -> str:
         if (value := ctx.labels.get(self.per)) is None:

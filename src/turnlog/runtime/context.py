@@ -129,14 +129,17 @@ class RunContext(Context[Any]):
         return self.scope.state.context_tokens
 
     def stop(self, reason: str | None = None) -> None:
-        stop = Stopped("stopped", None if reason is None else str(reason))
-        for scope in self.scope.lineage() if self._stops_parents else [self.scope]:
-            scope.control.stop = scope.control.stop or stop
+        self._end(Stopped("stopped", None if reason is None else str(reason)))
 
-    def limit(self, reason: str) -> NoReturn:
-        for scope in self.scope.lineage():
-            scope.control.stop = scope.control.stop or Stopped("limit", str(reason), patient=True)
+    def limit(self, reason: str, *, owner: object = None) -> NoReturn:
+        self._end(Stopped("limit", str(reason), patient=True), owner)
         raise LimitReached(str(reason))
+
+    def _end(self, stop: Stopped, owner: object = None) -> None:
+        for scope in self.scope.lineage():
+            is_reached = self._stops_parents if owner is None else scope.hooks.include(owner)
+            if is_reached or scope is self.scope:
+                scope.control.stop = scope.control.stop or stop
 
     def progress(self, message: Any, done: float | None = None, total: float | None = None) -> None:
         events, call = self.scope.events, self.scope.state.turn.calls.get(self.call_id or "")

@@ -74,6 +74,10 @@ class Hooks:
         hooks.system_prompt = self.system_prompt
         return hooks
 
+    def include(self, middleware: object) -> bool:
+        """Whether this agent, or one above it, lists the middleware."""
+        return middleware in self._own or middleware in self._inherited
+
     @property
     def reasoning_tools(self) -> list[Callable[..., Any] | Toolset]:
         """The tools of the middleware that shape requests, which may refer the model to them."""

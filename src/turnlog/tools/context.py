@@ -132,11 +132,13 @@ class Context(ABC, Generic[DepsT]):
         """
 
     @abstractmethod
-    def limit(self, reason: str) -> NoReturn:
-        """End the turn, and those above a sub-agent, as `limit`, once running calls have settled.
+    def limit(self, reason: str, *, owner: object = None) -> NoReturn:
+        """End the turn as `limit`, once the calls that are running have settled.
 
         Args:
             reason: Which limit was reached. It becomes the result's `stop_reason`.
+            owner: The middleware whose limit it is. In a sub-agent, the turns above end too, up to
+                that of the agent that lists it. By default, those end that `stop` would end.
 
         Raises:
             LimitReached: Always, so that whoever made the request goes no further.
