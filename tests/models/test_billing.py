@@ -154,6 +154,44 @@ async def test_a_silence_is_charged_as_reasoning(provider, stalled, clock, name,
     assert await has_spent(agent, tokens)
 
 
+THINKS = {"thinking": {"type": "enabled", "budget_tokens": 2000}}
+
+
+@pytest.mark.parametrize(
+    ("protocol", "name", "settings", "tokens"),
+    [
+        ("anthropic", "claude-sonnet-4-5", Settings(), 0),
+        ("anthropic", "claude-opus-4-6", Settings(thinking="off"), 0),
+        ("anthropic", "claude-test", Settings(thinking="off"), 0),
+        ("anthropic", "claude-3-5-haiku", Settings(thinking="high"), 0),
+        ("anthropic", "claude-haiku-4-5", Settings(extra={"thinking": {"type": "disabled"}}), 0),
+        ("bedrock", "us.anthropic.claude-sonnet-4-5-20250929-v1:0", Settings(), 0),
+        ("chat", "anthropic/claude-sonnet-4.5", Settings(), 0),
+        ("chat", "gpt-5.1", Settings(thinking="off"), 0),
+        ("chat", "grok-4.20-non-reasoning", Settings(), 0),
+        ("gemini", "gemini-2.5-flash", Settings(thinking="off"), 0),
+        ("gemini", "gemini-2.0-flash", Settings(), 0),
+        ("anthropic", "claude-sonnet-4-5", Settings(thinking="low"), 1000),
+        ("anthropic", "claude-sonnet-4-5", Settings(extra=THINKS), 1000),
+        ("anthropic", "claude-sonnet-4-5", Settings(thinking="off", extra=THINKS), 1000),
+        ("anthropic", "claude-sonnet-5", Settings(thinking="off"), 1000),
+        ("chat", "gpt-5", Settings(thinking="off"), 1000),
+        ("gemini", "gemini-2.5-flash", Settings(), 1000),
+        ("gemini", "gemini-2.5-pro", Settings(thinking="off"), 1000),
+    ],
+)
+async def test_a_silence_costs_nothing_unless_the_model_is_thinking(
+    provider, stalled, clock, protocol, name, settings, tokens
+):
+    async def silent():
+        await stalled()
+        clock.now += 2
+
+    agent = agent_of(provider.model(protocol, name, price=BY_OUTPUT), settings=settings)
+    await stop(agent, "Hi", silent)
+    assert await has_spent(agent, tokens)
+
+
 class Thinker(Model):
     """Streams each piece after its pause, and then stalls."""
 

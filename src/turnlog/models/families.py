@@ -13,6 +13,7 @@ def _always(**efforts: str) -> dict[str, Any]:
 
 _ANY = ".*"
 _NO_LEVELS: dict[str, Any] = {"thinks_when": ()}
+_CAN_STOP: dict[str, Any] = {"hides_when": (None, *EFFORTS)}
 _MISTRAL = r"(open-)?(mi[sx]|minis|magis|devs|codes|pix|vox)tral"
 _OPEN_WEIGHTS = rf"q[wv]|deepseek|kimi|moonshot|glm|minimax|llama|gemma|{_MISTRAL}"
 _CLAUDE_MEDIA = ("image", "pdf", "in_results")
@@ -29,7 +30,7 @@ _TABLE: tuple[tuple[str, str, dict[str, Any]], ...] = (
     (
         _ANY,
         r"(?!.*-(pro|chat|codex))(gpt-5\.\d|gpt-6-(sol|luna)|gpt-6\.1-terra)",
-        {"efforts": {"off": "none"} | SAME_EFFORTS, "samples_when": ("off",)},
+        _CAN_STOP | {"efforts": {"off": "none"} | SAME_EFFORTS, "samples_when": ("off",)},
     ),
     (_ANY, r"gpt-5\.\d-pro", _always(off="medium", low="medium")),
     (_ANY, r"gpt-5-(pro|search)|gpt-5(\.\d)?-chat|o1-mini", _NO_LEVELS),
@@ -39,7 +40,15 @@ _TABLE: tuple[tuple[str, str, dict[str, Any]], ...] = (
     (_ANY, _MISTRAL, {"alternates": True, "call_id": r"[A-Za-z0-9]{9}"}),
     (_ANY, r"gemma", {"alternates": True}),
     (_ANY, r"deepseek-r1|qwq|(qwen|kimi).*-thinking|minimax-m2", {"opens_thought_when": LEVELS}),
-    (_ANY, rf"(chat)?gpt-[34]|{_OPEN_WEIGHTS}", {"hides_reasoning": False}),
+    (_ANY, rf"(chat)?gpt-[34]|{_OPEN_WEIGHTS}", {"hides_when": ()}),
+    (_ANY, r"(?!.*thinking)claude-([a-z]+-)?[34]", {"hides_when": EFFORTS}),
+    (
+        _ANY,
+        r"claude-3(?![-.]7)|grok-.*non-reasoning|gemini-(1|2\.0(?!.*think))",
+        {"hides_when": ()},
+    ),
+    (_ANY, r"gemini-2\.5-flash|grok-4\.3", _CAN_STOP),
+    ("anthropic|vertex|bedrock", r"claude-(?!([a-z]+-)?\d)", _CAN_STOP),
     (_ANY, r"grok-(?!.*non-reasoning|2|3(?!-mini))", {"overruns_when": LEVELS}),
     (_ANY, r"grok-4\.3", {"overruns_when": (None, *EFFORTS)}),
     (_ANY, r".*(-search|-deep-research|:online)|sonar|compound", {"searches": True}),
@@ -96,7 +105,7 @@ _TABLE: tuple[tuple[str, str, dict[str, Any]], ...] = (
         r"nova",
         _NO_LEVELS
         | {"alternates": False, "forces_when": LEVELS, "caches_from": 0}
-        | {"media": ("image", "pdf", "video")},
+        | {"media": ("image", "pdf", "video"), "hides_when": EFFORTS},
     ),
     ("bedrock", r"llama|r1|palmyra|command|jamba", _NO_LEVELS),
     ("bedrock", r"gpt-[5-9]|grok", {"effort_field": "reasoning.effort"}),

@@ -48,7 +48,7 @@ class Host(Record, frozen=True, kw_only=True):
         choices: The forms of `tool_choice` that it understands.
         caches_from: The size of prompt, in bytes, from which cache markers are sent, if ever.
         truncates: It drops the start of a prompt that is too long, and does not say so.
-        hides_reasoning: It may bill for reasoning that it does not stream.
+        hides_when: The levels at which it may bill for reasoning that it does not stream.
         overruns_when: The levels at which it reasons, and the output limit does not cover that.
         longest_reasoning: How many tokens that can be, unless `reasoning_field` has fewer.
         searches: It searches the web unasked, for a fee.
@@ -83,7 +83,7 @@ class Host(Record, frozen=True, kw_only=True):
     choices: tuple[str, ...] = ("auto", "none", "required", "named")
     caches_from: int | None = None
     truncates: bool = False
-    hides_reasoning: bool = True
+    hides_when: Levels = LEVELS
     overruns_when: Levels = ()
     longest_reasoning: int = 128_000
     reasoning_field: str = ""
@@ -113,12 +113,13 @@ class Host(Record, frozen=True, kw_only=True):
 
     def billing(self, settings: Settings) -> Billing:
         """What it may bill for a request with these settings, besides input and `max_tokens`."""
+        level = self.allowed(settings).thinking
+        may_be_any = bool(self.hides_when) and _may_ask_for_thinking(settings.extra)
         billing = Billing(
             tokens_per_second=TOKENS_PER_SECOND,
-            hides_reasoning=self.hides_reasoning,
+            hides_reasoning=may_be_any or level in self.hides_when,
             searches=self.searches,
         )
-        level = self.allowed(settings).thinking
         fields = (self.thinking_fields(level) if level else {}) | settings.extra
         if type(is_on := settings.extra.get("enable_thinking")) is bool:
             level = "high" if is_on else "off"
@@ -137,6 +138,15 @@ class Host(Record, frozen=True, kw_only=True):
             return fields
         outer, _, inner = self.effort_field.partition(".")
         return fields | {outer: {inner: effort} if inner else effort}
+
+
+def _may_ask_for_thinking(fields: dict[str, Any]) -> bool:
+    return any(
+        value != {"type": "disabled"}
+        if re.search("think|reason|effort", str(name), re.IGNORECASE)
+        else isinstance(value, dict) and _may_ask_for_thinking(value)
+        for name, value in fields.items()
+    )
 
 
 def _switch(off: dict[str, Any], on: dict[str, Any]) -> dict[str, Any]:
