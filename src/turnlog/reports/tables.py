@@ -46,7 +46,7 @@ class ReportTables(Projection):
     """Facts, and their totals."""
 
     name = "report"
-    version = 2
+    version = 3
     tables = (SESSIONS, LABELS, FACTS, TOTALS)
 
     def schema(self, dialect: Dialect) -> list[str]:
