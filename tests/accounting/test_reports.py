@@ -223,6 +223,8 @@ async def test_a_sessions_usage_takes_the_same_filters():
         await sessions.usage("s", user="other")
     with pytest.raises(InvalidInput, match="label:NAME, not by 'tenant'"):
         await sessions.report("tenant")
+    with pytest.raises(InvalidInput, match=r"`since` \(2027-02-01\) is later than `until`"):
+        await sessions.report("day", since="2027-02-01", until="2027-01-01")
 
 
 async def test_any_text_is_a_label_or_a_tools_name(store_url):

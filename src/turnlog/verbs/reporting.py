@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
+from turnlog.errors import InvalidInput
 from turnlog.feed.projection import Progress, catch_up
 from turnlog.log.logs import read_known
 from turnlog.reports.query import Selection, groupings_of, report_of, usage_of
@@ -93,4 +94,7 @@ class Reporting(Connected):
         scope = self._logs.scope
         pairs = {*labels_of(labels).items(), *(scope.labels.items() if scope else ())}
         user = None if user is None else name_of("user", user)
-        return Selection(user, sorted(pairs), time_of("since", since), time_of("until", until))
+        start, end = time_of("since", since), time_of("until", until)
+        if start is not None and end is not None and start > end:
+            raise InvalidInput(f"`since` ({since}) is later than `until` ({until}). Swap them.")
+        return Selection(user, sorted(pairs), start, end)
