@@ -6,12 +6,13 @@ from contextlib import AsyncExitStack, asynccontextmanager
 import pytest
 from a2a.utils import errors
 
+from tests import kit
 from tests.kit import agent_of, results_of, statuses, until
-from tests.server.live import by_header, served
+from tests.server.live import Frames, by_header, served
 from tests.server.test_a2a import AT, ON, REFUNDS, answering, connect, peer_of, reply, state
-from turnlog import Approve, Context, Message, tool
+from turnlog import Approve, Context, Gate, Message, tool
 from turnlog.server import Policy, create_app
-from turnlog.testing import call
+from turnlog.testing import call, replay
 
 __all__ = ["connect", "peer_of"]
 
@@ -174,6 +175,66 @@ async def test_an_unread_message_is_the_next_task_after_a_cancel_from_elsewhere(
     assert (done["id"], reply(done)) == (owed["id"], "Next.")
 
 
+async def test_a_held_message_that_the_model_is_reading_goes_with_its_cancelled_task(
+    serve, peer_of
+):
+    gate = kit.Gate()
+    script = call("refund", cents=5), gate.line(call("lookup"))
+    agent, client = await serve(*script, policy=REFUNDS, app=ON)
+    peer = await peer_of(client)
+    task = await peer.send("Refund me", contextId="s")
+    await peer.send("And more", contextId="s")
+    sending = asyncio.create_task(peer.send(answering(task, "approve"), taskId=task["id"]))
+    await gate.reached.wait()
+    assert state(await peer.cancel(task)) == state(await sending) == "CANCELED"
+    assert (await agent.recover(), len(agent.model.requests)) == ([], 2)
+
+
+async def test_a_cancel_ends_the_tasks_background_calls_and_no_others(serve, peer_of):
+    @tool(background=True, approval=Gate("user"))
+    def upgrade(seat: str) -> str:
+        return "upgraded"
+
+    script = call("upgrade", seat="1A"), "Asked.", call("upgrade", seat="2B"), call("book")
+    agent, client = await serve(*script, tools=[upgrade, book], app=ON)
+    peer = await peer_of(client)
+    await peer.send("Upgrade me", contextId="s")
+    await peer.cancel(await peer.send("And my friend", contextId="s"))
+    assert [wait.args for wait in await agent.pending(**AT)] == [{"seat": "1A"}]
+
+
+async def test_a_withdrawn_message_is_gone_for_every_reader(busy, shop):
+    script = call("refund", cents=5), "Paid."
+    agent, client, peer, running = await busy(*script)
+    tasks = [await peer.send(text, contextId="s", configuration=SOON) for text in ("Two", "Three")]
+    async with client.of("mei").follow("/api/sessions/s/stream") as frames:
+        await peer.cancel(tasks[0])
+        *_, event = await frames.until("session.messages_withdrawn")
+    assert event["message_ids"] == [tasks[0]["history"][0]["messageId"]]
+    shop.gate.opened.set()
+    await until(agent, "suspended", **AT)
+    await peer.cancel(tasks[1])
+    await peer.send(answering(await peer.get(running), "approve"), taskId=running["id"])
+    assert [each.text for each in await agent.history(**AT) if each.role == "user"] == ["One"]
+    again = agent_of(call("slow"), *script, tools=shop.tools)
+    assert [turn.same for turn in (await replay(again, agent)).turns] == [True]
+    assert heard(again) == heard(agent) == ["One"]
+
+
+async def test_a_reloaded_ag_ui_chat_stops_waiting_for_a_withdrawn_message(busy, shop):
+    _, client, peer, _ = await busy("First.")
+    queued = await peer.send("Two", contextId="s", configuration=SOON)
+    body = {"threadId": "s", "runId": "r", "messages": []}
+    async with client.of("mei").request("POST", "/agui", json=body) as response:
+        frames = Frames(response)
+        assert "Two" in str(await frames.until("MESSAGES_SNAPSHOT"))
+        await peer.cancel(queued)
+        shop.gate.opened.set()
+        rest = await frames.until("RUN_FINISHED")
+    *_, last = (each for each in rest if each["type"] == "MESSAGES_SNAPSHOT")
+    assert "Two" not in str(last)
+
+
 @pytest.mark.parametrize("later", [0, 8])
 @pytest.mark.parametrize("change", ["edit", "regenerate", "rewind"])
 @pytest.mark.parametrize("where", [{}, {"contextId": "s"}], ids=["first", "named"])
@@ -242,6 +303,21 @@ async def test_a_first_message_is_a_repeat_after_its_wait_was_answered(serve, pe
         await peer.send(answer, taskId=task["id"])
     assert (await peer.send("Hi", messageId="m"))["id"] == task["id"]
     assert len(await agent.sessions()) == 1
+
+
+async def test_a_first_message_is_a_repeat_if_the_tool_that_asked_has_taken_a_step(serve, peer_of):
+    charges = []
+
+    @tool(resumable=True)
+    async def buy(ctx: Context) -> str:
+        await ctx.step("charge", lambda: charges.append(5))
+        return await ctx.input("Which seat?")
+
+    _, client = await serve(call("buy"), "Done.", call("buy"), tools=[buy], app=ON)
+    peer = await peer_of(client)
+    task = await peer.send("Hi", messageId="m")
+    await peer.send("12A", taskId=task["id"])
+    assert ((await peer.send("Hi", messageId="m"))["id"], charges) == (task["id"], [5])
 
 
 @pytest.mark.parametrize("asks", ["book", "pick_date", "refund"])

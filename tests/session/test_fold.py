@@ -34,6 +34,8 @@ STARTED = [*CALLED, e.Started("a")]
         ([*STARTED, result("a", "ok")], e.Resolved(Resolve("a"), "pay")),
         (IDLE, e.Resumed(1, "retry", "agent")),
         (IDLE, e.Began(3, "agent")),
+        (IDLE, e.Withheld(("m",))),
+        (WAITS, e.Withheld(("never sent",), withdrawn=True)),
         (IDLE, e.Unscheduled("never set", fired=True)),
     ],
 )

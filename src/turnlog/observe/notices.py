@@ -124,6 +124,8 @@ def _facts(event: ev.Durable, items: list[c.Item], *, is_child: bool) -> Iterato
         yield "rewind", {"turn": event.turn}
     elif isinstance(event, ev.RedactionEvent) and not is_child:
         yield "redaction", {"message_id": event.message_id}
+    elif isinstance(event, ev.WithdrawnEvent):
+        yield "withdrawn", {"message_ids": list(event.message_ids)}
     elif isinstance(event, ev.QueuedEvent):  # its text is told once, when it is said
         yield "queued", {"message_id": event.message.id, "role": event.message.role}
     for item in items:

@@ -118,7 +118,8 @@ class Sending:
         said, answers = self._said, self._answers
         if said is None:
             return [*answers]
-        if not named or not ran_last(context.log, context.key.user):
+        is_for_the_turn = named and named.turn == context.turn.number
+        if not (is_for_the_turn and ran_last(context.log, context.key.user)):
             return [*answers, said]
         waits = await own_waits(self._service.agent, context.view, context.turn.pending)
         is_text = not any(isinstance(block, Media) for block in said.content)
