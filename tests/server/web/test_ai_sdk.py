@@ -422,6 +422,25 @@ async def test_a_message_ends_no_wait_of_a_turn_that_still_runs(serve, page, sho
     assert shop.ran == ["slow", "refund 5"]
 
 
+@pytest.mark.parametrize("is_logged", [False, True])
+async def test_a_message_after_hanging_up_gets_the_call_that_the_page_missed(
+    serve, page, shop, is_logged
+):
+    line = ["Looking.", call("slow"), call("locate")]
+    script = [line] if is_logged else [line[:2], line[2]]
+    agent, client = await serve(*script, "Noted.")
+    tab = await page(client, outputs={"locate": "Oslo"}, body={"tools": {"locate": {}}})
+    await tab.do(f"{BEGIN}; await chat.stop()", "Looking.")
+    await shop.gate.reached.wait()
+    await tab.do("globalThis.sending = chat.sendMessage({ text: 'Well?' })")
+    await until(agent, "queued", **AT)
+    shop.gate.opened.set()
+    assert (await tab.do("await sending")).called == ["locate"]
+    await tab.do(SETTLED, "Noted.")
+    assert await statuses(agent, **AT) == [("slow", "ok"), ("locate", "ok")]
+    assert essence(tab.messages[-1:]) == essence((await tab.client.get("/ai-sdk/s/messages"))[-1:])
+
+
 async def test_a_program_that_answers_a_question_wrongly_is_not_asked_for_ever(serve, page):
     @tool(resumable=True)
     async def ask(ctx: Context) -> bool:

@@ -39,6 +39,7 @@ from turnlog.server.following import Follower
 from turnlog.server.relay import ends_a_run
 from turnlog.server.service import Service
 from turnlog.server.sse import EventStream, Frames
+from turnlog.server.tail import tails
 from turnlog.server.thread import NO_SESSION, Line, Thread, read_until
 from turnlog.server.waits import live_waits, own_waits, passed_over, ran_last
 from turnlog.server.wire import blocked_text
@@ -94,7 +95,7 @@ class Exchange:
         self._unfinished: ClientMessage | None = None
         self._log, self._head, self._turn = NO_SESSION
         self._encoder = ChunkEncoder(Transcript(self._view), Projection())
-        self._began = False
+        self._began = self._is_new_message = False
         self._result: Result[Any] | None = None
 
     def respond(self, chunks: Frames) -> Response:
@@ -143,7 +144,7 @@ class Exchange:
 
     async def _plan_message(self, request: ChatRequest, message: Message) -> Frames:
         """A new message ends what its sender was shown, and has left unanswered."""
-        self._unfinished = request.unfinished
+        self._unfinished, self._is_new_message = request.unfinished, True
         waits, key = self._turn.pending, key_of(message, self._log.rewound)
         view = self._view.during(self._turn.operator)
         own = await own_waits(self._agent, view, waits)
@@ -158,8 +159,6 @@ class Exchange:
             shown = own if ran_last(self._log, self._key.user) else []
         if shown and len(shown) == len(waits) and not answers:  # a turn of its own can be edited
             return self._send(message, [*given, message], key=key, if_pending="cancel")
-        if waits:  # nothing of their reply can be reached
-            self._prime().reply_id = reply_after(self._head, self._log.events[-1].at)
         answers += passed_over(shown, answers)
         return self._send(message, [*given, *answers, message], key=key)
 
@@ -282,6 +281,17 @@ class Exchange:
         else:
             yield self._blocked(result)
 
+    async def _prepare_for(self, batch: Sequence[ev.Event]) -> None:
+        """Get ready for the reply to a new message, if its run begins in this batch."""
+        first = next((event for event in batch if isinstance(event, _BEGINS)), None)
+        if isinstance(first, ev.TurnResumed):  # that turn may have gone on since the plan was made
+            self._head = first.seq - 1
+            async with self._connection.reading():
+                self._log = Thread(await anext(tails(self._agent, self._key, self._head)))
+            self._prime().reply_id = reply_after(first.seq, first.at)  # no earlier reply is reached
+        if first:
+            await self._clear_unfinished()
+
     async def _clear_unfinished(self) -> None:
         """Empty the client's last reply if the log lacks its text. Its turn must be over by now."""
         reply, self._unfinished = self._unfinished, None
@@ -368,8 +378,8 @@ class Exchange:
         run = self._service.run(self._view, *inputs, prompt=False, **options)
         async with aclosing(run) as batches:
             async for batch in batches:
-                if self._unfinished and any(isinstance(event, _BEGINS) for event in batch):
-                    await self._clear_unfinished()
+                if self._is_new_message and not self._began:
+                    await self._prepare_for(batch)
                 self._show(batch)
                 if not ends_a_run(batch):
                     yield self._encoder.flush()
