@@ -11,6 +11,7 @@ from tests.kit import agent_of, results_of, statuses, until
 from tests.server.live import Frames, by_header, served
 from tests.server.test_a2a import AT, ON, REFUNDS, answering, connect, peer_of, reply, state
 from turnlog import Approve, Context, Gate, Message, tool
+from turnlog.observe.notices import Notices
 from turnlog.server import Policy, create_app
 from turnlog.testing import call, replay
 
@@ -216,6 +217,9 @@ async def test_a_withdrawn_message_is_gone_for_every_reader(busy, shop):
     await peer.cancel(tasks[1])
     await peer.send(answering(await peer.get(running), "approve"), taskId=running["id"])
     assert [each.text for each in await agent.history(**AT) if each.role == "user"] == ["One"]
+    with Notices().telling(await agent.events(**AT)) as notices:
+        withdrawn = [each["message_ids"] for each in notices if each["type"] == "withdrawn"]
+    assert withdrawn == [[task["history"][0]["messageId"]] for task in tasks]
     again = agent_of(call("slow"), *script, tools=shop.tools)
     assert [turn.same for turn in (await replay(again, agent)).turns] == [True]
     assert heard(again) == heard(agent) == ["One"]

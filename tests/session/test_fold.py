@@ -79,6 +79,8 @@ def with_wait(**changes):
         (e.Began(1, "agent", setup=e.TurnSetup(unstored=("deps=",))), 2),
         (e.Said(Message("system", ()), wakes=True), 2),
         (e.Assigned("ann"), 2),
+        (e.Withheld(("m",)), 1),
+        (e.Withheld(("m",), withdrawn=True), 2),
     ],
 )
 def test_an_entry_is_stamped_with_the_oldest_format_that_can_read_it(entry, version):
