@@ -74,11 +74,12 @@ class LimitReached(TurnlogError):
 
     Args:
         reason: Which limit. It is kept as an attribute.
+        ends_turn: False if the request was `optional`, so that the turn goes on. It is kept too.
     """
 
-    def __init__(self, reason: str) -> None:
+    def __init__(self, reason: str, ends_turn: bool = True) -> None:
         super().__init__(reason)
-        self.reason = reason
+        self.reason, self.ends_turn = reason, ends_turn
 
     def __str__(self) -> str:
         return f"A limit is reached: {self.reason}."

@@ -7,13 +7,15 @@ import string
 
 import pytest
 
+from tests.kit import Process
 from tests.models.mock import Fail, Raw
 from tests.models.streams import sse
 from tests.models.vendor_types import validate_count
 from turnlog import Agent, Media, Message, Middleware, Price, Request, Settings, ToolSpec
-from turnlog.harness import Budget
+from turnlog.harness import Budget, Compaction
 from turnlog.models import Fallback, VertexClaude, VertexGemini, counting, resolve
 from turnlog.models.hosts import HOSTS
+from turnlog.stores import MemoryStore
 
 PATHS = {
     "responses": "/v1/responses/input_tokens",
@@ -205,9 +207,10 @@ class Shortens(Middleware):
         ("gpt-4o", [], "Be brief.", "completed"),
         ("gpt-4o", [], LETTERS, "limit"),
         ("gpt-4o", [Shortens()], "", "limit"),
-        ("gpt-4.1", [], "", "limit"),
+        ("gpt-4-turbo", [], "", "limit"),
+        ("gpt-4.1", [], "", "completed"),
     ],
-    ids=list("abcde"),
+    ids=list("abcdef"),
 )
 async def test_another_worker_goes_on_from_the_count_in_the_log(
     provider, chat, name, middleware, instructions, reason
@@ -217,6 +220,74 @@ async def test_another_worker_goes_on_from_the_count_in_the_log(
         options = {"middleware": [Budget(0.04)], "store": old.store, "instructions": instructions}
         async with Agent(chat, **options) as new:
             assert (await new.run("And then?", session="s")).reason == reason
+
+
+@pytest.fixture
+async def long_session(chat):
+    """Makes an agent with $0.14 left, for a session that costs $0.05 to send, or $0.21 as bytes."""
+
+    async def make(*middleware, is_cached=True, **options):
+        store = MemoryStore()
+        agent = Agent(chat, middleware=[*middleware, Budget(0.27)], store=store, **options)
+        for text in *[PROSE * 2] * 2, "And then?":
+            assert (await agent.run(text, session="s")).reason == "completed"
+        return (
+            agent
+            if is_cached
+            else Agent(
+                chat, middleware=[*middleware, Budget(0.27)], store=Process(store), **options
+            )
+        )
+
+    yield make
+    await chat.aclose()
+
+
+@pytest.mark.parametrize("is_cached", [True, False])
+@pytest.mark.parametrize(
+    ("text", "reason"), [("And why?", "completed"), (LETTERS * 3, "limit")], ids=list("ab")
+)
+async def test_what_a_rewind_keeps_is_bounded_by_the_count(long_session, is_cached, text, reason):
+    agent = await long_session(is_cached=is_cached)
+    await agent.rewind("s", turn=3)
+    assert (await agent.run(text, session="s")).reason == reason
+
+
+async def test_a_count_says_nothing_of_what_the_provider_may_have_left_out(long_session):
+    agent = await long_session(settings=Settings(extra={"transforms": ["middle-out"]}))
+    await agent.rewind("s", turn=3)
+    assert (await agent.run("And why?", session="s")).reason == "limit"
+
+
+@pytest.mark.parametrize("is_cached", [True, False])
+@pytest.mark.parametrize(("name", "reason"), [("gpt-5", "completed"), ("qwen3", "limit")])
+async def test_a_count_holds_for_the_same_tokenizer(
+    provider, long_session, is_cached, name, reason
+):
+    agent = await long_session(is_cached=is_cached)
+    other = provider.model("chat", name, price=Price(2.5, 10))
+    assert (await agent.run("And why?", session="s", model=other)).reason == reason
+    await other.aclose()
+
+
+@pytest.mark.parametrize("is_cached", [True, False])
+async def test_a_summary_is_bounded_by_the_count_of_what_it_quotes(long_session, is_cached):
+    agent = await long_session(Compaction(25_000), is_cached=is_cached)
+    assert (await agent.run(PROSE, session="s")).reason == "completed"
+    assert any(event.type == "compacted" for event in await agent.events("s"))
+
+
+@pytest.mark.parametrize(("copies", "reason"), [(1, "completed"), (2, "limit")])
+async def test_a_count_covers_one_copy_of_a_text(long_session, copies, reason):
+    class Quotes(Middleware):
+        async def on_reasoning(self, ctx, request, next):
+            if request.messages[-1].text == "Quote it.":
+                text = "\n".join([f"{m.role}: {m.text}" for m in request.messages] * copies)
+                await ctx.ask(request.replace(messages=[Message.user(text)], purpose="quote"))
+            return await next(request)
+
+    agent = await long_session(Quotes())
+    assert (await agent.run("Quote it.", session="s")).reason == reason
 
 
 @pytest.mark.parametrize(("dollars", "reason"), [(1, "limit"), (1.2, "completed")])

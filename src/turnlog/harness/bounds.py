@@ -4,6 +4,8 @@ import asyncio
 import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import takewhile
+from operator import eq
 from typing import Any, NamedTuple
 
 import msgspec
@@ -21,7 +23,15 @@ from turnlog import (
     result_text,
 )
 from turnlog.harness.capping import settings_of
-from turnlog.harness.tokens import attached_text, message_tokens, preamble_tokens, tool_text
+from turnlog.harness.quoting import most_added
+from turnlog.harness.tokens import (
+    attached_text,
+    byte_length,
+    message_tokens,
+    preamble_tokens,
+    tokenizer_of,
+    tool_text,
+)
 
 logger = logging.getLogger("turnlog")
 
@@ -38,14 +48,22 @@ _OWN_TOOLS = (
     *("search_parameters", "enable_code_interpreter"),
 )
 _STORED_INPUT = ("previous_response_id", "conversation", "prompt", "cachedContent")
+# Those with which it leaves some of the messages out, and so out of its count.
+_SHORTENS_INPUT = (
+    *("context_management", "truncation", "transforms", "plugins", "truncate_prompt_tokens"),
+)
+
+_UNKNOWN = Message("user", ())  # stands for what a middleware wrote, and is like no real message
 
 
 class _Counted(NamedTuple):
     """An earlier request, with its provider's count and our estimate for its messages."""
 
+    model: str = ""
     preamble: tuple[str, ...] = ()
     messages: Sequence[Message] = ()
     tokens: int = 0
+    is_whole: bool = True
     usual: int = 0
     media: frozenset[str] = frozenset()
 
@@ -87,11 +105,19 @@ class InputSize:
 
     def remember(self, tokens: int) -> None:
         """Keep the count that its reply gave, for the next request."""
-        counted = _Counted(self._preamble, self._messages, tokens, self._usual, self.media)
-        self._request.memo[self._memo_key] = counted
+        request, is_whole = self._request, not _has_any(self._extra, _SHORTENS_INPUT)
+        request.memo[self._memo_key] = _Counted(
+            request.model.id,
+            self._preamble,
+            self._messages,
+            tokens,
+            is_whole,
+            self._usual,
+            self.media,
+        )
 
     async def measure(self) -> None:
-        """Ask the model for a count, or else look in the log for that of an earlier request."""
+        """Ask the model for a count, or else look for those of the session's earlier requests."""
         async with self._measuring:  # each of a request's budgets asks
             if not self.is_measured:
                 await self._measure()
@@ -111,48 +137,83 @@ class InputSize:
             )  # a count may leave these out
             self.most = max(tokens, min(self.most, tokens + margin + extra))
             self.counted, self.is_exact = tokens, True
-        elif not self.counted and (earlier := await _last_logged(self._ctx, request)):
-            request.memo[self._memo_key] = earlier
-            self._go_on_from(earlier)
+        elif not self._is_up_to_date:
+            kept = [each for each in request.memo.values() if isinstance(each, _Counted)]
+            for earlier in *kept, await _last_logged(self._ctx, request):
+                self._lower_by(earlier)
 
     def _go_on_from(self, earlier: _Counted) -> None:
+        messages = self._messages
+        goes_on = earlier.tokens and earlier.messages == messages[: len(earlier.messages)]
+        start = earlier if goes_on else _Counted()
+        new = messages[len(start.messages) :]
+        self.most, self.counted = self._most_after(start, len(start.messages)), start.tokens
+        if not goes_on and earlier.tokens and earlier.is_whole:
+            self.most = min(self.most, self._most_after(earlier, _shared(earlier, messages)))
+        self._is_up_to_date = bool(goes_on) and sum(m.role == "assistant" for m in new) <= 1
+        self._usual = start.usual + sum(map(message_tokens, new))
+        self.usual = 1 + preamble_tokens(self._request) + self._usual
+        self.media = start.media | _kinds(_parts(new))
+
+    def _lower_by(self, earlier: _Counted) -> None:
+        """Use the count of any request, as far as this one begins like it or quotes it."""
+        model, messages = self._request.model.id, self._messages
+        if not 0 < earlier.tokens < self.most or tokenizer_of(earlier.model) != tokenizer_of(model):
+            return
+        shared = _shared(earlier, messages)
+        if earlier.model == model and (earlier.is_whole or shared == len(earlier.messages)):
+            self.most = min(self.most, self._most_after(earlier, shared))
+        if earlier.is_whole:
+            unlike = earlier._replace(preamble=(), messages=())
+            self.most = min(self.most, self._most_after(unlike, 0, earlier.messages))
+
+    def _most_after(self, earlier: _Counted, shared: int, quotable: Sequence[Message] = ()) -> int:
+        """A bound, given the count of a request that had the first `shared` messages too."""
         request, messages = self._request, self._messages
-        if not earlier.tokens or earlier.messages != messages[: len(earlier.messages)]:
-            earlier = _Counted()
-        new = messages[len(earlier.messages) :]
+        # The messages that follow a reply decide whether its thoughts go back to the model.
+        last_turn = _last_turn(messages[:shared]) if shared < len(earlier.messages) else []
+        new = [*map(_thoughts, last_turn), *messages[shared:]]
         parts = list(_parts(new))
         media = [part for part in parts if isinstance(part, Media)]
         texts = [part for part in parts if isinstance(part, str)]
         most = earlier.tokens + MARKS_TOKENS * len(media)
         if earlier.preamble == self._preamble:
-            most += _hidden(new)
-        else:  # it decides which of the model's old thoughts go back to it
+            most += _hidden([*last_turn, *messages[shared:]])
+        else:  # it decides that too
             texts += filter(None, self._preamble)
             most += _hidden(messages) + (TOOL_TEMPLATE_TOKENS if request.tools else TEMPLATE_TOKENS)
-        most += sum(MARKS_TOKENS + byte_length(text) for text in texts)
-        if media or self.is_open_ended:
-            # A listed window may be out of date, so it never overrules the length of the text.
-            window = max(request.model.context_window or WINDOW_TOKENS, most)
-            is_bounded = _kinds(media) == {"image"} and not self.is_open_ended
-            most = min(most + IMAGE_TOKENS * len(media), window) if is_bounded else window
-        self.most, self.counted = most, earlier.tokens
-        self._usual = earlier.usual + sum(map(message_tokens, new))
-        self.usual = 1 + preamble_tokens(request) + self._usual
-        self.media = earlier.media | _kinds(media)
+        most += MARKS_TOKENS * len(texts)
+        most += most_added(texts, quotable) if quotable else sum(map(byte_length, texts))
+        if not (media or self.is_open_ended):
+            return most
+        # A listed window may be out of date, so it never overrules the length of the text.
+        window = max(request.model.context_window or WINDOW_TOKENS, most)
+        is_bounded = _kinds(media) == {"image"} and not self.is_open_ended
+        return min(most + IMAGE_TOKENS * len(media), window) if is_bounded else window
 
 
-async def _last_logged(ctx: Context, request: Request) -> _Counted | None:
-    """The session's latest step, if this model counted it and the log has it as it was sent."""
-    last = await ctx.last_request() if request.purpose == "step" else None
-    if not last or last.model != request.model.id or last.changed or last.added:
-        return None
-    return _Counted(
-        _preamble(last, last.settings.extra),
-        last.messages,
-        last.usage.input_tokens,
-        sum(map(message_tokens, last.messages)),
-        _kinds(_parts(last.messages)),
-    )
+async def _last_logged(ctx: Context, request: Request) -> _Counted:
+    """The session's latest step, with those of its messages that the log has as they were sent."""
+    last = await ctx.last_request() if request.purpose in ("step", "summary") else None
+    if not last:
+        return _Counted()
+    unknown, extra = {*last.changed, *last.added}, last.settings.extra
+    messages = [_UNKNOWN if n in unknown else each for n, each in enumerate(last.messages)]
+    is_whole = not _has_any(extra, _SHORTENS_INPUT)
+    return _Counted(last.model, _preamble(last, extra), messages, last.usage.input_tokens, is_whole)
+
+
+def _shared(earlier: _Counted, messages: Sequence[Message]) -> int:
+    """How many messages the two begin with alike."""
+    return sum(takewhile(bool, map(eq, earlier.messages, messages)))
+
+
+def _last_turn(messages: Sequence[Message]) -> list[Message]:
+    return list(takewhile(lambda message: message.role != "user", reversed(messages)))
+
+
+def _thoughts(message: Message) -> Message:
+    return message.replace(content=tuple(b for b in message.content if isinstance(b, Thinking)))
 
 
 def _preamble(request: Request | LoggedRequest, extra: dict[str, Any]) -> tuple[str, ...]:
@@ -195,8 +256,3 @@ def most_written(reply: Message) -> int:
     """The most tokens in which a model can have written this."""
     parts = _parts([reply])
     return sum(byte_length(part) if isinstance(part, str) else IMAGE_TOKENS for part in parts)
-
-
-def byte_length(text: str) -> int:
-    """The most tokens that a text can have, since none is under a byte."""
-    return len(text.encode(errors="replace"))

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from hashlib import blake2b
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 from turnlog import (
     Context,
@@ -53,8 +53,8 @@ class Budget(Middleware):
         lease_seconds: How long the reservation of a worker that has died stays.
 
     Raises:
-        InvalidSetup: From `run`, if the model has no known price, the session lacks the label, or
-            a request offers a provider's own tools and there are no `tool_fees`.
+        InvalidSetup: From `run`, if the model or a backup has no known price, the session lacks the
+            label, or a request offers a provider's own tools and there are no `tool_fees`.
     """
 
     dollars: float
@@ -92,10 +92,13 @@ class Budget(Middleware):
     async def on_model_call(
         self, ctx: Context, request: Request, next: Next[Request, Reply]
     ) -> Reply | None:
-        unsent = [each for each in _enclosing.get() if not each.meter.is_running]
+        enclosing = _enclosing.get()
+        unsent = [each for each in enclosing if not each.meter.is_running]
         # Outer budgets may have claimed this very request, and have capped it.
         twins = [each for each in unsent if each.request.messages is request.messages]
         claim = await self._claim(ctx, request, twins)
+        claim.leaves_room = request.purpose == "step" and ctx.guards_stream
+        claim.is_awaited = any(e.meter.is_running and not e.over.is_set() for e in enclosing)
         same = [each for each in twins if each.is_held and each.ledger is claim.ledger]
         if not claim.quote.most(None) or (same and same[0].dollars <= self.dollars):
             return await next(request)
@@ -103,7 +106,7 @@ class Budget(Middleware):
             await same[0].release()
         self._tasks.add(task := asyncio.create_task(claim.keep()))
         task.add_done_callback(self._tasks.discard)
-        token, patience = _enclosing.set((*unsent, claim)), SETTLE_WAIT_SECONDS
+        token, patience = _enclosing.set((*enclosing, claim)), SETTLE_WAIT_SECONDS
         try:
             # A middleware that asks a model before it calls `next` must not wait for itself.
             if not await claim.try_to_reserve(may_wait=unsent == twins):
@@ -133,9 +136,16 @@ class Budget(Middleware):
         if twins and twins[-1].quote.size.is_like(size):  # so that it is counted only once
             size = twins[-1].quote.size
         ledger = Ledger.at(ctx.store, key, self.window)
-        refuse = partial(ctx.limit, self.name, owner=self)
-        quote = Quote(request, size, self.tool_fees)
+        quote, refuse = Quote(request, size, self.tool_fees), partial(self._refuse, ctx)
+        for model in request.alternatives:  # so that a lack of a price shows before an outage does
+            empty = Request(model, "", [], settings=request.settings)
+            Quote(empty, InputSize(ctx, empty), self.tool_fees)
         return Claim(ledger, self.dollars, self.lease_seconds, request, quote, refuse)
+
+    def _refuse(self, ctx: Context, is_optional: bool) -> NoReturn:
+        if is_optional:
+            raise LimitReached(self.name, ends_turn=False)
+        ctx.limit(self.name, owner=self)
 
     async def _key(self, ctx: Context) -> Key:
         part = "budget_" + _digest(self.name, self.per, float(self.window or 0))
@@ -192,7 +202,7 @@ async def _send(
     is_binding = cap and cap == claim.cap and cap < (request.settings.max_tokens or LONG_REPLY)
     if reply and reply.finish == "length" and is_binding:
         with suppress(LimitReached):  # the turn ends, with as much as was paid for
-            claim.refuse()
+            claim.refuse(False)
     return reply
 
 

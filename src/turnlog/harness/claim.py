@@ -9,7 +9,7 @@ from functools import partial
 from typing import NoReturn
 
 from turnlog import Request, StoreError
-from turnlog.harness.capping import LONG_REPLY, SHORTEST_REPLY
+from turnlog.harness.capping import LONG_REPLY, SAFE_REPLY, SHORTEST_REPLY
 from turnlog.harness.ledger import Balance, Change, Ledger, Reservation
 from turnlog.harness.meter import Meter
 from turnlog.harness.quote import Quote
@@ -30,15 +30,18 @@ class Claim:
 
     Args:
         dollars: The budget.
-        refuse: Ends the turn at this budget's limit.
+        refuse: Raises at this budget's limit. It ends the turn, unless told that it need not.
 
     Attributes:
         cap: The longest reply that it has the money for, if that has to be said.
+        leaves_room: Guards may need money while it runs, so its reply gets half of what is free.
+        is_awaited: It is a guard's, of a reply that is under way. So it makes do with a low cap
+            rather than wait for that reply's money.
         over: Set once the request can cost no more.
     """
 
     cap: int | None = None
-    is_held = False
+    is_held = leaves_room = is_awaited = False
 
     def __init__(
         self,
@@ -47,7 +50,7 @@ class Claim:
         lease_seconds: float,
         request: Request,
         quote: Quote,
-        refuse: Callable[[], NoReturn],
+        refuse: Callable[[bool], NoReturn],
     ) -> None:
         self.ledger, self.dollars, self.request, self.quote = ledger, dollars, request, quote
         self.refuse, self.meter, self.over = refuse, Meter(quote), asyncio.Event()
@@ -106,13 +109,22 @@ class Claim:
         if not may_wait:
             left, others = left - others, 0.0
         if _exceeds(like_the_last, left):
-            self.refuse()
+            self.refuse(self.request.optional)
         self._check_fits(left)
-        wanted = max(like_the_last, quote.most(quote.limit or LONG_REPLY))
-        if others and _exceeds(wanted, left - others):
+        free = left - others
+        if others and _exceeds(max(like_the_last, self._wanted(left)), free):
             return None
-        self.cap = quote.cap_within(left - others)
+        if self.leaves_room:
+            free = max((free + quote.most_input) / 2, like_the_last)
+        self.cap = quote.cap_within(free)
         return self._leased(max(like_the_last, quote.most(quote.limit or self.cap)), now)
+
+    def _wanted(self, left: float) -> float:
+        """The dollars that must be free for it to go beside other requests."""
+        quote = self.quote
+        if quote.limit or not self.is_awaited:
+            return quote.most(quote.limit or LONG_REPLY)
+        return max(quote.most(SHORTEST_REPLY), min(quote.most(SAFE_REPLY), left / 4))
 
     def _check_fits(self, dollars: float) -> None:
         """Refuse it unless these dollars are certain to pay for it."""
@@ -133,7 +145,7 @@ class Claim:
                 "up to %d tokens of input, and %d of reply and reasoning.",
                 *(dollars, quote.model.id, size.most, quote.most_output(shortest)),
             )
-        self.refuse()
+        self.refuse(self.request.optional)
 
     def _renewed(self, balance: Balance, now: float) -> Change | None:
         mine = balance.reservations.get(self._id)

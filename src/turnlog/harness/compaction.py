@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from turnlog import (
     Context,
     InvalidInput,
+    LimitReached,
     Middleware,
     Model,
     ModelError,
@@ -35,6 +36,11 @@ class _Scratch:
     view: View
     failures: int = 0
     pause: int = 0
+
+    def fail(self, ctx: Context, why: object) -> None:
+        logger.warning("The summary for session %r failed: %s", ctx.session, why)
+        self.pause = min(2**self.failures - 1, MAX_PAUSE)
+        self.failures += 1
 
 
 class Compaction(Middleware):
@@ -85,7 +91,7 @@ class Compaction(Middleware):
         if scratch.pause:
             scratch.pause -= 1
         elif cut := self._due(ctx, request, view):
-            await self._compact(ctx, request, cut, scratch)
+            await self._try_to_compact(ctx, request, cut, scratch)
         for share in (KEPT, 0):  # what is kept after a first overflow, and after a second
             try:
                 return await next(request.replace(messages=view.shown.copy()))
@@ -121,6 +127,17 @@ class Compaction(Middleware):
         is_time = cut.replies >= (1 if is_first else MIN_REPLIES)
         return cut if is_time and cut.freed >= estimate * KEPT else None
 
+    async def _try_to_compact(
+        self, ctx: Context, request: Request, cut: Cut, scratch: _Scratch
+    ) -> None:
+        """The old view has not overflowed, so the turn can do without a dear summary."""
+        try:
+            await self._compact(ctx, request.replace(optional=True), cut, scratch)
+        except LimitReached as limit:
+            if limit.ends_turn:
+                raise
+            scratch.fail(ctx, f"{limit.reason!r} has no room for it.")
+
     async def _compact(
         self, ctx: Context, request: Request, cut: Cut, scratch: _Scratch
     ) -> ModelError | None:
@@ -132,9 +149,7 @@ class Compaction(Middleware):
         try:
             summary = await summarise(ctx, request, max(self.max_tokens, MIN_PIECE_TOKENS))
         except ModelError as error:
-            logger.warning("The summary for session %r failed: %s", ctx.session, error)
-            scratch.pause = min(2**scratch.failures - 1, MAX_PAUSE)
-            scratch.failures += 1
+            scratch.fail(ctx, error)
             return error
         kept, ids = view.source[cut.at :], [message.id for message in ctx.messages]
         upto = ids.index(kept[0].id) if kept else len(ids)

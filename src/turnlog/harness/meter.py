@@ -6,10 +6,10 @@ from contextlib import suppress
 from typing import Any, cast
 
 from turnlog import Message, ModelError, Reply, Request, StoreError, Usage
-from turnlog.harness.bounds import byte_length, most_written
+from turnlog.harness.bounds import most_written
 from turnlog.harness.capping import own_limit
 from turnlog.harness.quote import Quote
-from turnlog.harness.tokens import CHARACTERS_PER_TOKEN
+from turnlog.harness.tokens import CHARACTERS_PER_TOKEN, byte_length
 
 PAUSE_SECONDS = 0.5  # a shorter gap within a reply is the network's, and hides no reasoning
 

@@ -52,9 +52,9 @@ async def _ask(ctx: Context, request: Request, earlier: str, piece: str) -> str:
     text += f"<conversation>\n{piece}\n</conversation>\nWrite the summary now."
     extra = {name: value for name, value in request.settings.extra.items() if name not in _STEERING}
     settings = request.settings.replace(tool_choice=None, max_tokens=None, extra=extra)
-    reply = await ctx.ask(
-        Request(request.model, request.system, [Message.user(text)], (), settings, "summary")
-    )
+    asked = request.replace(messages=[Message.user(text)], tools=(), settings=settings)
+    # A budget finds the steps' counts in the memo. A copy keeps this text out of the session's.
+    reply = await ctx.ask(asked.replace(purpose="summary", memo=request.memo.copy()))
     if not reply or not reply.text.strip():
         raise ModelError("The model gave no text for a summary.", retryable=False)
     if reply.finish != "stop":

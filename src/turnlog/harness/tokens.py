@@ -1,6 +1,7 @@
-"""Estimates of size in tokens, made without a tokenizer."""
+"""Estimates and bounds of size in tokens, made without a tokenizer."""
 
 import json
+import re
 from functools import lru_cache
 
 from turnlog import (
@@ -18,6 +19,23 @@ from turnlog import (
 CHARACTERS_PER_TOKEN = 4
 BLOCK_TOKENS = 4  # the role, the id and the marks around a block
 MEDIA_TOKENS = 1500  # about one image; the provider's count corrects it at the next step
+
+# Models whose vendor has published that they cut text in the same way.
+_TOKENIZERS = {
+    "o200k": r"(chat)?gpt-4(o|\.[15])|gpt-5|o[134](-|$)",
+    "cl100k": r"gpt-(4|3\.5)(-|$)",
+}
+
+
+def tokenizer_of(model_id: str) -> str:
+    """A name that two models share only if a text has as many tokens for one as for the other."""
+    name = model_id.partition(":")[2].removeprefix("openai/")
+    return next((each for each, names in _TOKENIZERS.items() if re.match(names, name)), model_id)
+
+
+def byte_length(text: str) -> int:
+    """The most tokens that a text can have, since none is under a byte."""
+    return len(text.encode(errors="replace"))
 
 
 def tokens(text: str) -> int:

@@ -6,7 +6,7 @@ import logging
 import time
 from collections.abc import Sequence
 
-from turnlog.errors import InvalidInput, ModelError
+from turnlog.errors import InvalidInput, LimitReached, ModelError
 from turnlog.models import resolve
 from turnlog.models.protocol import Deltas, Model, Reply, Request, Send
 from turnlog.models.rates import is_limited
@@ -20,7 +20,7 @@ class Fallback(Model):
 
     When all have failed, each is tried again as its own `retry` allows. A model that has asked for
     a pause goes last until the pause is over. A request that was filtered or malformed is not
-    passed on.
+    passed on. A backup that a budget refuses is passed over while another model may yet answer.
 
     Args:
         *models: The models in order of preference, as objects or `"provider:name"`.
@@ -78,18 +78,23 @@ class Fallback(Model):
             for rank, model in enumerate(self.models)
             if model not in limited
         )
-        overflow = None
-        while True:
+        failure: ModelError | None = None
+        too_dear: Model | None = None
+        while tries or limited:
             try:
                 if not tries:  # only now is a rate limit waited out, in that model's queue
                     model = limited.pop(0)
                     rank, attempt = self.models.index(model), 0
-                    return await model.answer(request.replace(model=model), send)
+                    return await model.answer(self._addressed(request, rank), send)
                 ready, rank, attempt = heapq.heappop(tries)
                 if (wait := ready - time.monotonic()) > 0:
                     await asyncio.sleep(wait)
                 model = self.models[rank]
-                return await send(request.replace(model=model))
+                return await send(self._addressed(request, rank))
+            except LimitReached as limit:
+                if limit.ends_turn or not rank:
+                    raise
+                too_dear = too_dear or model
             except ModelError as error:
                 if error.kind in ("filtered", "bad_request") and error.status != 404:
                     raise
@@ -99,10 +104,22 @@ class Fallback(Model):
                     limited.append(model)
                 elif attempt and (pause := model.retry.pause(error, attempt)) is not None:
                     heapq.heappush(tries, (time.monotonic() + pause, rank, attempt + 1))
-                overflow = error if error.kind == "overflow" else overflow
-                if not (tries or limited):  # an overflow is the one failure the caller can mend
-                    raise overflow or error from None
-                logger.warning("Falling back: %s", error)
+                # An overflow is the one failure that the caller can mend.
+                if not failure or failure.kind != "overflow" or error.kind == "overflow":
+                    failure = error
+                if tries or limited:
+                    logger.warning("Falling back: %s", error)
+        assert failure
+        if too_dear and failure.kind != "overflow":  # now its refusal ends the turn
+            return await too_dear.answer(request.replace(model=too_dear), send)
+        raise failure
+
+    def _addressed(self, request: Request, rank: int) -> Request:
+        return request.replace(
+            model=self.models[rank],
+            optional=request.optional or rank > 0,
+            alternatives=self.models[:rank] + self.models[rank + 1 :],
+        )
 
     def check(self, messages: Sequence[Message]) -> None:
         """Refuse what any of the models cannot be sent, since any of them may have to answer.

@@ -81,6 +81,9 @@ class Request(Record, frozen=True):
         purpose: `"step"` for a step of the turn, or the name of a side request, as `"summary"`.
         memo: Scratch space that lasts while the session is cached, where a model can keep what it
             has already encoded.
+        optional: Its sender can do without it. A budget that refuses it raises `LimitReached`, and
+            does not end the turn.
+        alternatives: The other models of a `Fallback`, which may be asked in this one's place.
     """
 
     model: "Model"
@@ -90,6 +93,8 @@ class Request(Record, frozen=True):
     settings: Settings = Settings()
     purpose: str = "step"
     memo: dict[Any, Any] = {}
+    optional: bool = False
+    alternatives: Sequence["Model"] = ()
 
 
 class Reply(Record, frozen=True):

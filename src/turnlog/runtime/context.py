@@ -128,6 +128,11 @@ class RunContext(Context[Any]):
     def context_tokens(self) -> int:
         return self.scope.state.context_tokens
 
+    @property
+    def guards_stream(self) -> bool:
+        hooks = self.scope.hooks
+        return bool(hooks.output and self.scope.events.deltas) and hooks.hold != "reply"
+
     def stop(self, reason: str | None = None) -> None:
         self._end(Stopped("stopped", None if reason is None else str(reason)))
 

@@ -123,6 +123,11 @@ class Context(ABC, Generic[DepsT]):
     def context_tokens(self) -> int:
         """The provider's count for the latest request and its reply, or 0 if there is none."""
 
+    @property
+    def guards_stream(self) -> bool:
+        """Whether `on_output` is given a reply's text while the model is still writing it."""
+        return False
+
     @abstractmethod
     def stop(self, reason: str | None = None) -> None:
         """End the turn as `stopped`, once the calls that are running have settled.
