@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from turnlog import Key, Message, Sessions, ToolCall, TurnInfo, UnknownSession
+from turnlog import Key, Message, Result, Sessions, ToolCall, TurnInfo, UnknownSession
 from turnlog import events as ev
 from turnlog.server.policy import is_for_client
 from turnlog.server.tail import tails
@@ -106,9 +106,22 @@ async def read_until(sessions: Sessions, key: Key, enough: Callable[[Thread], bo
             async for tail in tails(sessions, key, head):
                 if (log := Thread(tail)).lines and enough(log):
                     break
-            if log.turns >= turn.number:  # or else a turn began between the first two
+            if _reaches(log, turn) or await sessions.head(key.session, user=key.user) == head:
                 return Standing(log, head, turn)
     return NO_SESSION
+
+
+def _reaches(log: Thread, turn: TurnInfo) -> bool:
+    """Whether the log has the turn's start and its run's end, which may come between two reads."""
+    if turn.status == "running" or not turn.number:
+        return log.turns >= turn.number
+    runs = (e for e in reversed(log.events) if isinstance(e, ev.TurnResumed | ev.TurnFinished))
+    last = next(runs, None)
+    return isinstance(last, ev.TurnFinished) and _ending(last.result) == _ending(turn.result)
+
+
+def _ending(result: Result[Any] | None) -> object:
+    return result and (result.turn, result.reason, [wait.id for wait in result.pending])
 
 
 def _lines(items: Iterable[Item]) -> list[Line]:

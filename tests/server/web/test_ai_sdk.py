@@ -662,6 +662,30 @@ async def test_a_reload_resumes_the_reply_and_stop_ends_it(serve, page):
     await tab.client.get("/ai-sdk/new/stream", 204)
 
 
+@pytest.mark.parametrize(
+    ("ending", "script"),
+    [
+        (call("refund", cents=5), "await chat.resumeStream()"),
+        ("Done.", "await chat.sendMessage()"),
+    ],
+)
+async def test_a_run_that_ends_while_the_log_is_read_is_shown_to_its_end(
+    serve, page, shop, monkeypatch, ending, script
+):
+    agent, client = await serve(["Wait.", call("slow")], ending, policy=Policy(answer=["refund"]))
+    turn = await agent.start("Hi", **AT)
+    await shop.gate.reached.wait()
+    tab, latest_turn = await (await page(client)).load(), agent.latest_turn
+
+    async def after_the_run(*args, **options):
+        shop.gate.opened.set()
+        await turn.result()
+        return await latest_turn(*args, **options)
+
+    monkeypatch.setattr(agent, "latest_turn", after_the_run)
+    await (await tab.do(script)).agrees_with_the_log()
+
+
 @pytest.mark.parametrize("query", ["", "?deltas=false"])
 async def test_text_that_is_taken_back_never_passes_for_the_reply(serve, page, module, query):
     class Censor(Middleware):
