@@ -35,7 +35,7 @@ STARTED = [*CALLED, e.Started("a")]
         (IDLE, e.Resumed(1, "retry", "agent")),
         (IDLE, e.Began(3, "agent")),
         (IDLE, e.Withheld(("m",))),
-        (WAITS, e.Withheld(("never sent",), withdrawn=True)),
+        (WAITS, e.Withheld(withdrawn=("never sent",))),
         (IDLE, e.Unscheduled("never set", fired=True)),
     ],
 )
@@ -80,8 +80,12 @@ def with_wait(**changes):
         (e.Said(Message("system", ()), wakes=True), 2),
         (e.Assigned("ann"), 2),
         (e.Withheld(("m",)), 1),
-        (e.Withheld(("m",), withdrawn=True), 2),
+        (e.Withheld(withdrawn=("m",)), 2),
     ],
 )
 def test_an_entry_is_stamped_with_the_oldest_format_that_can_read_it(entry, version):
     assert e.decode(e.encode(entry)[1]).v == version
+
+
+def test_a_reader_that_knows_of_no_withdrawals_cannot_take_one_for_a_refusal():
+    assert b'"ids"' not in e.encode(e.Withheld(withdrawn=("m",)))[1]

@@ -135,7 +135,7 @@ class Recording:
                 self.inputs.append(message)
             case e.Said() | e.Resolved():
                 self._interject(entry)
-            case e.Withheld(ids=ids, withdrawn=True):
+            case e.Withheld(withdrawn=ids) if ids:
                 self._latest = latest
                 self.interjections = [
                     each

@@ -199,7 +199,7 @@ class Writer:
         turn, unread = self.state.turn, self.state.unread
         being_read = dict(turn.held) if turn.awaits_model and not command.with_cancel else {}
         if ids := tuple(id for id in command.ids if id in unread and id not in being_read):
-            self.journal.stage(e.Withheld(ids, withdrawn=True))
+            self.journal.stage(e.Withheld(withdrawn=ids))
 
     def _append(self, command: c.Append) -> None:
         self._hear(*(e.Said(message, command.key) for message in command.messages))

@@ -315,11 +315,12 @@ class Compacted(_Entry, frozen=True):
 class Withheld(_Entry, frozen=True):
     """The model no longer sees these messages: with them it is refused, without them it is not.
 
-    Or their sender has `withdrawn` them, while they were queued or held behind a wait.
+    Or it names those that their sender has `withdrawn`, while they were queued or held behind a
+    wait. It then has no `ids`, so that a reader who knows of no withdrawals refuses it.
     """
 
-    ids: tuple[str, ...]
-    withdrawn: bool = False
+    ids: tuple[str, ...] = ()
+    withdrawn: tuple[str, ...] = ()
 
 
 class Rewound(_Entry, frozen=True):

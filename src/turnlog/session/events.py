@@ -466,8 +466,8 @@ def _rarer_events_of(entry: e.Entry, head: tuple[int, float, str, str]) -> list[
             ]
         case e.Queued():
             return [QueuedEvent(*head, entry.message)]
-        case e.Withheld(withdrawn=True):
-            return [WithdrawnEvent(*head, entry.ids)]
+        case e.Withheld(withdrawn=ids) if ids:
+            return [WithdrawnEvent(*head, ids)]
         case e.HandedOff():
             return [HandoffEvent(*head, entry.name)]
         case e.Scheduled():

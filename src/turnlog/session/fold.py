@@ -283,7 +283,7 @@ def _compacted(state: State, entry: e.Compacted) -> None:
 
 def _withheld(state: State, entry: e.Withheld) -> None:
     if entry.withdrawn:
-        _withdrawn(state, entry.ids)
+        _withdrawn(state, entry.withdrawn)
     else:
         require(state.turn.status == "running", "Only a running turn has a request refused.")
         state.messages = without(state.messages, entry.ids)
