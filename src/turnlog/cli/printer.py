@@ -93,6 +93,8 @@ class Printer:
             self._note(f"rewound to before turn {event.turn}")
         elif isinstance(event, ev.RedactionEvent):
             self._note(f"redacted {event.message_id}")
+        elif isinstance(event, ev.WithdrawnEvent):
+            self._note(f"withdrawn before the model had replied: {', '.join(event.message_ids)}")
         elif isinstance(event, ev.TurnFinished):
             self._screen.keep()
             if event.result.text and not self._projection.reply:  # a repeat's, or a guard's

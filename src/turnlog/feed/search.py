@@ -11,7 +11,7 @@ from turnlog.feed.projection import Projection
 from turnlog.feed.terms import hashed, terms_of
 from turnlog.feed.updates import Path, Update
 from turnlog.session import entries as e
-from turnlog.session.history import standing
+from turnlog.session.history import standing, without_withdrawn
 from turnlog.session.messages import ToolResult
 from turnlog.session.prompts import stays_with_original
 from turnlog.session.redaction import MARK
@@ -73,7 +73,7 @@ class SearchIndex(Projection):
         return _SCHEMAS[dialect]
 
     def starts_over(self, entry: e.Entry) -> bool:
-        return isinstance(entry, e.Rewound | e.Redacted)
+        return isinstance(entry, e.Redacted) or _takes_back(entry)
 
     def purges(self, dialect: Dialect) -> list[str]:
         return [_MERGE] if dialect == "sqlite" else []
@@ -130,11 +130,16 @@ def _has_failed(result: ToolResult) -> bool:
     return result.status in ("error", "unknown") and not stays_with_original(result.reason)
 
 
+def _takes_back(entry: e.Entry) -> bool:
+    return type(entry) is e.Rewound or (type(entry) is e.Withheld and bool(entry.withdrawn))
+
+
 def _standing(entries: list[tuple[e.Entry, Path]]) -> list[tuple[e.Entry, Path]]:
-    """The entries that no rewind has taken back, each with its path."""
+    """The entries that no rewind or withdrawal has taken back, each with its path."""
     own = [entry for entry, path in entries if not path]
-    if not any(type(entry) is e.Rewound for entry in own):
+    if not any(map(_takes_back, own)):
         return entries
+    own = without_withdrawn(own)
     said = {entry.message.id for entry in own if type(entry) is e.Said}  # so no longer queued
     own = [one for one in standing(own) if type(one) is not e.Queued or one.message.id not in said]
     calls = {entry.id for entry in own if type(entry) is e.Started}

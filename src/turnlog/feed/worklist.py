@@ -13,6 +13,7 @@ from turnlog.feed.updates import Cursor, Update
 from turnlog.log.logs import Logs
 from turnlog.session import entries as e
 from turnlog.session.answers import Pending, Unresolved
+from turnlog.session.history import without_withdrawn
 from turnlog.session.labels import UNRESOLVED
 from turnlog.session.messages import Message
 from turnlog.session.result import located
@@ -142,7 +143,7 @@ async def _unanswered(logs: Logs, key: Key, version: int) -> list[Work]:
     """The user's first message since anyone last spoke to them, if there is one."""
     page = await read_range(logs.store, key, max(version - _LOOK_BACK, 0), _LOOK_BACK)
     first: list[Work] = []
-    for entry in map(e.decode, reversed(page.entries)):
+    for entry in reversed(without_withdrawn(map(e.decode, page.entries))):
         if isinstance(entry, e.Said | e.Replied) and entry.message.role == "assistant":
             break
         if isinstance(entry, e.Said) and entry.message.role == "user":

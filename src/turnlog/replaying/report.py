@@ -8,6 +8,7 @@ import msgspec
 
 from turnlog.replaying.matching import cut
 from turnlog.session import entries as e
+from turnlog.session.history import without_withdrawn
 from turnlog.session.messages import Record, Usage
 from turnlog.session.prompts import result_text
 
@@ -166,7 +167,7 @@ def counted(number: int, noun: str) -> str:
 def lines_of(entries: Iterable[e.Entry]) -> list[Line]:
     """What a person wants to see of a turn's entries."""
     lines = []
-    for entry in entries:
+    for entry in without_withdrawn(entries):
         match entry:
             case e.Said(message=message) | e.Replied(message=message):
                 if message.text or not message.calls:

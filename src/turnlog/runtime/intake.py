@@ -13,17 +13,18 @@ from turnlog.runtime.handoffs import has_input_guards
 from turnlog.runtime.inputs import split_inputs
 from turnlog.runtime.jobs import Jobs
 from turnlog.runtime.reconciling import reconcile_orphans
+from turnlog.runtime.scope import Scope
 from turnlog.runtime.vetting import check_answer
 from turnlog.runtime.writer import Writer
 from turnlog.session.admission import Admission, admit
 from turnlog.session.answering import AnswerIndex
-from turnlog.session.answers import Answer, Deny, Pending, Resolve
+from turnlog.session.answers import Answer, Deny, Pending, Resolve, is_implied
 from turnlog.session.background import aside_entries, due_entries, handed_down
 from turnlog.session.commands import Rewind, Submit
 from turnlog.session.entries import TurnSetup
 from turnlog.session.originals import marked
 from turnlog.session.result import located
-from turnlog.session.state import State
+from turnlog.session.state import WITHDRAWN, State
 from turnlog.session.steps import Restraint
 
 
@@ -32,6 +33,13 @@ class Intake(NamedTuple):
 
     admission: Admission
     restraint: Restraint | None = None
+
+
+def is_withdrawn(scope: Scope) -> bool:
+    """Whether the run's message has been withdrawn, and no answer has come with it."""
+    if (key := scope.request.key) is None or scope.state.keys.get(key) != WITHDRAWN:
+        return False
+    return all(is_implied(each) for each in scope.inputs if isinstance(each, Answer))
 
 
 async def take_in(writer: Writer, ctx: RunContext, jobs: Callable[[], Jobs]) -> Intake:

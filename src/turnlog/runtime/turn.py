@@ -26,7 +26,7 @@ from turnlog.runtime.equipment import put_back_in_charge, put_in_charge
 from turnlog.runtime.holds import report_lost
 from turnlog.runtime.hooks import Hook
 from turnlog.runtime.input_guards import Blocked, guard_inputs, screen
-from turnlog.runtime.intake import take_in
+from turnlog.runtime.intake import is_withdrawn, take_in
 from turnlog.runtime.jobs import Jobs
 from turnlog.runtime.lingering import linger
 from turnlog.runtime.loop import Loop
@@ -46,7 +46,7 @@ from turnlog.session.labels import LabelScope
 from turnlog.session.messages import Message, Usage, new_id
 from turnlog.session.result import Reason, Result
 from turnlog.session.sources import still_cited
-from turnlog.session.state import WITHDRAWN, State
+from turnlog.session.state import State
 from turnlog.session.text import valid_text
 from turnlog.session.usage import cut_off_request
 from turnlog.stores.protocol import Key
@@ -275,7 +275,7 @@ class TurnRunner:
         if self.turn and not writer.state.version:  # its message was queued, and is gone
             self.phase, self._ending = "answered", self._unstored(_DELETED)
             return
-        if (key := self._request.key) and writer.state.keys.get(key) == WITHDRAWN:
+        if is_withdrawn(self._scope):
             self.phase, self._ending = "answered", self._unstored(_WITHDRAWN)
             return
         admission, self._loop.restraint = await take_in(writer, self._ctx, self._jobs)

@@ -33,6 +33,18 @@ def standing(entries: Iterable[e.Entry]) -> list[e.Entry]:
     return kept
 
 
+def without_withdrawn(entries: Iterable[e.Entry]) -> list[e.Entry]:
+    """The entries, less those of the messages that one of them withdraws."""
+    kept: list[e.Entry] = []
+    gone: set[str] = set()
+    for entry in reversed([*entries]):
+        if isinstance(entry, e.Withheld):
+            gone.update(entry.withdrawn)
+        if not (isinstance(entry, e.Said | e.Queued) and entry.message.id in gone):
+            kept.append(entry)
+    return kept[::-1]
+
+
 def history(entries: Iterable[e.Entry]) -> list[Message]:
     """Every message, each reply followed by the results that its calls have so far."""
     events = (each for n, entry in enumerate(entries, 1) for each in events_of(entry, n, "", ""))

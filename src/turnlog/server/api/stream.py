@@ -10,6 +10,7 @@ from turnlog.server.api.events import (
     STRIDE,
     Delta,
     Idle,
+    MessagesWithdrawn,
     Redacted,
     Retraction,
     Rewound,
@@ -18,6 +19,8 @@ from turnlog.server.api.events import (
 from turnlog.server.api.items import item_of
 from turnlog.server.following import Follower
 from turnlog.server.sse import Frames
+
+_BESIDE_ITEMS = Idle | Rewound | Redacted | MessagesWithdrawn  # what no item can tell
 
 
 class StreamEncoder:
@@ -47,7 +50,7 @@ class StreamEncoder:
         if (last_id := (event.seq + 1) * STRIDE - 2) <= self._events.after:
             return b""
         shown = [item_of(item, self._events.view) for item in items]
-        frames = [*shown, *(each for each in events if isinstance(each, Idle | Rewound | Redacted))]
+        frames = [*shown, *(each for each in events if isinstance(each, _BESIDE_ITEMS))]
         return b"%bid: %d\n\n" % (b"".join(map(_data, frames)), last_id)
 
 
