@@ -450,6 +450,52 @@ async def test_a_turn_waits_for_money_that_is_only_reserved():
     assert {result.reason for result in results} == {"completed"}
 
 
+async def in_line(agent, text):
+    turn = await agent.start(text, session=text)
+    await agent.store.polled()
+    return turn
+
+
+async def test_requests_get_the_money_in_the_order_in_which_they_came_to_any_worker():
+    store, gate, served = MemoryStore(), Gate(), []
+
+    async def serve(request):
+        served.append(request.messages[-1].text)
+        await gate.hold()
+        return reply("Hi", usage=Usage(5, 1))
+
+    budget = Budget(0.15, per="user")
+    busy, *others = (
+        agent_with(dime(then=serve), budget, store=Polled(store), settings=DIME) for _ in range(4)
+    )
+    chatter = asyncio.create_task(completed(busy, 3))
+    await gate.reached.wait()
+    turns = [await in_line(agent, text) for agent, text in zip(others, "abc", strict=True)]
+    gate.opened.set()
+    await asyncio.gather(chatter, *(turn.result() for turn in turns))
+    assert served == ["Hi", "a", "b", "c", "Hi", "Hi"]
+
+
+@pytest.mark.parametrize("dies", [False, True])
+async def test_a_request_that_leaves_the_line_holds_nobody_up_and_costs_nothing(dies):
+    store, gate, budget = Clock(), Gate(), Budget(0.15, per="user")
+    first = dime(gate.line(reply("Hi", usage=Usage(5, 1))))
+    agent = agent_with(first, budget, store=store, settings=DIME)
+    worker = agent_with(dime(), budget, store=Polled(store), settings=DIME)
+    running = await agent.start("Hi")
+    await gate.reached.wait()
+    await in_line(worker, "s")
+    if dies:
+        worker.store._check = fail
+        store.now += 100
+    else:
+        await worker.cancel("s")
+    gate.opened.set()
+    await running.result()
+    assert await completed(agent, 2) == 1
+    await worker.aclose(timeout=0)
+
+
 async def test_it_can_be_spent_to_the_cent():
     assert await completed(agent_with(dime(), Budget(0.3), settings=DIME), 4, **S) == 3
 

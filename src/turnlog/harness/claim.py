@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from turnlog import Request, StoreError
 from turnlog.harness.capping import LONG_REPLY, SAFE_REPLY, SHORTEST_REPLY
-from turnlog.harness.ledger import Balance, Change, Ledger, Reservation
+from turnlog.harness.ledger import Balance, Change, Ledger, Place, Reservation
 from turnlog.harness.meter import Meter
 from turnlog.harness.quote import Quote
 
@@ -36,7 +36,7 @@ class Claim:
         cap: The longest reply that it has the money for, if that has to be said.
         leaves_room: Guards may need money while it runs, so its reply gets half of what is free.
         is_awaited: It is a guard's, of a reply that is under way. So it makes do with a low cap
-            rather than wait for that reply's money.
+            rather than wait for that reply's money, and does not wait for those in line.
         over: Set once the request can cost no more.
     """
 
@@ -58,7 +58,7 @@ class Claim:
         self._id = os.urandom(8).hex()
 
     async def try_to_reserve(self, *, may_wait: bool = True) -> bool:
-        """Set aside the most that it can cost, unless other requests may need that money.
+        """Set aside the most that it can cost, or get in line if others may need that money.
 
         Raises:
             LimitReached: What has been spent leaves no room for it. If it may not wait, what is
@@ -66,10 +66,11 @@ class Claim:
         """
         decide = partial(self._reserved, may_wait)
         try:
-            self.is_held = await self.ledger.change(decide)
+            change = await self.ledger.change(decide)
         except _InDoubt:
             await self.quote.measure()
-            self.is_held = await self.ledger.change(decide)
+            change = await self.ledger.change(decide)
+        self.is_held = bool(change and change.reservation)
         return self.is_held
 
     async def reserve(self) -> None:
@@ -83,7 +84,7 @@ class Claim:
         await self.ledger.change(partial(self._settled, 0.0))
 
     async def keep(self) -> None:
-        """Renew the reservation until the request is over, and then settle it."""
+        """Renew its place or reservation until the request is over, and then settle it."""
         while not self.over.is_set():
             try:
                 async with asyncio.timeout(self._renew_seconds):
@@ -111,9 +112,11 @@ class Claim:
         if _exceeds(like_the_last, left):
             self.refuse(self.request.optional)
         self._check_fits(left)
-        free = left - others
-        if others and _exceeds(max(like_the_last, self._wanted(left)), free):
-            return None
+        if may_wait and not self.is_awaited:
+            others += balance.wanted_before(self._id, now, at_most=left)
+        free, wanted = left - others, max(like_the_last, self._wanted(left))
+        if others and _exceeds(wanted, free):
+            return None if self._id in balance.line else self._in_line(wanted, now)
         if self.leaves_room:
             free = max((free + quote.most_input) / 2, like_the_last)
         self.cap = quote.cap_within(free)
@@ -148,16 +151,21 @@ class Claim:
         self.refuse(self.request.optional)
 
     def _renewed(self, balance: Balance, now: float) -> Change | None:
+        if place := balance.line.get(self._id):
+            return self._in_line(place.wanted, now)
         mine = balance.reservations.get(self._id)
         return self._leased(mine.ceiling, now) if mine else None
+
+    def _in_line(self, wanted: float, now: float) -> Change:
+        return Change(self._id, place=Place(wanted, now + self._lease_seconds))
 
     def _leased(self, ceiling: float, now: float) -> Change:
         if_lost = self.meter.most(self._renew_seconds, self.cap)
         return Change(self._id, Reservation(if_lost, ceiling, now + self._lease_seconds))
 
     def _settled(self, cost: float, balance: Balance, now: float) -> Change | None:
-        if self._id not in balance.reservations:  # it was refused, or an earlier try has landed
-            return None
+        if self._id not in balance.reservations and self._id not in balance.line:
+            return None  # it was refused at once, or an earlier try has landed
         return Change(self._id, None, cost, balance.counts_until(now), self.meter.excess)
 
 

@@ -26,6 +26,13 @@ class Reservation(NamedTuple):
     until: float
 
 
+class Place(NamedTuple):
+    """A request's place in the line for money, and the dollars that later ones are to leave it."""
+
+    wanted: float
+    until: float
+
+
 class Balance(msgspec.Struct):
     """What a ledger adds up to.
 
@@ -33,12 +40,14 @@ class Balance(msgspec.Struct):
         spent: Dollars, by the time at which they stop counting; by 0 if they never do.
         excess: What the latest request cost beyond the estimate for its input.
         window: For how many seconds spending counts.
+        line: The requests that wait for money, the first to come first.
     """
 
     spent: dict[float, float] = {}
     reservations: dict[str, Reservation] = {}
     excess: float = 0.0
     window: float | None = None
+    line: dict[str, Place] = {}
 
     def total(self, now: float) -> float:
         """The dollars that count at this time."""
@@ -47,6 +56,15 @@ class Balance(msgspec.Struct):
     def reserved(self, now: float) -> float:
         """The most that the requests under way can cost."""
         return sum(each.ceiling for each in self.reservations.values() if each.until > now)
+
+    def wanted_before(self, id: str, now: float, at_most: float) -> float:
+        """The dollars that the requests ahead of this one wait for, counted only up to a sum."""
+        dollars = 0.0
+        for other, place in self.line.items():
+            if other == id or dollars > at_most:
+                break
+            dollars += place.wanted if place.until > now else 0.0
+        return dollars
 
     def counts_until(self, now: float) -> float:
         """When what is spent now leaves the window, rounded up to a slot."""
@@ -57,7 +75,8 @@ class Balance(msgspec.Struct):
         """The balance without what is long over."""
         oldest = now - KEEP_EXPIRED_SECONDS
         kept = {id: each for id, each in self.reservations.items() if each.until > oldest}
-        return Balance(self._spending(now, lapsed_by=oldest), kept, self.excess, self.window)
+        line = {id: place for id, place in self.line.items() if place.until > now}
+        return Balance(self._spending(now, lapsed_by=oldest), kept, self.excess, self.window, line)
 
     def _spending(self, now: float, lapsed_by: float) -> dict[float, float]:
         """`spent` as it counts now, with the requests whose workers had died by some time."""
@@ -70,7 +89,7 @@ class Balance(msgspec.Struct):
 
 
 class Change(msgspec.Struct, omit_defaults=True):
-    """An entry: it makes or renews the reservation `id`, or with none settles it at `cost`."""
+    """An entry: it gives the request `id` a reservation or a place, or settles it at `cost`."""
 
     id: str
     reservation: Reservation | None = None
@@ -78,6 +97,7 @@ class Change(msgspec.Struct, omit_defaults=True):
     counts_until: float = 0.0
     excess: float | None = None
     before: Balance | None = None
+    place: Place | None = None
 
 
 _decode = msgspec.json.Decoder(Change).decode
@@ -99,20 +119,20 @@ class Ledger:
         place = (asyncio.get_running_loop(), id(store), key)
         return cls._in_use.setdefault(place, cls(store, key, window))
 
-    async def change(self, decide: Callable[[Balance, float], Change | None]) -> bool:
-        """Store what `decide` makes of the balance and the time. Returns whether it gave any."""
+    async def change(self, decide: Callable[[Balance, float], Change | None]) -> Change | None:
+        """Store and return what `decide` makes of the balance and the time."""
         async with self._lock:
             for race in range(MAX_RACES):
                 now = await self._catch_up()
                 if (change := decide(self._balance, now)) is None:
-                    return False
+                    return None
                 if self._version % CHECKPOINT_EVERY == 0:
                     change.before = self._balance.pruned(now)
                 entry = msgspec.json.encode(change)
                 try:
                     log_id = self._log_id or os.urandom(8).hex()
                     await self._store.append(self.key, Batch(log_id, self._version, [entry]))
-                    return True
+                    return change
                 except Conflict:
                     await asyncio.sleep(random.uniform(0, min(race, 20) / 1000))
         raise StoreError("Too many workers write to one budget at once. Try again.")
@@ -135,6 +155,10 @@ class Ledger:
     def _apply(self, change: Change) -> None:
         self._version += 1
         self._balance = balance = change.before or self._balance
+        if change.place:
+            balance.line[change.id] = change.place
+            return
+        balance.line.pop(change.id, None)
         if change.reservation:
             balance.reservations[change.id] = change.reservation
             return
