@@ -172,6 +172,7 @@ async def test_a_gates_role_a_partial_call_and_a_revised_answer_show(console, sh
         await button(page, "Deny").click()
         await page.keyboard.press("Enter")
         await expect(page.locator(".call summary")).to_contain_text("what it had done stands")
+        await expect(page.locator(".call summary")).to_contain_text("it may have run")
         await expect(replies(page)).to_have_text(["SORRY"])
 
 

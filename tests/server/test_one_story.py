@@ -5,6 +5,7 @@ import random
 import re
 from contextlib import suppress
 from itertools import count
+from operator import itemgetter
 
 import pytest
 from click.testing import CliRunner
@@ -34,6 +35,7 @@ from turnlog.testing import ScriptedModel, call
 
 S = "/api/sessions/s"
 AT = {"session": "s", "user": "boss"}
+MARKS = "partial", "may_have_run"
 
 
 class Life(Middleware):
@@ -184,8 +186,8 @@ class Story:
     def defer(self, id):
         self.facts["call", id] = None  # its result belongs here, whenever that comes
 
-    def settle(self, id, status, partial):
-        self.facts["call", id] = status, bool(partial)
+    def settle(self, id, status, partial, may_have_run):
+        self.facts["call", id] = status, bool(partial), bool(may_have_run)
 
     def told(self):
         said = sorted(fact for (kind, _), fact in self.facts.items() if kind == "said")
@@ -203,7 +205,7 @@ def of_history(messages):
     for message in messages:
         story.say(message.id, message.role, message.text, message.interrupted)
         for result in message.results:
-            story.settle(result.id, result.status, result.partial)
+            story.settle(result.id, result.status, result.partial, result.may_have_run)
             story.say(result.id, "assistant", result.answer)
     return story
 
@@ -214,7 +216,7 @@ def of_items(items):
         if item["type"] == "item.message":
             story.say(item["id"], item["role"], item["text"], item["interrupted"])
         elif item["type"] == "item.call" and (result := item["result"]):
-            story.settle(item["call_id"], result["status"], result.get("partial"))
+            story.settle(item["call_id"], result["status"], *map(result.get, MARKS))
     return story
 
 
@@ -233,7 +235,7 @@ def of_events(events):
             case "agent.tool_deferred":
                 story.defer(event["tool_use_id"])
             case "agent.tool_result":
-                story.settle(event["tool_use_id"], event["status"], event["partial"])
+                story.settle(event["tool_use_id"], event["status"], *itemgetter(*MARKS)(event))
     return story
 
 
@@ -242,7 +244,7 @@ def of_snapshot(messages):
     for message in messages:
         marks = message.get("metadata", {})
         if message["role"] == "tool":
-            story.settle(message["toolCallId"], marks["status"], marks.get("partial"))
+            story.settle(message["toolCallId"], marks["status"], *map(marks.get, MARKS))
             assert not (marks.get("partial") and "did not run" in message["content"])
         else:
             story.say(
@@ -275,7 +277,7 @@ def of_webhook(notices, events):
             case "deferred":
                 story.defer(notice["call_id"])
             case "tool_result":
-                story.settle(notice["call_id"], notice["status"], notice["partial"])
+                story.settle(notice["call_id"], notice["status"], *itemgetter(*MARKS)(notice))
     return story
 
 
@@ -294,7 +296,7 @@ def of_terminal(printed):
         elif line == "! the reply was interrupted":
             story.say(reply, *story.facts["said", reply][:2], True)
         elif found := re.match(r"← (?!later)\w+ (\w+)", line):
-            story.settle(n, found[1], "what it did stands" in line)
+            story.settle(n, found[1], "what it did stands" in line, "may have run" in line)
     return story
 
 

@@ -34,6 +34,7 @@ export function Call({ item, waits, where, waitsBelow }: Props) {
       {item.background && <span class="remark">{t("in the background")}</span>}
       {edited && <span class="remark">{t("edited")}</span>}
       {result?.partial && <span class="remark">{t("what it had done stands")}</span>}
+      {result?.may_have_run && <span class="remark">{t("it may have run")}</span>}
       {answers.length > 0 && <span class="by">{answers.map(answered).join(" · ")}</span>}
       {started_at && settled_at && <span class="time">{duration(settled_at - started_at)}</span>}
       <Badge status={result?.status ?? (isWaiting ? "waiting" : "running")} />

@@ -212,6 +212,7 @@ export const CHINESE = {
   "Waiting for the customer.": "正在等待客户处理。",
   "Waiting for {0}, who has taken over.": "正在等待已接管的 {0} 处理。",
   "what it had done stands": "已执行的部分仍然有效",
+  "it may have run": "可能已经执行",
   "What the model saw": "模型看到的内容",
   "Where the time went": "耗时分布",
   "With this file, the test below fails if the agent stops acting as it did here.":

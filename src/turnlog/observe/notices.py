@@ -148,7 +148,8 @@ def _fact(item: c.Item) -> tuple[str, Json] | None:
         case c.CallItem(result=None):
             return "tool_call", _fields(item, "call_id", "name", "args")
         case c.CallItem():
-            outcome = _fields(item.result, "status", "output", "reason", "partial", "edited_args")
+            outcome = _fields(item.result, "status", "output", "reason", "edited_args")
+            outcome |= _fields(item.result, "partial", "may_have_run")
             return "tool_result", _fields(item, "call_id", "name", "started_at") | outcome
         case c.WaitItem(wait=wait):
             return (

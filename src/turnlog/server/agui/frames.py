@@ -29,7 +29,11 @@ def result_json(result: ToolResult) -> Json:
         "role": "tool",
         "toolCallId": result.id,
         "content": outcome_text(result),
-        "metadata": present(status=result.status, partial=result.partial or None),
+        "metadata": present(
+            status=result.status,
+            partial=result.partial or None,
+            may_have_run=result.may_have_run or None,
+        ),
     }
 
 

@@ -142,6 +142,7 @@ class ToolOutcome(_Event, tag="agent.tool_result"):
     """A call was settled. A call that waits has no such event.
 
     If it is `partial`, the call had done some work before its wait ended, and that work stands.
+    If it `may_have_run`, it had been handed out for an external result when it was ended.
     """
 
     tool_use_id: str
@@ -153,6 +154,7 @@ class ToolOutcome(_Event, tag="agent.tool_result"):
     withheld: bool
     started_at: float | None
     partial: bool
+    may_have_run: bool
 
 
 class ToolDeferred(_Event, tag="agent.tool_deferred"):
@@ -356,7 +358,8 @@ def _mapped(event: ev.Durable, items: list[Item], view: View) -> Iterator[Sessio
             yield ToolUse(event.id, event.name, event.args, event.message_id, event.terminal)
         case ev.ToolResultEvent():
             outcome = event.status, event.output, event.reason, event.media, event.withheld
-            yield ToolOutcome(event.id, event.name, *outcome, event.started_at, event.partial)
+            progress = event.started_at, event.partial, event.may_have_run
+            yield ToolOutcome(event.id, event.name, *outcome, *progress)
             yield said
         case ev.Suspended() | ev.BackgroundWait():
             yield RequiresAction([wait_of(wait, view) for wait in event.pending])
