@@ -1,4 +1,4 @@
-"""Random replies, stops, answers, cancels, store failures and crashes, and what must still hold."""
+"""Random replies, stops, answers, cancels, withdrawals and crashes, and what must still hold."""
 
 import asyncio
 import itertools
@@ -16,6 +16,8 @@ from turnlog import (
     Context,
     Deny,
     InvalidAnswer,
+    Key,
+    Message,
     Middleware,
     ModelError,
     PendingCalls,
@@ -27,9 +29,12 @@ from turnlog import (
     tool,
 )
 from turnlog.harness import Compaction
+from turnlog.runtime.writer import send
+from turnlog.session.commands import Queue, Withdraw
 from turnlog.stores import MemoryStore
 from turnlog.testing import ScriptedModel, call, check_paired
 
+KEY = Key("default", "s")
 POSITIONS = ["on_agent", "on_reasoning", "on_model_call", "on_acting", "after_acting", "tool"]
 TOOLS = ["plain", "safe", "guarded", "outside", "suspends", "fails", "respond", "child", "missing"]
 
@@ -61,7 +66,7 @@ class World(Middleware):
         self.reader = Sessions(self.shared)
         self.script, self.interruption, self.numbers = deque(), None, itertools.count()
         self.acknowledged, self.requests, self.answers = [], [], []
-        self.appends = 0
+        self.appends, self.withdrawn = 0, set()
         self.boot()
 
     def boot(self):
@@ -164,6 +169,24 @@ class World(Middleware):
         except UnknownSession:
             return []
 
+    async def queue(self, text):
+        """As a sender does who finds a turn running, and then goes away."""
+        async with self.reader._logs.reading(KEY) as log:
+            command = Queue(log.log_id, [Message.user(text, id=text)], text)
+        await send(self.reader._logs, KEY, command)
+        self.acknowledged.append(text)
+
+    async def unread(self):
+        async with self.reader._logs.reading(KEY) as log:
+            return log.log_id, log.state.unread
+
+    async def withdraw(self, place):
+        log_id, unread = await self.unread()
+        id, text = [*unread.items()][place % len(unread)]
+        await send(self.reader._logs, KEY, Withdraw(log_id, (id,)))
+        if id not in (await self.unread())[1]:
+            self.withdrawn.add(text)
+
     async def run(self, inputs, script=(), interruption=None, fault=None, **options):
         """One run. Returns its result, or None if it raised one of the errors that it may."""
         self.script, self.interruption, first = deque(script), interruption, self.appends
@@ -200,6 +223,7 @@ class World(Middleware):
     async def check(self):
         for request in self.requests:
             check_paired(request.messages)
+            assert self.withdrawn.isdisjoint(message.text for message in request.messages)
         self.requests.clear()
         runs = Counter(self.ledger)
         assert all(count <= (3 if name == "safe" else 1) for (_, name), count in runs.items())
@@ -238,7 +262,7 @@ class World(Middleware):
         history = await self.reader.history("s")
         check_paired(history)
         said = Counter(message.text for message in history)
-        assert all(said[text] == 1 for text in self.acknowledged)
+        assert all(said[text] == (text not in self.withdrawn) for text in self.acknowledged)
         await self.check()
 
 
@@ -299,6 +323,16 @@ class Machine(RuleBasedStateMachine):
     def cancel(self):
         self.do(self.world.reader.cancel("s"))
         assert not self.waits()
+
+    @precondition(exists)
+    @rule()
+    def queue(self):
+        self.do(self.world.queue(f"queued {next(self.world.numbers)}"))
+
+    @precondition(lambda self: self.exists() and self.do(self.world.unread())[1])
+    @rule(place=st.integers(0, 3))
+    def withdraw(self, place):
+        self.do(self.world.withdraw(place))
 
     @invariant()
     def the_session_is_whole_and_true(self):
