@@ -323,3 +323,37 @@ async def test_a_request_without_those_tools_is_charged_no_fees(provider):
     provider.default = "Fine."
     async with agent_of(provider.model("chat", price=Price(0, 0)), 0, tool_fees=1) as agent:
         assert (await agent.run("Hi")).reason == "completed"
+
+
+def limit_sent(provider):
+    body = provider.requests[-1].body
+    return body.get("max_tokens") or body["inferenceConfig"]["maxTokens"]
+
+
+@pytest.mark.parametrize("protocol", ["anthropic", "bedrock"])
+@pytest.mark.parametrize(
+    ("name", "thinking", "tokens"),
+    [
+        ("claude-3-5-haiku", None, 4096),
+        ("claude-sonnet-4-5", None, 16_384),
+        ("claude-sonnet-4-5", "high", 40_960),
+        ("claude-sonnet-5-6", None, 64_000),
+    ],
+)
+async def test_claudes_own_limit_is_reserved_and_never_raised(
+    provider, protocol, name, thinking, tokens
+):
+    provider.default, model = "Hello.", provider.model(protocol, name, price=BY_OUTPUT)
+    for bought, sent in (tokens * 1.5, tokens), (tokens - 0.5, min(tokens - 1, 32_000)):
+        async with agent_of(model, bought / 1e5, settings=Settings(thinking=thinking)) as agent:
+            assert (await agent.run("Hi")).reason == "completed"
+        assert limit_sent(provider) == sent
+
+
+async def test_as_many_of_claudes_requests_run_at_once_as_the_money_covers(provider, stalled):
+    model = provider.model("anthropic", "claude-sonnet-4-5", price=BY_OUTPUT)
+    agent = agent_of(model, 10 * 16_384.1 / 1e5)
+    for _ in range(10):
+        await agent.start("Hi")
+        assert await stalled()
+    await agent.aclose(timeout=0)

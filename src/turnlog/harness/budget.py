@@ -22,7 +22,7 @@ from turnlog import (
     Request,
 )
 from turnlog.harness.bounds import InputSize
-from turnlog.harness.capping import LONG_REPLY, send_capped, with_reasoning_limit
+from turnlog.harness.capping import send_capped, with_reasoning_limit
 from turnlog.harness.claim import Claim
 from turnlog.harness.ledger import Ledger
 from turnlog.harness.quote import Quote
@@ -199,7 +199,8 @@ async def _send(
     reply = await (send_capped(request, cap, send) if cap else send(request))
     if reply and not claim.meter.is_running and (reply.model or reply.usage.total_tokens):
         claim.meter.count(reply)  # a middleware has chosen another model
-    is_binding = cap and cap == claim.cap and cap < (request.settings.max_tokens or LONG_REPLY)
+    otherwise = request.settings.max_tokens or claim.quote.highest_cap
+    is_binding = cap and cap == claim.cap and cap < otherwise
     if reply and reply.finish == "length" and is_binding:
         with suppress(LimitReached):  # the turn ends, with as much as was paid for
             claim.refuse(False)

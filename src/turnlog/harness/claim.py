@@ -9,7 +9,7 @@ from functools import partial
 from typing import NoReturn
 
 from turnlog import Request, StoreError
-from turnlog.harness.capping import LONG_REPLY, SAFE_REPLY, SHORTEST_REPLY
+from turnlog.harness.capping import SAFE_REPLY, SHORTEST_REPLY
 from turnlog.harness.ledger import Balance, Change, Ledger, Place, Reservation
 from turnlog.harness.meter import Meter
 from turnlog.harness.quote import Quote
@@ -126,7 +126,7 @@ class Claim:
         """The dollars that must be free for it to go beside other requests."""
         quote = self.quote
         if quote.limit or not self.is_awaited:
-            return quote.most(quote.limit or LONG_REPLY)
+            return quote.most(quote.limit or quote.highest_cap)
         return max(quote.most(SHORTEST_REPLY), min(quote.most(SAFE_REPLY), left / 4))
 
     def _check_fits(self, dollars: float) -> None:
@@ -136,7 +136,7 @@ class Claim:
         fits = not _exceeds(quote.most(shortest), dollars)
         might_fit = not _exceeds(quote.usual_input + shortest * quote.per_token, dollars)
         # A count is also worth its time if doubt would take over half of the room for the reply.
-        half = min((dollars - quote.usual_input) / 2, LONG_REPLY * quote.per_token)
+        half = min((dollars - quote.usual_input) / 2, quote.highest_cap * quote.per_token)
         is_cramped = not quote.limit and _exceeds(quote.most_input + half, dollars)
         if might_fit and (is_cramped or not fits) and not size.is_measured:
             raise _InDoubt

@@ -30,6 +30,7 @@ class Quote:
 
     Attributes:
         limit: Its own `max_tokens`.
+        highest_cap: The most that a budget gives it as `max_tokens`.
         usual_input: Its input, were that ordinary prose, and the fees.
         most_input: Its input at the most and the dearest, and the fees.
         per_token: A token of output, at the dearest.
@@ -39,6 +40,8 @@ class Quote:
         self.model, self.size, self.limit = request.model, size, own_limit(request)
         settings = settings_of(request)
         self.billing, self._extra = self.model.billing(settings), settings.extra
+        self._longest = self.billing.longest_reply or LONGEST_REPLY
+        self.highest_cap = min(self._longest, LONG_REPLY)
         asked = (self._extra.get(field) for field in _TIER_FIELDS)
         self._tiers = {"", *(tier.lower() for tier in asked if isinstance(tier, str))}
         if size.has_own_tools and tool_fees is None:
@@ -77,7 +80,7 @@ class Quote:
         """The output that it can have with this `max_tokens`, reasoning included."""
         if max_tokens and self.billing.reasoning_field:
             return max_tokens + min(max_tokens, LONG_REPLY)
-        return (max_tokens or LONGEST_REPLY) + self.billing.reasoning_tokens
+        return (max_tokens or self._longest) + self.billing.reasoning_tokens
 
     def cap_within(self, dollars: float) -> int | None:
         """The `max_tokens` that these dollars pay for, or `None` if it needs no other."""
@@ -85,7 +88,7 @@ class Quote:
             return None
         output, billing = int((dollars - self.most_input) / self.per_token), self.billing
         longest = output // 2 if billing.reasoning_field else output - billing.reasoning_tokens
-        return min(max(longest, SHORTEST_REPLY), LONG_REPLY)
+        return min(max(longest, SHORTEST_REPLY), self.highest_cap)
 
     def _set_prices(self) -> None:
         size, most = self.size, self.size.most

@@ -3,10 +3,11 @@
 import re
 import zlib
 from abc import abstractmethod
+from functools import cached_property
 from typing import Any, TypeVar
 
 from turnlog.models.hosts import THINKING_BUDGETS, Host
-from turnlog.models.protocol import Deltas, Request, Settings
+from turnlog.models.protocol import Billing, Deltas, Request, Settings
 from turnlog.models.reader import Part, Reader
 from turnlog.models.remote import RemoteModel
 from turnlog.models.transcript import Item, Transcript
@@ -82,6 +83,28 @@ class SignedReader(Reader[E]):
 
 class SigningModel(RemoteModel[S]):
     """A model whose thinking may be bound to its system prompt and tools."""
+
+    def billing(self, settings: Settings) -> Billing:
+        """Say what a `Budget` must allow for. Claude's replies always have a limit.
+
+        Args:
+            settings: Those of the request.
+
+        Returns:
+            What the provider may bill besides the input and `max_tokens`.
+        """
+        billing, host = super().billing(settings), self._host
+        if not self._claude:
+            return billing
+        fields = self._claude.fields(
+            host.allowed(self.settings | settings), self._new_transcript(host)
+        )
+        return billing.replace(longest_reply=fields["max_tokens"])
+
+    @cached_property
+    @abstractmethod
+    def _claude(self) -> "Claude | None":
+        """The rules for the model, if it follows Claude's."""
 
     @abstractmethod
     def _bound_tools(self, request: Request, host: Host) -> list[Any] | None:

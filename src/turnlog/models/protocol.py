@@ -188,6 +188,7 @@ class Billing(Record, frozen=True, kw_only=True):
 
     Attributes:
         tokens_per_second: The fastest that the model writes, or 0 if that is unknown.
+        longest_reply: The limit that is sent for a request with no `max_tokens`, or 0 if none is.
         hides_reasoning: It may reason without streaming all of that.
         reasoning_tokens: The most reasoning that it may add to `max_tokens`.
         reasoning_field: The field of `Settings.extra` that a budget may set to limit those.
@@ -196,6 +197,7 @@ class Billing(Record, frozen=True, kw_only=True):
     """
 
     tokens_per_second: float = 0.0
+    longest_reply: int = 0
     hides_reasoning: bool = False
     reasoning_tokens: int = 0
     reasoning_field: str = ""
