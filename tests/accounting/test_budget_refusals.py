@@ -7,7 +7,7 @@ import pytest
 from tests.accounting.models import agent_with, dime, model, reply
 from tests.accounting.test_budget import DIME, LIMIT, Review, ending, talker
 from tests.kit import S, texts
-from turnlog import InvalidSetup, Model, ModelError, Price, Settings, Usage
+from turnlog import Batch, InvalidSetup, Key, Model, ModelError, Price, Settings, Usage
 from turnlog.harness import Budget, Compaction
 from turnlog.models import Fallback, Retry
 
@@ -77,6 +77,41 @@ async def test_it_is_a_limit_if_the_old_view_overflows_and_a_summary_is_too_dear
     await agent.run(LONG * 2, **S)
     assert ending(await agent.run(LONG, **S)) == LIMIT
     assert await texts(agent) == [LONG * 2, "Done.", LONG]
+
+
+@pytest.mark.parametrize("limit", [None, 100])
+async def test_one_long_reply_does_not_lock_everyone_out_of_the_rest(limit):
+    budget, where = Budget(0.5, per="tenant"), {"labels": {"tenant": "acme"}}
+    writer = agent_with(talker(30_000), budget)
+    assert (await writer.run("An essay", user="mei", **where)).usage.cost > 0.3
+    settings = Settings(max_tokens=limit)
+    agent = agent_with(talker(50), budget, settings=settings, store=writer.store)
+    assert (await agent.run("Hi", user="ana", **where)).reason == "completed"
+
+
+@pytest.mark.parametrize(("dollars", "reason"), [(0.5, "completed"), (0.3, "limit")])
+async def test_an_account_from_an_earlier_version_keeps_its_spending_and_the_rest(dollars, reason):
+    entries = [
+        b'{"id":"a","reservation":[0.0,0.32,1.0],'
+        b'"before":{"spent":{},"reservations":{},"excess":0.0,"window":null}}',
+        b'{"id":"a","cost":0.3,"excess":0.3}',
+    ]
+    agent = agent_with(talker(50), Budget(dollars))
+    await agent.store.append(Key("mei", "s", "budget_011cfc91b406d3f0"), Batch("log", 0, entries))
+    assert (await agent.run("Hi", user="mei", session="s")).reason == reason
+
+
+async def test_a_cheap_model_needs_no_room_for_what_a_dear_one_cost():
+    costly = agent_with(dime(), Budget(0.15, per="user"))
+    await costly.run("Hi")
+    assert ending(await costly.run("Hi")) == LIMIT
+    cheap = agent_with(talker(50), Budget(0.15, per="user"), store=costly.store)
+    assert (await cheap.run("Hi")).reason == "completed"
+
+
+async def test_a_model_that_ignores_its_limit_needs_room_to_do_so_again():
+    agent = agent_with(dime(), Budget(0.25), settings=Settings(max_tokens=10))
+    assert [(await agent.run("Hi", **S)).reason for _ in range(3)] == ["completed"] * 2 + ["limit"]
 
 
 class Speaker(Model):

@@ -12,11 +12,12 @@ from turnlog import Request, StoreError
 from turnlog.harness.capping import SAFE_REPLY, SHORTEST_REPLY
 from turnlog.harness.ledger import Balance, Change, Ledger, Place, Reservation
 from turnlog.harness.meter import Meter
-from turnlog.harness.quote import Quote
+from turnlog.harness.quote import Quote, exceeds
 
 logger = logging.getLogger("turnlog")
 
 SETTLE_TRIES = 60
+USEFUL_REPLY = 1000  # tokens that are worth asking for, however long the last reply was
 
 _POLL_SECONDS = 0.05  # while other requests hold what is left of a budget
 
@@ -106,21 +107,27 @@ class Claim:
 
     def _reserved(self, may_wait: bool, balance: Balance, now: float) -> Change | None:
         quote, left, others = self.quote, self.dollars - balance.total(now), balance.reserved(now)
-        like_the_last = quote.usual_input + balance.excess if left < self.dollars else 0.0
+        like_the_last = self._like_the_last(balance) if left < self.dollars else 0.0
         if not may_wait:
             left, others = left - others, 0.0
-        if _exceeds(like_the_last, left):
+        if exceeds(like_the_last, left):
             self.refuse(self.request.optional)
         self._check_fits(left)
         if may_wait and not self.is_awaited:
             others += balance.wanted_before(self._id, now, at_most=left)
         free, wanted = left - others, max(like_the_last, self._wanted(left))
-        if others and _exceeds(wanted, free):
+        if others and exceeds(wanted, free):
             return None if self._id in balance.line else self._in_line(wanted, now)
         if self.leaves_room:
             free = max((free + quote.most_input) / 2, like_the_last)
         self.cap = quote.cap_within(free)
         return self._leased(max(like_the_last, quote.most(quote.limit or self.cap)), now)
+
+    def _like_the_last(self, balance: Balance) -> float:
+        """What it costs if it goes as the latest request did. Its own limit bounds its reply."""
+        quote = self.quote
+        tokens = 0 if quote.limit else min(balance.reply_tokens, USEFUL_REPLY)
+        return quote.usual_input + max(balance.overrun, tokens * quote.per_token)
 
     def _wanted(self, left: float) -> float:
         """The dollars that must be free for it to go beside other requests."""
@@ -133,11 +140,11 @@ class Claim:
         """Refuse it unless these dollars are certain to pay for it."""
         quote, size = self.quote, self.quote.size
         shortest = quote.limit or SHORTEST_REPLY
-        fits = not _exceeds(quote.most(shortest), dollars)
-        might_fit = not _exceeds(quote.usual_input + shortest * quote.per_token, dollars)
+        fits = not exceeds(quote.most(shortest), dollars)
+        might_fit = not exceeds(quote.usual_input + shortest * quote.per_token, dollars)
         # A count is also worth its time if doubt would take over half of the room for the reply.
         half = min((dollars - quote.usual_input) / 2, quote.highest_cap * quote.per_token)
-        is_cramped = not quote.limit and _exceeds(quote.most_input + half, dollars)
+        is_cramped = not quote.limit and exceeds(quote.most_input + half, dollars)
         if might_fit and (is_cramped or not fits) and not size.is_measured:
             raise _InDoubt
         if fits:
@@ -166,8 +173,5 @@ class Claim:
     def _settled(self, cost: float, balance: Balance, now: float) -> Change | None:
         if self._id not in balance.reservations and self._id not in balance.line:
             return None  # it was refused at once, or an earlier try has landed
-        return Change(self._id, None, cost, balance.counts_until(now), self.meter.excess)
-
-
-def _exceeds(cost: float, dollars: float) -> bool:
-    return cost > dollars + 1e-12  # three dimes are not more than thirty cents
+        meter, end = self.meter, balance.counts_until(now)
+        return Change(self._id, None, cost, end, meter.overrun, meter.reply_tokens)

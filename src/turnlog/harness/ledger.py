@@ -38,16 +38,18 @@ class Balance(msgspec.Struct):
 
     Attributes:
         spent: Dollars, by the time at which they stop counting; by 0 if they never do.
-        excess: What the latest request cost beyond the estimate for its input.
+        overrun: If the latest request broke its quote, what it cost beyond its estimated input.
         window: For how many seconds spending counts.
         line: The requests that wait for money, the first to come first.
+        reply_tokens: The length of the latest reply.
     """
 
     spent: dict[float, float] = {}
     reservations: dict[str, Reservation] = {}
-    excess: float = 0.0
+    overrun: float = 0.0
     window: float | None = None
     line: dict[str, Place] = {}
+    reply_tokens: int = 0
 
     def total(self, now: float) -> float:
         """The dollars that count at this time."""
@@ -76,7 +78,8 @@ class Balance(msgspec.Struct):
         oldest = now - KEEP_EXPIRED_SECONDS
         kept = {id: each for id, each in self.reservations.items() if each.until > oldest}
         line = {id: place for id, place in self.line.items() if place.until > now}
-        return Balance(self._spending(now, lapsed_by=oldest), kept, self.excess, self.window, line)
+        spent = self._spending(now, lapsed_by=oldest)
+        return msgspec.structs.replace(self, spent=spent, reservations=kept, line=line)
 
     def _spending(self, now: float, lapsed_by: float) -> dict[float, float]:
         """`spent` as it counts now, with the requests whose workers had died by some time."""
@@ -95,7 +98,8 @@ class Change(msgspec.Struct, omit_defaults=True):
     reservation: Reservation | None = None
     cost: float = 0.0
     counts_until: float = 0.0
-    excess: float | None = None
+    overrun: float | None = None
+    reply_tokens: int | None = None
     before: Balance | None = None
     place: Place | None = None
 
@@ -165,4 +169,6 @@ class Ledger:
         balance.reservations.pop(change.id, None)
         end = change.counts_until
         balance.spent[end] = balance.spent.get(end, 0.0) + change.cost
-        balance.excess = balance.excess if change.excess is None else change.excess
+        balance.overrun = balance.overrun if change.overrun is None else change.overrun
+        if change.reply_tokens is not None:
+            balance.reply_tokens = change.reply_tokens

@@ -8,7 +8,7 @@ from typing import Any, cast
 from turnlog import Message, ModelError, Reply, Request, StoreError, Usage
 from turnlog.harness.bounds import most_written
 from turnlog.harness.capping import own_limit
-from turnlog.harness.quote import Quote
+from turnlog.harness.quote import Quote, exceeds
 from turnlog.harness.tokens import CHARACTERS_PER_TOKEN, byte_length
 
 PAUSE_SECONDS = 0.5  # a shorter gap within a reply is the network's, and hides no reasoning
@@ -19,12 +19,14 @@ class Meter:
 
     Attributes:
         is_running: The request has been sent, and its provider has not turned it down.
-        excess: What its whole reply cost beyond the estimate for the input, if that says anything
-            of the next request.
+        overrun: If it cost more than its quote allows for, all that it cost beyond the estimate for
+            its input, and otherwise 0. It is `None` if it says nothing of the next request.
+        reply_tokens: The length of its whole reply, if that was reported.
     """
 
     is_running = False
-    excess: float | None = None
+    overrun: float | None = None
+    reply_tokens: int | None = None
 
     def __init__(self, quote: Quote) -> None:
         self._quote, self._heard, self._max_tokens = quote, _Heard(), quote.limit
@@ -57,7 +59,10 @@ class Meter:
         if not self._is_final:
             self._heard.tokens = most_written(Message("assistant", reply.content))
         elif not quote.size.media:
-            self.excess = max(quote.price(reply.usage) - quote.usual_input, 0.0)
+            cost, self.reply_tokens = quote.price(reply.usage), reply.usage.output_tokens
+            allowed = min(self.reply_tokens, quote.most_output(self._max_tokens))
+            is_over = exceeds(cost, quote.most_input + allowed * quote.per_token)
+            self.overrun = cost - quote.usual_input if is_over else 0.0
 
     async def cost(self) -> float:
         """In dollars, once it is over. An input that was not reported is counted if it can be."""

@@ -121,6 +121,11 @@ class Quote:
         return cost
 
 
+def exceeds(cost: float, dollars: float) -> bool:
+    """Whether a cost is above a sum by more than rounding."""
+    return cost > dollars + 1e-12  # three dimes are not more than thirty cents
+
+
 @lru_cache
 def _media_made_by(model_id: str) -> tuple[str, ...]:
     """The kinds of output that a model is named for, or that the list prices above its text."""
