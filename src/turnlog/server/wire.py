@@ -44,4 +44,12 @@ def outcome_text(result: ToolResult) -> str:
 
 def blocked_text(result: Result[Any]) -> str:
     """What to tell a user whose message a guard has blocked."""
-    return result.text or result.stop_reason or "The message was blocked."
+    return result.text or limit_text(result) or result.stop_reason or "The message was blocked."
+
+
+def limit_text(result: Result[Any]) -> str | None:
+    """What to tell a user whose turn a limit has ended, if one has."""
+    if result.reason not in ("limit", "max_steps"):
+        return None
+    name = "steps" if result.reason == "max_steps" else result.stop_reason
+    return f"A limit has been reached: {name}." if name else "A limit has been reached."

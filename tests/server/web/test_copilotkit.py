@@ -9,7 +9,18 @@ from tests.kit import Gate as Door
 from tests.kit import Process, results_of, statuses, until
 from tests.server.live import agui_input, overtake
 from tests.server.web.node import Remote
-from turnlog import Approve, Deny, Gate, Middleware, Price, Provide, result_text, tool
+from turnlog import (
+    Approve,
+    Deny,
+    Gate,
+    Middleware,
+    Price,
+    Provide,
+    Reply,
+    Request,
+    result_text,
+    tool,
+)
 from turnlog.harness import Budget
 from turnlog.server import Caller, Policy
 from turnlog.server.agui import PageContext
@@ -248,6 +259,59 @@ async def test_a_limit_that_leaves_no_reply_is_shown_in_its_place(serve, page):
     agent.model.price = Price(input=0, output=0)
     assert spoken(await tab.do("await say('Now?')"))[-1] == ("assistant", "Hello.")
     assert [m.text for m in await agent.history("s/1", user="mei")] == ["Hi", "Now?", "Hello."]
+
+
+async def test_a_limit_is_still_shown_after_a_reload_until_more_is_said(serve, page):
+    agent, client = await serve(middleware=[Budget(0.01, name="allowance")])
+    agent.model.price = Price(input=1e6, output=1e6)
+    await agent.run("Hi", **AT)
+    tab = await (await page(client)).do("await core.connectAgent({ agent })")
+    told = [("user", "Hi"), ("assistant", "A limit has been reached: allowance.")]
+    assert spoken(tab) == told
+    assert spoken(await tab.do("await core.runAgent({ agent })")) == told
+    await agent.append("Let me help.", **AT, by="ann")
+    await tab.do("await core.runAgent({ agent })")
+    assert spoken(tab) == [("user", "Hi"), ("assistant", "Let me help.")]
+
+
+async def test_a_limit_is_shown_to_a_page_that_only_follows_its_turn(serve, page, shop):
+    script = ["One moment.", call("slow")]
+    agent, client = await serve(script, middleware=[Budget(100, name="allowance")])
+    agent.model.price = Price(input=0, output=0)
+    running = asyncio.create_task(agent.run("Mail it", **AT))
+    await shop.gate.reached.wait()
+    tab = await page(client)
+    await tab.do("globalThis.loading = core.connectAgent({ agent }); await shown('One moment.')")
+    agent.model.price = Price(input=1e9, output=1e9)
+    shop.gate.opened.set()
+    assert (await running).reason == "limit"
+    assert spoken(await tab.do("await loading"))[-1][1] == "A limit has been reached: allowance."
+
+
+@pytest.mark.parametrize(
+    ("line", "said", "limit"),
+    [
+        (Reply.of("Half a").replace(finish="length"), ["Half a"], "output length"),
+        (call("lookup"), [], "steps"),
+    ],
+)
+async def test_a_turn_that_is_cut_short_says_so(serve, page, line, said, limit):
+    _, client = await serve(line, max_steps=1)
+    tab = await (await page(client)).do("await say('Hi')")
+    replies = [text for role, text in spoken(tab) if role == "assistant"]
+    assert replies == [*said, f"A limit has been reached: {limit}."]
+
+
+async def test_a_message_whose_guard_has_no_budget_gets_the_limit_as_its_reply(serve, page):
+    class Asking(Middleware):
+        async def on_input(self, ctx, message):
+            await ctx.ask(Request(agent.model, "On topic?", [message], purpose="topic"))
+            return message
+
+    agent, client = await serve(middleware=[Asking(), Budget(0.01, name="allowance")])
+    agent.model.price = Price(input=1e6, output=1e6)
+    tab = await (await page(client)).do("await say('Hi')")
+    assert spoken(tab) == [("assistant", "A limit has been reached: allowance.")]
 
 
 async def test_a_chat_goes_on_when_its_waiting_session_is_deleted(serve, page, shop):

@@ -26,7 +26,9 @@ from turnlog.server.sse import EventStream, Frames
 from turnlog.server.tail import tails
 from turnlog.server.thread import NO_TURN, Thread, read_until
 from turnlog.server.waits import time_for
-from turnlog.server.wire import blocked_text
+from turnlog.server.wire import blocked_text, limit_text
+
+_BLOCKED = ("stopped", "limit")  # a guard refused a message, or had no budget to judge it
 
 _input: ContextVar[RunInput | None] = ContextVar("turnlog.agui", default=None)
 
@@ -204,7 +206,7 @@ class Exchange:
         if not (self._is_stock_chat and (blocked := client.finished)) or client.began:
             return
         _, client.seq, self._turn = await read_until(self._agent, key, lambda log: True)
-        if self._turn.status == "running" and blocked.result.reason == "stopped":
+        if self._turn.status == "running" and blocked.result.reason in _BLOCKED:
             client.finished = None
             async with aclosing(self._follow()) as chunks:
                 async for chunk in chunks:
@@ -260,11 +262,10 @@ class Exchange:
             return
         result, before = self._view.result(finished.result), self._turn.result
         if not client.began:
-            needs_words = self._is_stock_chat and result.reason == "stopped"
+            needs_words = self._is_stock_chat and result.reason in _BLOCKED
             await self._turn_away(blocked_text(result) if needs_words else result.text, result)
             return
-        if self._is_stock_chat and result.reason == "limit" and not result.text:
-            self._say(f"A limit has been reached: {result.stop_reason}.")
+        self._tell_of_limit(result)
         usage = result.usage
         if before and before.turn == result.turn:  # earlier runs of the turn have told their part
             usage -= before.usage
@@ -276,6 +277,11 @@ class Exchange:
         self._say(text)
         self._client.is_turned_away = bool(text)
         self._client.finish(result, await self._last_waits(self._turn.pending), None)
+
+    def _tell_of_limit(self, result: Result[Any]) -> None:
+        """A stock chat shows only messages, so it is told in one that is not stored."""
+        if self._is_stock_chat and (text := limit_text(result)):
+            self._say(text)
 
     def _say(self, text: str) -> None:
         self._client.encoder.reply(Message.assistant(text, id=f"reply:{self._request.run_id}"))
@@ -302,6 +308,9 @@ class Exchange:
                 raise turn_failed()
             if client.buffer.stale or (result and result.pending):
                 await self._snapshot()
+        last = client.last
+        if result and (is_running or (last and last.turn == result.turn)):  # nothing is said since
+            self._tell_of_limit(self._view.result(result))
         waits = await self._last_waits(result.pending if result else ())
         client.finish(result and self._view.result(result), waits, None)
 
