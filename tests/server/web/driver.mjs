@@ -38,6 +38,12 @@ async function aiSdk({ module, api, id, headers, body, outputs = {} }, changed) 
       ai.lastAssistantMessageIsCompleteWithApprovalResponses(chat),
     onFinish: () => setImmediate(changed),
   });
+  const { makeRequest } = chat;
+  chat.openRequests = 0; // with several at once, `status` tells of only the last to change
+  chat.makeRequest = (options) => {
+    chat.openRequests++;
+    return makeRequest.call(chat, options).finally(() => (chat.openRequests--, changed()));
+  };
   const look = () => {
     const { messages, status, error } = chat;
     return { messages, status, error: error?.message ?? null, called, requests };

@@ -467,6 +467,20 @@ async def test_the_tab_that_loses_a_race_to_answer_is_told_so(serve, page, shop,
     assert (tab.calls, tab.words[-1]) == ([("refund", "output-available")], "Done.")
 
 
+async def test_an_answer_that_crosses_its_own_repeat_shows_all_that_followed(
+    serve, page, shop, monkeypatch
+):
+    _, client = await serve(call("refund", cents=5), "Done.", policy=Policy(answer=["refund"]))
+    tab = await (await page(client)).do(SAY, "Refund me")
+
+    async def repeat():
+        await tab.repeat((await tab.do("")).requests[-1])
+
+    overtake(monkeypatch, repeat)
+    await (await tab.answer(True, "Done.")).agrees_with_the_log()
+    assert (tab.calls, shop.ran) == ([("refund", "output-available")], ["refund 5"])
+
+
 async def test_a_message_from_the_middle_of_a_turn_is_not_edited(serve, page):
     agent, client = await serve(["Asking.", call("refund", cents=5)])
     tab = await (await (await page(client)).do(SAY, "Refund me")).do(SAY, "Hello?")

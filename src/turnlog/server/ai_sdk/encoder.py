@@ -1,6 +1,6 @@
 """The chunks that bring one reply, as a client holds it, into line with the transcript."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,7 +8,7 @@ from msgspec.json import encode
 
 from turnlog import Event, Result
 from turnlog import events as ev
-from turnlog.server.ai_sdk.parts import asked_again, askings_of, key_of, prose
+from turnlog.server.ai_sdk.parts import asked_again, askings_of, asks, is_handed_over, key_of, prose
 from turnlog.server.ai_sdk.transcript import Part, Transcript, UIMessage
 from turnlog.server.errors import HTTPError
 from turnlog.server.wire import Json, delta_frame, frame, present
@@ -60,14 +60,20 @@ class ChunkEncoder:
 
     Args:
         projection: Has had the events that the transcript's items came from.
+        is_pages: Whether a tool of this name is one that a page may be handed.
     """
 
-    def __init__(self, transcript: Transcript, projection: Projection) -> None:
-        self.transcript, self._projection = transcript, projection
+    def __init__(
+        self, transcript: Transcript, projection: Projection, is_pages: Callable[[str], bool]
+    ) -> None:
+        self.transcript, self._projection, self._is_pages = transcript, projection, is_pages
+        self._early: dict[str, Part] = {}  # a page's calls that do not wait yet
+        self._held: dict[str, Part] = {}  # a part that asks the page something, and all after it
         self._out: list[bytes] = []
         self._shown: dict[str, Part] = {}
         self._drafts: dict[str, _Draft] = {}
         self._step: int | None = None
+        self._reply_id: str | None = None
         self._started = self._is_false = False
 
     def flush(self) -> bytes:
@@ -98,10 +104,31 @@ class ChunkEncoder:
             self._send("start", messageId=message_id)
 
     def show(self, message: UIMessage) -> None:
-        """Send what the client lacks of a message."""
-        self._start(message.id)
+        """Send what the client lacks of a message. With nothing to send, it gets no empty one."""
         for part in message.parts.values():
-            self._put(part)
+            self._reply_id = self._reply_id or message.id
+            self._offer(part)
+
+    @property
+    def is_holding(self) -> bool:
+        """Whether parts wait for `release`."""
+        return bool(self._held)
+
+    @property
+    def handing(self) -> list[str]:
+        """The ids of the waits that are held, if the client would run a tool for any of them."""
+        held = [part.json for part in self._held.values() if asks(part.json)]
+        waits = [json["id"] for json in held if json["type"] == "data-wait"]
+        return waits if any(map(is_handed_over, held)) else []
+
+    def release(self, *, may_ask: bool) -> None:
+        """Send the parts that were held. Those that ask something may be left to a later stream."""
+        held, self._held = self._held, {}
+        for part in held.values():
+            if may_ask or not asks(part.json):
+                self._put(part)
+            else:
+                self._shown.pop(part.key, None)  # so that no `refresh` sends it
 
     def refresh(self, but: Collection[str] = ()) -> None:
         """Send what has changed in the parts that the client has."""
@@ -136,6 +163,8 @@ class ChunkEncoder:
 
     def take(self, event: Event) -> None:
         """Say what an event that is not in the log says. Of a sub-agent, only the call is shown."""
+        if self._held and type(event) is not ev.ToolProgress:
+            self.release(may_ask=True)  # the model goes on, so the turn's waits are over
         match event:
             case ev.TextDelta():
                 self._say("text", event.attempt, event.text)
@@ -156,6 +185,7 @@ class ChunkEncoder:
 
     def finish(self, result: Result[Any] | None) -> bytes:
         """End the response. `result` is how the reply's run ended, if it had one."""
+        self._put_early_calls()
         self._reset(list(self._drafts))
         if self._is_false:
             return self.fail(HTTPError(409, "taken_back", _TAKEN_BACK))
@@ -174,6 +204,8 @@ class ChunkEncoder:
 
     def fail(self, error: HTTPError) -> bytes:
         """End the response with an error."""
+        self.release(may_ask=False)
+        self._put_early_calls()
         self._reset(list(self._drafts))
         self._send("error", errorText=error.message, code=error.code)
         return self.flush() + DONE
@@ -189,8 +221,35 @@ class ChunkEncoder:
         changed = [part for item in self._projection.apply(event) for part in transcript.add(item)]
         for part in sorted(changed, key=lambda part: part.step):
             home = transcript.homes.get(part.key)
-            if part.key in self._shown or (home and home.id == transcript.reply_id):
-                self._put(part)  # the rest are in earlier replies, which no stream can reach
+            if part.key not in self._shown and not (home and home.id == transcript.reply_id):
+                continue  # it is in an earlier reply, which no stream can reach
+            self._early.pop(part.key, None)
+            if type(event) is ev.ToolCallEvent and self._is_early(event, part):
+                self._early[part.key] = part
+            elif type(event) is ev.BackgroundWait and not self._held:
+                self._put(part)  # no later stream would ask it
+            else:
+                self._offer(part)
+
+    def _offer(self, part: Part) -> None:
+        old = self._shown.get(part.key)
+        if self._held or (asks(part.json) and not (old and asks(old.json))):
+            self._held[part.key] = part
+        else:
+            self._put(part)
+
+    def _is_early(self, call: ev.ToolCallEvent, part: Part) -> bool:
+        """A page's call is shown with its wait, which may come in a later reply.
+
+        The page would put its result in the first copy of the call, and then not send it.
+        """
+        is_call = part.key == f"tool:{call.id}"
+        return is_call and part.key not in self._drafts and self._is_pages(call.name)
+
+    def _put_early_calls(self) -> None:
+        early, self._early = self._early, {}
+        for part in early.values():
+            self._put(part)
 
     def _put(self, part: Part) -> None:
         if self._drafts and "text" not in part.json:
@@ -343,7 +402,9 @@ class ChunkEncoder:
 
     def _enter(self, step: int) -> None:
         """Make room for a new part."""
-        self._start(self.transcript.reply_id)
+        self._start(self._reply_id or self.transcript.reply_id)
+        if self._early and any(part.step < step for part in self._early.values()):
+            self._put_early_calls()
         if self._step is None or step > self._step:
             self._reset(list(self._drafts))
             if self._step is not None:

@@ -22,6 +22,7 @@ from turnlog import events as ev
 from turnlog.server.ai_sdk.encoder import ChunkEncoder
 from turnlog.server.ai_sdk.parts import key_of as key_of_part
 from turnlog.server.ai_sdk.request import ChatRequest, ClientMessage
+from turnlog.server.ai_sdk.succession import Page, Succession
 from turnlog.server.ai_sdk.transcript import Transcript, UIMessage, reply_after
 from turnlog.server.client_tools import ClientTool, tools_for
 from turnlog.server.connection import Connection
@@ -94,7 +95,8 @@ class Exchange:
         self._deltas = connection.request.query_params.get("deltas")
         self._unfinished: ClientMessage | None = None
         self._log, self._head, self._turn = NO_SESSION
-        self._encoder = ChunkEncoder(Transcript(self._view), Projection())
+        self._encoder = ChunkEncoder(Transcript(self._view), Projection(), self._is_pages)
+        self._succession = Succession(service.store, self._key)
         self._began = self._is_new_message = False
         self._result: Result[Any] | None = None
 
@@ -107,11 +109,17 @@ class Exchange:
     def _fail(self, error: HTTPError) -> bytes:
         return self._encoder.fail(error)
 
+    def _is_pages(self, name: str) -> bool:
+        tool = self._agent.tools.get(name)
+        return bool(tool.external) if tool else any(x.name == name for x in self._declared)
+
     # What a request means
 
     async def plan(self, request: ChatRequest) -> Frames:
         """What to do for a posted request."""
-        subject = request.subject
+        subject, self._succession.pages = request.subject, request.pages[-1:]
+        if subject.role == "assistant" or request.message_id or request.trigger != "submit-message":
+            await self._succession.begin()
         if subject.role == "assistant":
             if request.trigger == "regenerate-message":  # of a reply that follows another
                 raise not_editable("unasked")
@@ -138,13 +146,17 @@ class Exchange:
         await self._read(lambda log: True)
         if self._turn.status == "over":
             return None
+        await self._succession.begin()
         transcript = self._prime()
+        said = [m.id for m in transcript.messages + transcript.queued if m.role == "user"]
+        self._succession.pages = [Page(id, loaded) for id in said[-1:] for loaded in (True, False)]
         replies = [m for m in transcript.messages[-1:] if m.id == transcript.reply_id]
         return self._catch_up(replies) if replies or self._turn.status == "running" else None
 
     async def _plan_message(self, request: ChatRequest, message: Message) -> Frames:
         """A new message ends what its sender was shown, and has left unanswered."""
         self._unfinished, self._is_new_message = request.unfinished, True
+        handed = await self._overtake(request, message)
         waits, key = self._turn.pending, key_of(message, self._log.rewound)
         view = self._view.during(self._turn.operator)
         own = await own_waits(self._agent, view, waits)
@@ -154,13 +166,27 @@ class Exchange:
         if self._turn.operator:  # the message is for them, and ends no wait
             return self._send(message, [*given, *answers, message], key=key)
         if len(request.messages) > 1:
-            shown = [wait for wait in own if request.shows(wait)]
+            shown = [
+                wait for wait in own if request.shows(wait) or f"{wait.kind}:{wait.id}" in handed
+            ]
         else:  # a transport may send only the last message
             shown = own if ran_last(self._log, self._key.user) else []
         if shown and len(shown) == len(waits) and not answers:  # a turn of its own can be edited
             return self._send(message, [*given, message], key=key, if_pending="cancel")
         answers += passed_over(shown, answers)
         return self._send(message, [*given, *answers, message], key=key)
+
+    async def _overtake(self, request: ChatRequest, message: Message) -> set[str]:
+        """Become the page's latest stream. Gives the waits that crossed its message on the way."""
+        page, handed = request.overtakes, set[str]()
+        if page and not self._turn.number:
+            self._succession.take_over_later(page, message.id)
+        elif page:
+            if handed := await self._succession.take_over(page, message.id):
+                await self._read(lambda log: True)
+        elif self._turn.number and self._turn.status == "over":
+            await self._succession.clear()
+        return handed
 
     async def _plan_again(self, request: ChatRequest, message: Message) -> Frames:
         """For a message that the log has: an edit, a regeneration, late answers, or a repeat."""
@@ -187,7 +213,7 @@ class Exchange:
             raise not_editable("operator")
         if edit.takes_more:  # replies above it, which the client would go on showing
             raise not_editable("mid_turn")
-        self._encoder = ChunkEncoder(Transcript(self._view), Projection())
+        self._encoder = ChunkEncoder(Transcript(self._view), Projection(), self._is_pages)
         return self._send(message, edit.messages, key=edit.key, rewind=edit.turn)
 
     def _regenerates(self, request: ChatRequest, replies: list[UIMessage], line: Line) -> bool:
@@ -263,9 +289,13 @@ class Exchange:
         inputs: Sequence[Message | Answer],
         **options: Unpack[RunOptions[Any]],
     ) -> Frames:
-        async with aclosing(self._run(inputs, **options)) as chunks:
-            async for chunk in chunks:
-                yield chunk
+        try:
+            async with aclosing(self._run(inputs, **options)) as chunks:
+                async for chunk in chunks:
+                    yield chunk
+        except HTTPError:
+            await self._succession.give_back()
+            raise
         result = self._result
         if self._began or result is None:
             yield self._encoder.finish(result)
@@ -279,6 +309,7 @@ class Exchange:
                 async for chunk in chunks:
                     yield chunk
         else:
+            await self._succession.give_back()
             yield self._blocked(result)
 
     async def _prepare_for(self, batch: Sequence[ev.Event]) -> None:
@@ -344,11 +375,18 @@ class Exchange:
     async def _show_news(self) -> None:
         session, user = self._key.session, self._key.user
         self._show(await self._agent.events(session, user=user, after=self._head))
+        await self._ask()
+
+    async def _ask(self) -> None:
+        """Send what asks the page something, unless it has a later stream for that."""
+        if (encoder := self._encoder).is_holding:
+            encoder.release(may_ask=await self._succession.may_ask(encoder.handing))
 
     async def _catch_up(self, replies: list[UIMessage], turn: int | None = None) -> Frames:
         """Show replies as they stand, and then the rest of their turn, by default the latest."""
         for reply in replies:
             self._encoder.show(reply)
+        await self._ask()
         yield self._encoder.flush()
         is_latest = turn in (None, self._turn.number)
         ends = [x.result for x in self._log.items if isinstance(x, EndItem) and x.turn == turn]
@@ -380,9 +418,16 @@ class Exchange:
             async for batch in batches:
                 if self._is_new_message and not self._began:
                     await self._prepare_for(batch)
+                elif not self._began and self._skips_to_the_end(batch) and _only_answers(inputs):
+                    await self._show_news()
                 self._show(batch)
+                await self._ask()
                 if not ends_a_run(batch):
                     yield self._encoder.flush()
+
+    def _skips_to_the_end(self, batch: Sequence[ev.Event]) -> bool:
+        """A run that repeats another gives only the end of the turn that the other has run."""
+        return type(batch[0]) is ev.TurnFinished and batch[0].seq > self._head
 
     async def _follow(self) -> Frames:
         def is_over() -> object:
@@ -397,6 +442,7 @@ class Exchange:
         async with aclosing(follower.frames(is_over)) as chunks:
             async for chunk in chunks:
                 yield chunk
+        await self._ask()
 
     def _show(self, events: Sequence[ev.Event]) -> None:
         for event in events:
@@ -435,7 +481,7 @@ class Exchange:
         """Have the encoder go on from what was read."""
         events = self._view.events(self._log.events)
         transcript = Transcript(self._view, Conversation(events).items)
-        self._encoder = ChunkEncoder(transcript, Projection(events))
+        self._encoder = ChunkEncoder(transcript, Projection(events), self._is_pages)
         return transcript
 
     def _replies_to(self, message: Message) -> list[UIMessage]:
@@ -444,6 +490,10 @@ class Exchange:
         place = next((n for n, each in enumerate(messages) if each.id == message.id), None)
         later = [] if place is None else messages[place:]
         return [m for m in later if m.id.startswith("reply:") and m.turn == later[0].turn]
+
+
+def _only_answers(inputs: Sequence[Message | Answer]) -> bool:
+    return not any(isinstance(each, Message) for each in inputs)
 
 
 def _no_such_reply() -> HTTPError:

@@ -85,6 +85,19 @@ def question_part(item: WaitItem) -> Json:
     return part | {"state": "output-available", "output": output}
 
 
+def asks(part: Json) -> bool:
+    """Whether a part has the client run a tool, or its user answer."""
+    match part:
+        case {"type": "data-wait", "data": {"status": "open", "answerable": True}}:
+            return True
+    return part.get("state") == "approval-requested" or is_handed_over(part)
+
+
+def is_handed_over(part: Json) -> bool:
+    """Whether a part makes the client call `onToolCall`."""
+    return part.get("providerExecuted") is False
+
+
 def askings_of(part: Json) -> int:
     """How often a client has been handed this question. Any other part gives 0."""
     match part:

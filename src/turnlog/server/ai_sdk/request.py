@@ -9,6 +9,8 @@ from urllib.parse import unquote_to_bytes
 from msgspec import Meta, Struct, ValidationError, convert
 
 from turnlog import Answer, Approve, Deny, InvalidInput, Media, Message, Pending, Provide
+from turnlog.server.ai_sdk.parts import key_of
+from turnlog.server.ai_sdk.succession import Page
 from turnlog.server.client_tools import ClientTool
 from turnlog.server.wire import Id, Json
 
@@ -20,6 +22,16 @@ class ClientMessage(Struct, frozen=True):
     role: Literal["system", "user", "assistant"]
     parts: list[dict[str, Any]]
     metadata: Any = None
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether it is a reply whose turn the client has seen end."""
+        return isinstance(self.metadata, dict) and "reason" in self.metadata
+
+    @property
+    def is_loaded(self) -> bool:
+        """Whether a user's message came from the server, and was not written on this page."""
+        return any("state" in part or key_of(part) for part in self.parts)
 
     def said(self) -> Message:
         """The user's message, under the client's id."""
@@ -53,11 +65,22 @@ class ChatRequest(Struct, frozen=True, rename="camel"):
     def unfinished(self) -> ClientMessage | None:
         """The reply before the last message, if the client was never told how it ended."""
         match self.messages[-2:]:
-            case [ClientMessage(metadata={"reason": _}), _]:
+            case [ClientMessage(has_ended=True), _]:
                 return None
             case [ClientMessage(role="assistant") as reply, _] if reply.id.startswith("reply:"):
                 return reply
         return None
+
+    @property
+    def pages(self) -> list[Page]:
+        """What the page was known by after each of its user's messages."""
+        return [Page(each.id, each.is_loaded) for each in self.messages if each.role == "user"]
+
+    @property
+    def overtakes(self) -> Page | None:
+        """What it was known by before this message, if a stream from then may still be open."""
+        pages = self.pages
+        return pages[-2] if len(pages) > 1 and not self.messages[-2].has_ended else None
 
     @property
     def declared(self) -> list[ClientTool]:

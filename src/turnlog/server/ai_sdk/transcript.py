@@ -120,10 +120,12 @@ class Transcript:
         return ()
 
     def _whole(self, message: Message, turn: int | None) -> UIMessage:
-        """What a person said."""
+        """What a person said. Unlike a page's own copy, its text has a `state`."""
         media = parts.files(message.id, [b for b in message.content if type(b) is Media])
         said = [
-            {"type": "text", "text": block.text} if isinstance(block, Text) else next(media)
+            {"type": "text", "text": block.text, "state": "done"}
+            if isinstance(block, Text)
+            else next(media)
             for block in message.content
             if isinstance(block, Text | Media)
         ]
